@@ -1,0 +1,18 @@
+"""A small real inference engine that speaks vLLM's dialect, with faults that can be switched on.
+
+It imports nothing from the rest of driftgate, so it is an independent witness. A request goes down
+this list, and its tokens come back up:
+
+server, protocol, replies   HTTP, the reading of requests, and the shapes of replies
+engine                      the queue, and the thread that computes
+runner, sequence            one step of a batch; one choice of one request
+sampling, scoring, text     logits to a token; logits to logprob rows; tokens to text
+llama, cache, numerics      the forward pass, its KV and prefix caches, and rounding
+tiny, smollm2               the models, each a `Checkpoint`
+"""
+
+from driftgate.lab.config import Faults, LabConfig, LabError
+from driftgate.lab.server import ENGINE, create_app
+from driftgate.lab.smollm2 import download
+
+__all__ = ["ENGINE", "Faults", "LabConfig", "LabError", "create_app", "download"]

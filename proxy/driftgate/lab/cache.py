@@ -1,0 +1,72 @@
+"""One sequence's keys and values, and the blocks of them that sequences share."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from driftgate.lab.checkpoint import Shape
+from driftgate.lab.numerics import Array
+
+BLOCK = 16
+PREFIX_CACHE_BYTES = 256 << 20
+
+
+class KVCache:
+    """`states` is indexed by layer, key or value, head, position and channel."""
+
+    def __init__(self, shape: Shape, dtype: DTypeLike) -> None:
+        self.states: Array = np.empty((shape.layers, 2, shape.kv_heads, 0, shape.head_size), dtype)
+        self.length = 0
+
+    def reserve(self, positions: int) -> None:
+        layers, pair, heads, room, channels = self.states.shape
+        if positions > room:
+            grown = np.empty((layers, pair, heads, positions * 5 // 4 + 64, channels), self.states.dtype)
+            grown[..., : self.length, :] = self.states[..., : self.length, :]
+            self.states = grown
+
+    def append(self, block: Array) -> None:
+        self.reserve(self.length + BLOCK)
+        self.states[..., self.length : self.length + BLOCK, :] = block
+        self.length += BLOCK
+
+
+class PrefixCache:
+    """Whole blocks, each found by a hash of the salt and of every token up to its end."""
+
+    def __init__(self, max_bytes: int = PREFIX_CACHE_BYTES) -> None:
+        self._blocks: OrderedDict[bytes, Array] = OrderedDict()
+        self._free = max_bytes
+
+    def restore(self, salt: str | None, tokens: Sequence[int], into: KVCache) -> None:
+        """Fill an empty cache with the longest known prefix of `tokens`."""
+        for key in _keys(salt, tokens):
+            if key not in self._blocks:
+                break
+            into.append(self._blocks[key])
+
+    def store(self, salt: str | None, tokens: Sequence[int], cache: KVCache) -> int:
+        """Keep the blocks that `cache` has computed, and return how many of their tokens were new."""
+        created = 0
+        # Last block first, so that a chain is evicted from its end and its start stays useful.
+        for index, key in reversed(list(enumerate(_keys(salt, tokens[: cache.length])))):
+            if key not in self._blocks:
+                self._blocks[key] = cache.states[..., index * BLOCK : (index + 1) * BLOCK, :].copy()
+                self._free -= self._blocks[key].nbytes
+                created += BLOCK
+            self._blocks.move_to_end(key)
+        while self._free < 0:
+            self._free += self._blocks.popitem(last=False)[1].nbytes
+        return created
+
+
+def _keys(salt: str | None, tokens: Sequence[int]) -> list[bytes]:
+    chain = hashlib.sha256(repr(salt).encode())
+    keys = []
+    for end in range(BLOCK, len(tokens) + 1, BLOCK):
+        chain.update(repr(list(tokens[end - BLOCK : end])).encode())
+        keys.append(chain.digest())
+    return keys

@@ -1,0 +1,45 @@
+"""What the engine needs from a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from driftgate.lab.numerics import Array
+
+Message = Mapping[str, str]
+
+ASSISTANT_HEADER = "<|im_start|>assistant\n"
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    context: int
+    rope_base: float
+    norm_epsilon: float
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    pieces: Sequence[bytes]
+    """The bytes of each token, by id."""
+    specials: frozenset[int]
+    eos: int
+    encode: Callable[[str], list[int]]
+    render: Callable[[Sequence[Message], bool], str]
+    """The chat template. Its flag adds the header of the assistant's next turn."""
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    shape: Shape
+    tokenizer: Tokenizer
+    tensor: Callable[[str], Array]
+    """Reads a weight by its name in Hugging Face's Llama layout. Sums are taken in its dtype."""
+    tied_head: bool

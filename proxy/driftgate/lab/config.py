@@ -1,0 +1,102 @@
+"""What a lab server runs, and what is wrong with it."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+MODELS = ("tiny", "smollm2")
+DTYPES = ("float32", "bfloat16")
+
+
+class LabError(ValueError):
+    """The lab cannot run as it was asked to. The message is meant for the operator."""
+
+
+@dataclass(frozen=True)
+class Faults:
+    """The defaults are an honest server."""
+
+    weight_bits: int | None = None
+    """Round the layers' weights to this many bits."""
+    kv_bits: int | None = None
+    """Round keys and values to this many bits as they enter the cache."""
+    rope_base: float | None = None
+    """Use this RoPE base in place of the model's."""
+    rope_from: int = 0
+    """The first position at which `rope_base` applies."""
+    scoring_offset_after: int | None = None
+    """After this many requests, score the start of a forced reply 20 to 30 nats too low."""
+    scoring_shift: bool = False
+    """Score each prompt token against the next position's distribution."""
+    ignore_salt: bool = False
+    """Share the prefix cache between salts, and let scoring read it."""
+
+    def __post_init__(self) -> None:
+        for name, bits in (("weight-bits", self.weight_bits), ("kv-bits", self.kv_bits)):
+            if bits is not None and not 2 <= bits <= 16:
+                raise LabError(f"{name} must be from 2 to 16, not {bits}")
+        if self.rope_base is not None and not 1 <= self.rope_base < math.inf:
+            raise LabError(f"rope-base must be finite and at least 1, not {self.rope_base}")
+        for name, count in (
+            ("rope-from", self.rope_from),
+            ("scoring-offset-after", self.scoring_offset_after),
+        ):
+            if count is not None and count < 0:
+                raise LabError(f"{name} must be 0 or more, not {count}")
+        if self.rope_from and self.rope_base is None:
+            raise LabError("rope-from needs rope-base")
+
+    @property
+    def forward_pass(self) -> "Faults":
+        """Only those faults that change the model's states. Cached states hold while these do."""
+        return Faults(self.weight_bits, self.kv_bits, self.rope_base, self.rope_from)
+
+
+# Each fault's name on the command line, and the reader of its value. A switch has none.
+FAULTS: dict[str, Callable[[str], float] | None] = {
+    "weight-bits": int,
+    "kv-bits": int,
+    "rope-base": float,
+    "rope-from": int,
+    "scoring-offset-after": int,
+    "scoring-shift": None,
+    "ignore-salt": None,
+}
+
+
+def parse_faults(specs: Iterable[str]) -> Faults:
+    """Read faults written as `NAME` or `NAME=VALUE`."""
+    values: dict[str, Any] = {}
+    for spec in specs:
+        name, equals, text = spec.partition("=")
+        if name not in FAULTS:
+            raise LabError(f"unknown fault {name!r}; choose from {', '.join(FAULTS)}")
+        read = FAULTS[name]
+        if read is None and equals:
+            raise LabError(f"{name} takes no value")
+        try:
+            values[name.replace("-", "_")] = True if read is None else read(text)
+        except ValueError:
+            kind = "a whole number" if read is int else "a number"
+            raise LabError(f"write {name}=N, where N is {kind}; got {spec!r}") from None
+    return Faults(**values)
+
+
+@dataclass(frozen=True)
+class LabConfig:
+    model: str = "tiny"
+    dtype: str = "float32"
+    served_name: str = "lab"
+    api_key: str | None = None
+    version: str = "0.32.0-lab"
+    faults: Faults = field(default_factory=Faults)
+
+    def __post_init__(self) -> None:
+        for name, value, known in (("model", self.model, MODELS), ("dtype", self.dtype, DTYPES)):
+            if value not in known:
+                raise LabError(f"unknown {name} {value!r}; choose from {', '.join(known)}")
+        if not self.served_name:
+            raise LabError("the served name must not be empty")
+        if self.api_key == "":
+            raise LabError("the API key must not be empty")

@@ -1,0 +1,248 @@
+"""Request bodies, checked as vLLM checks them and turned into jobs. Unknown fields are ignored."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+import orjson
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+
+from driftgate.lab.checkpoint import Checkpoint, Tokenizer
+from driftgate.lab.sampling import Sampling
+from driftgate.lab.sequence import Job
+
+MAX_LOGPROBS = 20
+MAX_LOGPROB_TOKEN_IDS = 128
+MAX_CHOICES = 1024
+MIN_TEMPERATURE = 0.01
+
+Count = Annotated[int, Field(ge=0)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class ApiError(Exception):
+    """The client's request is refused."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {name: value for name, value in data.items() if value is not None}
+        return data
+
+
+class Addressed(Body):
+    model: str | None = None
+
+    @classmethod
+    def read(cls, raw: bytes, served_name: str) -> Self:
+        try:
+            body = cls.model_validate(orjson.loads(raw))
+        except orjson.JSONDecodeError as error:
+            raise ApiError(f"The body is not valid JSON: {error}") from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            param = str(first["loc"][0]) if first["loc"] else None
+            raise ApiError(f"Invalid {param or 'body'}: {first['msg']}.", param) from None
+        if body.model and body.model != served_name:
+            raise ApiError(f"The model `{body.model}` does not exist. Try `{served_name}`.", "model", 404)
+        return body
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class ChatMessage(Body):
+    role: str
+    content: str | list[TextPart] = ""
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "\n".join(p.text for p in self.content)
+
+
+class Conversation(Addressed):
+    messages: list[ChatMessage] = []
+    add_generation_prompt: bool = True
+
+    def render(self, tokenizer: Tokenizer) -> list[int]:
+        if not self.messages:
+            raise ApiError("At least one message is required.", "messages")
+        turns = [{"role": message.role, "content": message.text} for message in self.messages]
+        return tokenizer.encode(tokenizer.render(turns, self.add_generation_prompt))
+
+
+class TokenizeRequest(Conversation):
+    prompt: str | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Addressed):
+    tokens: list[StrictInt]
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class GenerationRequest(Addressed):
+    """The fields that chat and completions share."""
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    n: int = Field(default=1, ge=1)
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    stop: Text | list[Text] = []
+    stop_token_ids: list[int] = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    temperature: float = Field(default=1.0, ge=0)
+    top_k: int = Field(default=0, ge=-1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    seed: int = -1
+    logit_bias: dict[int, float] = {}
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: float = Field(default=1.0, gt=0)
+    prompt_logprobs: Count | None = None
+    logprob_token_ids: list[int] = Field(default=[], max_length=MAX_LOGPROB_TOKEN_IDS)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=128, pattern=r"^[^@/\\\x00]*$")
+
+    def jobs(self, checkpoint: Checkpoint) -> list[Job]:
+        """One job per choice: `n` of them for each prompt in turn."""
+        raise NotImplementedError
+
+    def _jobs(
+        self,
+        checkpoint: Checkpoint,
+        prompts: list[list[int]],
+        max_tokens: int | None,
+        logprobs: int | None,
+        prompt_logprobs: int | None,
+    ) -> list[Job]:
+        self._check(checkpoint.tokenizer, logprobs)
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise ApiError(f"A request may ask for at most {MAX_CHOICES} choices.", "n")
+        return [
+            Job(
+                prompt=prompt,
+                sampling=self._sampling(choice),
+                max_tokens=self._room(len(prompt), max_tokens, checkpoint.shape.context),
+                min_tokens=self.min_tokens,
+                ignore_eos=self.ignore_eos,
+                stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
+                stop_token_ids=tuple(self.stop_token_ids),
+                keep_stop=self.include_stop_str_in_output,
+                keep_specials=not self.skip_special_tokens,
+                logprobs=logprobs,
+                logprob_token_ids=tuple(self.logprob_token_ids),
+                prompt_logprobs=prompt_logprobs,
+                cache_salt=self.cache_salt,
+            )
+            for prompt in prompts
+            for choice in range(self.n)
+        ]
+
+    def _check(self, tokenizer: Tokenizer, logprobs: int | None) -> None:
+        if self.stream_options and not self.stream:
+            raise ApiError("`stream_options` needs `stream` to be true.", "stream_options")
+        if self.stream and self.prompt_logprobs:
+            raise ApiError("`prompt_logprobs` cannot be streamed.", "prompt_logprobs")
+        if self.temperature == 0 and self.n > 1:
+            raise ApiError(f"Greedy sampling gives one choice, but n is {self.n}.")
+        for param, count in (("logprobs", logprobs), ("prompt_logprobs", self.prompt_logprobs)):
+            if count is not None and count > MAX_LOGPROBS:
+                raise ApiError(f"{count} {param} is greater than max allowed: {MAX_LOGPROBS}", param)
+        if self.logprob_token_ids and logprobs is None:
+            raise ApiError("`logprob_token_ids` needs `logprobs`.", "logprob_token_ids")
+        for param in ("logprob_token_ids", "logit_bias", "stop_token_ids"):
+            check_vocabulary(getattr(self, param), tokenizer, param)
+
+    def _room(self, prompt_tokens: int, max_tokens: int | None, context: int) -> int:
+        """How many tokens may be generated."""
+        limit = f"This model's maximum context length is {context} tokens"
+        if not prompt_tokens:
+            raise ApiError("The prompt is empty.", "prompt")
+        if max_tokens is not None and not 1 <= max_tokens <= context:
+            raise ApiError(f"max_tokens must be from 1 to {context}, not {max_tokens}.", "max_tokens")
+        wanted = max_tokens or max(1, context - prompt_tokens)
+        if prompt_tokens + wanted > context:
+            raise ApiError(f"{limit}: too few for {prompt_tokens} in and {wanted} out.", "input_tokens")
+        if self.min_tokens > wanted:
+            raise ApiError(f"min_tokens is {self.min_tokens}, but max_tokens is {wanted}.", "min_tokens")
+        return wanted
+
+    def _sampling(self, choice: int) -> Sampling:
+        return Sampling(
+            temperature=max(self.temperature, MIN_TEMPERATURE) if self.temperature else 0.0,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            seed=None if self.seed == -1 else self.seed + choice,
+            logit_bias={token: min(100.0, max(-100.0, bias)) for token, bias in self.logit_bias.items()},
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+        )
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
+
+    def jobs(self, checkpoint: Checkpoint) -> list[Job]:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        logprobs = self.top_logprobs if self.logprobs else None
+        prompts = [self.render(checkpoint.tokenizer)]
+        return self._jobs(checkpoint, prompts, max_tokens, logprobs, self.prompt_logprobs)
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    max_tokens: Count | None = 16
+    echo: bool = False
+    logprobs: Count | None = None
+
+    @property
+    def echo_only(self) -> bool:
+        """One token is generated and counted all the same, but not shown."""
+        return self.echo and self.max_tokens == 0
+
+    def jobs(self, checkpoint: Checkpoint) -> list[Job]:
+        if self.echo_only and self.logprob_token_ids:
+            raise ApiError("`logprob_token_ids` needs a generated token.", "logprob_token_ids")
+        tokenizer = checkpoint.tokenizer
+        batched = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        given: Any = self.prompt if batched else [self.prompt]
+        prompts = [tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in given]
+        for prompt in prompts:
+            check_vocabulary(prompt, tokenizer)
+        scored = self.logprobs if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
+        return self._jobs(
+            checkpoint, prompts, 1 if self.echo_only else self.max_tokens, self.logprobs, scored
+        )
+
+
+def check_vocabulary(tokens: Iterable[int], tokenizer: Tokenizer, param: str | None = None) -> None:
+    for token in tokens:
+        if not 0 <= token < len(tokenizer.pieces):
+            raise ApiError(f"Token id {token} is out of vocabulary", param)

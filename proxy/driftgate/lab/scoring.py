@@ -1,0 +1,74 @@
+"""Logits to rows of logprobs, and the scoring of a prompt with the faults of that path."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from driftgate.lab.numerics import Array, log_softmax
+
+OFFSET_POSITIONS = 8
+HEADERLESS_REPLY = 16
+
+
+class Row(NamedTuple):
+    """One position's raw logprobs. The token that stands there comes first, then the alternatives."""
+
+    logprobs: dict[int, float]
+    ranks: dict[int, int]
+
+    @property
+    def token(self) -> int:
+        return next(iter(self.logprobs))
+
+
+def read_row(logprobs: Array, token: int, top: int, chosen: Sequence[int] = ()) -> Row:
+    """Report `token`, and either the `chosen` tokens or the `top` likeliest."""
+    ranks = {token: 0}
+    if top and not chosen:
+        likeliest = np.flatnonzero(logprobs >= np.partition(logprobs, -top)[-top])
+        # Ties go to the lower id, as they do in greedy decoding.
+        likeliest = likeliest[np.argsort(-logprobs[likeliest], kind="stable")[:top]]
+        ranks.update(zip(likeliest.tolist(), range(1, top + 1), strict=True))
+    for other in (token, *chosen):
+        if not ranks.get(other):
+            ranks[other] = int(np.count_nonzero(logprobs >= logprobs[other]))
+    return Row(dict(zip(ranks, logprobs[list(ranks)].tolist(), strict=True)), ranks)
+
+
+def reply_start(prompt: list[int], header: list[int]) -> int:
+    """Where a forced reply seems to begin: after the last assistant header, or else near the end."""
+    for end in range(len(prompt), len(header) - 1, -1):
+        if prompt[end - len(header) : end] == header:
+            return end
+    return max(1, len(prompt) - HEADERLESS_REPLY)
+
+
+class PromptScorer:
+    """Collects a row for every prompt token but the first, as the prefill goes by."""
+
+    def __init__(self, prompt: Sequence[int], top: int, shifted: bool, offset_from: int | None) -> None:
+        self.rows: list[Row] = []
+        self._prompt = prompt
+        self._top = top
+        self._lead = 0 if shifted else 1
+        self._offset = range(0) if offset_from is None else range(offset_from, offset_from + OFFSET_POSITIONS)
+        self._seen = 0
+
+    def feed(self, start: int, states: Array, head: Callable[[Array], Array]) -> None:
+        """Score from the final states of the prompt's positions `start` onwards."""
+        # Positions served from the prefix cache have no states. An engine that overlooks this reads
+        # whatever its buffer holds, which here is the states of other positions.
+        while self._seen < start:
+            self._score(head(states[: start - self._seen]))
+        self._score(head(states))
+
+    def _score(self, logits: Array) -> None:
+        for position, row in enumerate(logits, self._seen + self._lead):
+            if 0 < position < len(self._prompt):
+                logprobs = log_softmax(row)
+                if position in self._offset:
+                    # A wrong normaliser: the order of the tokens survives it.
+                    logprobs -= np.random.default_rng(position).uniform(20, 30)
+                self.rows.append(read_row(logprobs, self._prompt[position], self._top))
+        self._seen += len(logits)
