@@ -1,0 +1,106 @@
+"""The test model: its published checkpoint, and the conversion of that to an F32 GGUF file."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import gguf
+import ml_dtypes  # noqa: F401  (gives numpy the checkpoint's bfloat16)
+import numpy as np
+from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file
+
+from tests.real.process import installed
+
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_NAME = REPOSITORY.split("/")[1]
+_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
+
+
+def checkpoint() -> Path:
+    """Return the folder of the checkpoint. One copy feeds every engine, so all have the same weights."""
+
+    def download(folder: Path) -> None:
+        snapshot = Path(snapshot_download(REPOSITORY, allow_patterns=_FILES))
+        folder.mkdir()
+        for name in _FILES:
+            shutil.copyfile(snapshot / name, folder / name)
+
+    return installed(MODEL_NAME, download)
+
+
+def convert(source: Path, target: Path) -> None:
+    """Write the checkpoint in the folder `source` to the GGUF file `target`."""
+    config = _read_json(source / "config.json")
+    writer = gguf.GGUFWriter(target, "llama")
+    _add_dimensions(writer, config)
+    _add_tokenizer(writer, config, source)
+    _add_weights(writer, config, source)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_dimensions(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_name(MODEL_NAME)
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_dimension_count(_head_size(config))
+    writer.add_rope_freq_base(config["rope_theta"])
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, config: dict[str, Any], source: Path) -> None:
+    tokenizer = _read_json(source / "tokenizer.json")
+    ids = tokenizer["model"]["vocab"]
+    tokens = sorted(ids, key=ids.get)
+    special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in tokens]
+    )
+    writer.add_token_merges(tokenizer["model"]["merges"])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_pad_token_id(config["pad_token_id"])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(_read_json(source / "tokenizer_config.json")["chat_template"])
+
+
+def _add_weights(writer: gguf.GGUFWriter, config: dict[str, Any], source: Path) -> None:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, weight in load_file(source / "model.safetensors").items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            weight = _pair_rotary_rows(weight, _head_size(config))
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.astype(np.float32))
+
+
+def _pair_rotary_rows(weight: np.ndarray, head_size: int) -> np.ndarray:
+    """The checkpoint rotates row i of a head with row i + head_size/2; llama.cpp rotates neighbours."""
+    head, row = np.divmod(np.arange(len(weight)), head_size)
+    pair, side = np.divmod(row, 2)
+    return weight[head * head_size + side * (head_size // 2) + pair]
+
+
+def _head_size(config: dict[str, Any]) -> int:
+    return config["hidden_size"] // config["num_attention_heads"]
+
+
+def _read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
