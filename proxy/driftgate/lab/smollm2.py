@@ -70,6 +70,8 @@ def _tokenizer(folder: Path, eos: int) -> Tokenizer:
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     bpe: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if hasattr(bpe, "compile"):  # From tokenizers 1.0, only a compiled tokenizer can encode.
+        bpe = bpe.compile()
     source = orjson.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
     template = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(source)
 
