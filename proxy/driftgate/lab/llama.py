@@ -12,7 +12,7 @@ import numpy as np
 
 from driftgate.lab.cache import KVCache
 from driftgate.lab.checkpoint import Checkpoint
-from driftgate.lab.config import Faults
+from driftgate.lab.config import Faults, LabError
 from driftgate.lab.numerics import Array, project, quantise, to_bfloat16, to_float32
 
 
@@ -29,6 +29,8 @@ class Layer:
 class Llama:
     def __init__(self, checkpoint: Checkpoint, dtype: str, faults: Faults) -> None:
         self.shape = checkpoint.shape
+        if faults.rope_from >= self.shape.context:
+            raise LabError(f"rope-from must lie within the model's context of {self.shape.context} tokens")
         self._checkpoint = checkpoint
         self._faults = faults
         self._round = to_bfloat16 if dtype == "bfloat16" else to_float32

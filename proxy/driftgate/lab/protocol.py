@@ -162,7 +162,7 @@ class GenerationRequest(Addressed):
     def _check(self, tokenizer: Tokenizer, logprobs: int | None) -> None:
         if self.stream_options and not self.stream:
             raise ApiError("`stream_options` needs `stream` to be true.", "stream_options")
-        if self.stream and self.prompt_logprobs:
+        if self.stream and self.prompt_logprobs is not None:
             raise ApiError("`prompt_logprobs` cannot be streamed.", "prompt_logprobs")
         if self.temperature == 0 and self.n > 1:
             raise ApiError(f"Greedy sampling gives one choice, but n is {self.n}.")
