@@ -74,6 +74,7 @@ def report(name, honest, other):
 
 async def main(model):
     async with serve(model) as client:
+        await generate(client, -1)  # The first request pays for lazy imports.
         for count in (1, 8, 16):
             began = time.perf_counter()
             replies = await asyncio.gather(*(generate(client, index) for index in range(count)))
