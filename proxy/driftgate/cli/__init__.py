@@ -1,0 +1,16 @@
+"""The `driftgate` command. Exit status: 0 pass, 1 fail, 2 bad usage or input, 3 undecided."""
+
+import click
+
+from driftgate.cli.demo import demo
+from driftgate.cli.lab import lab
+from driftgate.cli.serve import serve
+
+
+@click.group(
+    commands=[serve, demo, lab],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(package_name="driftgate")
+def main() -> None:
+    """Audit a candidate LLM server against a trusted reference."""

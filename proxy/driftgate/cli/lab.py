@@ -8,17 +8,17 @@ from aiohttp import web
 
 from driftgate.lab import Faults, LabConfig, LabError, create_app
 from driftgate.lab.config import DTYPES, FAULTS, MODELS, parse_faults
+from driftgate.settings import Address, parse_address
 
 DEFAULTS = LabConfig()
 FAULT_FORMS = ", ".join(name if read is None else f"{name}=N" for name, read in FAULTS.items())
 
 
-def _address(context: click.Context, option: click.Parameter, text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    host = host.removeprefix("[").removesuffix("]")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise click.BadParameter(f"expected HOST:PORT, such as 127.0.0.1:8000; got {text!r}")
-    return host, int(port)
+def _address(context: click.Context, option: click.Parameter, text: str) -> Address:
+    try:
+        return parse_address(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def _faults(context: click.Context, option: click.Parameter, specs: tuple[str, ...]) -> Faults:
@@ -53,7 +53,7 @@ def _faults(context: click.Context, option: click.Parameter, specs: tuple[str, .
 )
 def lab(
     model: str,
-    listen: tuple[str, int],
+    listen: Address,
     dtype: str,
     served_name: str,
     api_key: str | None,
@@ -82,8 +82,7 @@ async def _serve(app: web.Application, host: str, port: int, banner: str) -> Non
             await web.TCPSite(runner, host, port).start()
         except OSError as error:
             raise click.UsageError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-        host, port = runner.addresses[0][:2]
-        click.echo(f"{banner} at http://{f'[{host}]' if ':' in host else host}:{port}")
+        click.echo(f"{banner} at http://{Address(*runner.addresses[0][:2])}")
         await stop.wait()
     finally:
         await runner.cleanup()

@@ -1,0 +1,14 @@
+"""Policies: which checks run, their limits, and what a violation does."""
+
+from driftgate.policy.load import load_policy, shipped_policies
+from driftgate.policy.model import AgreementLimits, CheckLimits, DriftLimits, KlLimits, Policy
+
+__all__ = [
+    "AgreementLimits",
+    "CheckLimits",
+    "DriftLimits",
+    "KlLimits",
+    "Policy",
+    "load_policy",
+    "shipped_policies",
+]

@@ -1,0 +1,1 @@
+"""The OpenAI wire shapes and server-sent events, with no I/O."""

@@ -1,0 +1,133 @@
+"""The audit queue and its workers."""
+
+import asyncio
+import random
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, Self
+
+from pydantic import SecretStr
+
+from driftgate.audit.examine import examine
+from driftgate.audit.recorder import Recorder
+from driftgate.audit.reference import Reference
+from driftgate.audit.sample import Sample
+from driftgate.engines import Server
+from driftgate.engines.server import FIRST_TRY_SECONDS
+from driftgate.evidence import Binding, Traits, Unauditable
+from driftgate.ledger import Ledger
+from driftgate.policy import Policy
+from driftgate.settings import MIB, AuditSettings
+from driftgate.wire.request import Endpoint
+
+
+class Auditor:
+    """An async context manager. Leaving it skips the unfinished audits and flushes the ledger."""
+
+    def __init__(self, settings: AuditSettings, policy: Policy, *, command: str, resume: bool) -> None:
+        self.settings = settings
+        self.policy = policy
+        ledger = Ledger(settings.ledger)
+        timeout = settings.reference_timeout
+        self.candidate = Server(
+            "candidate",
+            settings.candidate,
+            _plain(settings.candidate_key),
+            settings.candidate_engine,
+            timeout,
+        )
+        self.reference = Server(
+            "reference",
+            settings.reference,
+            _plain(settings.reference_key),
+            settings.reference_engine,
+            timeout,
+        )
+        self.candidate.on_change = self.reference.on_change = lambda: self.recorder.bind(self._binding())
+        self.identified = asyncio.Event()
+        """Set when the first try to identify both servers has ended, however it went."""
+        self.free_bytes = int(settings.queue_mib * MIB)
+        self.max_reply_bytes = int(settings.max_reply_mib * MIB)
+        self._command = command
+        self.recorder = Recorder(ledger, policy, self._binding(), resume)
+        self._scorer = Reference(
+            self.reference, settings, serves_users=settings.reference == settings.candidate
+        )
+        self._queue: asyncio.Queue[Sample] = asyncio.Queue()
+        self._rng = random.SystemRandom()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        try:
+            self._spawn(self._watch_reference())
+            await self.candidate.identify(FIRST_TRY_SECONDS)
+            await self.recorder.start()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._spawn(self.candidate.watch())
+        for _ in range(self.settings.reference_concurrency):
+            self._spawn(self._work())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        while not self._queue.empty():
+            self._queue.get_nowait().end(Unauditable("shutdown"))
+        await self.recorder.close()
+        await self.candidate.close()
+        await self.reference.close()
+
+    def open(self, endpoint: Endpoint, request_bytes: int, load: int) -> Sample:
+        """Begin an audit. The caller must `submit` or `abandon` the sample."""
+        return Sample(self, endpoint, Traits(endpoint=endpoint, request_bytes=request_bytes, load=load))
+
+    def enqueue(self, sample: Sample) -> None:
+        self._queue.put_nowait(sample)
+
+    async def finish(self, seconds: float) -> None:
+        """Wait for the queued audits, for at most `seconds`."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._queue.join(), seconds)
+
+    def verdict(self) -> dict[str, Any]:
+        queue = {
+            "waiting": self._queue.qsize(),
+            "bytes": int(self.settings.queue_mib * MIB) - self.free_bytes,
+        }
+        return self.recorder.verdict() | {"queue": queue}
+
+    async def _work(self) -> None:
+        while True:
+            sample = await self._queue.get()
+            why: Exception | None = Unauditable("shutdown")
+            try:
+                await examine(sample, self._scorer, self.policy, self._rng)
+                why = None
+            except Exception as error:
+                why = error
+            finally:
+                sample.end(why)
+                self._queue.task_done()
+
+    async def _watch_reference(self) -> None:
+        await self.reference.identify(FIRST_TRY_SECONDS)
+        self.identified.set()
+        await self.reference.watch()
+
+    def _binding(self) -> Binding:
+        candidate, reference = (
+            str(server.engine.identity) if server.engine else None
+            for server in (self.candidate, self.reference)
+        )
+        urls = self.settings.candidate, self.settings.reference
+        return Binding(self._command, self.settings.run, self.policy.hash, *urls, candidate, reference)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.append(asyncio.create_task(work))
+
+
+def _plain(key: SecretStr | None) -> str | None:
+    return key.get_secret_value() if key else None

@@ -1,0 +1,41 @@
+"""The log event that each audit becomes. It holds numbers and driftgate's own words, never a client's."""
+
+import structlog
+
+from driftgate.evidence import Record
+
+log = structlog.get_logger()
+
+_HEADLINES = {"mean_kl": ("kl", "mean"), "mean_drift": ("drift", "mean"), "max_gap": ("agreement", "max_gap")}
+
+
+def headline_measures(record: Record) -> dict[str, float]:
+    """The worst choice's value of each headline measure that was taken."""
+    taken = {
+        label: [choice.measures[check][name] for choice in record.choices if check in choice.measures]
+        for label, (check, name) in _HEADLINES.items()
+    }
+    return {label: float(f"{max(values):.3g}") for label, values in taken.items() if values}
+
+
+def log_audit(record: Record, run_id: str | None) -> None:
+    first = record.findings[0] if record.findings else None
+    fields = {
+        "outcome": record.outcome,
+        "message": "; ".join(finding.message for finding in record.findings[:4]) or None,
+        "reason": record.reason,
+        "detail": record.detail,
+        **(
+            {"check": first.check, "position": first.position, "value": first.value, "limit": first.limit}
+            if first
+            else {}
+        ),
+        "withheld": record.withheld or None,
+        "prompt_tokens": record.traits.prompt_tokens,
+        "reply_tokens": record.traits.reply_tokens,
+        **headline_measures(record),
+        "id": record.id,
+        "run": run_id,
+    }
+    emit = log.info if record.outcome in ("clean", "skipped") else log.warning
+    emit("audit", **{name: value for name, value in fields.items() if value is not None})

@@ -1,0 +1,128 @@
+"""From a collected sample to its record: read the reply, judge each choice, and name the one outcome."""
+
+import random
+from dataclasses import asdict, dataclass, field, replace
+
+from driftgate.audit.judge import Judge, Judgement
+from driftgate.audit.reference import Reference
+from driftgate.audit.sample import Sample
+from driftgate.checks import CANDIDATE_CHECKS, REFERENCE_CHECKS, CheckResult, run_checks
+from driftgate.engines import Engine
+from driftgate.engines.rows import NotLogprobs
+from driftgate.evidence import AuditError, ChoiceResult, Record, Reply, Served, Traits, Unauditable
+from driftgate.policy import Policy
+from driftgate.wire.jsontext import parse_object
+from driftgate.wire.request import GenerationRequest
+
+MAX_CHOICES = 16
+"""Of a reply with more distinct choices, this many are drawn at random."""
+
+
+@dataclass(slots=True)
+class _Choice:
+    served: Served
+    own: dict[str, CheckResult]
+    judgement: Judgement = field(default_factory=Judgement)
+
+
+async def examine(sample: Sample, reference: Reference, policy: Policy, rng: random.Random) -> None:
+    """Fill in the sample's record. Raises `Unauditable` or `AuditError` where that is the outcome."""
+    record, candidate = sample.record, sample.engine
+    assert candidate is not None
+    request = GenerationRequest.parse(sample.endpoint, sample.request)
+    reply = await _read(candidate, request, sample.payloads)
+    model = candidate.served_model(request.model)
+    _describe(record.traits, reply, model if model in candidate.identity.models else None)
+    choices = [_Choice(each, run_checks(CANDIDATE_CHECKS, each, policy)) for each in _distinct(reply, rng)]
+
+    problem: Unauditable | AuditError | None = None
+    for choice in choices:
+        try:
+            if not choice.served.token_ids or all(policy.action(name) == "off" for name in REFERENCE_CHECKS):
+                continue
+            session = await reference.session(candidate, model, record.cost)
+            judge = Judge(session, choice.served, reply.decoding, policy, rng)
+            choice.judgement = judge.judgement
+            await judge.run()
+        except Unauditable as skip:
+            problem = skip
+        except AuditError as error:
+            problem = error
+            break
+
+    _conclude(record, choices)
+    keep = reference.settings.keep_content
+    if keep == "all" or (keep == "violations" and record.findings):
+        kept = [asdict(each.served) | {"reference_rows": each.judgement.rows} for each in choices]
+        record.content = {
+            "request": sample.request.decode(errors="replace"),
+            "text": _texts(sample.payloads),
+            "choices": kept,
+        }
+    if record.findings:
+        return
+    checked = any(result.measures for each in choices for result in each.judgement.results.values())
+    if problem and (isinstance(problem, AuditError) or record.flagged or not checked):
+        raise problem
+    if not checked and record.outcome == "clean":
+        raise Unauditable("no_check_applied", "no check against the reference applies to this reply")
+
+
+async def _read(candidate: Engine, request: GenerationRequest, payloads: list[bytes]) -> Reply:
+    chunks = [chunk for payload in payloads if (chunk := parse_object(payload)) is not None]
+    if len(chunks) != len(payloads):
+        raise candidate.connection.bad_reply("its reply is not JSON")
+    with candidate.connection.reading("the request"):
+        try:
+            return await candidate.read(request, chunks)
+        except NotLogprobs:
+            raise Unauditable(
+                "not_logprobs", "the candidate reports values above 0, such as logits"
+            ) from None
+
+
+def _describe(traits: Traits, reply: Reply, model: str | None) -> None:
+    traits.model = model
+    traits.prompt_tokens = max(len(each.prompt_ids) for each in reply.choices)
+    traits.reply_tokens = max(len(each.token_ids) for each in reply.choices)
+    traits.cache_hit = None if reply.cached_tokens is None else bool(reply.cached_tokens)
+
+
+def _distinct(reply: Reply, rng: random.Random) -> list[Served]:
+    """Choices that differ in their tokens or their numbers. Equal ones would get the same judgement."""
+    choices = reply.choices
+    if len(choices) > MAX_CHOICES:
+        choices = sorted(rng.sample(choices, MAX_CHOICES), key=lambda each: each.index)
+    bare = [replace(each, index=0) for each in choices]
+    return [each for at, each in enumerate(choices) if bare[at] not in bare[:at]]
+
+
+def _conclude(record: Record, choices: list[_Choice]) -> None:
+    for choice in choices:
+        served, judgement = choice.served, choice.judgement
+        results = judgement.results | choice.own
+        found = [*(each for result in choice.own.values() for each in result.findings), *judgement.confirmed]
+        record.findings += [replace(each, choice=served.index, suspects=each.suspects[:3]) for each in found]
+        record.choices.append(
+            ChoiceResult(
+                index=served.index,
+                tokens=len(served.token_ids),
+                checked=len(judgement.rows),
+                method=judgement.method,
+                measures={name: result.measures for name, result in results.items() if not result.left_out},
+                left_out={name: result.left_out for name, result in results.items() if result.left_out},
+            )
+        )
+    fault = next(filter(None, (choice.judgement.reference_fault for choice in choices)), None)
+    record.flagged = not record.findings and any(choice.judgement.flagged for choice in choices)
+    record.outcome = "violation" if record.findings else "reference_fault" if fault else "clean"
+    record.detail = f"the reference contradicted itself: {fault}" if fault else None
+
+
+def _texts(payloads: list[bytes]) -> dict[int, str]:
+    pieces: dict[int, list[str]] = {}
+    for payload in payloads:
+        for choice in (parse_object(payload) or {}).get("choices") or ():
+            text = choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content")
+            pieces.setdefault(int(choice.get("index", 0)), []).append(str(text or ""))
+    return {index: "".join(texts).encode(errors="replace").decode() for index, texts in pieces.items()}

@@ -1,0 +1,157 @@
+"""Where records go: into the ledger, then the log, then their run's tally.
+
+Storing comes first, so that what was reported survives a crash. But a ledger that fails holds nothing up:
+its records are reported all the same, and wait in a bounded backlog until it works again.
+"""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import structlog
+
+from driftgate.audit.events import log_audit
+from driftgate.config import ConfigError
+from driftgate.evidence import Binding, Record
+from driftgate.ledger import Ledger, LedgerError, StoredRun
+from driftgate.policy import Policy
+from driftgate.verdict import Tally
+
+MAX_BACKLOG = 10_000
+RETRY_SECONDS = 2
+
+log = structlog.get_logger()
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    binding: Binding
+    tally: Tally
+    resume: bool
+    stored: StoredRun | None = None
+    """None until the ledger has found or created the run."""
+    loaded: bool = False
+    """Whether the tally includes what the ledger held."""
+    fresh: list[tuple[Record, asyncio.Event]] = field(default_factory=list)
+    backlog: deque[Record] = field(default_factory=lambda: deque(maxlen=MAX_BACKLOG))
+    """Reported, but not yet stored."""
+
+
+class Recorder:
+    def __init__(self, ledger: Ledger, policy: Policy, binding: Binding, resume: bool) -> None:
+        self.run = Run(binding, Tally(policy), resume)
+        self.problem: str | None = None
+        self.lost = 0
+        self._ledger = ledger
+        self._policy = policy
+        self._resume = resume
+        self._known = binding
+        self._unsettled: dict[Run, None] = {}
+        self._wake = asyncio.Event()
+        self._closing = False
+        self._writer: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Open the run. A ledger that can never work is the operator's error; a full or locked one is not."""
+        try:
+            await self._open(self.run)
+        except LedgerError as error:
+            if not error.passing:
+                raise ConfigError(f"the ledger cannot be opened: {error}") from error
+        self._touch(self.run)
+        self._writer = asyncio.create_task(self._write())
+
+    async def close(self) -> None:
+        self._closing = True
+        self._wake.set()
+        if self._writer:
+            await self._writer
+        if unsaved := sum(len(run.backlog) for run in self._unsettled):
+            log.error("records lost", count=unsaved, detail=self.problem)
+        await asyncio.to_thread(self._ledger.close)
+
+    def bind(self, binding: Binding) -> None:
+        """Take note of the servers' identities. Another build means another run."""
+        self._known = binding
+        if merged := self.run.binding.merged(binding):
+            self.run.binding = merged
+        else:
+            self.run = Run(binding, Tally(self._policy), self._resume)
+        self._touch(self.run)
+
+    def add(self, run: Run, record: Record, recorded: asyncio.Event) -> None:
+        run.fresh.append((record, recorded))
+        self._touch(run)
+
+    def verdict(self) -> dict[str, Any]:
+        run = self.run
+        ledger = {"problem": self.problem, "unsaved": len(run.backlog), "lost": self.lost}
+        about = {"id": run.stored.id if run.stored else None, **asdict(run.binding)}
+        return run.tally.verdict() | {"run": about, "ledger": ledger}
+
+    def _touch(self, run: Run) -> None:
+        self._unsettled[run] = None
+        self._wake.set()
+
+    async def _write(self) -> None:
+        while True:
+            self._wake.clear()
+            last = self._closing
+            for run in list(self._unsettled):
+                del self._unsettled[run]
+                if not await self._settle(run):
+                    self._unsettled[run] = None
+            if last:
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), RETRY_SECONDS if self._unsettled else None)
+
+    async def _settle(self, run: Run) -> bool:
+        """Store and report the run's fresh records. Says whether the ledger took them."""
+        fresh, run.fresh = run.fresh, []
+        records = [record for record, _ in fresh]
+        try:
+            await self._store(run, records)
+        except Exception as error:
+            if self.problem is None:
+                log.error("ledger unavailable", detail=str(error))
+            self.problem = str(error)
+            self.lost += max(0, len(run.backlog) + len(records) - MAX_BACKLOG)
+            run.backlog.extend(replace(record, content=None) for record in records)
+        else:
+            if self.problem is not None:
+                log.info("ledger available again")
+            self.problem = None
+        for record, recorded in fresh:
+            log_audit(record, run.stored.id if run.stored else None)
+            run.tally.add(record)
+            recorded.set()
+        return self.problem is None
+
+    async def _store(self, run: Run, records: list[Record]) -> None:
+        stored = await self._open(run)
+        if not run.loaded:
+            run.tally = await asyncio.to_thread(self._fold, stored.id, list(run.backlog))
+            run.loaded = True
+        await asyncio.to_thread(
+            self._ledger.append, replace(stored, binding=run.binding), [*run.backlog, *records]
+        )
+        run.backlog.clear()
+
+    async def _open(self, run: Run) -> StoredRun:
+        if run.stored is None:
+            run.stored = await asyncio.to_thread(self._ledger.open_run, run.binding, self._policy, run.resume)
+            run.binding = run.stored.binding
+            log.info("run", id=run.stored.id, ledger=str(self._ledger.path))
+            if run is self.run:
+                self.bind(self._known)  # a server may have answered meanwhile, or not be the stored one
+        return run.stored
+
+    def _fold(self, run_id: str, backlog: list[Record]) -> Tally:
+        tally = Tally(self._policy)
+        for records in (self._ledger.records(run_id), backlog):
+            for record in records:
+                tally.add(record)
+        return tally

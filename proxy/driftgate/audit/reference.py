@@ -1,0 +1,93 @@
+"""The reference as an audit uses it: under the right model name, and within its caps."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from driftgate.engines import Engine, Scoring, Server
+from driftgate.evidence import Cost, Row, Served, Unauditable
+from driftgate.settings import AuditSettings
+
+
+class Throttle:
+    """Paces tokens to a rate, with a burst of one second's worth."""
+
+    def __init__(self, per_second: float) -> None:
+        self._per_second = per_second
+        self._paid_until = 0.0
+
+    def delay(self, tokens: int, now: float) -> float:
+        self._paid_until = max(self._paid_until, now - 1) + tokens / self._per_second
+        return max(0.0, self._paid_until - now)
+
+
+class Reference:
+    def __init__(self, server: Server, settings: AuditSettings, serves_users: bool) -> None:
+        self.server = server
+        self.settings = settings
+        self.throttle = Throttle(settings.reference_tokens_per_second)
+        # On vLLM, logprob_token_ids wipes the logprobs of every other request in its batch.
+        self.by_id = settings.probe == "token-ids" and not serves_users
+
+    async def session(self, candidate: Engine, model: str | None, cost: Cost) -> "Session":
+        engine = await self.server.require()
+        return Session(self, engine, self._model(candidate, engine, model), cost)
+
+    def _model(self, candidate: Engine, reference: Engine, model: str | None) -> str | None:
+        """Scoring an adapter's reply on the base model would convict it, so only a plain pair is guessed."""
+        listed = reference.identity.models
+        if model in self.settings.model_map:
+            return self.settings.model_map[model]
+        if model in listed or not listed:
+            return model
+        if len(listed) == 1 and candidate.identity.models == (model,):
+            return listed[0]
+        raise Unauditable("model_unmapped", "the reference does not list the model. Use --model-map.")
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    """One audit's use of the reference."""
+
+    reference: Reference
+    engine: Engine
+    model: str | None
+    cost: Cost
+
+    def fit(self, served: Served) -> Served:
+        """As much of the choice as the reference may be asked to score."""
+        limit = self.reference.settings.reference_max_tokens
+        if self.engine.identity.context:
+            limit = min(limit, self.engine.identity.context - 1)
+        if len(served.prompt_ids) >= limit:
+            raise Unauditable(
+                "too_long", f"the prompt has {len(served.prompt_ids)} tokens; the cap is {limit}"
+            )
+        return served.first(limit - len(served.prompt_ids))
+
+    async def score(self, served: Served) -> Scoring:
+        await self._spend(len(served.prompt_ids) + len(served.token_ids))
+        self.cost.scoring_calls += 1
+        top_k = self.reference.settings.reference_top_k
+        return await self.engine.score(self.model, served.prompt_ids, served.token_ids, top_k)
+
+    async def probe(
+        self, served: Served, positions: Iterable[int], screen: Mapping[int, Row]
+    ) -> dict[int, Row]:
+        """The reference's rows at `positions`, by generation, covering both sides' alternatives."""
+        rows: dict[int, Row] = {}
+        reused = 0
+        top_k = self.reference.settings.reference_top_k
+        async with self.engine.probing(self.model, top_k, self.reference.by_id) as probe:
+            for at in sorted(set(positions)):
+                prefix = served.prompt_ids + served.token_ids[:at]
+                await self._spend(len(prefix) - reused)
+                reused = len(prefix)
+                self.cost.probes += 1
+                rows[at] = await probe(prefix, served.token_ids[at], [*screen.get(at, ()), *served.rows[at]])
+        return rows
+
+    async def _spend(self, tokens: int) -> None:
+        await asyncio.sleep(self.reference.throttle.delay(tokens, time.monotonic()))
+        self.cost.tokens += tokens

@@ -1,0 +1,127 @@
+"""One sampled request, from its arrival to its record."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from driftgate.engines import Engine, Observation
+from driftgate.evidence import AuditError, Record, Traits, Unauditable
+from driftgate.wire.jsontext import dump, parse_object
+from driftgate.wire.request import Endpoint, GenerationRequest
+
+if TYPE_CHECKING:
+    from driftgate.audit.auditor import Auditor
+
+MAX_REQUEST_BYTES = 8 << 20
+"""A larger request is not parsed: it would stall other streams, and is too long to score anyway."""
+
+_OVERHEAD_BYTES = 1024
+
+
+class Sample:
+    """No method raises: whatever goes wrong ends the audit, and leaves the client's request alone."""
+
+    def __init__(self, auditor: "Auditor", endpoint: Endpoint, traits: Traits) -> None:
+        self.endpoint = endpoint
+        self.record = Record(traits=traits)
+        self.run = auditor.recorder.run
+        self.engine: Engine | None = auditor.candidate.engine
+        self.request = b""
+        self.payloads: list[bytes] = []
+        self.collecting = True
+        self.withholds: Callable[[Record], bool] = lambda record: False
+        """Set by whoever holds the reply back, so that the record can say what became of it."""
+        self.ended = asyncio.Event()
+        """Set once the record has its outcome."""
+        self.recorded = asyncio.Event()
+        """Set once the verdict includes it."""
+        self._auditor = auditor
+        self._observation: Observation | None = None
+        self._bytes = 0
+
+    def observe(self, body: bytes) -> bytes | None:
+        """The request with the audit's fields added. None if it cannot be audited, which ends the sample."""
+        try:
+            if len(body) > MAX_REQUEST_BYTES:
+                raise Unauditable("too_large", "the request is over 8 MiB")
+            request = GenerationRequest.parse(self.endpoint, body)
+            traits = self.record.traits
+            traits.streamed, traits.tools, traits.greedy = (
+                request.streamed,
+                request.tools,
+                request.decoding.greedy,
+            )
+            request.require_plain_tokens()
+            if self.engine is None:
+                problem = self._auditor.candidate.problem
+                raise Unauditable("engine_unknown", problem.detail if problem else None)
+            self._observation = self.engine.observe(request)
+            observed = dump(request.body | self._observation.fields)
+            self.charge(len(body) + _OVERHEAD_BYTES)
+        except Exception as error:
+            self.abandon(error)
+        if not self.collecting:
+            return None
+        self.request = body
+        return observed
+
+    def take(self, payload: bytes) -> bytes | None:
+        """Keep one chunk of the reply. Returns it as the client should see it, or None if it should not."""
+        self.charge(len(payload))
+        if self.collecting:
+            self.payloads.append(payload)
+        try:
+            chunk = parse_object(payload)
+            if chunk is None or self._observation is None or "choices" not in chunk:
+                return payload
+            return dump(chunk) if self._observation.hide(chunk) else None
+        except Exception:
+            self.abandon(AuditError("candidate_bad_reply", "a chunk of the reply has an unexpected shape"))
+            return payload
+
+    def charge(self, size: int) -> None:
+        """Count bytes that are kept for this sample against the queue, and shed it if they do not fit."""
+        if not self.collecting:
+            return
+        if self._bytes + size > self._auditor.max_reply_bytes:
+            self.abandon(Unauditable("too_large", "the reply is over --max-reply-mib"))
+        elif size > self._auditor.free_bytes:
+            self.abandon(Unauditable("queue_full"))
+        else:
+            self._bytes += size
+            self._auditor.free_bytes -= size
+
+    def submit(self) -> None:
+        """The reply is complete: queue it."""
+        if self.collecting:
+            self.collecting = False
+            self._auditor.enqueue(self)
+
+    def abandon(self, why: Exception) -> None:
+        """End a sample whose reply will not be complete. Does nothing once it was submitted or ended."""
+        if self.collecting:
+            self.collecting = False
+            self.end(why)
+
+    def end(self, why: Exception | None = None) -> None:
+        """Close the record: with the outcome that it holds, or with the one that `why` stands for."""
+        record = self.record
+        if isinstance(why, Unauditable | AuditError):
+            record.outcome = "skipped" if isinstance(why, Unauditable) else "error"
+            record.reason, record.detail = why.reason, why.detail
+        elif why is not None:
+            record.outcome, record.reason, record.detail = "error", "internal", _where(why)
+        record.withheld = self.withholds(record)
+        self._auditor.free_bytes += self._bytes
+        self.request, self.payloads, self._bytes = b"", [], 0
+        self.ended.set()
+        self._auditor.recorder.add(self.run, record, self.recorded)
+
+
+def _where(error: Exception) -> str:
+    """Names a bug by its type and place. Its message could quote a prompt."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    place = f" in {trace.tb_frame.f_code.co_qualname}, line {trace.tb_lineno}" if trace else ""
+    return type(error).__name__ + place

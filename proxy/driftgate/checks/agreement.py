@@ -1,0 +1,45 @@
+"""Is each greedy token the reference's best, or as good as tied with it?"""
+
+import numpy as np
+
+from driftgate.checks.result import ROUNDING, CheckResult, Series
+from driftgate.evidence import Evidence, Floats, Scores
+from driftgate.policy import AgreementLimits
+
+
+def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
+    if not evidence.decoding.greedy:
+        return CheckResult(left_out="the request was not greedy")
+    if evidence.decoding.steered:
+        return CheckResult(left_out="a penalty, bias, grammar or unknown option may have picked the tokens")
+    reference = evidence.reference
+    scores = reference.best() - reference.served
+    gaps = Series.of("agreement", evidence, scores)
+    if not len(gaps):
+        return CheckResult(left_out="the reference scored none of the served tokens")
+
+    better = reference.logprobs > reference.served[reference.rows]
+    ranks = 1 + np.bincount(reference.rows[better], minlength=len(scores))
+    unlisted = np.isin(gaps.positions, evidence.positions[ranks > limits.max_rank])
+    disagree = gaps.positions[(gaps.values > limits.tie_nats + ROUNDING) | unlisted]
+    flipped = scores > 0
+    measures = {
+        "prefix_agreement": int(disagree[0]) / evidence.length if len(disagree) else 1.0,
+        "top1_rate": float(np.mean(gaps.values == 0)),
+        "max_gap": float(gaps.values.max()),
+    }
+    for at, margin in zip(evidence.positions[flipped][:16], _margins(reference)[flipped], strict=False):
+        measures[f"margin_at_{at}"] = float(margin)
+
+    binding = gaps.positions / evidence.length < limits.min_prefix_agreement
+    findings = gaps[binding].any_over("gap to the reference's best token", limits.tie_nats)
+    outside = f"gap of a token outside the reference's top {limits.max_rank}"
+    return CheckResult(measures, findings or gaps[binding & unlisted].any_over(outside, 0), scores)
+
+
+def _margins(reference: Scores) -> Floats:
+    """Per row, the reference's best logprob less its second best. A small one makes a flip unremarkable."""
+    ranked = reference.logprobs[np.lexsort((-reference.logprobs, reference.rows))]
+    first = np.searchsorted(reference.rows, np.arange(len(reference.served)))
+    margins: Floats = ranked.take(first, mode="clip") - ranked.take(first + 1, mode="clip")
+    return margins

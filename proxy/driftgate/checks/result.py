@@ -1,0 +1,58 @@
+"""What a check returns, and the arithmetic that the checks share."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from driftgate.evidence import Evidence, Finding, Floats
+
+ROUNDING = 1e-9
+"""Keeps a value that equals its limit from passing it by floating-point error."""
+
+MAX_SUSPECTS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class CheckResult:
+    measures: dict[str, float] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    scores: Floats = field(default_factory=lambda: np.empty(0))
+    """The check's value at each position of the evidence, or NaN."""
+    left_out: str | None = None
+    """Why the check did not apply. Such a check has not passed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Series:
+    """One check's values, at the positions that have one."""
+
+    check: str
+    positions: NDArray[np.int64]
+    values: Floats
+
+    @classmethod
+    def of(cls, check: str, evidence: Evidence, scores: Floats) -> Self:
+        known = ~np.isnan(scores)
+        return cls(check, evidence.positions[known], scores[known])
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, which: slice | NDArray[np.bool_]) -> "Series":
+        return Series(self.check, self.positions[which], self.values[which])
+
+    def mean_over(self, measure: str, limit: float, slack_tokens: float = 0) -> list[Finding]:
+        """A finding if the mean passes the limit, which is wider for few tokens since their mean is noisy."""
+        allowed = limit * (1 + slack_tokens / len(self))
+        mean = float(self.values.mean())
+        return [self._finding(measure, mean, allowed, pooled=True)] if mean > allowed + ROUNDING else []
+
+    def any_over(self, measure: str, limit: float) -> list[Finding]:
+        over = self[self.values > limit + ROUNDING]
+        return [over._finding(measure, float(over.values.max()), limit, pooled=False)] if len(over) else []
+
+    def _finding(self, measure: str, value: float, limit: float, pooled: bool) -> Finding:
+        worst = self.positions[np.argsort(-self.values, kind="stable")[:MAX_SUSPECTS]].tolist()
+        return Finding(self.check, measure, worst[0], value, limit, tuple(worst), pooled)

@@ -1,0 +1,179 @@
+"""`driftgate demo`: an honest build and a faulty one, each behind the real proxy in block mode."""
+
+import asyncio
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import click
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from driftgate.audit.events import headline_measures
+from driftgate.cli.logs import logging_to_stderr
+from driftgate.cli.options import BadInput
+from driftgate.cli.serve import serving
+from driftgate.evidence import Record
+from driftgate.lab import LabError, download
+from driftgate.lab.config import MODELS
+from driftgate.ledger import Ledger
+from driftgate.settings import Address, ServeSettings
+
+PROMPTS = (
+    "Why is the sky blue?",
+    "Write a haiku about rain.",
+    "How do I boil an egg?",
+    "Explain recursion simply.",
+    "Describe the planet Mars.",
+    "Give me a tip for sleep.",
+    "What does a compiler do?",
+    "Tell a story about a fox.",
+)
+REPLY_TOKENS = 40
+
+
+@dataclass(frozen=True, slots=True)
+class Build:
+    title: str
+    flags: tuple[str, ...]
+    honest: bool
+
+
+BUILDS = (
+    Build("Honest build: the same weights in bfloat16", ("--dtype", "bfloat16"), honest=True),
+    Build("Faulty build: its KV cache is rounded to 4 bits", ("--fault", "kv-bits=4"), honest=False),
+)
+
+
+@click.command()
+@click.option(
+    "--model", type=click.Choice(MODELS), default="smollm2", show_default=True, help="tiny needs no download."
+)
+def demo(model: str) -> None:
+    """Watch an honest build come out clean, and a faulty one be caught and blocked."""
+    console = Console(highlight=False)
+    if model == "smollm2":
+        console.print("Fetching HuggingFaceTB/SmolLM2-135M-Instruct (270 MB, the first time only)")
+        try:
+            download()
+        except LabError as error:
+            raise BadInput(str(error)) from error
+    with logging_to_stderr("console", logging.ERROR), tempfile.TemporaryDirectory() as folder:
+        as_expected = asyncio.run(_demo(console, model, Path(folder)))
+    if not as_expected:
+        raise click.ClickException("the demo did not tell the two builds apart")
+    console.print("To audit a server of your own: [bold]driftgate serve --candidate URL --reference URL")
+
+
+async def _demo(console: Console, model: str, folder: Path) -> bool:
+    async with AsyncExitStack() as stack:
+        console.print("Starting a float32 reference and two candidates")
+        starting = [
+            await stack.enter_async_context(_lab(model, flags)) for flags in ((), *(b.flags for b in BUILDS))
+        ]
+        reference, *candidates = [await _url(process) for process in starting]
+        results = []
+        for build, candidate in zip(BUILDS, candidates, strict=True):
+            settings = ServeSettings.model_construct(
+                candidate=candidate,
+                reference=reference,
+                listen=Address("127.0.0.1", 0),
+                admin=Address("127.0.0.1", 0),
+                sample_rate=1,
+                mode="block",
+                hold_seconds=120,
+                ledger=str(folder / "demo.db"),
+            )
+            results.append(await _try_build(console, build, settings))
+        return all(results)
+
+
+async def _try_build(console: Console, build: Build, settings: ServeSettings) -> bool:
+    console.print(f"\n[bold]{build.title}")
+    columns = SpinnerColumn(), "{task.description}", MofNCompleteColumn(), TimeElapsedColumn()
+    async with serving(settings) as proxy, aiohttp.ClientSession(proxy.url) as client:
+        with Progress(*columns, console=console) as progress:
+            bar = progress.add_task("Generating, then auditing on the reference", total=len(PROMPTS))
+            asking = [asyncio.create_task(_ask(client, number)) for number in range(len(PROMPTS))]
+            for task in asking:
+                task.add_done_callback(lambda _: progress.advance(bar))
+            replies = await asyncio.gather(*asking)
+    verdict = proxy.auditor.verdict()
+    ledger = Ledger(settings.ledger)
+    records = sorted(ledger.records(verdict["run"]["id"]), key=lambda record: record.time)
+    ledger.close()
+    _show(console, replies, records)
+    if build.honest:
+        return [record.outcome for record in records] == ["clean"] * len(PROMPTS)
+    return sum(record.withheld for record in records) > len(PROMPTS) / 2
+
+
+async def _ask(client: aiohttp.ClientSession, number: int) -> Text:
+    """What a client sees. Half of the requests are greedy."""
+    body = {
+        "model": "lab",
+        "messages": [{"role": "user", "content": PROMPTS[number]}],
+        "max_tokens": REPLY_TOKENS,
+    }
+    body |= {"temperature": 0.8 * (number % 2), "seed": number}
+    async with client.post("/v1/chat/completions", json=body) as reply:
+        answer = await reply.json()
+    if reply.status != 200:
+        return Text(f"{reply.status} {answer['error']['code']}", style="red")
+    text = " ".join(answer["choices"][0]["message"]["content"].split())
+    return Text.assemble(("200 ", "green"), "".join(filter(str.isprintable, text)))
+
+
+def _show(console: Console, replies: list[Text], records: list[Record]) -> None:
+    table = Table(
+        Column("Prompt", no_wrap=True),
+        Column("The client got", no_wrap=True, ratio=1),
+        box=box.SIMPLE_HEAD,
+        expand=True,
+    )
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        table.add_row(prompt, reply)
+    console.print(table)
+    outcomes = [record.outcome for record in records]
+    counts = ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes))
+    kls = [kl for record in records if (kl := headline_measures(record).get("mean_kl")) is not None]
+    console.print(
+        f"  Audits: [bold]{counts}[/]."
+        + (f" Mean KL from {min(kls):.2g} to {max(kls):.2g} nats." if kls else "")
+    )
+    for record in [record for record in records if record.findings][:3]:
+        console.print(f"  {record.findings[0].message}", markup=False)
+    console.print()
+
+
+@asynccontextmanager
+async def _lab(model: str, flags: tuple[str, ...]) -> AsyncIterator[asyncio.subprocess.Process]:
+    command = [sys.executable, "-m", "driftgate", "lab", "--model", model, "--listen", "127.0.0.1:0", *flags]
+    process = await asyncio.create_subprocess_exec(
+        *command,
+        stdout=asyncio.subprocess.PIPE,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"},
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            process.terminate()
+        await process.wait()
+
+
+async def _url(process: asyncio.subprocess.Process) -> str:
+    assert process.stdout is not None
+    banner = (await process.stdout.readline()).decode().split()
+    if not banner:
+        raise click.ClickException("a lab server did not start")
+    return banner[-1]

@@ -1,0 +1,68 @@
+"""Turning a settings class into a command's flags, and the operator's mistakes into exit status 2."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import click
+from pydantic.fields import FieldInfo
+
+from driftgate.config import ConfigError
+from driftgate.settings import Address, AuditSettings, flag, load_settings
+
+Command = Callable[..., None]
+
+_METAVARS = {
+    "candidate": "URL",
+    "reference": "URL",
+    "candidate_key": "KEY",
+    "reference_key": "KEY",
+    "model_map": "NAME=NAME",
+    "policy": "NAME|FILE",
+    "ledger": "FILE|URL",
+    "run": "NAME",
+}
+
+
+class BadInput(click.ClickException):
+    exit_code = 2
+
+
+def with_settings(kind: type[AuditSettings]) -> Callable[[Command], Command]:
+    """Give a command one flag for each setting, and pass it the settings as its first argument."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(config: Path | None, **values: Any) -> None:
+            flags = {name: values.pop(name) for name in kind.model_fields}
+            given = {name: value for name, value in flags.items() if value not in (None, ())}
+            try:
+                command(load_settings(kind, given, config), **values)
+            except ConfigError as error:
+                raise BadInput(str(error)) from error
+
+        about = "A TOML file of settings. Flags win over DRIFTGATE_* variables, and those over the file."
+        decorated = click.option(
+            "--config", type=click.Path(path_type=Path), metavar="FILE", envvar="DRIFTGATE_CONFIG", help=about
+        )(run)
+        for name, field in reversed(kind.model_fields.items()):
+            option = click.option(
+                flag(name), metavar=_metavar(name, field), multiple=name == "model_map", help=_help(field)
+            )
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+def _metavar(name: str, field: FieldInfo) -> str:
+    if get_origin(field.annotation) is Literal:
+        return "|".join(get_args(field.annotation))
+    return _METAVARS.get(name, "HOST:PORT" if field.annotation is Address else "N")
+
+
+def _help(field: FieldInfo) -> str:
+    if field.is_required():
+        return f"{field.description}  [required]"
+    return f"{field.description}  [default: {field.default}]" if field.default else str(field.description)

@@ -1,0 +1,95 @@
+"""What every dialect provides, as candidate (`observe`, `read`) and as reference (`score`, `probing`)."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import ClassVar
+
+from driftgate.engines.connection import Connection
+from driftgate.evidence import Reply, Row
+from driftgate.wire.jsontext import Json
+from driftgate.wire.request import GenerationRequest
+
+OBSERVED_TOP_K = 5
+"""Alternatives asked of the candidate. KL over 5 tells builds apart as soon as KL over 20."""
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    engine: str
+    build: str
+    """The version and the weights, as far as the server tells. A change starts a new run."""
+    models: tuple[str, ...]
+    context: int | None = None
+    slots: int | None = None
+    steers: bool = False
+    """Its default settings include a penalty, so its greedy token need not be its best."""
+
+    def __str__(self) -> str:
+        return f"{self.engine} {self.build}"
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """How to make a candidate report on one request, without the client seeing it."""
+
+    fields: Json
+    """Added to the request."""
+    hide: Callable[[Json], bool]
+    """Takes their effects out of a chunk, in place. False if the whole chunk is such an effect."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    rows: list[Row]
+    """One for each served token."""
+    fault: str | None = None
+    """What shows, without any probe, that the rows cannot be trusted."""
+
+
+Prober = Callable[[list[int], int, list[int]], Awaitable[Row]]
+"""Given a prefix, the served token and alternatives of interest: the next-token row, by generation."""
+
+
+class Engine(ABC):
+    """One server, once its dialect and identity are known."""
+
+    name: ClassVar[str]
+    """As in `--candidate-engine`, and in `owned_by` of `/v1/models`."""
+    scores: ClassVar[bool] = False
+    """Whether it can score a whole reply in one call."""
+
+    def __init__(self, connection: Connection, identity: Identity) -> None:
+        self.connection = connection
+        self.identity = identity
+        self.steers = identity.steers
+
+    @classmethod
+    @abstractmethod
+    async def identify(cls, connection: Connection, models: list[Json]) -> Identity: ...
+
+    def served_model(self, requested: str | None) -> str | None:
+        """The model that answers a request for `requested`."""
+        return requested or next(iter(self.identity.models), None)
+
+    @abstractmethod
+    def observe(self, request: GenerationRequest) -> Observation:
+        """Raises `Unauditable` if the request cannot be audited on this engine."""
+
+    @abstractmethod
+    async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
+        """The evidence in the reply to an observed request."""
+
+    async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
+        """Teacher-force `reply` on a cold cache. Called only where `scores` is true."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def probing(self, model: str | None, top_k: int, by_id: bool) -> AbstractAsyncContextManager[Prober]:
+        """A series of probes that starts on a cold cache. Ask in order of position, to reuse the prefix."""
+
+
+def fresh_salt() -> str:
+    return secrets.token_hex(16)

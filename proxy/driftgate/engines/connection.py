@@ -1,0 +1,98 @@
+"""driftgate's own JSON calls to one server, on a pool and under a key that no client shares."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import aiohttp
+import orjson
+
+from driftgate.evidence import AuditError
+from driftgate.wire.jsontext import Json, dump
+
+Role = Literal["candidate", "reference"]
+
+MAX_REPLY_BYTES = 256 << 20
+
+_HINTS = {
+    401: " Check --{role}-key.",
+    403: " Check --{role}-key.",
+    404: " Check the URL, --{role}-engine and --model-map.",
+    400: " Check that both serve the same model, and --reference-top-k against the server's limit.",
+}
+
+
+class Refused(AuditError):
+    """The server's status was not 200. Its own words may quote a prompt, so they are not kept."""
+
+    def __init__(self, role: Role, path: str, status: int) -> None:
+        hint = _HINTS.get(status, "").format(role=role)
+        super().__init__(f"{role}_refused", f"the {role} answered {status} to {path}.{hint}")
+        self.status = status
+
+
+class Connection:
+    def __init__(self, role: Role, url: str, key: str | None, timeout: float) -> None:
+        self.role = role
+        self.url = url
+        self._timeout = timeout
+        self.session = aiohttp.ClientSession(
+            # Engines drop idle connections after 5 s, and reusing one just then would fail the call.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=timeout),
+        )
+
+    async def call(self, path: str, body: Json | None = None) -> Json:
+        """GET `path`, or POST `body` to it."""
+        with self.reaching(path):
+            async with self.session.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                data=None
+                if body is None
+                else aiohttp.BytesPayload(dump(body), content_type="application/json"),
+                allow_redirects=False,
+            ) as reply:
+                if reply.status != 200:
+                    raise Refused(self.role, path, reply.status)
+                data = bytearray()
+                async for chunk in reply.content.iter_any():
+                    data += chunk
+                    if len(data) > MAX_REPLY_BYTES:
+                        raise self.bad_reply(f"its reply to {path} passed 256 MiB")
+        with self.reading(path):
+            return {**orjson.loads(data)}
+
+    async def call_if_offered(self, path: str) -> Json:
+        """Like `call`, but empty if the route is hidden or guarded."""
+        try:
+            return await self.call(path)
+        except Refused as refusal:
+            if refusal.status in (401, 403, 404, 405):
+                return {}
+            raise
+
+    @contextmanager
+    def reaching(self, path: str) -> Iterator[None]:
+        """Blame the server for a call that does not complete."""
+        try:
+            yield
+        except TimeoutError as error:
+            detail = f"the {self.role} did not answer {path} within {self._timeout:g} s"
+            raise AuditError(f"{self.role}_timeout", detail) from error
+        except aiohttp.ClientError as error:
+            detail = f"the {self.role} at {self.url} did not answer {path} ({type(error).__name__})"
+            raise AuditError(f"{self.role}_unreachable", detail) from error
+
+    @contextmanager
+    def reading(self, what: str) -> Iterator[None]:
+        """Blame the server for a reply that does not have its dialect's shape."""
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise self.bad_reply(f"its reply to {what} has an unexpected shape") from error
+
+    def bad_reply(self, why: str) -> AuditError:
+        return AuditError(f"{self.role}_bad_reply", f"the {self.role} cannot be understood: {why}")

@@ -1,0 +1,225 @@
+"""llama.cpp's dialect. `docs/engines.md` says what each choice here rests on."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from driftgate.engines.base import OBSERVED_TOP_K, Engine, Identity, Observation, Prober
+from driftgate.engines.connection import Connection
+from driftgate.engines.llamacpp_tokens import Entry, Vocabulary, may_have_gaps, recover
+from driftgate.engines.rows import is_nan, make_row, token_ids
+from driftgate.evidence import Reply, Row, Served, Unauditable
+from driftgate.wire.jsontext import Json
+from driftgate.wire.reply import Part, cached_tokens, parts_by_choice
+from driftgate.wire.request import GenerationRequest
+
+_UNSUPPORTED = ("lora", "post_sampling_probs", "response_fields")
+_NEUTRAL_DEFAULTS = {
+    "repeat_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "dry_multiplier": 0,
+    "xtc_probability": 0,
+    "typical_p": 1,
+    "ignore_eos": False,
+}
+_PIECES_PER_CALL = 8192
+_DEEP_TOP_K = 4096
+
+
+class LlamaCpp(Engine):
+    name = "llamacpp"
+
+    def __init__(self, connection: Connection, identity: Identity) -> None:
+        super().__init__(connection, identity)
+        self._vocabularies: dict[str | None, Vocabulary] = {}
+        self._fetching = asyncio.Lock()
+        self._free_slots: asyncio.Queue[int] = asyncio.Queue()
+        for slot in range(identity.slots or 0):
+            self._free_slots.put_nowait(slot)
+
+    @classmethod
+    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
+        props = await connection.call_if_offered("/props")
+        settings = props.get("default_generation_settings") or {}
+        defaults = settings.get("params") or {}
+        meta = (models[0].get("meta") if models else None) or {}
+        weights = [PurePosixPath(props.get("model_path") or "").name, meta.get("size")]
+        return Identity(
+            engine=cls.name,
+            build=" ".join(str(part) for part in [props.get("build_info", "unknown"), *weights] if part),
+            models=tuple(str(model["id"]) for model in models),
+            context=int(settings.get("n_ctx") or 0) or None,
+            slots=min(int(props.get("total_slots") or 0), 256) or None,
+            steers=any(defaults.get(name, value) != value for name, value in _NEUTRAL_DEFAULTS.items()),
+        )
+
+    def served_model(self, requested: str | None) -> str | None:
+        """With one model loaded, any name is accepted."""
+        return super().served_model(None if len(self.identity.models) == 1 else requested)
+
+    def observe(self, request: GenerationRequest) -> Observation:
+        body = request.body
+        for name in _UNSUPPORTED:
+            if body.get(name):
+                raise Unauditable("unsupported_option", name)
+        add_logprobs = not (body.get("logprobs") or body.get("n_probs"))
+        add_counts = request.streamed and not body.get("timings_per_token")
+        fields: Json = {}
+        if add_logprobs:
+            fields["n_probs"] = OBSERVED_TOP_K  # unlike `logprobs`, allowed in streams with tools
+        if add_counts:
+            fields["timings_per_token"] = True  # its running token count shows where entries are missing
+
+        def hide(chunk: Json) -> bool:
+            choices = chunk.get("choices") or []
+            for choice in choices if add_logprobs else ():
+                if request.endpoint == "chat":
+                    choice.pop("logprobs", None)
+                else:
+                    choice["logprobs"] = None
+            if add_counts and choices and not any(choice.get("finish_reason") for choice in choices):
+                chunk.pop("timings", None)
+            return True
+
+        return Observation(fields, hide)
+
+    async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
+        choices = parts_by_choice(chunks)
+        prompts = _prompts(request)
+        per_prompt = max(1, len(choices) // len(prompts))
+        prompt_ids: dict[int, list[int]] = {}
+        served = []
+        for index, parts in choices.items():
+            which = index // per_prompt
+            if which not in prompt_ids:
+                prompt_ids[which] = await self._prompt_ids(request, prompts[which])
+            served.append(await self._served(request, index, prompt_ids[which], parts))
+        timed = (chunk["timings"].get("cache_n") for chunk in chunks if chunk.get("timings"))
+        return Reply(served, request.decoding, cached_tokens(chunks) or next(timed, None))
+
+    async def _prompt_ids(self, request: GenerationRequest, prompt: Any) -> list[int]:
+        """Replies carry no prompt ids, so the candidate is asked to render and tokenise the prompt again."""
+        if request.endpoint == "chat":
+            prompt = (await self.connection.call("/apply-template", request.body))["prompt"]
+        elif isinstance(prompt, list) and all(type(each) is int for each in prompt):
+            return token_ids(prompt)
+        body = {"model": request.model or "", "content": prompt, "add_special": True, "parse_special": True}
+        return token_ids((await self.connection.call("/tokenize", body))["tokens"])
+
+    async def _served(
+        self, request: GenerationRequest, index: int, prompt: list[int], parts: list[Part]
+    ) -> Served:
+        # A plain reply has one set of counts, and they are the first choice's.
+        counted = request.streamed or index == 0
+        prompt_tokens, total = _counts(parts[-1].chunk) if counted else (None, None)
+        if prompt_tokens not in (None, len(prompt)):
+            raise Unauditable("prompt_unknown", "the prompt, tokenised again, has another length")
+        entries = [entry for part in parts for entry in _entries(part, request.streamed)]
+        gaps = may_have_gaps(entries, total)
+        vocabulary = await self._vocabulary(self.served_model(request.model)) if gaps else None
+        served = recover(index, prompt, entries, total, vocabulary)
+        if request.streamed and any(entry.position is None for entry in entries):
+            # With no running count, only the total can show that nothing but the end token is missing.
+            end_token = parts[-1].choice.get("finish_reason") == "stop" and not request.sets("stop")
+            if total not in (len(served.token_ids), len(served.token_ids) + end_token):
+                served = replace(served, guessed_from=0)
+        if not served.token_ids and not served.non_finite:
+            raise Unauditable("no_token_ids", "the candidate's logprobs leave out the reply's first token")
+        # Past its context, a server that shifts it no longer sees the whole prompt.
+        return served.first(max(0, self.identity.context - len(prompt))) if self.identity.context else served
+
+    async def _vocabulary(self, model: str | None) -> Vocabulary:
+        async with self._fetching:
+            if model not in self._vocabularies:
+                listed = (await self.connection.call("/v1/models"))["data"]
+                size = {each["id"]: each for each in listed}[model]["meta"]["n_vocab"]
+                pieces: list[bytes] = []
+                for start in range(0, size, _PIECES_PER_CALL):
+                    pieces += await self._pieces(
+                        model, list(range(start, min(size, start + _PIECES_PER_CALL)))
+                    )
+                self._vocabularies[model] = await asyncio.to_thread(Vocabulary, pieces)
+            return self._vocabularies[model]
+
+    async def _pieces(self, model: str | None, tokens: list[int]) -> list[bytes]:
+        answer = await self.connection.call(
+            "/tokenize", {"model": model, "content": tokens, "with_pieces": True}
+        )
+        with self.connection.reading("/tokenize"):
+            pieces = [token["piece"] for token, _ in zip(answer["tokens"], tokens, strict=True)]
+            return [piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces]
+
+    @asynccontextmanager
+    async def probing(self, model: str | None, top_k: int, by_id: bool) -> AsyncIterator[Prober]:
+        # Each series keeps to a slot of its own, or two audits would evict each other's prefix.
+        slot = await self._free_slots.get() if self.identity.slots else -1
+        warm = False
+
+        async def generate(prefix: list[int], token: int, forced: int | str, depth: int) -> Row:
+            nonlocal warm
+            body: Json = {"model": model, "prompt": prefix, "n_predict": 1, "n_probs": depth}
+            body |= {"temperature": 0, "logit_bias": [[forced, 1000]], "cache_prompt": warm, "id_slot": slot}
+            answer = await self.connection.call("/completion", body)
+            warm = True
+            with self.connection.reading("a probe"):
+                row = _row(answer["completion_probabilities"][0], token)
+                if not row:
+                    raise ValueError("no finite logprobs")
+                return row
+
+        async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
+            # The sampled token is reported with its raw logprob, unless it ends mid-character, when nothing
+            # is. So a bias makes it a plain letter, or the served token where that is safe and needed.
+            row = await generate(prefix, token, "a", top_k)
+            if token in row:
+                return row
+            if (await self._pieces(model, [token]))[0].isascii():
+                return await generate(prefix, token, token, top_k)
+            return await generate(prefix, token, "a", _DEEP_TOP_K)
+
+        try:
+            yield probe
+        finally:
+            if slot >= 0:
+                self._free_slots.put_nowait(slot)
+
+
+def _prompts(request: GenerationRequest) -> list[Any]:
+    """A list is a batch of prompts, unless it holds a token id, which makes it one prompt."""
+    prompt = request.body.get("prompt") if request.endpoint == "completions" else None
+    batched = isinstance(prompt, list) and prompt and not any(type(each) is int for each in prompt)
+    return list(prompt or ()) if batched else [prompt]
+
+
+def _counts(chunk: Json) -> tuple[int | None, int | None]:
+    """The prompt's and the reply's tokens so far, by the engine's own count."""
+    if timings := chunk.get("timings"):
+        return timings.get("cache_n", 0) + timings["prompt_n"], timings["predicted_n"]
+    usage = chunk.get("usage") or {}
+    return usage.get("prompt_tokens"), usage.get("completion_tokens")
+
+
+def _entries(part: Part, streamed: bool) -> list[Entry]:
+    content = (part.choice.get("logprobs") or {}).get("content") or []
+    count = _counts(part.chunk)[1] if streamed else None
+    return [
+        Entry(
+            token=token_ids([each["id"]])[0],
+            text=bytes(each.get("bytes") or b""),
+            row=_row(each, each["id"]),
+            non_finite=is_nan(each["logprob"]),
+            position=None if count is None else count - len(content) + at,
+        )
+        for at, each in enumerate(content)
+    ]
+
+
+def _row(entry: Json, served: int) -> Row:
+    """Drafted tokens come with a logprob of 0 and no alternatives, which says nothing."""
+    alternatives = entry.get("top_logprobs")
+    listed = [*alternatives, entry] if alternatives else []
+    return make_row(((each["id"], each["logprob"]) for each in listed), served)

@@ -1,0 +1,47 @@
+"""Turning the numbers that engines report into rows, whatever stands in them for "none"."""
+
+import heapq
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from driftgate.evidence import Row
+
+SENTINEL = -9999.0
+"""At or below this, a logprob means minus infinity or missing. llama.cpp uses about -3.4e38."""
+
+LOGIT = 1e-3
+"""Above this, a value is no logprob, even allowing for rounding."""
+
+MAX_ALTERNATIVES = 128
+
+
+class NotLogprobs(ValueError):
+    pass
+
+
+def is_nan(logprob: Any) -> bool:
+    """JSON has no NaN, so engines write null."""
+    return logprob is None or math.isnan(logprob)
+
+
+def token_id(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 1 << 31:
+        raise ValueError("not a token id")
+    return value
+
+
+def token_ids(values: Any) -> list[int]:
+    return [token_id(value) for value in values]
+
+
+def make_row(entries: Iterable[tuple[Any, Any]], served: int) -> Row:
+    row = {
+        token_id(token): float(value) for token, value in entries if not is_nan(value) and value > SENTINEL
+    }
+    if row and max(row.values()) > LOGIT:
+        raise NotLogprobs
+    if len(row) > MAX_ALTERNATIVES + 1:
+        kept = {served, *heapq.nlargest(MAX_ALTERNATIVES, row, key=row.__getitem__)}
+        return {token: value for token, value in row.items() if token in kept}
+    return row

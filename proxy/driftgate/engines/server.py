@@ -1,0 +1,92 @@
+"""A server at a URL: which engine it is, for as long as that holds."""
+
+import asyncio
+from collections.abc import Callable
+
+import structlog
+
+from driftgate.engines.base import Engine, Identity
+from driftgate.engines.connection import Connection, Role
+from driftgate.engines.llamacpp import LlamaCpp
+from driftgate.engines.vllm import Vllm
+from driftgate.evidence import AuditError
+from driftgate.wire.jsontext import Json
+
+DIALECTS: dict[str, type[Engine]] = {dialect.name: dialect for dialect in (Vllm, LlamaCpp)}
+
+FIRST_TRY_SECONDS = 2
+"""Readiness waits for the first try, so it is short."""
+LATER_TRY_SECONDS = 15
+UNKNOWN_POLL_SECONDS = 1
+KNOWN_POLL_SECONDS = 5
+
+log = structlog.get_logger()
+
+
+class Server:
+    def __init__(self, role: Role, url: str, key: str | None, dialect: str, timeout: float) -> None:
+        self.connection = Connection(role, url, key, timeout)
+        self.engine: Engine | None = None
+        """The last engine that answered here. It stays while the server is down."""
+        self.problem: AuditError | None = None
+        """Why the last try to identify it failed."""
+        self.on_change: Callable[[], None] = lambda: None
+        self._dialect = dialect
+
+    async def require(self) -> Engine:
+        if self.engine is None:
+            await self.identify()
+        if self.engine is None:
+            assert self.problem is not None
+            raise AuditError(self.problem.reason, self.problem.detail)
+        return self.engine
+
+    async def identify(self, seconds: float = LATER_TRY_SECONDS) -> None:
+        role = self.connection.role
+        try:
+            async with asyncio.timeout(seconds):
+                identity = await self._ask()
+        except TimeoutError:
+            self._failed(AuditError(f"{role}_timeout", f"the {role} did not say what it is in time"))
+        except AuditError as error:
+            self._failed(error)
+        else:
+            self.problem = None
+            if self.engine is None or self.engine.identity != identity:
+                self.engine = DIALECTS[identity.engine](self.connection, identity)
+                log.info("identified", role=role, identity=str(identity))
+                self.on_change()
+
+    async def watch(self) -> None:
+        """Notice when the server comes up, or is replaced by another build."""
+        while True:
+            await asyncio.sleep(UNKNOWN_POLL_SECONDS if self.problem else KNOWN_POLL_SECONDS)
+            await self.identify()
+
+    async def close(self) -> None:
+        await self.connection.session.close()
+
+    async def _ask(self) -> Identity:
+        listing = await self.connection.call_if_offered("/v1/models")
+        with self.connection.reading("/v1/models"):
+            models = list(listing.get("data") or ())
+            dialect = self._dialect if self._dialect != "auto" else await self._recognise(models)
+            return await DIALECTS[dialect].identify(self.connection, models)
+
+    async def _recognise(self, models: list[Json]) -> str:
+        if models and models[0].get("owned_by") in DIALECTS:
+            return str(models[0]["owned_by"])
+        # vLLM guards only /v1 with its key, and nothing else answers /version with just that field.
+        if not models and (await self.connection.call_if_offered("/version")).keys() == {"version"}:
+            return Vllm.name
+        role = self.connection.role
+        raise AuditError(
+            f"{role}_unknown",
+            f"the {role} is not recognised from /v1/models. Give --{role}-key if it needs one, "
+            f"or --{role}-engine {'|'.join(DIALECTS)}.",
+        )
+
+    def _failed(self, problem: AuditError) -> None:
+        if self.problem is None or self.problem.reason != problem.reason:
+            log.warning("not identified", role=self.connection.role, detail=problem.detail)
+        self.problem = problem

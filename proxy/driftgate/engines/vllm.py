@@ -1,0 +1,169 @@
+"""vLLM's dialect. `docs/engines.md` says what each choice here rests on."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from driftgate.engines.base import OBSERVED_TOP_K, Engine, Identity, Observation, Prober, Scoring, fresh_salt
+from driftgate.engines.connection import Connection
+from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, SENTINEL, is_nan, make_row, token_ids
+from driftgate.evidence import Reply, Row, Served, Unauditable
+from driftgate.wire.jsontext import Json
+from driftgate.wire.reply import Part, cached_tokens, parts_by_choice
+from driftgate.wire.request import GenerationRequest
+
+_ID_PREFIX = "token_id:"
+_GRAMMARS = ("response_format", "structured_outputs", "structural_tag", "guided_", "functions")
+
+_Entry = tuple[Any, list[tuple[str, Any]]]
+"""A served token's logprob, and its alternatives by name."""
+
+
+class Vllm(Engine):
+    name = "vllm"
+    scores = True
+
+    @classmethod
+    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
+        version = (await connection.call_if_offered("/version")).get("version", "unknown")
+        # Adapters come and go on one build, so only base models are part of it.
+        bases = [model for model in models if not model.get("parent")]
+        weights = sorted({str(model.get("root") or model["id"]) for model in bases})
+        context = bases[0].get("max_model_len") if bases else None
+        return Identity(
+            engine=cls.name,
+            build=" ".join([str(version), *weights]),
+            models=tuple(str(model["id"]) for model in models),
+            context=int(context) if context else None,
+        )
+
+    def observe(self, request: GenerationRequest) -> Observation:
+        body = request.body
+        if body.get("use_beam_search"):
+            raise Unauditable("unsupported_option", "use_beam_search")
+        add_ids = not body.get("return_token_ids")
+        add_logprobs = not _has_logprob_settings(request)
+        fields: Json = {"return_token_ids": True}
+        if add_logprobs:
+            fields["return_tokens_as_token_ids"] = True
+            chat = request.endpoint == "chat"
+            fields |= (
+                {"logprobs": True, "top_logprobs": OBSERVED_TOP_K} if chat else {"logprobs": OBSERVED_TOP_K}
+            )
+        added = ["token_ids", "prompt_token_ids"] * add_ids + ["logprobs"] * add_logprobs
+
+        def hide(chunk: Json) -> bool:
+            choices = chunk.get("choices") or []
+            for holder in (chunk, *choices):
+                holder.update({key: None for key in added if key in holder})
+            # While a parser buffers, vLLM sends empty deltas only to those who asked for ids or logprobs.
+            filler = all(choice.get("delta") == {} and not choice.get("finish_reason") for choice in choices)
+            return not (choices and filler and add_ids and add_logprobs)
+
+        return Observation(fields, hide)
+
+    async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
+        masked = _may_be_masked(request)
+        choices = [_served(index, parts, masked) for index, parts in parts_by_choice(chunks).items()]
+        return Reply(choices, replace(request.decoding, masked=masked), cached_tokens(chunks))
+
+    async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
+        answer = await self._complete(model, prompt + reply, fresh_salt(), {"prompt_logprobs": top_k})
+        with self.connection.reading("a scoring call"):
+            entries = answer["choices"][0]["prompt_logprobs"]
+            rows = [
+                make_row(((int(name), value["logprob"]) for name, value in (entry or {}).items()), token)
+                for entry, token in zip(entries[len(prompt) :], reply, strict=False)
+            ]
+            if len(entries) != len(prompt) + len(reply) or not all(map(dict.__contains__, rows, reply)):
+                return Scoring(rows, "its scores are not aligned with the tokens")
+            return Scoring(
+                rows, "it read its cache despite a fresh salt" if cached_tokens([answer]) else None
+            )
+
+    @asynccontextmanager
+    async def probing(self, model: str | None, top_k: int, by_id: bool) -> AsyncIterator[Prober]:
+        salt = fresh_salt()
+
+        async def generate(prefix: list[int], token: int, fields: Json) -> tuple[Row, float]:
+            fields |= {"logprobs": top_k, "return_tokens_as_token_ids": True}
+            answer = await self._complete(model, prefix, salt, fields)
+            with self.connection.reading("a probe"):
+                ((picked, alternatives),) = _entries(answer["choices"][0]["logprobs"])
+                row = make_row(_by_id(alternatives), token)
+                return row, max(row.values()) - float(picked)
+
+        async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
+            wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
+            row, shortfall = await generate(prefix, token, {"logprob_token_ids": wanted} if by_id else {})
+            # A model's generation_config.json can hold a repetition penalty, which no route reveals.
+            self.steers = self.steers or shortfall > LOGIT
+            if token not in row:  # a bias makes it the sampled token, which is always reported, and raw
+                row |= (await generate(prefix, token, {"logit_bias": {str(token): 100}}))[0]
+            return row
+
+        yield probe
+
+    async def _complete(self, model: str | None, prompt: list[int], salt: str, fields: Json) -> Json:
+        body = {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "cache_salt": salt}
+        return await self.connection.call("/v1/completions", body | fields)
+
+
+def _has_logprob_settings(request: GenerationRequest) -> bool:
+    """Includes settings that vLLM refuses on their own, since ours would make the request valid."""
+    body = request.body
+    if body.get("logprob_token_ids"):
+        return True
+    if request.endpoint == "chat":
+        return bool(body.get("logprobs") or body.get("top_logprobs"))
+    return body.get("logprobs") is not None
+
+
+def _may_be_masked(request: GenerationRequest) -> bool:
+    if request.tools and request.body.get("tool_choice") != "none":
+        return True
+    return any(request.sets(name) for name in request.body if name.startswith(_GRAMMARS))
+
+
+def _served(index: int, parts: list[Part], masked: bool) -> Served:
+    prompts = (holder.get("prompt_token_ids") for part in parts for holder in part)
+    prompt = next(filter(None, prompts), None)
+    ids: list[int] = []
+    rows: list[Row] = []
+    non_finite: list[int] = []
+    for _, choice in parts:
+        new_ids = token_ids(choice.get("token_ids") or ())
+        entries = _entries(choice.get("logprobs"))
+        if len(entries) != len(new_ids):
+            entries = [(SENTINEL, [])] * len(new_ids)
+        for token, (logprob, alternatives) in zip(new_ids, entries, strict=True):
+            if is_nan(logprob):
+                non_finite.append(len(ids))
+            # Outside a grammar, a sentinel marks a row that a neighbour's logprob_token_ids overwrote.
+            overwritten = not masked and any(not is_nan(v) and v <= SENTINEL for _, v in alternatives)
+            rows.append({} if overwritten else make_row([*_by_id(alternatives), (token, logprob)], token))
+            ids.append(token)
+    if not prompt or not ids:
+        raise Unauditable("no_token_ids", "the candidate did not report its token ids")
+    return Served(index, token_ids(prompt), ids, rows, tuple(non_finite))
+
+
+def _entries(logprobs: Json | None) -> list[_Entry]:
+    if not logprobs:
+        return []
+    if "token_logprobs" in logprobs:
+        values = logprobs["token_logprobs"]
+        tops = logprobs.get("top_logprobs") or [None] * len(values)
+        return [(value, list((top or {}).items())) for value, top in zip(values, tops, strict=True)]
+    return [
+        (entry["logprob"], [(top["token"], top["logprob"]) for top in entry.get("top_logprobs") or ()])
+        for entry in logprobs.get("content") or ()
+    ]
+
+
+def _by_id(alternatives: list[tuple[str, Any]]) -> Iterator[tuple[int, Any]]:
+    """Alternatives named by their text, as a client's own logprobs are, cannot be matched."""
+    for name, logprob in alternatives:
+        if name.startswith(_ID_PREFIX):
+            yield int(name.removeprefix(_ID_PREFIX)), logprob

@@ -1,0 +1,140 @@
+"""What an audit leaves behind. Records are stored, so a change here must keep old ones readable."""
+
+import time
+import uuid
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, get_args
+
+Outcome = Literal["clean", "violation", "reference_fault", "skipped", "error"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+
+Method = Literal["scoring", "probes"]
+
+
+class Unauditable(Exception):
+    """The reply cannot be audited, through nobody's fault. The outcome is `skipped`."""
+
+    def __init__(self, reason: str, detail: str | None = None) -> None:
+        super().__init__(detail or reason)
+        self.reason = reason
+        self.detail = detail
+
+
+class AuditError(Exception):
+    """The audit could not finish. The outcome is `error`, and `reason` starts with who is at fault."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason
+        self.detail = detail
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One limit that one choice passed. Positions count the choice's tokens from 0."""
+
+    check: str
+    measure: str
+    position: int
+    value: float
+    limit: float
+    suspects: tuple[int, ...] = ()
+    """The positions that weigh most in the value, worst first."""
+    pooled: bool = False
+    """The value is a mean over positions, not the value at one."""
+    choice: int = 0
+    gross: bool = False
+
+    @property
+    def message(self) -> str:
+        where = f"position {self.position}" + (f" of choice {self.choice}" if self.choice else "")
+        return (
+            f"{self.check}: {self.measure} is {self.value:.4g}, over the limit of {self.limit:.4g}, "
+            f"{'worst at' if self.pooled else 'at'} {where}"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class ChoiceResult:
+    """The numbers of one audited choice."""
+
+    index: int
+    tokens: int
+    checked: int
+    """Positions that the reference gave rows for."""
+    method: Method | None
+    measures: dict[str, dict[str, float]]
+    """By check, then by measure."""
+    left_out: dict[str, str]
+    """Why each of the other checks did not apply."""
+
+
+@dataclass(slots=True)
+class Traits:
+    """What kind of request it was. None means that the audit ended before it could tell."""
+
+    endpoint: str = "chat"
+    request_bytes: int = 0
+    load: int = 0
+    """Other requests in flight when it arrived."""
+    streamed: bool | None = None
+    greedy: bool | None = None
+    tools: bool | None = None
+    model: str | None = None
+    """Only ever a name that the candidate lists, so never a client's own text."""
+    prompt_tokens: int | None = None
+    reply_tokens: int | None = None
+    cache_hit: bool | None = None
+
+
+@dataclass(slots=True)
+class Cost:
+    """What the audit asked of the reference."""
+
+    scoring_calls: int = 0
+    probes: int = 0
+    tokens: int = 0
+
+
+@dataclass(slots=True)
+class Record:
+    """One audit. It is filled in as the audit goes, and not changed once it has an outcome."""
+
+    outcome: Outcome = "error"
+    reason: str | None = None
+    detail: str | None = None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    time: float = field(default_factory=time.time)
+    """When the request arrived."""
+    traits: Traits = field(default_factory=Traits)
+    findings: list[Finding] = field(default_factory=list)
+    choices: list[ChoiceResult] = field(default_factory=list)
+    flagged: bool = False
+    """The screen passed a limit, and no probe confirmed or cleared it."""
+    withheld: bool = False
+    cost: Cost = field(default_factory=Cost)
+    content: dict[str, Any] | None = None
+    """The request, the reply and its rows. Kept only under `--keep-content`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """What makes two audits part of the same run. A server's identity is None until it has answered."""
+
+    command: str
+    name: str
+    policy_hash: str
+    candidate_url: str
+    reference_url: str
+    candidate: str | None = None
+    reference: str | None = None
+
+    def merged(self, other: "Binding") -> Self | None:
+        """The binding that holds what both know, or None if they belong to different runs."""
+        merged = replace(
+            self, candidate=self.candidate or other.candidate, reference=self.reference or other.reference
+        )
+        filled = replace(
+            other, candidate=other.candidate or self.candidate, reference=other.reference or self.reference
+        )
+        return merged if merged == filled else None

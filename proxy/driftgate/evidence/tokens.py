@@ -1,0 +1,114 @@
+"""A served reply's tokens, and each server's logprobs for them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+Row = dict[int, float]
+"""What one server says of one position: finite logprobs by token id. Empty if it said nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Decoding:
+    """How a request asked for its tokens to be picked."""
+
+    greedy: bool = False
+    steered: bool = False
+    """A penalty, bias, grammar or unknown option may have picked against the raw distribution."""
+    masked: bool = False
+    """The candidate's logprobs may be renormalised over the tokens that a grammar allows."""
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """One choice of a reply, as the candidate reported it."""
+
+    index: int
+    prompt_ids: list[int]
+    token_ids: list[int]
+    rows: list[Row]
+    non_finite: tuple[int, ...] = ()
+    """Positions at which the candidate reported NaN."""
+    guessed_from: int | None = None
+    """The first position whose id was inferred and could be wrong. From there on, nothing may convict."""
+
+    @property
+    def certain(self) -> int:
+        """How many of the first tokens are known for sure."""
+        return len(self.token_ids) if self.guessed_from is None else self.guessed_from
+
+    def first(self, count: int) -> Self:
+        """The choice cut to its first `count` tokens."""
+        return replace(
+            self,
+            token_ids=self.token_ids[:count],
+            rows=self.rows[:count],
+            guessed_from=self.guessed_from if self.certain < count else None,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """Everything that the candidate served for one request."""
+
+    choices: list[Served]
+    decoding: Decoding
+    cached_tokens: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """One server's rows as flat arrays: entry i gives `logprobs[i]` to token `ids[i]` in row `rows[i]`."""
+
+    served: Floats
+    """Per row, the served token's logprob, or NaN where this server did not give it."""
+    rows: Ints
+    ids: Ints
+    logprobs: Floats
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], token_ids: Sequence[int]) -> Self:
+        served = [row.get(token, np.nan) for row, token in zip(rows, token_ids, strict=True)]
+        return cls(
+            served=np.array(served, dtype=np.float64),
+            rows=np.repeat(np.arange(len(rows)), [len(row) for row in rows]),
+            ids=np.fromiter(chain.from_iterable(rows), dtype=np.int64),
+            logprobs=np.fromiter(chain.from_iterable(row.values() for row in rows), dtype=np.float64),
+        )
+
+    def best(self) -> Floats:
+        """Per row, the highest logprob."""
+        best = np.full(len(self.served), -np.inf)
+        np.maximum.at(best, self.rows, self.logprobs)
+        return best
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """Both servers' rows, side by side, at the positions of one choice that the reference was asked about."""
+
+    positions: Ints
+    length: int
+    """Tokens in the whole choice. It exceeds `len(positions)` when only some were probed."""
+    candidate: Scores
+    reference: Scores
+    decoding: Decoding
+
+    @classmethod
+    def of(cls, served: Served, reference: Mapping[int, Row], decoding: Decoding) -> Self:
+        positions = sorted(reference)
+        token_ids = [served.token_ids[at] for at in positions]
+        return cls(
+            positions=np.array(positions, dtype=np.int64),
+            length=len(served.token_ids),
+            candidate=Scores.of([served.rows[at] for at in positions], token_ids),
+            reference=Scores.of([reference[at] for at in positions], token_ids),
+            decoding=decoding,
+        )

@@ -1,0 +1,42 @@
+"""The ledger's tables. A release that changes them raises `VERSION` and migrates the older ones."""
+
+from sqlalchemy import BigInteger, Column, Double, ForeignKey, Index, Integer, MetaData, Table, Text
+
+VERSION = 1
+
+metadata = MetaData()
+
+_Serial = BigInteger().with_variant(Integer, "sqlite")
+
+format_table = Table("driftgate_format", metadata, Column("version", Integer, primary_key=True))
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("seq", _Serial, primary_key=True),
+    Column("id", Text, nullable=False, unique=True),
+    Column("started", Double, nullable=False),
+    Column("resumed", Double, nullable=False),
+    Column("command", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("policy_hash", Text, nullable=False),
+    Column("candidate_url", Text, nullable=False),
+    Column("reference_url", Text, nullable=False),
+    Column("candidate", Text),
+    Column("reference", Text),
+    Column("policy", Text, nullable=False),
+    Column("tripped", Double),
+)
+
+audits = Table(
+    "audits",
+    metadata,
+    Column("seq", _Serial, primary_key=True),
+    Column("id", Text, nullable=False, unique=True),
+    Column("run", Text, ForeignKey("runs.id"), nullable=False),
+    Column("time", Double, nullable=False),
+    Column("outcome", Text, nullable=False),
+    Column("reason", Text),
+    Column("record", Text, nullable=False),
+    Index("audits_by_run", "run", "seq"),
+)

@@ -1,0 +1,75 @@
+"""Block mode: keeping a sampled reply back until its audit ends."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from aiohttp import web
+
+from driftgate.audit import Sample
+from driftgate.evidence import Record
+from driftgate.policy import Policy
+from driftgate.relay.downstream import refusal
+from driftgate.relay.upstream import Answer
+
+_NOT_FINISHED = ("queue_full", "too_large", "engine_unknown", "shutdown", "tokens_uncertain")
+"""Skips that are driftgate's doing. The others say that the request was of a kind that it cannot audit."""
+
+_THE_CANDIDATES_OWN = ("candidate_error", "candidate_broke_off")
+"""The client is owed these errors as the candidate gave them."""
+
+_COUNTED_SECONDS = 0.25
+"""How long a refusal waits for the ledger, so that whoever gets it and reads the verdict finds it there."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    policy: Policy
+    seconds: float
+    reject_unfinished: bool
+
+    def withholds(self, record: Record) -> bool:
+        if self._blocking_checks(record):
+            return True
+        if record.outcome == "error":
+            return self.reject_unfinished and record.reason not in _THE_CANDIDATES_OWN
+        return self.reject_unfinished and (record.reason in _NOT_FINISHED or record.flagged)
+
+    async def wait(self, answer: Answer, sample: Sample) -> Answer:
+        """Read the reply and wait for its audit. What is held counts against the audit queue's bytes."""
+        held = []
+        while sample.collecting and (chunk := await anext(answer.body, None)) is not None:
+            held.append(chunk)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(sample.ended.wait(), self.seconds)
+            if sample.record.withheld:
+                await asyncio.wait_for(sample.recorded.wait(), _COUNTED_SECONDS)
+        if not sample.ended.is_set():
+            sample.withholds = lambda record: self.reject_unfinished
+        return replace(answer, body=chain(held, answer.body))
+
+    def refusal(self, sample: Sample) -> web.Response | None:
+        """What the client gets in place of the reply, if anything."""
+        record, ended = sample.record, sample.ended.is_set()
+        if sample.collecting or not (record.withheld if ended else self.reject_unfinished):
+            return None
+        headers = {"X-Driftgate-Audit": record.id}
+        if ended and (checks := self._blocking_checks(record)):
+            message = f"The reply failed its audit ({', '.join(checks)}) and was withheld. Audit {record.id}."
+            # The OpenAI SDKs retry a 502, and would most likely get the same reply, unsampled.
+            return refusal(502, "policy_violation", message, headers | {"X-Should-Retry": "false"})
+        message = f"The reply's audit could not finish, so it was withheld. Audit {record.id}."
+        return refusal(503, "audit_unfinished", message, headers)
+
+    def _blocking_checks(self, record: Record) -> list[str]:
+        checks = dict.fromkeys(finding.check for finding in record.findings)
+        return [check for check in checks if self.policy.action(check) == "block"]
+
+
+async def chain(first: Iterable[bytes], then: AsyncIterator[bytes] | None = None) -> AsyncIterator[bytes]:
+    for chunk in first:
+        yield chunk
+    if then is not None:
+        async for chunk in then:
+            yield chunk

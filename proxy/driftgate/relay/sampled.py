@@ -1,0 +1,158 @@
+"""A sampled request: sent with the audit's fields, and answered as if it had not been."""
+
+import gzip
+import zlib
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
+from aiohttp import web
+
+from driftgate.audit import Sample
+from driftgate.audit.sample import MAX_REQUEST_BYTES
+from driftgate.evidence import AuditError, Unauditable
+from driftgate.relay.downstream import deliver
+from driftgate.relay.hold import Hold, chain
+from driftgate.relay.upstream import Answer, Upstream, UpstreamError
+from driftgate.wire.jsontext import dump, parse_object
+from driftgate.wire.reply import REFUSALS, error_body, error_status, failure
+from driftgate.wire.sse import DONE, Event, EventSplitter, data_event
+
+MAX_EDITED_BYTES = 256 << 20
+"""A plain reply or an event past this is passed on as it is, with the audit's fields still in it."""
+
+
+class SampledExchange:
+    def __init__(self, request: web.BaseRequest, body: bytes, upstream: Upstream, sample: Sample) -> None:
+        self._request = request
+        self._body = body
+        self._upstream = upstream
+        self._sample = sample
+        self._open = AsyncExitStack()
+
+    async def serve(self, hold: Hold | None) -> web.StreamResponse:
+        sample = self._sample
+        if hold:
+            sample.withholds = hold.withholds
+        try:
+            async with self._open:
+                observed = self._observed()
+                if hold and (refusal := hold.refusal(sample)):
+                    return refusal
+                answer = await (self._original() if observed is None else self._audited(observed))
+                if hold:
+                    answer = await hold.wait(answer, sample)
+                    if refusal := hold.refusal(sample):
+                        return refusal
+                return await deliver(self._request, answer)
+        except UpstreamError as error:
+            self._broke(error)
+            raise
+        finally:
+            sample.abandon(Unauditable("client_left"))
+
+    def _observed(self) -> bytes | None:
+        encoding = self._request.headers.get("Content-Encoding", "identity").lower()
+        if encoding == "identity":
+            return self._sample.observe(self._body)
+        try:
+            body = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(self._body, MAX_REQUEST_BYTES + 1)
+        except zlib.error:
+            self._sample.abandon(Unauditable("encoded_request", "the request is compressed, but not by gzip"))
+            return None
+        observed = self._sample.observe(body)
+        return observed and gzip.compress(observed, compresslevel=1)
+
+    async def _original(self, decoded: bool = False) -> Answer:
+        return await self._open.enter_async_context(
+            self._upstream.send(self._request, self._body, decoded=decoded)
+        )
+
+    async def _audited(self, observed: bytes) -> Answer:
+        answer = await self._open.enter_async_context(
+            self._upstream.send(self._request, observed, decoded=True)
+        )
+        if answer.status in REFUSALS:
+            return await self._without_fields()
+        if answer.status != 200:
+            self._sample.abandon(failure(answer.status))
+            return answer
+        answer.headers.popall("Content-Length", None)
+        return (
+            replace(answer, body=self._events(answer.body)) if answer.streamed else await self._plain(answer)
+        )
+
+    async def _without_fields(self, decoded: bool = False) -> Answer:
+        """The candidate refused, perhaps because of the audit's fields, so the original gets a turn."""
+        answer = await self._original(decoded)
+        self._sample.abandon(
+            Unauditable("fields_refused") if answer.status == 200 else failure(answer.status)
+        )
+        return answer
+
+    async def _plain(self, answer: Answer) -> Answer:
+        body = bytearray()
+        async for chunk in answer.body:
+            body += chunk
+            if len(body) > MAX_EDITED_BYTES:
+                self._sample.abandon(Unauditable("too_large"))
+                return replace(answer, body=chain([bytes(body)], answer.body))
+        shown = self._sample.take(bytes(body)) or bytes(body)
+        self._sample.submit()
+        answer.headers["Content-Length"] = str(len(shown))
+        return replace(answer, body=chain([shown]))
+
+    async def _events(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        splitter = EventSplitter()
+        begun = False
+        try:
+            async for chunk in chunks:
+                shown = []
+                for event in splitter.feed(chunk):
+                    data = event.data
+                    if data and not begun and error_status(parse_object(data) or {}) in REFUSALS:
+                        async for again in self._stream_without_fields():
+                            yield again
+                        return
+                    begun = begun or bool(data)
+                    shown.append(self._shown(event, data))
+                if len(splitter.rest) > MAX_EDITED_BYTES:
+                    self._sample.abandon(Unauditable("too_large"))
+                    shown.append(bytes(splitter.rest))
+                    splitter.rest.clear()
+                if any(shown):
+                    yield b"".join(shown)
+        except UpstreamError as error:
+            self._broke(error)
+            raise
+        unended = Event(bytes(splitter.rest))
+        last = self._shown(unended, unended.data)
+        self._sample.submit()
+        if last:
+            yield last
+
+    def _shown(self, event: Event, data: bytes | None) -> bytes:
+        if not data:
+            self._sample.charge(len(event.raw))
+            return event.raw
+        if data.strip() == DONE:
+            self._sample.submit()  # now, since clients hang up on reading it
+            return event.raw
+        edited = self._sample.take(data)
+        return b"" if edited is None else event.raw if edited is data else event.with_data(edited)
+
+    async def _stream_without_fields(self) -> AsyncIterator[bytes]:
+        """vLLM refuses a stream with a 200 whose first event is the error. That 200 is already on its way."""
+        answer = await self._without_fields(decoded=True)
+        if answer.streamed:
+            async for chunk in answer.body:
+                yield chunk
+        else:
+            error = parse_object(b"".join([chunk async for chunk in answer.body]))
+            message = f"The model server answered {answer.status}."
+            yield data_event(
+                dump(error) if error and error_status(error) else error_body("upstream_failed", message)
+            )
+
+    def _broke(self, error: UpstreamError) -> None:
+        self._sample.abandon(AuditError("candidate_broke_off", str(error)))

@@ -1,0 +1,160 @@
+"""Every setting, once. Each is a flag, a `DRIFTGATE_*` variable and a key of the `--config` file."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+from yarl import URL
+
+from driftgate.config import ConfigError, bad_value, printable, read_toml, unknown_key
+
+MIB = 1 << 20
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_address(value: object) -> Address:
+    if isinstance(value, Address):
+        return value
+    host, _, port = str(value).rpartition(":")
+    if not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"should be HOST:PORT, such as 127.0.0.1:8400, not {value!r}")
+    return Address(host.strip("[]") or "127.0.0.1", int(port))
+
+
+def _server_root(value: str) -> str:
+    url = URL(value.strip())
+    if url.user or url.password:
+        raise ValueError("should hold no credentials. Use --candidate-key or --reference-key")
+    if url.scheme not in ("http", "https") or not url.host or url.query_string or url.fragment:
+        raise ValueError("should be a server's URL, such as http://127.0.0.1:8000")
+    return str(url).rstrip("/").removesuffix("/v1")
+
+
+def _name_map(value: object) -> object:
+    pairs = value.split(",") if isinstance(value, str) else value
+    if not isinstance(pairs, list | tuple):
+        return value
+    if not all("=" in str(pair) for pair in pairs):
+        raise ValueError(f"should be CANDIDATE_NAME=REFERENCE_NAME, not {value!r}")
+    return dict(str(pair).strip().split("=", 1) for pair in pairs)
+
+
+def _key(value: SecretStr) -> SecretStr:
+    key = value.get_secret_value().strip()
+    if not key.isprintable():
+        raise ValueError("should be one line of printable characters")
+    return SecretStr(key)
+
+
+ServerUrl = Annotated[str, AfterValidator(_server_root)]
+Listener = Annotated[Address, NoDecode, BeforeValidator(parse_address)]
+NameMap = Annotated[dict[str, str], NoDecode, BeforeValidator(_name_map)]
+Key = Annotated[SecretStr, AfterValidator(_key)]
+EngineName = Literal["auto", "vllm", "llamacpp"]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(ge=1)]
+Rate = Annotated[float, Field(ge=0, le=1)]
+
+
+class AuditSettings(BaseSettings):
+    """What every command that audits needs."""
+
+    model_config = SettingsConfigDict(env_prefix="DRIFTGATE_", env_ignore_empty=True, frozen=True)
+
+    candidate: ServerUrl = Field(description="URL of the server under test.")
+    reference: ServerUrl = Field(description="URL of the trusted server.")
+    candidate_key: Key | None = Field(None, description="API key for driftgate's own calls to the candidate.")
+    reference_key: Key | None = Field(None, description="API key for driftgate's calls to the reference.")
+    candidate_engine: EngineName = Field("auto", description="The candidate's dialect.")
+    reference_engine: EngineName = Field("auto", description="The reference's dialect.")
+    model_map: NameMap = Field({}, description="A model's name on the candidate, and on the reference.")
+    policy: str = Field("default", description="A shipped policy's name, or a TOML file.")
+    ledger: str = Field("driftgate.db", min_length=1, description="SQLite file, or its sqlite:/// URL.")
+    run: str = Field("", description="Names the candidate's build, such as by its image digest.")
+    keep_content: Literal["none", "violations", "all"] = Field(
+        "none", description="Which audits keep their prompt, reply and token ids in the ledger."
+    )
+    reference_concurrency: Count = Field(4, description="Audits that may use the reference at once.")
+    reference_tokens_per_second: Positive = Field(
+        20_000, description="Prompt tokens sent to the reference per second, at most."
+    )
+    reference_max_tokens: Count = Field(
+        4096, description="Longest prompt plus reply that the reference is asked to score."
+    )
+    reference_top_k: Annotated[int, Field(ge=1, le=100)] = Field(
+        20, description="Alternatives asked of the reference at each position."
+    )
+    reference_timeout: Positive = Field(120, description="Seconds that one call to the reference may take.")
+    probe: Literal["token-ids", "top-k"] = Field(
+        "token-ids", description="Use top-k if a vLLM reference also serves users who ask for logprobs."
+    )
+    candidate_timeout: Positive = Field(900, description="Seconds that the candidate may stay silent.")
+    queue_mib: Positive = Field(256, description="Memory for sampled replies that await their audit.")
+    max_reply_mib: Positive = Field(64, description="Largest sampled reply that is audited.")
+    log_format: Literal["auto", "json", "console"] = Field(
+        "auto", description="auto is console on a terminal, and JSON elsewhere."
+    )
+
+
+class ServeSettings(AuditSettings):
+    listen: Listener = Field(Address("127.0.0.1", 8400), description="Where clients connect.")
+    admin: Listener = Field(Address("127.0.0.1", 8401), description="Where the verdict is served.")
+    sample_rate: Rate = Field(0.05, description="Share of generation requests that is audited.")
+    mode: Literal["log", "block"] = Field("log", description="block holds each sampled reply for its audit.")
+    hold_seconds: Positive = Field(30, description="How long block mode waits for a finished reply's audit.")
+    on_unfinished: Literal["release", "reject"] = Field(
+        "release", description="What block mode does with a reply whose audit cannot finish."
+    )
+    max_body_mib: Positive = Field(128, description="Largest request body. A larger one gets a 413.")
+    max_requests: Count = Field(10_000, description="Requests in flight at once. One more gets a 503.")
+    candidate_keepalive: Annotated[float, Field(ge=0, allow_inf_nan=False)] = Field(
+        1, description="Seconds that an idle connection to the candidate is reused. 0 never reuses one."
+    )
+    drain_seconds: Positive = Field(120, description="How long open requests get to finish after SIGTERM.")
+    drain_audit_seconds: Positive = Field(5, description="How long queued audits get after that.")
+
+
+S = TypeVar("S", bound=AuditSettings)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def load_settings(kind: type[S], flags: dict[str, Any], config: Path | None = None) -> S:
+    """Flags win over variables, and variables over the file."""
+    in_file = _read_config(config, kind) if config else {}
+    in_env = EnvSettingsSource(kind)()
+    try:
+        return kind(**(in_file | in_env | flags))
+    except ValidationError as error:
+        lines = []
+        for each in error.errors():
+            name = str(each["loc"][0])
+            if name in flags or name not in in_file | in_env:
+                source = flag(name)
+            else:
+                source = f"DRIFTGATE_{name.upper()}" if name in in_env else f"{config}: {name}"
+            problem = "should be a line of text" if name.endswith("_key") else bad_value(each)
+            lines.append(f"{source} {problem}")
+        raise ConfigError("\n".join(lines)) from None
+
+
+def _read_config(config: Path, kind: type[AuditSettings]) -> dict[str, Any]:
+    """One file may serve every command, so keys of the other commands are passed over."""
+    values = {key.replace("-", "_"): value for key, value in read_toml(config).items()}
+    if (version := values.pop("version", 1)) != 1:
+        raise ConfigError(f"{config}: version: this release reads version 1, not {version!r:.60}")
+    known = {name: None for command in AuditSettings.__subclasses__() for name in command.model_fields}
+    for key in values:
+        if key not in known:
+            raise ConfigError(f"{config}: {printable(key)}: {unknown_key(key, known)}")
+    return {key: value for key, value in values.items() if key in kind.model_fields}

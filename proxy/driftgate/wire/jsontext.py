@@ -1,0 +1,23 @@
+"""JSON that must survive being edited in transit.
+
+The standard library keeps key order, integers of any size, NaN and lone surrogates, all of which Python
+engines accept. A stricter parser would let a client dodge the audit by sending one of them.
+"""
+
+import json
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def parse_object(data: bytes) -> Json | None:
+    """The JSON object in `data`, or None if it holds anything else."""
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def dump(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")

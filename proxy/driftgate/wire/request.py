@@ -1,0 +1,98 @@
+"""What a chat or completions request asks for, as far as an audit needs to know."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from driftgate.evidence import Decoding, Unauditable
+from driftgate.wire.jsontext import Json, parse_object
+
+Endpoint = Literal["chat", "completions"]
+
+PATHS: dict[Endpoint, str] = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
+
+ENDPOINTS: dict[str, Endpoint] = {path: endpoint for endpoint, path in PATHS.items()} | {
+    "/chat/completions": "chat"  # llama.cpp's alias
+}
+
+# Fields that cannot make a greedy decoder pick anything but the best raw token. Engines keep adding
+# samplers, so every field that is in neither table is taken to steer.
+_HARMLESS = frozenset(
+    """
+    add_generation_prompt add_special_tokens cache_prompt cache_salt chat_template chat_template_kwargs
+    continue_final_message echo id_slot include_reasoning include_stop_str_in_output logprob_token_ids
+    logprobs max_completion_tokens max_tokens messages metadata min_p model n n_predict n_probs
+    parallel_tool_calls priority prompt prompt_cache_key prompt_logprobs request_id return_token_ids
+    return_tokens_as_token_ids safety_identifier seed service_tier skip_special_tokens stop stop_token_ids
+    store stream stream_options temperature timings_per_token tool_choice top_k top_logprobs top_p user
+    """.split()  # noqa: SIM905
+)
+_NEUTRAL: Json = {
+    "best_of": 1,
+    "frequency_penalty": 0,
+    "ignore_eos": False,
+    "logit_bias": {},
+    "min_tokens": 0,
+    "presence_penalty": 0,
+    "repeat_penalty": 1,
+    "repetition_penalty": 1,
+    "response_format": {"type": "text"},
+    "tools": [],
+}
+
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationRequest:
+    endpoint: Endpoint
+    body: Json
+
+    @classmethod
+    def parse(cls, endpoint: Endpoint, data: bytes) -> Self:
+        body = parse_object(data)
+        if body is None:
+            raise Unauditable("client_error", "the request is not a JSON object")
+        return cls(endpoint, body)
+
+    @property
+    def model(self) -> str | None:
+        model = self.body.get("model")
+        return model if isinstance(model, str) and model else None
+
+    @property
+    def streamed(self) -> bool:
+        return bool(self.body.get("stream"))
+
+    @property
+    def tools(self) -> bool:
+        return bool(self.body.get("tools"))
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(
+            greedy=self.body.get("temperature") == 0 or self.body.get("top_k") == 1,
+            steered=any(self.sets(name) for name in self.body.keys() - _HARMLESS),
+        )
+
+    def sets(self, name: str) -> bool:
+        """Whether the request gives the field a value that does something."""
+        return self.body.get(name) not in (None, _NEUTRAL.get(name))
+
+    def require_plain_tokens(self) -> None:
+        """Refuse a request whose reply token ids alone cannot reproduce."""
+        if self.body.get("prompt_embeds") or _has_media(self.body):
+            raise Unauditable("multimodal")
+        if self.body.get("echo"):
+            raise Unauditable("unsupported_option", "echo")
+
+
+def _has_media(body: Json) -> bool:
+    messages, prompt = body.get("messages"), body.get("prompt")
+    if any(isinstance(each, dict) for each in (prompt if isinstance(prompt, list) else [prompt])):
+        return True
+    return isinstance(messages, list) and any(
+        isinstance(part, dict) and part.get("type") not in _TEXT_PARTS
+        for message in messages
+        if isinstance(message, dict) and isinstance(message.get("content"), list)
+        for part in message["content"]
+    )

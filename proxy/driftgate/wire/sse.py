@@ -1,0 +1,54 @@
+"""Cutting a byte stream into server-sent events without decoding it.
+
+Only CR and LF end a line, so characters split across chunks and U+2028 need no care. Every byte fed in
+comes out again, in an event's `raw` or in `rest`.
+"""
+
+import re
+from dataclasses import dataclass
+
+DONE = b"[DONE]"
+
+_BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    raw: bytes
+
+    @property
+    def data(self) -> bytes | None:
+        """The event's data lines, joined. None for a comment."""
+        lines = [line[5:].removeprefix(b" ") for line in self.raw.splitlines() if line.startswith(b"data:")]
+        return b"\n".join(lines) if lines else None
+
+    def with_data(self, data: bytes) -> bytes:
+        """The event's bytes with one line of other data, keeping its other fields and its line endings."""
+        lines = self.raw.splitlines(keepends=True)
+        first, *others = (at for at, line in enumerate(lines) if line.startswith(b"data:"))
+        line = lines[first]
+        name = b"data: " if line.startswith(b"data: ") else b"data:"
+        lines[first] = name + data + line[len(line.rstrip(b"\r\n")) :]
+        for at in others:
+            lines[at] = b""
+        return b"".join(lines)
+
+
+class EventSplitter:
+    def __init__(self) -> None:
+        self.rest = bytearray()
+        """The start of an event whose end has not come."""
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        unsearched = max(0, len(self.rest) - 3)
+        self.rest += chunk
+        events, start = [], 0
+        while blank := _BLANK_LINE.search(self.rest, max(start, unsearched)):
+            events.append(Event(bytes(self.rest[start : blank.end()])))
+            start = blank.end()
+        del self.rest[:start]
+        return events
+
+
+def data_event(data: bytes) -> bytes:
+    return b"data: " + data + b"\n\n"
