@@ -21,6 +21,8 @@ from driftgate.verdict import Tally
 
 MAX_BACKLOG = 10_000
 RETRY_SECONDS = 2
+START_SECONDS = 1
+"""How long starting waits for a resumed run's history. A longer one goes on loading behind the traffic."""
 
 log = structlog.get_logger()
 
@@ -50,6 +52,7 @@ class Recorder:
         self._known = binding
         self._unsettled: dict[Run, None] = {}
         self._wake = asyncio.Event()
+        self._settled = asyncio.Event()
         self._closing = False
         self._writer: asyncio.Task[None] | None = None
 
@@ -62,6 +65,8 @@ class Recorder:
                 raise ConfigError(f"the ledger cannot be opened: {error}") from error
         self._touch(self.run)
         self._writer = asyncio.create_task(self._write())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._settled.wait(), START_SECONDS)
 
     async def close(self) -> None:
         self._closing = True
@@ -103,6 +108,7 @@ class Recorder:
                 del self._unsettled[run]
                 if not await self._settle(run):
                     self._unsettled[run] = None
+            self._settled.set()
             if last:
                 return
             with suppress(TimeoutError):

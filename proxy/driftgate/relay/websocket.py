@@ -33,7 +33,9 @@ async def relay_websocket(request: web.BaseRequest, upstream: Upstream, max_byte
             status = error.status if error.status >= 400 else 502
             return refusal(status, "websocket_refused", "The model server refused the WebSocket.")
     async with server:
-        client = web.WebSocketResponse(protocols=filter(None, [server.protocol]), max_msg_size=max_bytes)
+        client = web.WebSocketResponse(
+            protocols=[server.protocol] if server.protocol else [], max_msg_size=max_bytes
+        )
         await client.prepare(request)
         await asyncio.gather(_pump(client, server), _pump(server, client))
         return client

@@ -1,0 +1,33 @@
+# Every target sets up what it needs, in .venv. Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint test-install test-llamacpp test-vllm
+
+demo: $(READY)
+	$(BIN)/driftgate demo
+
+test: $(READY)
+	$(BIN)/pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-install: $(READY)
+	$(BIN)/pytest -q -m install
+
+test-llamacpp: $(READY)
+	$(BIN)/pytest -v -s -m llamacpp
+
+test-vllm: $(READY)
+	$(BIN)/pytest -v -s -m vllm
+
+$(READY): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("driftgate needs Python 3.11 or later. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@

@@ -1,0 +1,16 @@
+# Build from the repository's root: docker build -f docker/Dockerfile -t driftgate .
+FROM python:3.12-slim AS build
+COPY pyproject.toml README.md /source/
+COPY proxy /source/proxy
+COPY policies /source/policies
+RUN python -m venv /opt/driftgate && /opt/driftgate/bin/pip install --no-cache-dir /source
+
+FROM python:3.12-slim
+COPY --from=build /opt/driftgate /opt/driftgate
+RUN useradd --uid 10001 --create-home --home-dir /data driftgate
+USER 10001
+WORKDIR /data
+# Both listeners stay on loopback until DRIFTGATE_LISTEN and DRIFTGATE_ADMIN say otherwise.
+EXPOSE 8400 8401
+ENTRYPOINT ["/opt/driftgate/bin/driftgate"]
+CMD ["serve"]

@@ -1,0 +1,68 @@
+import pytest
+
+from driftgate.config import ConfigError
+from driftgate.policy import load_policy, shipped_policies
+
+
+def test_every_shipped_policy_loads_and_differs():
+    assert {"default", "exact", "tokens-only", "near-tie"} <= shipped_policies().keys()
+    assert len({load_policy(name).hash for name in shipped_policies()}) == len(shipped_policies())
+
+
+def test_a_file_changes_only_the_keys_that_it_names(write_policy):
+    policy, default = load_policy(write_policy("[kl]\nmax_mean_kl = 1")), load_policy("default")
+    assert (policy.kl.max_mean_kl, policy.kl.slack_tokens, policy.drift) == (
+        1,
+        default.kl.slack_tokens,
+        default.drift,
+    )
+
+
+def test_the_hash_follows_the_rules_and_not_the_wording(write_policy):
+    default = load_policy("default").hash
+    assert load_policy(write_policy('description = "ours"  # a comment')).hash == default
+    assert load_policy(write_policy("[kl]\nmax_mean_kl = inf")).hash != default
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[kl]\nmax_mean_k = 1", "kl.max_mean_k: unknown key. Did you mean max_mean_kl?"),
+        ("[kl]\nzzz = 1", "kl.zzz: unknown key. Use one of: action, "),
+        ("[drif]\naction = 'log'", "drif: unknown key. Did you mean drift?"),
+        ("tie_nats = 1", "tie_nats: unknown key here. Put it under [agreement]."),
+        ("[kl]\naction = 'warn'", "kl.action: should be 'block', 'log' or 'off', not 'warn'"),
+        ("[kl]\nmax_mean_kl = -1", "kl.max_mean_kl: should be greater than or equal to 0, not -1"),
+        ("[kl]\nmax_mean_kl = nan", "kl.max_mean_kl: should be greater than or equal to 0, not nan"),
+        ("[kl]\nmax_mean_kl = '0.1'", "kl.max_mean_kl: should be a valid number, not '0.1'"),
+        ("[kl]\nmax_mean_kl = true", "kl.max_mean_kl: should be a valid number, not True"),
+        ("kl = 3", "kl: should be a table, not 3"),
+        ("version = 2", "version: this release reads version 1, not 2"),
+        ('"\\u001b[2J" = 1', "'\\x1b[2J': unknown key."),
+        ("[kl\n", "not valid TOML: Expected ']' at the end of a table declaration (at line 1"),
+        ("a = " + "[" * 5000, "values are nested too deeply"),
+        ("#" * (2 << 20), "larger than the limit of 1 MiB"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_mistake_gives_the_file_the_key_and_the_fix(write_policy, text, message):
+    path = write_policy(text)
+    with pytest.raises(ConfigError) as error:
+        load_policy(path)
+    assert str(error.value).startswith(f"{path}: {message}")
+
+
+def test_an_unknown_name_lists_the_shipped_ones():
+    with pytest.raises(
+        ConfigError, match=r"defualt: no such policy\. Give a file, or one of: default, exact"
+    ):
+        load_policy("defualt")
+
+
+def test_a_file_saved_on_windows_is_the_same_policy(tmp_path):
+    path = tmp_path / "policy.toml"
+    path.write_bytes(b"\xef\xbb\xbf[kl]\r\nmax_mean_kl = 0.25\r\n")
+    assert load_policy(path).kl.max_mean_kl == 0.25
+    path.write_text("[kl]\n", encoding="utf-16")
+    with pytest.raises(ConfigError, match="Save it as UTF-8"):
+        load_policy(path)

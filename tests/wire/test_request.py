@@ -1,0 +1,54 @@
+import pytest
+
+from driftgate.evidence import Unauditable
+from driftgate.wire.request import GenerationRequest
+
+
+def decoding(**body):
+    return GenerationRequest("chat", body).decoding
+
+
+def test_an_omitted_temperature_is_not_assumed_to_be_greedy():
+    bodies = {}, {"temperature": 0.001}, {"temperature": 0}, {"top_k": 1}
+    assert [decoding(**body).greedy for body in bodies] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"frequency_penalty": 0.1},
+        {"repetition_penalty": 1.1},
+        {"repeat_penalty": 0},
+        {"logit_bias": {"5": 1}},
+        {"min_tokens": 4},
+        {"response_format": {"type": "json_object"}},
+        {"thinking_token_budget": 0},
+        {"a_sampler_of_next_year": 0.5},
+    ],
+)
+def test_anything_that_could_pick_another_token_steers(field):
+    assert decoding(**field).steered
+
+
+def test_the_neutral_values_that_frameworks_send_do_not_steer():
+    neutral = {
+        "frequency_penalty": 0.0,
+        "repetition_penalty": 1.0,
+        "logit_bias": {},
+        "tools": None,
+        "x": None,
+    }
+    assert not decoding(top_p=0.5, user="u", response_format={"type": "text"}, **neutral).steered
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "image_url"}]}]},
+        {"prompt": {"prompt_string": "a", "multimodal_data": ["AAAA"]}},
+        {"prompt_embeds": "AAAA"},
+    ],
+)
+def test_media_is_never_scored_from_token_ids(body):
+    with pytest.raises(Unauditable, match="multimodal"):
+        GenerationRequest("chat", body).require_plain_tokens()
