@@ -20,3 +20,18 @@ class Unusable:
     line: int
     reason: str
     detail: str  # never quotes the log
+
+
+class RecordError(Exception):
+    """This record cannot be replayed. The rest of the log is not affected."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+    def at(self, line: int) -> Unusable:
+        return Unusable(line, self.reason, self.detail)
+
+
+class FileError(Exception):
+    """The whole log is of no use. `read_log` adds the file's name."""

@@ -1,0 +1,84 @@
+"""The checks that every logged request passes, whatever its format."""
+
+from typing import Any, NamedTuple
+
+from driftgate.logs.record import RecordError
+from driftgate.logs.values import embedded, walk
+from driftgate.wire.jsontext import Json
+from driftgate.wire.request import Endpoint
+
+NOT_GENERATION = ("not_generation", "The record is not a chat or completions request.")
+NO_BODY = ("no_body", "The logger did not keep the request's body.")
+
+# Gateways and engines take a host to call, or a key to call it with, from these fields of a body.
+_ROUTING = frozenset(
+    """
+    api_base api_key authorization aws_access_key_id aws_secret_access_key aws_session_token azure_ad_token
+    base_url bootstrap_host bootstrap_port bootstrap_room extra_headers headers kv_transfer_params
+    provider_specific_header secret_fields vertex_credentials
+    """.split()  # noqa: SIM905
+)
+_MEDIA = ("image_url", "audio_url", "video_url")
+
+
+class Request(NamedTuple):
+    endpoint: Endpoint
+    body: Json
+    arrival: float | None
+    line: int | None = None  # only if the request starts before the record that completes it
+
+
+def request(body: Any, arrival: float | None = None, endpoint: Endpoint | None = None) -> Request:
+    """`body`, an object or its JSON, as a request. With no `endpoint`, the body's fields decide."""
+    body = embedded(body)
+    if body is None or body == {}:
+        raise RecordError(*NO_BODY)
+    if not isinstance(body, dict) or "encoding_format" in body:
+        raise RecordError(*NOT_GENERATION)
+    messages, prompt = body.get("messages"), body.get("prompt")
+    endpoint = endpoint or ("completions" if messages is None else "chat")
+    if endpoint == "chat":
+        if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
+            raise RecordError("not_generation", "The request has no list of messages with roles.")
+        if any(map(_links_to_media, messages)):
+            raise RecordError("remote_media", "Replaying would make the server fetch a URL from the log.")
+    elif not isinstance(prompt, str | list):
+        raise RecordError(*NOT_GENERATION)
+    if not _ROUTING.isdisjoint(body):
+        body = {name: value for name, value in body.items() if name not in _ROUTING}
+    return Request(endpoint, body, arrival)
+
+
+def is_body(value: Any) -> bool:
+    return isinstance(value, dict) and ("messages" in value or "prompt" in value)
+
+
+def path_of(url: str) -> str:
+    return url.partition("?")[0].partition("#")[0].strip().rstrip("/")
+
+
+def endpoint_of(method: Any, url: Any) -> Endpoint | None:
+    """The endpoint that a logged call went to, or None if the log does not say."""
+    if isinstance(method, str) and method.strip().upper() not in ("POST", ""):
+        raise RecordError(*NOT_GENERATION)
+    if not isinstance(url, str) or not url:
+        return None
+    path = "/" + path_of(url)
+    if not path.endswith("/completions"):
+        raise RecordError(*NOT_GENERATION)
+    return "chat" if path.endswith("/chat/completions") else "completions"
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, dict) and "role" in message
+
+
+def _links_to_media(message: Json) -> bool:
+    parts = message.get("content")
+    return isinstance(parts, list) and any(
+        isinstance(url, str) and "://" in url[:32]
+        for part in parts
+        if isinstance(part, dict)
+        for name in _MEDIA
+        for url in walk(part.get(name))
+    )

@@ -1,0 +1,68 @@
+"""Logs that hold the body in a field of the operator's choice: nginx, Envoy and Helicone."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from driftgate.logs.body import NOT_GENERATION, Request, endpoint_of, is_body, path_of, request
+from driftgate.logs.record import RecordError
+from driftgate.logs.times import arrival_in
+from driftgate.logs.values import embedded
+from driftgate.wire.jsontext import Json
+from driftgate.wire.request import Endpoint
+
+_URL_FIELDS = ("request_path", "request_uri", "uri", "path", "url", "request")
+# A gateway may serve chat under any path, so only these, whose bodies can pass for chat, rule it out.
+_OTHER_APIS = tuple(
+    """
+    /api/chat /api/generate /apply-template /classify /count_tokens /embeddings /generations /pooling /render
+    /responses /tokenize /v1/messages
+    """.split()  # noqa: SIM905
+)
+_SEARCH_DEPTH = 4
+
+
+def read(record: Json, field: str) -> Iterator[Request]:
+    endpoint = _endpoint(record)
+    yield request(_look_up(record, field), arrival_in(record), endpoint)
+
+
+def holds(record: Json, field: str) -> bool:
+    try:
+        return _look_up(record, field) is not None
+    except RecordError:
+        return True
+
+
+def find(record: Json, depth: int = _SEARCH_DEPTH) -> str | None:
+    """The field of `record` that seems to hold the request body."""
+    for name, value in record.items():
+        if isinstance(value, str) and value.startswith("{"):
+            with suppress(RecordError):
+                value = embedded(value)
+        if is_body(value):
+            return name
+        if depth > 1 and isinstance(value, dict) and (inner := find(value, depth - 1)):
+            return f"{name}.{inner}"
+    return "request_body" if "request_body" in record else None
+
+
+def _look_up(value: Any, field: str) -> Any:
+    """Keys may have dots of their own, as Envoy's filter names do, so the longest key wins."""
+    if not isinstance(value, dict):
+        return None
+    if field in value:
+        return value[field]
+    name = max((name for name in value if field.startswith(f"{name}.")), key=len, default=None)
+    return None if name is None else _look_up(embedded(value[name]), field[len(name) + 1 :])
+
+
+def _endpoint(record: Json) -> Endpoint | None:
+    method = record.get("method", record.get("request_method"))
+    url = next((record[name] for name in _URL_FIELDS if isinstance(record.get(name), str)), "")
+    if url.rpartition(" ")[2].startswith("HTTP/"):
+        method, _, url = url.rpartition(" ")[0].partition(" ")
+    path = "" if url.startswith("{") else path_of(url)
+    if path.endswith(_OTHER_APIS):
+        raise RecordError(*NOT_GENERATION)
+    return endpoint_of(method, path if path.endswith("/completions") else None)
