@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from driftgate.logs import bare, foreign
 from driftgate.logs.cursor import Cursor
-from driftgate.logs.record import RecordError, Unusable
+from driftgate.logs.record import FileError, RecordError, Unusable
 from driftgate.logs.values import decode, parse
 
 _SNIFF_BYTES = 1 << 20
@@ -17,6 +17,8 @@ _JSON_START = re.compile(rb'\{\s*(?:["}]|$)|\[\s*(?:[\[{\]]|$)')
 _HAR_START = re.compile(
     rb'\{\s*"log"\s*:\s*\{\s*(?="(?:version|creator|browser|pages|entries|comment|_\w*)")'
 )
+_REMARK = re.compile(rb"(?:#|//|```)[^\x00]*\n")
+_BARE_RETURN = re.compile(rb"[}\].]\r[^\s\]},]")
 
 
 class Value(NamedTuple):
@@ -30,10 +32,14 @@ class Text(NamedTuple):
 
 
 def records(cursor: Cursor) -> Iterator[Value | Text | Unusable]:
-    cursor.skip_blank()
+    while cursor.skip_blank() in (b"#", b"/", b"`") and _REMARK.fullmatch(remark := cursor.peek_line(1024)):
+        yield Text(cursor.line, remark)
+        cursor.skip(len(remark))
     first = cursor.peek_line(_SNIFF_BYTES)
     foreign.check_bytes(first if _JSON_START.match(first) else cursor.peek(512))
-    return _documents(cursor) if _opens_document(cursor, first) else _lines(cursor)
+    if not first.endswith(b"\n") and _BARE_RETURN.search(first):
+        raise FileError("its lines end with a carriage return alone. Save it with LF or CRLF line endings.")
+    yield from _documents(cursor) if _opens_document(cursor, first) else _lines(cursor)
 
 
 def _opens_document(cursor: Cursor, first: bytes) -> bool:

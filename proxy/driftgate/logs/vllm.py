@@ -22,6 +22,7 @@ _MESSAGE = re.compile(
     rb"|Request (?P<details>.{1,256}?) details: (?=prompt: )"
     rb"|Request (?P<body>.{1,256}?) JSON body: )"
 )
+_COLOUR = re.compile(rb"\x1b\[[\d;]*m")
 _LENGTH_LIMIT = re.compile(rb"max_log_len(?:=|': )(\d{1,9})")
 _LATER_PROMPT = re.compile(rb"(?:cmpl-.*-|(?:chatcmpl-|resp_).*_)[1-9]\d*")
 _TIME = re.compile(rb"(0[1-9]|1[0-2])-(\d\d)[ T](\d\d):(\d\d):(\d\d(?:\.\d{1,9})?)")
@@ -63,7 +64,8 @@ class Reader:
         message = _MESSAGE.match(data)
         assert message
         self.seen = True
-        text, arrival = data[message.end() :].rstrip(), self._clock.read(message["prefix"])
+        text = _COLOUR.sub(b"", data[message.end() :]).rstrip()
+        arrival = self._clock.read(message["prefix"])
         if name := message["body"]:
             self._bodies_ahead += 1
             self._logs_bodies = True
