@@ -53,8 +53,8 @@ def test_a_bad_value_is_traced_to_its_variable_or_file(tmp_path, monkeypatch):
     with pytest.raises(ConfigError) as error:
         load_settings(ServeSettings, {"candidate": URLS["candidate"]}, config)
     assert str(error.value).splitlines() == [
-        "--reference is required",
         "DRIFTGATE_QUEUE_MIB should be greater than 0, not '0'",
+        "--reference is required",
         f"{config}: mode should be 'log' or 'block', not 'loud'",
     ]
     config.write_text("sample_rte = 1")

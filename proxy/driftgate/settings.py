@@ -64,16 +64,12 @@ Count = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(ge=0, le=1)]
 
 
-class AuditSettings(BaseSettings):
-    """What every command that audits needs."""
+class Settings(BaseSettings):
+    """What every command that audits needs, apart from the two servers' URLs."""
 
     model_config = SettingsConfigDict(env_prefix="DRIFTGATE_", env_ignore_empty=True, frozen=True)
 
-    candidate: ServerUrl = Field(description="URL of the server under test.")
-    reference: ServerUrl = Field(description="URL of the trusted server.")
-    candidate_key: Key | None = Field(None, description="API key for driftgate's own calls to the candidate.")
     reference_key: Key | None = Field(None, description="API key for driftgate's calls to the reference.")
-    candidate_engine: EngineName = Field("auto", description="The candidate's dialect.")
     reference_engine: EngineName = Field("auto", description="The reference's dialect.")
     model_map: NameMap = Field({}, description="A model's name on the candidate, and on the reference.")
     policy: str = Field("default", description="A shipped policy's name, or a TOML file.")
@@ -104,11 +100,24 @@ class AuditSettings(BaseSettings):
     )
 
 
+class AuditSettings(Settings):
+    candidate: ServerUrl = Field(description="URL of the server under test.")
+    reference: ServerUrl = Field(description="URL of the trusted server.")
+    candidate_key: Key | None = Field(None, description="API key for driftgate's own calls to the candidate.")
+    candidate_engine: EngineName = Field("auto", description="The candidate's dialect.")
+
+
 class ServeSettings(AuditSettings):
     listen: Listener = Field(Address("127.0.0.1", 8400), description="Where clients connect.")
     admin: Listener = Field(Address("127.0.0.1", 8401), description="Where the verdict is served.")
     sample_rate: Rate = Field(0.05, description="Share of generation requests that is audited.")
+    large_sample_rate: Rate = Field(0, description="A heavier rate for requests of 4,096 bytes or more.")
+    tools_sample_rate: Rate = Field(0, description="A heavier rate for requests with tools.")
     mode: Literal["log", "block"] = Field("log", description="block holds each sampled reply for its audit.")
+    on_fail: Literal["reject", "reference", "continue"] = Field(
+        "reject", description="What block mode does with generation requests once the verdict is fail."
+    )
+    admin_token: Key | None = Field(None, description="Bearer token for admin routes that change state.")
     hold_seconds: Positive = Field(30, description="How long block mode waits for a finished reply's audit.")
     on_unfinished: Literal["release", "reject"] = Field(
         "release", description="What block mode does with a reply whose audit cannot finish."
@@ -122,7 +131,27 @@ class ServeSettings(AuditSettings):
     drain_audit_seconds: Positive = Field(5, description="How long queued audits get after that.")
 
 
-S = TypeVar("S", bound=AuditSettings)
+class ReplaySettings(AuditSettings):
+    concurrency: Count = Field(4, description="Requests sent to the candidate at once.")
+
+
+class CalibrateSettings(Settings):
+    control: ServerUrl | None = Field(None, description="URL of a server that is known to be good.")
+    reference: ServerUrl | None = Field(None, description="URL of the trusted server.")
+    control_key: Key | None = Field(None, description="API key for the control.")
+    control_engine: EngineName = Field("auto", description="The control's dialect.")
+    concurrency: Count = Field(8, description="Requests sent to the control at once. Batching adds noise.")
+
+    def as_replay(self) -> ReplaySettings:
+        """The control takes the candidate's place."""
+        if missing := [flag(name) for name in ("control", "reference") if getattr(self, name) is None]:
+            raise ConfigError(f"calibrating on a log needs {' and '.join(missing)}")
+        return ReplaySettings.model_construct(
+            **{name.replace("control", "candidate"): value for name, value in self}
+        )
+
+
+S = TypeVar("S", bound=Settings)
 
 
 def flag(name: str) -> str:
@@ -143,17 +172,21 @@ def load_settings(kind: type[S], flags: dict[str, Any], config: Path | None = No
                 source = flag(name)
             else:
                 source = f"DRIFTGATE_{name.upper()}" if name in in_env else f"{config}: {name}"
-            problem = "should be a line of text" if name.endswith("_key") else bad_value(each)
+            problem = "should be a line of text" if name.endswith(("_key", "_token")) else bad_value(each)
             lines.append(f"{source} {problem}")
         raise ConfigError("\n".join(lines)) from None
 
 
-def _read_config(config: Path, kind: type[AuditSettings]) -> dict[str, Any]:
+def _read_config(config: Path, kind: type[Settings]) -> dict[str, Any]:
     """One file may serve every command, so keys of the other commands are passed over."""
     values = {key.replace("-", "_"): value for key, value in read_toml(config).items()}
     if (version := values.pop("version", 1)) != 1:
         raise ConfigError(f"{config}: version: this release reads version 1, not {version!r:.60}")
-    known = {name: None for command in AuditSettings.__subclasses__() for name in command.model_fields}
+    known = {
+        name: None
+        for command in (ServeSettings, ReplaySettings, CalibrateSettings)
+        for name in command.model_fields
+    }
     for key in values:
         if key not in known:
             raise ConfigError(f"{config}: {printable(key)}: {unknown_key(key, known)}")

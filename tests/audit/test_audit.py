@@ -116,6 +116,23 @@ async def test_nan_from_the_candidate_is_a_violation_even_with_the_reference_dea
     )
 
 
+@pytest.mark.parametrize(("mode", "status"), [("log", 200), ("block", 502)])
+async def test_vllms_400_for_a_nan_that_it_cannot_write_is_a_violation(start_lab, start_proxy, mode, status):
+    async def cannot_write(request, handler):
+        error = {"error": {"message": "Out of range float values are not JSON compliant: nan", "code": 400}}
+        return (
+            web.json_response(error, status=400)
+            if "logprobs" in await request.json()
+            else await handler(request)
+        )
+
+    candidate = await start_lab()
+    candidate.tamper = cannot_write
+    proxy = await start_proxy(candidate, mode=mode)
+    assert (await proxy.post(chat())).status == status
+    assert [finding.check for finding in (await proxy.records(1))[0].findings] == ["health"]
+
+
 async def test_a_penalty_that_both_servers_apply_by_default_is_no_disagreement(start_lab, start_proxy):
     async def with_default_penalty(request, handler):
         request._read_bytes = json.dumps({"repetition_penalty": 3} | await request.json()).encode()
@@ -139,6 +156,9 @@ async def test_a_penalty_that_both_servers_apply_by_default_is_no_disagreement(s
         (completion(echo=True), {}, "unsupported_option"),
         (chat(model="nonesuch"), {}, "client_error"),
         (chat(temperature=1), {"policy": "tokens-only"}, "no_check_applied"),
+        (completion([[300] * 5, [300] * 50], max_tokens=8), {"reference_max_tokens": 40}, "too_long"),
+        (completion([300] * 38), {"reference_max_tokens": 40}, "cut_short"),
+        (chat(logit_bias={"258": 100}), {}, "empty_reply"),
         (chat(), {"max_reply_mib": 0.002}, "too_large"),
     ],
 )
@@ -151,11 +171,11 @@ async def test_what_cannot_be_checked_is_skipped_with_its_reason(
 
 async def test_the_reference_is_never_asked_for_more_than_its_cap(start_lab, start_proxy):
     reference = await start_lab()
-    record = await (await start_proxy(await start_lab(), reference, reference_max_tokens=20)).audit(
+    record = await (await start_proxy(await start_lab(), reference, reference_max_tokens=25)).audit(
         completion([300] * 5)
     )
-    assert max(len(seen.json["prompt"]) for seen in reference.seen) == 20
-    assert (record.outcome, record.choices[0].tokens, record.choices[0].checked) == ("clean", 32, 15)
+    assert max(len(seen.json["prompt"]) for seen in reference.seen) == 25
+    assert (record.outcome, record.choices[0].tokens, record.choices[0].checked) == ("clean", 32, 20)
 
 
 async def test_the_reference_gets_no_more_calls_at_once_than_its_cap(start_lab, start_proxy):

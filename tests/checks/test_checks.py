@@ -27,6 +27,8 @@ def test_agreement_reports_the_prefix_the_rate_and_each_flips_margin():
     expected = {
         "prefix_agreement": 0.75,
         "top1_rate": 0.5,
+        "positions": 4,
+        "mean_gap": 0.5625,
         "max_gap": 2,
         "margin_at_1": 0.25,
         "margin_at_3": 2,
@@ -120,3 +122,17 @@ def test_no_check_passes_on_missing_rows():
 def test_health_names_the_first_nan():
     (finding,) = health.check(Served(0, [1], [5, 6, 7], [{5: -1.0}, {}, {}], (1, 2)), DEFAULT.health).findings
     assert (finding.position, finding.value, finding.gross) == (1, 2, True)
+
+
+@pytest.mark.parametrize("length", [1, 2, 20, 400])
+def test_moe_never_convicts_on_one_token_and_does_on_many(length):
+    def findings(flips):
+        candidate = [{0: -0.01, 1: -37.0}] * length
+        reference = [{0: -37.0, 1: -0.01}] * flips + candidate[flips:]
+        results = run_checks(
+            REFERENCE_CHECKS, evidence([0] * length, candidate, reference, greedy=True), load_policy("moe")
+        )
+        return {name for name, result in results.items() if result.findings}
+
+    assert findings(1) == set()
+    assert findings(length) == (set(REFERENCE_CHECKS) if length > 1 else set())

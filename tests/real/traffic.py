@@ -12,6 +12,8 @@ TOPICS = (
     "deserts", "printing", "whales", "magnets", "bread", "maps", "clocks", "forests", "salt", "kites",
     "rivers", "owls", "paper", "trains", "coral", "lenses", "wool", "storms",
 )  # fmt: skip
+BLOCK_EACH = ("--mode", "block", "--on-fail", "continue")
+"""With no breaker, so that every request is served and judged."""
 TOKEN_PROMPT = [504, 913, 4834, 314, 702, 253, 2066]
 WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -75,9 +77,9 @@ def send(url, request):
             return error
 
 
-def through_proxy(folder, candidate, reference, *flags):
+def through_proxy(folder, candidate, reference, *flags, requests=None):
     """Send the whole mix through `driftgate serve`. Returns what the client got, and the records."""
-    requests = plain_requests() + special_requests()
+    requests = requests or plain_requests() + special_requests()
     patient = ["--reference-timeout", "600", "--hold-seconds", "600"]
     with serve(folder, candidate, reference, *patient, *flags) as proxy, ThreadPoolExecutor(6) as pool:
         replies = list(pool.map(lambda request: send(proxy.url, request), requests))

@@ -168,4 +168,4 @@ async def test_a_drain_that_runs_out_of_time_still_accounts_for_every_sample(
     await running.aclose()
     with pytest.raises(aiohttp.ClientError):
         await asking
-    assert sorted(record.reason for record in await proxy.records(7)) == ["client_left"] + ["shutdown"] * 6
+    assert sorted(record.reason for record in await proxy.records(7)) == ["shutdown"] * 7

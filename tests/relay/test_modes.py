@@ -9,11 +9,12 @@ import pytest
 from aiohttp import web
 
 from driftgate.audit import recorder
-from tests.support.servers import chat, events, until
+from tests.support.servers import chat, completion, events, rewriting, until
 
 RUBBISH = [
     b"<html>",
     b"[]",
+    b'{"choices": [%s0]}' % (b"0," * 3_000_000),
     b"{}",
     b'{"choices": [{"prompt_logprobs": null}]}',
     b'{"choices": [{"prompt_logprobs": [], "logprobs": {"token_logprobs": ["a"]}}]}',
@@ -24,7 +25,7 @@ async def hang(request):
     await asyncio.Future()
 
 
-@pytest.mark.parametrize("body", RUBBISH)
+@pytest.mark.parametrize("body", RUBBISH, ids=lambda body: repr(body[:20]))
 async def test_a_reference_that_answers_rubbish_fails_no_request_and_convicts_nobody(
     start_lab, start_mock, start_proxy, body
 ):
@@ -136,3 +137,11 @@ async def test_an_unfinished_audit_goes_the_way_the_operator_chose(
         assert len(events(reply.data)) == 33
     else:
         assert json.loads(reply.data)["error"]["code"] == "audit_unfinished"
+
+
+async def test_a_gate_that_fails_closed_is_not_opened_by_a_gap_on_the_audits_side(start_lab, start_proxy):
+    candidate = await start_lab()
+    candidate.tamper = rewriting(lambda reply: reply.update(prompt_token_ids=None))
+    proxy = await start_proxy(candidate, await start_lab(), mode="block", on_unfinished="reject")
+    assert (await proxy.post(chat())).status == 503
+    assert (await proxy.post(completion(echo=True))).status == 200, "no audit could ever judge this kind"

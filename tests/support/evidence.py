@@ -16,7 +16,7 @@ def evidence(token_ids, candidate, reference, **decoding):
 
 
 @functools.cache
-def measured(name, top_k=None):
+def measured(name, top_k=None, length=None):
     """Each reply of one set-up. `top_k` cuts the candidate's rows to what a live audit would ask for."""
     replies = []
     with gzip.open(FOLDER / f"{name}.jsonl.gz") as lines:
@@ -27,7 +27,14 @@ def measured(name, top_k=None):
             reference = [
                 _row(*each, None) for each in zip(line["ref_top"], line["ids"], line["ref_lp"], strict=True)
             ]
-            replies.append(evidence(line["ids"], candidate, reference, greedy=line["temperature"] == 0))
+            replies.append(
+                evidence(
+                    line["ids"][:length],
+                    candidate[:length],
+                    reference[:length],
+                    greedy=line["temperature"] == 0,
+                )
+            )
     return replies
 
 

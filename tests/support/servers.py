@@ -55,11 +55,18 @@ class Backend:
     engine: object = None
     tamper: object = None
     seen: list = field(default_factory=list)
+    version: str | None = None
+    """Reported in place of its own, as by a new build."""
+    loading: bool = False
 
     @property
     def middleware(self):
         @web.middleware
         async def remember(request, handler):
+            if self.loading:
+                return web.Response(status=503)
+            if request.path == "/version" and self.version:
+                return web.json_response({"version": self.version})
             if request.path in ("/v1/models", "/version"):
                 return await handler(request)
             self.seen.append(Seen(request.method, request.raw_path, request.headers, await request.read()))

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, Self
@@ -18,13 +19,23 @@ from driftgate.evidence import Binding, Traits, Unauditable
 from driftgate.ledger import Ledger
 from driftgate.policy import Policy
 from driftgate.settings import MIB, AuditSettings
+from driftgate.verdict import Situation
 from driftgate.wire.request import Endpoint
 
 
 class Auditor:
     """An async context manager. Leaving it skips the unfinished audits and flushes the ledger."""
 
-    def __init__(self, settings: AuditSettings, policy: Policy, *, command: str, resume: bool) -> None:
+    def __init__(
+        self,
+        settings: AuditSettings,
+        policy: Policy,
+        *,
+        command: str,
+        resume: bool,
+        shared_reference: bool = False,
+    ) -> None:
+        """`shared_reference` says that the reference may also be serving clients."""
         self.settings = settings
         self.policy = policy
         ledger = Ledger(settings.ledger)
@@ -50,9 +61,8 @@ class Auditor:
         self.max_reply_bytes = int(settings.max_reply_mib * MIB)
         self._command = command
         self.recorder = Recorder(ledger, policy, self._binding(), resume)
-        self._scorer = Reference(
-            self.reference, settings, serves_users=settings.reference == settings.candidate
-        )
+        serves_users = shared_reference or settings.reference == settings.candidate
+        self.scorer = Reference(self.reference, settings, serves_users)
         self._queue: asyncio.Queue[Sample] = asyncio.Queue()
         self._rng = random.SystemRandom()
         self._tasks: list[asyncio.Task[None]] = []
@@ -80,9 +90,13 @@ class Auditor:
         await self.candidate.close()
         await self.reference.close()
 
-    def open(self, endpoint: Endpoint, request_bytes: int, load: int) -> Sample:
+    def open(
+        self, endpoint: Endpoint, request_bytes: int, load: int, drawn: tuple[str, ...] = ("base",)
+    ) -> Sample:
         """Begin an audit. The caller must `submit` or `abandon` the sample."""
-        return Sample(self, endpoint, Traits(endpoint=endpoint, request_bytes=request_bytes, load=load))
+        sample = Sample(self, endpoint, Traits(endpoint, request_bytes, load, drawn))
+        sample.record.waived = self.policy.waived(self._build(), sample.record.time)
+        return sample
 
     def enqueue(self, sample: Sample) -> None:
         self._queue.put_nowait(sample)
@@ -97,14 +111,22 @@ class Auditor:
             "waiting": self._queue.qsize(),
             "bytes": int(self.settings.queue_mib * MIB) - self.free_bytes,
         }
-        return self.recorder.verdict() | {"queue": queue}
+        unsure = None
+        if self.candidate.engine is None:  # a resumed run may be that of the build before it
+            detail = self.candidate.problem.detail if self.candidate.problem else "it has not answered yet"
+            unsure = f"The candidate's build is not known: {detail}"
+        return self.recorder.verdict(Situation(time.time(), self._build(), unsure)) | {"queue": queue}
+
+    def _build(self) -> tuple[str, ...]:
+        engine = self.candidate.engine
+        return self.settings.run, *((str(engine.identity), engine.identity.version) if engine else ())
 
     async def _work(self) -> None:
         while True:
             sample = await self._queue.get()
             why: Exception | None = Unauditable("shutdown")
             try:
-                await examine(sample, self._scorer, self.policy, self._rng)
+                await examine(sample, self.scorer, self.policy, self._rng)
                 why = None
             except Exception as error:
                 why = error

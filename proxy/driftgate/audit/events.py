@@ -33,9 +33,12 @@ def log_audit(record: Record, run_id: str | None) -> None:
         "withheld": record.withheld or None,
         "prompt_tokens": record.traits.prompt_tokens,
         "reply_tokens": record.traits.reply_tokens,
+        "checked_tokens": sum(choice.checked for choice in record.choices) or None,
         **headline_measures(record),
+        "source": record.source,
         "id": record.id,
         "run": run_id,
     }
-    emit = log.info if record.outcome in ("clean", "skipped") else log.warning
+    routine = record.outcome in ("clean", "skipped") and record.reason != "model_unmapped"
+    emit = log.info if routine else log.warning
     emit("audit", **{name: value for name, value in fields.items() if value is not None})

@@ -1,5 +1,6 @@
 """From a collected sample to its record: read the reply, judge each choice, and name the one outcome."""
 
+import asyncio
 import random
 from dataclasses import asdict, dataclass, field, replace
 
@@ -9,9 +10,19 @@ from driftgate.audit.sample import Sample
 from driftgate.checks import CANDIDATE_CHECKS, REFERENCE_CHECKS, CheckResult, run_checks
 from driftgate.engines import Engine
 from driftgate.engines.rows import NotLogprobs
-from driftgate.evidence import AuditError, ChoiceResult, Record, Reply, Served, Traits, Unauditable
+from driftgate.evidence import (
+    AuditError,
+    ChoiceResult,
+    Record,
+    Reply,
+    Served,
+    Traits,
+    Unauditable,
+    fingerprint,
+)
 from driftgate.policy import Policy
-from driftgate.wire.jsontext import parse_object
+from driftgate.wire.jsontext import dump, parse_object
+from driftgate.wire.reply import delivered
 from driftgate.wire.request import GenerationRequest
 
 MAX_CHOICES = 16
@@ -30,8 +41,10 @@ async def examine(sample: Sample, reference: Reference, policy: Policy, rng: ran
     record, candidate = sample.record, sample.engine
     assert candidate is not None
     request = GenerationRequest.parse(sample.endpoint, sample.request)
-    reply = await _read(candidate, request, sample.payloads)
+    reply, texts = await _read(candidate, request, sample.payloads)
     model = candidate.served_model(request.model)
+    _fingerprint(record, request, reply, model)
+    policy = policy.changed(**{check: {"action": "off"} for check in record.waived})
     _describe(record.traits, reply, model if model in candidate.identity.models else None)
     choices = [_Choice(each, run_checks(CANDIDATE_CHECKS, each, policy)) for each in _distinct(reply, rng)]
 
@@ -51,34 +64,52 @@ async def examine(sample: Sample, reference: Reference, policy: Policy, rng: ran
             break
 
     _conclude(record, choices)
+    record.scoring_fault = reference.trust.fault
     keep = reference.settings.keep_content
     if keep == "all" or (keep == "violations" and record.findings):
         kept = [asdict(each.served) | {"reference_rows": each.judgement.rows} for each in choices]
         record.content = {
             "request": sample.request.decode(errors="replace"),
-            "text": _texts(sample.payloads),
+            "text": texts,
             "choices": kept,
         }
     if record.findings:
         return
-    checked = any(result.measures for each in choices for result in each.judgement.results.values())
-    if problem and (isinstance(problem, AuditError) or record.flagged or not checked):
+    if problem:
         raise problem
+    checked = any(result.measures for each in choices for result in each.judgement.results.values())
     if not checked and record.outcome == "clean":
         raise Unauditable("no_check_applied", "no check against the reference applies to this reply")
+    if not any(texts.values()) and record.outcome == "clean":
+        raise Unauditable("empty_reply", "the client got nothing, which is no evidence for the candidate")
 
 
-async def _read(candidate: Engine, request: GenerationRequest, payloads: list[bytes]) -> Reply:
-    chunks = [chunk for payload in payloads if (chunk := parse_object(payload)) is not None]
+async def _read(
+    candidate: Engine, request: GenerationRequest, payloads: list[bytes]
+) -> tuple[Reply, dict[int, str]]:
+    chunks = await asyncio.to_thread(
+        lambda: [each for each in map(parse_object, payloads) if each is not None]
+    )
     if len(chunks) != len(payloads):
         raise candidate.connection.bad_reply("its reply is not JSON")
     with candidate.connection.reading("the request"):
         try:
-            return await candidate.read(request, chunks)
+            return await candidate.read(request, chunks), delivered(chunks)
         except NotLogprobs:
             raise Unauditable(
                 "not_logprobs", "the candidate reports values above 0, such as logits"
             ) from None
+
+
+def _fingerprint(record: Record, request: GenerationRequest, reply: Reply, model: str | None) -> None:
+    def digest(*parts: object) -> str:
+        return fingerprint(dump([model, *parts]))
+
+    prompts = sorted({digest(each.prompt_ids) for each in reply.choices})
+    record.fingerprint = digest(prompts, sorted({digest(each.token_ids) for each in reply.choices}))
+    seed = request.body.get("seed")
+    if reply.decoding.greedy or seed not in (None, -1):
+        record.request_fingerprint = digest(prompts, None if reply.decoding.greedy else seed)
 
 
 def _describe(traits: Traits, reply: Reply, model: str | None) -> None:
@@ -111,18 +142,10 @@ def _conclude(record: Record, choices: list[_Choice]) -> None:
                 method=judgement.method,
                 measures={name: result.measures for name, result in results.items() if not result.left_out},
                 left_out={name: result.left_out for name, result in results.items() if result.left_out},
+                self_diff=judgement.self_diff,
             )
         )
     fault = next(filter(None, (choice.judgement.reference_fault for choice in choices)), None)
     record.flagged = not record.findings and any(choice.judgement.flagged for choice in choices)
     record.outcome = "violation" if record.findings else "reference_fault" if fault else "clean"
     record.detail = f"the reference contradicted itself: {fault}" if fault else None
-
-
-def _texts(payloads: list[bytes]) -> dict[int, str]:
-    pieces: dict[int, list[str]] = {}
-    for payload in payloads:
-        for choice in (parse_object(payload) or {}).get("choices") or ():
-            text = choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content")
-            pieces.setdefault(int(choice.get("index", 0)), []).append(str(text or ""))
-    return {index: "".join(texts).encode(errors="replace").decode() for index, texts in pieces.items()}

@@ -6,17 +6,31 @@ reference's generation path, on a cold cache, has said the same.
 
 import random
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from driftgate.audit.reference import Session
 from driftgate.checks import REFERENCE_CHECKS, CheckResult, run_checks
-from driftgate.evidence import Decoding, Evidence, Finding, Method, Row, Served, Unauditable
+from driftgate.evidence import (
+    AuditError,
+    Decoding,
+    Evidence,
+    Finding,
+    Floats,
+    Method,
+    Row,
+    Served,
+    Unauditable,
+)
 from driftgate.policy import Policy
 
 Rows = Mapping[int, Row]
 Results = dict[str, CheckResult]
+
+ENOUGH_TOKENS = 32
+"""A reply that had to be cut is clean only if this many of its tokens, or half of them, were left."""
 
 TAIL = -10.0
 """Below this, scoring and probes are not compared: the far tail is noisy on honest servers."""
@@ -32,6 +46,7 @@ class Judgement:
     confirmed: list[Finding] = field(default_factory=list)
     flagged: bool = False
     reference_fault: str | None = None
+    self_diff: float | None = None
 
 
 class Judge:
@@ -44,13 +59,19 @@ class Judge:
         self._decoding = decoding
         self._policy = policy
         self._rng = rng
+        self._trust = session.reference.trust
 
     async def run(self) -> None:
-        self._served = self._session.fit(self._served)
-        if self._session.engine.scores:
+        self._served = fitted = self._session.fit(self._served)
+        if not self._session.engine.scores:
+            await self._by_probes()
+        elif self._trust.fault is None:
             await self._by_scoring()
         else:
             await self._by_probes()
+            await self._try_scoring_again()
+        if not self.judgement.confirmed and len(fitted.token_ids) < min(ENOUGH_TOKENS, fitted.dropped):
+            raise Unauditable("cut_short", "too little of the reply could be checked to call it clean")
 
     async def _by_scoring(self) -> None:
         scoring = await self._session.score(self._served)
@@ -63,11 +84,11 @@ class Judge:
             return
         positions = self._suspects(findings) or {0, self._rng.choice(list(self.judgement.rows))}
         probed = await self._session.probe(self._served, positions, screen)
+        self.judgement.self_diff = _largest_difference(screen, probed)[0]
         if fault := self._contradiction(screen, probed):
             await self._despite_scoring(fault, probed)
-        elif not self._confirm(findings, probed) and any(finding.pooled for finding in findings):
-            # The probes neither contradict the screen nor bear it out, so they decide on their own.
-            await self._on_probes_alone(probed)
+        else:
+            await self._confirm(findings, probed)
 
     async def _by_probes(self) -> None:
         screen = await self._session.probe(self._served, self._random_positions(), {})
@@ -76,17 +97,30 @@ class Judge:
             if self._contradiction(screen, probed):
                 self.judgement.reference_fault = "it gave two answers to the same probe"
             else:
-                self._confirm(findings, probed)
+                await self._confirm(findings, probed)
 
     async def _despite_scoring(self, fault: str, probed: Rows) -> None:
         self.judgement.reference_fault = fault
+        self._trust.contradicted(fault)
         await self._on_probes_alone(probed)
+
+    async def _try_scoring_again(self) -> None:
+        """Hold scoring against this audit's probes. The audit itself is already decided."""
+        probed = dict(self.judgement.rows)
+        with suppress(AuditError):
+            if 0 not in probed:  # scoring has been seen to break at the first positions alone
+                probed |= await self._session.probe(self._served, [0], {})
+            scoring = await self._session.score(self._served)
+            if fault := scoring.fault or self._contradiction(dict(enumerate(scoring.rows)), probed):
+                self._trust.contradicted(fault)
+            else:
+                self._trust.matched(self._policy.reference.recovery_audits)
 
     async def _on_probes_alone(self, worst: Rows) -> None:
         """Means come from fresh random positions, since those that the screen found worst are biased."""
         self.judgement.flagged = True
         drawn = await self._session.probe(self._served, self._random_positions(), {})
-        means = [finding for finding in self._adopt("probes", drawn) if finding.pooled]
+        means = [self._graded(each, each.value) for each in self._adopt("probes", drawn) if each.pooled]
         self._settle(means + self._single_findings({**worst, **drawn}))
 
     def _adopt(self, method: Method, rows: Rows) -> list[Finding]:
@@ -106,29 +140,31 @@ class Judge:
             "tokens_uncertain", "a limit was passed only after token ids that had to be guessed"
         )
 
-    def _confirm(self, findings: list[Finding], probed: Rows) -> bool:
-        """Keep the findings that the probes bear out, and say whether there are any.
+    async def _confirm(self, findings: list[Finding], probed: Rows) -> None:
+        """Keep the findings that the probes bear out.
 
-        A mean is scaled by how much of the screen's value the probes found at its worst positions. So an
-        error in the screen that is too small to count as a contradiction still cannot convict.
+        If only a mean is left in doubt, probes alone decide.
         """
         screened = self._check({at: self.judgement.rows[at] for at in probed})
         again = self._check(probed)
         confirmed = self._single_findings(probed)
-        for finding in findings:
-            if finding.pooled and not again[finding.check].left_out:
-                at_worst = np.isin(sorted(probed), self._worst(finding))
-                found = np.nansum(again[finding.check].scores[at_worst])
-                claimed = np.nansum(screened[finding.check].scores[at_worst])
-                value = finding.value * min(1.0, float(found / claimed))
-                if value > finding.limit:
-                    confirmed.append(replace(finding, value=value))
-        self._settle(confirmed)
-        return bool(confirmed)
+        means = [finding for finding in findings if finding.pooled]
+        for finding in (each for each in means if not again[each.check].left_out):
+            at_worst = np.isin(sorted(probed), self._worst(finding))
+            claimed, found = (results[finding.check].scores[at_worst] for results in (screened, again))
+            if (least := _discounted(finding.value, claimed, found)) > finding.limit:
+                confirmed.append(self._graded(finding, least))
+        if means and not confirmed:
+            await self._on_probes_alone(probed)
+        else:
+            self._settle(confirmed)
+
+    def _graded(self, finding: Finding, value: float) -> Finding:
+        return replace(finding, gross=self._policy.verdict.is_gross(value, finding.limit))
 
     def _single_findings(self, probed: Rows) -> list[Finding]:
         certain = {at: row for at, row in probed.items() if at < self._served.certain}
-        return [finding for finding in _findings(self._check(certain)) if not finding.pooled]
+        return [self._graded(each, each.value) for each in _findings(self._check(certain)) if not each.pooled]
 
     def _settle(self, confirmed: list[Finding]) -> None:
         order = list(REFERENCE_CHECKS)
@@ -137,11 +173,7 @@ class Judge:
         self.judgement.flagged = False
 
     def _contradiction(self, screen: Rows, probed: Rows) -> str | None:
-        worst, at = max(
-            (abs(max(logprob, TAIL) - max(screen[at].get(token, _bound(screen[at], logprob)), TAIL)), at)
-            for at, row in probed.items()
-            for token, logprob in row.items()
-        )
+        worst, at = _largest_difference(screen, probed)
         if worst <= self._policy.reference.max_self_diff:
             return None
         return f"its scoring and its generation differ by {worst:.3g} nats at position {at}"
@@ -164,6 +196,22 @@ class Judge:
 
 def _findings(results: Results) -> list[Finding]:
     return [finding for result in results.values() for finding in result.findings]
+
+
+def _discounted(mean: float, claimed: Floats, found: Floats) -> float:
+    """The screen's mean, if it overstates every position as it did the probed ones, by a sum or by a
+    factor."""
+    excess = np.maximum(claimed - np.nan_to_num(found), 0)
+    return float(min(mean - excess.mean(), mean * (1 - excess.sum() / claimed.sum())))
+
+
+def _largest_difference(screen: Rows, probed: Rows) -> tuple[float, int]:
+    """In nats, and at which position."""
+    return max(
+        (abs(max(logprob, TAIL) - max(screen[at].get(token, _bound(screen[at], logprob)), TAIL)), at)
+        for at, row in probed.items()
+        for token, logprob in row.items()
+    )
 
 
 def _bound(row: Row, logprob: float) -> float:

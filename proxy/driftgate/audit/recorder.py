@@ -5,6 +5,7 @@ its records are reported all the same, and wait in a bounded backlog until it wo
 """
 
 import asyncio
+import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -17,7 +18,7 @@ from driftgate.config import ConfigError
 from driftgate.evidence import Binding, Record
 from driftgate.ledger import Ledger, LedgerError, StoredRun
 from driftgate.policy import Policy
-from driftgate.verdict import Tally
+from driftgate.verdict import Situation, Tally, statement
 
 MAX_BACKLOG = 10_000
 RETRY_SECONDS = 2
@@ -39,6 +40,14 @@ class Run:
     fresh: list[tuple[Record, asyncio.Event]] = field(default_factory=list)
     backlog: deque[Record] = field(default_factory=lambda: deque(maxlen=MAX_BACKLOG))
     """Reported, but not yet stored."""
+
+    @property
+    def tripped(self) -> bool:
+        """Whether checks that may block have failed the run.
+
+        The ledger knows before the history has loaded.
+        """
+        return self.tally.enforced.failed or (self.stored is not None and self.stored.tripped is not None)
 
 
 class Recorder:
@@ -63,10 +72,8 @@ class Recorder:
         except LedgerError as error:
             if not error.passing:
                 raise ConfigError(f"the ledger cannot be opened: {error}") from error
-        self._touch(self.run)
         self._writer = asyncio.create_task(self._write())
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._settled.wait(), START_SECONDS)
+        await self._settle_soon()
 
     async def close(self) -> None:
         self._closing = True
@@ -90,11 +97,26 @@ class Recorder:
         run.fresh.append((record, recorded))
         self._touch(run)
 
-    def verdict(self) -> dict[str, Any]:
+    async def start_afresh(self) -> None:
+        """Leave the run as it is, and begin a new one that a restart will resume."""
+        self.run = Run(self.run.binding, Tally(self._policy), resume=False)
+        await self._settle_soon()
+
+    def verdict(self, situation: Situation) -> dict[str, Any]:
         run = self.run
+        if run.resume and not run.loaded and self.problem is None:
+            situation = replace(situation, unsure="The run's history is still loading from the ledger.")
         ledger = {"problem": self.problem, "unsaved": len(run.backlog), "lost": self.lost}
         about = {"id": run.stored.id if run.stored else None, **asdict(run.binding)}
-        return run.tally.verdict() | {"run": about, "ledger": ledger}
+        return statement(run.tally, situation) | {"run": about, "ledger": ledger}
+
+    async def _settle_soon(self) -> None:
+        self._touch(self.run)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(START_SECONDS):
+                while not self.run.loaded and self.problem is None:
+                    self._settled.clear()
+                    await self._settled.wait()
 
     def _touch(self, run: Run) -> None:
         self._unsettled[run] = None
@@ -130,10 +152,18 @@ class Recorder:
             if self.problem is not None:
                 log.info("ledger available again")
             self.problem = None
+        run_id = run.stored.id if run.stored else None
         for record, recorded in fresh:
-            log_audit(record, run.stored.id if run.stored else None)
+            log_audit(record, run_id)
+            failed = run.tally.fail.failed
             run.tally.add(record)
+            if run.tally.fail.failed and not failed:
+                reason = statement(run.tally, Situation(record.time))["reasons"][0]
+                log.error("verdict", verdict="fail", **reason, run=run_id)
             recorded.set()
+        if run.tripped and run.stored and run.stored.tripped is None:
+            run.stored = replace(run.stored, tripped=time.time())
+            self._touch(run)
         return self.problem is None
 
     async def _store(self, run: Run, records: list[Record]) -> None:

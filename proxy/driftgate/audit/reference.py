@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from driftgate.audit.trust import ScoringTrust
 from driftgate.engines import Engine, Scoring, Server
 from driftgate.evidence import Cost, Row, Served, Unauditable
 from driftgate.settings import AuditSettings
@@ -27,14 +28,15 @@ class Reference:
         self.server = server
         self.settings = settings
         self.throttle = Throttle(settings.reference_tokens_per_second)
+        self.trust = ScoringTrust()
         # On vLLM, logprob_token_ids wipes the logprobs of every other request in its batch.
         self.by_id = settings.probe == "token-ids" and not serves_users
 
     async def session(self, candidate: Engine, model: str | None, cost: Cost) -> "Session":
         engine = await self.server.require()
-        return Session(self, engine, self._model(candidate, engine, model), cost)
+        return Session(self, engine, self.model_for(candidate, engine, model), cost)
 
-    def _model(self, candidate: Engine, reference: Engine, model: str | None) -> str | None:
+    def model_for(self, candidate: Engine, reference: Engine, model: str | None) -> str | None:
         """Scoring an adapter's reply on the base model would convict it, so only a plain pair is guessed."""
         listed = reference.identity.models
         if model in self.settings.model_map:

@@ -4,9 +4,11 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from driftgate.checks import health
 from driftgate.engines import Engine, Observation
-from driftgate.evidence import AuditError, Record, Traits, Unauditable
+from driftgate.evidence import AuditError, Record, Traits, Unauditable, fingerprint
 from driftgate.wire.jsontext import dump, parse_object
+from driftgate.wire.reply import failure
 from driftgate.wire.request import Endpoint, GenerationRequest
 
 if TYPE_CHECKING:
@@ -65,25 +67,45 @@ class Sample:
         self.request = body
         return observed
 
-    def take(self, payload: bytes) -> bytes | None:
-        """Keep one chunk of the reply. Returns it as the client should see it, or None if it should not."""
+    def keep(self, payload: bytes) -> None:
+        """Add one chunk of the reply to the evidence."""
         self.charge(len(payload))
         if self.collecting:
             self.payloads.append(payload)
+
+    def shown(self, payload: bytes) -> bytes | None:
+        """A chunk as the client should see it, or None if it should not. Safe to call in a thread."""
         try:
             chunk = parse_object(payload)
             if chunk is None or self._observation is None or "choices" not in chunk:
                 return payload
             return dump(chunk) if self._observation.hide(chunk) else None
-        except Exception:
-            self.abandon(AuditError("candidate_bad_reply", "a chunk of the reply has an unexpected shape"))
+        except Exception:  # the audit meets the same chunk, and reports it
             return payload
+
+    def refused(self, refusal: bytes, original_status: int) -> None:
+        """End a sample whose observed request was refused, now that the original has been tried too."""
+        policy, record = self._auditor.policy, self.record
+        if original_status != 200:
+            self.abandon(failure(original_status))
+        elif not (self.engine and self.engine.refused_for_nan(refusal)):
+            self.abandon(Unauditable("fields_refused"))
+        elif policy.action("health") == "off" or "health" in record.waived:
+            self.abandon(Unauditable("no_check_applied", "the candidate's logprobs are NaN"))
+        elif self.collecting:
+            record.outcome, record.findings = "violation", [health.nan_finding(position=0, count=1)]
+            record.fingerprint = fingerprint(self.request)
+            self.collecting = False
+            self.end()
+
+    def fits(self, size: int) -> bool:
+        return self._bytes + size <= self._auditor.max_reply_bytes
 
     def charge(self, size: int) -> None:
         """Count bytes that are kept for this sample against the queue, and shed it if they do not fit."""
         if not self.collecting:
             return
-        if self._bytes + size > self._auditor.max_reply_bytes:
+        if not self.fits(size):
             self.abandon(Unauditable("too_large", "the reply is over --max-reply-mib"))
         elif size > self._auditor.free_bytes:
             self.abandon(Unauditable("queue_full"))

@@ -14,9 +14,9 @@ def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
         return CheckResult(left_out="a penalty, bias, grammar or unknown option may have picked the tokens")
     reference = evidence.reference
     scores = reference.best() - reference.served
-    gaps = Series.of("agreement", evidence, scores)
+    gaps = Series.of("agreement", evidence, scores, limits.spare_fraction)
     if not len(gaps):
-        return CheckResult(left_out="the reference scored none of the served tokens")
+        return CheckResult(left_out="too few of the served tokens were scored")
 
     better = reference.logprobs > reference.served[reference.rows]
     ranks = 1 + np.bincount(reference.rows[better], minlength=len(scores))
@@ -24,8 +24,10 @@ def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
     disagree = gaps.positions[(gaps.values > limits.tie_nats + ROUNDING) | unlisted]
     flipped = scores > 0
     measures = {
+        "positions": len(gaps),
         "prefix_agreement": int(disagree[0]) / evidence.length if len(disagree) else 1.0,
         "top1_rate": float(np.mean(gaps.values == 0)),
+        "mean_gap": float(gaps.values.mean()),
         "max_gap": float(gaps.values.max()),
     }
     for at, margin in zip(evidence.positions[flipped][:16], _margins(reference)[flipped], strict=False):
@@ -34,7 +36,11 @@ def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
     binding = gaps.positions / evidence.length < limits.min_prefix_agreement
     findings = gaps[binding].any_over("gap to the reference's best token", limits.tie_nats)
     outside = f"gap of a token outside the reference's top {limits.max_rank}"
-    return CheckResult(measures, findings or gaps[binding & unlisted].any_over(outside, 0), scores)
+    findings = findings or gaps[binding & unlisted].any_over(outside, 0)
+    findings += gaps.mean_over(
+        "mean gap to the reference's best token", limits.max_mean_gap, limits.slack_tokens
+    )
+    return CheckResult(measures, findings, scores)
 
 
 def _margins(reference: Scores) -> Floats:

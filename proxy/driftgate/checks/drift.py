@@ -13,11 +13,11 @@ def check(evidence: Evidence, limits: DriftLimits) -> CheckResult:
     candidate = np.maximum(evidence.candidate.served, limits.logprob_floor)
     reference = np.maximum(evidence.reference.served, limits.logprob_floor)
     scores = np.abs(candidate - reference)
-    diffs = Series.of("drift", evidence, scores)
+    diffs = Series.of("drift", evidence, scores, limits.spare_fraction)
     if not len(diffs):
-        return CheckResult(left_out="no served token has a logprob from both servers")
+        return CheckResult(left_out="too few served tokens have a logprob from both servers")
 
-    measures = {"mean": float(diffs.values.mean()), "max": float(diffs.values.max())}
+    measures = {"positions": len(diffs), "mean": float(diffs.values.mean()), "max": float(diffs.values.max())}
     findings = [
         *diffs.mean_over("mean logprob difference", limits.max_mean_abs_logprob_diff, limits.slack_tokens),
         *diffs.any_over("logprob difference", limits.max_abs_logprob_diff),

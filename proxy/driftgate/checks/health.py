@@ -9,8 +9,8 @@ def check(served: Served, limits: CheckLimits) -> CheckResult:
     count = len(served.non_finite)
     if not count and not any(served.rows):
         return CheckResult(left_out="the candidate gave no logprobs")
-    findings = [
-        Finding("health", "count of NaN logprobs", first, count, 0, gross=True)
-        for first in served.non_finite[:1]
-    ]
-    return CheckResult({"non_finite": count}, findings)
+    return CheckResult({"non_finite": count}, [nan_finding(first, count) for first in served.non_finite[:1]])
+
+
+def nan_finding(position: int, count: int) -> Finding:
+    return Finding("health", "count of NaN logprobs", position, count, 0, gross=True)

@@ -39,10 +39,11 @@ def check(evidence: Evidence, limits: KlLimits) -> CheckResult:
         scores = np.where(listed >= 1, within + p_other * np.log(p_other / q_other), np.nan)
     scores = np.maximum(scores, 0)
 
-    series = Series.of("kl", evidence, scores)
+    series = Series.of("kl", evidence, scores, limits.spare_fraction)
     if not len(series):
         return CheckResult(left_out="the two servers list too few tokens in common")
     measures = {
+        "positions": len(series),
         "mean": float(series.values.mean()),
         "max": float(series.values.max()),
         "common_mass": float(p_mass[~np.isnan(scores)].mean()),

@@ -1,5 +1,6 @@
 """What a check returns, and the arithmetic that the checks share."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -33,8 +34,11 @@ class Series:
     values: Floats
 
     @classmethod
-    def of(cls, check: str, evidence: Evidence, scores: Floats) -> Self:
+    def of(cls, check: str, evidence: Evidence, scores: Floats, spare_fraction: float) -> Self:
+        """Leaves out the worst `spare_fraction` of them, rounded up."""
         known = ~np.isnan(scores)
+        spared = math.ceil(spare_fraction * int(known.sum()))
+        known[np.argsort(-scores)[:spared]] = False  # NaN sorts last
         return cls(check, evidence.positions[known], scores[known])
 
     def __len__(self) -> int:

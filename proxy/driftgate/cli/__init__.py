@@ -2,13 +2,15 @@
 
 import click
 
+from driftgate.cli.calibrate import calibrate
 from driftgate.cli.demo import demo
 from driftgate.cli.lab import lab
+from driftgate.cli.replay import replay
 from driftgate.cli.serve import serve
 
 
 @click.group(
-    commands=[serve, demo, lab],
+    commands=[serve, replay, calibrate, demo, lab],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="driftgate")

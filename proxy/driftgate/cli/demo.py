@@ -14,6 +14,7 @@ import aiohttp
 import click
 from rich import box
 from rich.console import Console
+from rich.padding import Padding
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
@@ -90,6 +91,7 @@ async def _demo(console: Console, model: str, folder: Path) -> bool:
                 admin=Address("127.0.0.1", 0),
                 sample_rate=1,
                 mode="block",
+                on_fail="continue",
                 hold_seconds=120,
                 ledger=str(folder / "demo.db"),
             )
@@ -112,9 +114,14 @@ async def _try_build(console: Console, build: Build, settings: ServeSettings) ->
     records = sorted(ledger.records(verdict["run"]["id"]), key=lambda record: record.time)
     ledger.close()
     _show(console, replies, records)
+    console.print(
+        Padding(
+            f"Verdict: {verdict['verdict']}. {verdict['reasons'][0]['message']}", (0, 2, 1, 2), expand=False
+        )
+    )
     if build.honest:
         return [record.outcome for record in records] == ["clean"] * len(PROMPTS)
-    return sum(record.withheld for record in records) > len(PROMPTS) / 2
+    return bool(verdict["verdict"] == "fail")
 
 
 async def _ask(client: aiohttp.ClientSession, number: int) -> Text:
@@ -152,7 +159,6 @@ def _show(console: Console, replies: list[Text], records: list[Record]) -> None:
     )
     for record in [record for record in records if record.findings][:3]:
         console.print(f"  {record.findings[0].message}", markup=False)
-    console.print()
 
 
 @asynccontextmanager

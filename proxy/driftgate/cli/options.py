@@ -9,13 +9,16 @@ import click
 from pydantic.fields import FieldInfo
 
 from driftgate.config import ConfigError
-from driftgate.settings import Address, AuditSettings, flag, load_settings
+from driftgate.settings import Address, Settings, flag, load_settings
 
 Command = Callable[..., None]
 
 _METAVARS = {
     "candidate": "URL",
+    "control": "URL",
     "reference": "URL",
+    "admin_token": "TOKEN",
+    "control_key": "KEY",
     "candidate_key": "KEY",
     "reference_key": "KEY",
     "model_map": "NAME=NAME",
@@ -29,7 +32,7 @@ class BadInput(click.ClickException):
     exit_code = 2
 
 
-def with_settings(kind: type[AuditSettings]) -> Callable[[Command], Command]:
+def with_settings(kind: type[Settings]) -> Callable[[Command], Command]:
     """Give a command one flag for each setting, and pass it the settings as its first argument."""
 
     def decorate(command: Command) -> Command:
@@ -46,7 +49,11 @@ def with_settings(kind: type[AuditSettings]) -> Callable[[Command], Command]:
         decorated = click.option(
             "--config", type=click.Path(path_type=Path), metavar="FILE", envvar="DRIFTGATE_CONFIG", help=about
         )(run)
-        for name, field in reversed(kind.model_fields.items()):
+        in_order = sorted(
+            kind.model_fields.items(),
+            key=lambda item: (_METAVARS.get(item[0]) != "URL", item[0] in Settings.model_fields),
+        )
+        for name, field in reversed(in_order):
             option = click.option(
                 flag(name), metavar=_metavar(name, field), multiple=name == "model_map", help=_help(field)
             )

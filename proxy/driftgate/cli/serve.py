@@ -1,12 +1,15 @@
 """`driftgate serve`: wiring the relay, the auditor and the admin port, and taking them down in order."""
 
 import asyncio
+import gc
 import os
 import resource
 import signal
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import click
 import structlog
@@ -37,14 +40,19 @@ async def serving(settings: ServeSettings, dropped_lines: Callable[[], int] = in
     """Run the proxy. Leaving the block drains it: open requests, then queued audits, then the ledger."""
     policy = load_policy(settings.policy)
     async with AsyncExitStack() as stack:
-        auditor = await stack.enter_async_context(Auditor(settings, policy, command="serve", resume=True))
+        fails_over = settings.mode == "block" and settings.on_fail == "reference"
+        auditor = Auditor(settings, policy, command="serve", resume=True, shared_reference=fails_over)
+        await stack.enter_async_context(auditor)
         relay = Relay(settings, auditor)
         stack.push_async_callback(relay.close)
 
         def not_ready() -> str | None:
             return "draining" if relay.draining else None if auditor.identified.is_set() else "starting"
 
-        app = admin_app(lambda: auditor.verdict() | {"log_lines_dropped": dropped_lines()}, not_ready)
+        def verdict() -> dict[str, Any]:
+            return auditor.verdict() | {"breaker": relay.breaker.state, "log_lines_dropped": dropped_lines()}
+
+        app = admin_app(settings, verdict, not_ready, relay.breaker.reset)
         traffic, url = await _listen(stack, relay.runner(), settings.listen, "--listen")
         _, admin_url = await _listen(stack, web.AppRunner(app, access_log=None), settings.admin, "--admin")
         log.info(
@@ -104,5 +112,10 @@ def serve(settings: ServeSettings) -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # Large replies are parsed in threads. These keep such a thread from holding up the event loop: it hands
+    # over the GIL sooner, and the collector, which cannot be interrupted, seldom runs and has less to walk.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()
+    gc.set_threshold(50_000, 50, 100)
     with logging_to_stderr(settings.log_format) as sink:
         uvloop.run(_until_signalled(settings, sink))

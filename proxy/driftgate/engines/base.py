@@ -30,6 +30,10 @@ class Identity:
     def __str__(self) -> str:
         return f"{self.engine} {self.build}"
 
+    @property
+    def version(self) -> str:
+        return self.build.partition(" ")[0]
+
 
 @dataclass(frozen=True, slots=True)
 class Observation:
@@ -77,6 +81,10 @@ class Engine(ABC):
     @abstractmethod
     def observe(self, request: GenerationRequest) -> Observation:
         """Raises `Unauditable` if the request cannot be audited on this engine."""
+
+    def refused_for_nan(self, refusal: bytes) -> bool:
+        """Whether an error body says that the reply could not be written, because a logprob was NaN."""
+        return False
 
     @abstractmethod
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:

@@ -1,18 +1,22 @@
 """driftgate's own JSON calls to one server, on a pool and under a key that no client shares."""
 
+import asyncio
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
 import aiohttp
-import orjson
 
 from driftgate.evidence import AuditError
-from driftgate.wire.jsontext import Json, dump
+from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
 
 Role = Literal["candidate", "reference"]
 
-MAX_REPLY_BYTES = 256 << 20
+JSON = {"Content-Type": "application/json"}
+
+SMALL_REPLY_BYTES = 2 << 20
+BYTES_PER_LOGPROB = 256
 
 _HINTS = {
     401: " Check --{role}-key.",
@@ -44,15 +48,16 @@ class Connection:
             timeout=aiohttp.ClientTimeout(total=timeout),
         )
 
-    async def call(self, path: str, body: Json | None = None) -> Json:
-        """GET `path`, or POST `body` to it."""
+    async def call(self, path: str, body: Json | None = None, logprobs: int = 0) -> Json:
+        """GET `path`, or POST `body` to it. A reply far larger than the `logprobs` asked for is refused."""
+        sent = None if body is None else dump(body)
+        limit = SMALL_REPLY_BYTES + 8 * len(sent or b"") + BYTES_PER_LOGPROB * logprobs
         with self.reaching(path):
             async with self.session.request(
                 "GET" if body is None else "POST",
                 self.url + path,
-                data=None
-                if body is None
-                else aiohttp.BytesPayload(dump(body), content_type="application/json"),
+                data=sent and io.BytesIO(sent),
+                headers=JSON if sent else None,
                 allow_redirects=False,
             ) as reply:
                 if reply.status != 200:
@@ -60,10 +65,15 @@ class Connection:
                 data = bytearray()
                 async for chunk in reply.content.iter_any():
                     data += chunk
-                    if len(data) > MAX_REPLY_BYTES:
-                        raise self.bad_reply(f"its reply to {path} passed 256 MiB")
-        with self.reading(path):
-            return {**orjson.loads(data)}
+                    if len(data) > limit:
+                        raise self.bad_reply(f"its reply to {path} is far larger than what was asked for")
+        whole = bytes(data)
+        answer = (
+            await asyncio.to_thread(parse_object, whole) if len(whole) > LARGE_BYTES else parse_object(whole)
+        )
+        if answer is None:
+            raise self.bad_reply(f"its reply to {path} is not a JSON object")
+        return answer
 
     async def call_if_offered(self, path: str) -> Json:
         """Like `call`, but empty if the route is hidden or guarded."""

@@ -118,7 +118,9 @@ class LlamaCpp(Engine):
         prompt_tokens, total = _counts(parts[-1].chunk) if counted else (None, None)
         if prompt_tokens not in (None, len(prompt)):
             raise Unauditable("prompt_unknown", "the prompt, tokenised again, has another length")
-        entries = [entry for part in parts for entry in _entries(part, request.streamed)]
+        entries = await asyncio.to_thread(
+            lambda: [each for part in parts for each in _entries(part, request.streamed)]
+        )
         gaps = may_have_gaps(entries, total)
         vocabulary = await self._vocabulary(self.served_model(request.model)) if gaps else None
         served = recover(index, prompt, entries, total, vocabulary)

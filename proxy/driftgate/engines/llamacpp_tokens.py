@@ -10,7 +10,7 @@ clear a reply but never convict it. Where the bytes are gone too, the reply is c
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from driftgate.evidence import Row, Served
 
@@ -63,10 +63,12 @@ def recover(
     guesses: list[int] = []
     uncounted: list[int] = []
     held_back = b""
-    for entry in entries:
+    dropped = 0
+    for done, entry in enumerate(entries):
         if vocabulary and _gap_before(entry, len(ids)):
             runs = _fillings(entry, held_back, vocabulary)
             if not runs or entry.position not in (None, len(ids) + len(runs[0])):
+                dropped = len(entries) - done
                 break
             if len(runs) > 1:
                 guesses.append(len(ids))
@@ -81,8 +83,7 @@ def recover(
     if total != len(ids):
         guesses += uncounted
     non_finite = tuple(entry.position or at for at, entry in enumerate(entries) if entry.non_finite)
-    served = Served(index, prompt, ids, rows, non_finite)
-    return replace(served, guessed_from=min(guesses, default=None))
+    return Served(index, prompt, ids, rows, non_finite, min(guesses, default=None), dropped)
 
 
 def _gap_before(entry: Entry, known: int) -> bool:

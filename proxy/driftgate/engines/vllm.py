@@ -1,5 +1,6 @@
 """vLLM's dialect. `docs/engines.md` says what each choice here rests on."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -63,9 +64,14 @@ class Vllm(Engine):
 
         return Observation(fields, hide)
 
+    def refused_for_nan(self, refusal: bytes) -> bool:
+        return b"Out of range float values are not JSON compliant" in refusal
+
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
         masked = _may_be_masked(request)
-        choices = [_served(index, parts, masked) for index, parts in parts_by_choice(chunks).items()]
+        choices = await asyncio.to_thread(
+            lambda: [_served(index, parts, masked) for index, parts in parts_by_choice(chunks).items()]
+        )
         return Reply(choices, replace(request.decoding, masked=masked), cached_tokens(chunks))
 
     async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
@@ -107,7 +113,8 @@ class Vllm(Engine):
 
     async def _complete(self, model: str | None, prompt: list[int], salt: str, fields: Json) -> Json:
         body = {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "cache_salt": salt}
-        return await self.connection.call("/v1/completions", body | fields)
+        logprobs = len(prompt) * (fields.get("prompt_logprobs", -1) + 1)
+        return await self.connection.call("/v1/completions", body | fields, logprobs)
 
 
 def _has_logprob_settings(request: GenerationRequest) -> bool:

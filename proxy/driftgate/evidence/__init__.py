@@ -1,6 +1,8 @@
 """The data that an audit works on (`tokens`) and leaves behind (`record`)."""
 
 from driftgate.evidence.record import (
+    CANDIDATE_FAILURES,
+    LARGE_REQUEST_BYTES,
     OUTCOMES,
     AuditError,
     Binding,
@@ -12,10 +14,13 @@ from driftgate.evidence.record import (
     Record,
     Traits,
     Unauditable,
+    fingerprint,
 )
 from driftgate.evidence.tokens import Decoding, Evidence, Floats, Reply, Row, Scores, Served
 
 __all__ = [
+    "CANDIDATE_FAILURES",
+    "LARGE_REQUEST_BYTES",
     "OUTCOMES",
     "AuditError",
     "Binding",
@@ -34,4 +39,5 @@ __all__ = [
     "Served",
     "Traits",
     "Unauditable",
+    "fingerprint",
 ]

@@ -1,5 +1,6 @@
 """What an audit leaves behind. Records are stored, so a change here must keep old ones readable."""
 
+import hashlib
 import time
 import uuid
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,16 @@ Outcome = Literal["clean", "violation", "reference_fault", "skipped", "error"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
 Method = Literal["scoring", "probes"]
+
+CANDIDATE_FAILURES = ("candidate_error", "candidate_broke_off")
+"""The reasons which say that the client got no whole reply from the candidate."""
+
+LARGE_REQUEST_BYTES = 4096
+"""About 1,000 tokens of English. Unlike its tokens, a request's size is known when it is sampled."""
+
+
+def fingerprint(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
 
 
 class Unauditable(Exception):
@@ -67,6 +78,8 @@ class ChoiceResult:
     """By check, then by measure."""
     left_out: dict[str, str]
     """Why each of the other checks did not apply."""
+    self_diff: float | None = None
+    """The largest difference between the reference's scoring and its probes, where both were taken."""
 
 
 @dataclass(slots=True)
@@ -77,6 +90,8 @@ class Traits:
     request_bytes: int = 0
     load: int = 0
     """Other requests in flight when it arrived."""
+    drawn: tuple[str, ...] = ("base",)
+    """Which sampling rates chose it: `base`, or a heavier one for `large` requests or those with `tools`."""
     streamed: bool | None = None
     greedy: bool | None = None
     tools: bool | None = None
@@ -106,12 +121,21 @@ class Record:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     time: float = field(default_factory=time.time)
     """When the request arrived."""
+    source: str | None = None
+    """For a replayed request, its file and line."""
     traits: Traits = field(default_factory=Traits)
     findings: list[Finding] = field(default_factory=list)
     choices: list[ChoiceResult] = field(default_factory=list)
     flagged: bool = False
     """The screen passed a limit, and no probe confirmed or cleared it."""
     withheld: bool = False
+    fingerprint: str | None = None
+    """Equal for the same prompt and reply."""
+    request_fingerprint: str | None = None
+    """Equal for the same greedy or seeded prompt, whatever the reply."""
+    waived: tuple[str, ...] = ()
+    scoring_fault: str | None = None
+    """Why the reference's scoring was not trusted when this audit ended."""
     cost: Cost = field(default_factory=Cost)
     content: dict[str, Any] | None = None
     """The request, the reply and its rows. Kept only under `--keep-content`."""

@@ -38,6 +38,8 @@ class Served:
     """Positions at which the candidate reported NaN."""
     guessed_from: int | None = None
     """The first position whose id was inferred and could be wrong. From there on, nothing may convict."""
+    dropped: int = 0
+    """How many tokens were cut from the end, as unknown or over a cap."""
 
     @property
     def certain(self) -> int:
@@ -50,6 +52,7 @@ class Served:
             self,
             token_ids=self.token_ids[:count],
             rows=self.rows[:count],
+            dropped=self.dropped + max(0, len(self.token_ids) - count),
             guessed_from=self.guessed_from if self.certain < count else None,
         )
 

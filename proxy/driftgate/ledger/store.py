@@ -86,6 +86,21 @@ class Ledger:
             db.execute(runs.insert().values(**values, **asdict(binding)))
             return run
 
+    def latest_run(self, command: str, name: str) -> tuple[StoredRun, Policy] | None:
+        """The last-used run of a command that has audits, with its policy.
+
+        A `name` narrows it to that build or id.
+        """
+        self.prepare()
+        query = runs.select().where(runs.c.command == command, sql.exists().where(audits.c.run == runs.c.id))
+        if name:
+            query = query.where((runs.c.name == name) | (runs.c.id == name))
+        with self._transaction() as db:
+            row = db.execute(query.order_by(runs.c.resumed.desc())).first()
+        if row is None:
+            return None
+        return StoredRun(row.id, _binding(row), row.tripped), Policy.model_validate_json(row.policy)
+
     def append(self, run: StoredRun, records: Sequence[Record]) -> None:
         """Store the records, and what is now known of their run, all or nothing."""
         rows = [

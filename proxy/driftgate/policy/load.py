@@ -24,8 +24,11 @@ def load_policy(name_or_path: str | Path) -> Policy:
     if isinstance(file, Path) and not file.exists():
         raise ConfigError(f"{file}: no such policy. Give a file, or one of: {', '.join(shipped)}.")
     base = read_toml(shipped["default"]) | {"description": ""}
+    own = read_toml(file)
+    if not own:
+        raise ConfigError(f"{file}: the policy is empty. For the default rules, use --policy default.")
     try:
-        return Policy.model_validate(_overlay(base, read_toml(file)))
+        return Policy.model_validate(_overlay(base, own))
     except ValidationError as error:
         raise ConfigError("\n".join(f"{file}: {_explain(each)}" for each in error.errors())) from error
 
@@ -41,6 +44,8 @@ def _explain(error: ErrorDetails) -> str:
     key = printable(".".join(map(str, error["loc"])))
     if error["loc"] == ("version",):
         return f"version: this release reads version 1, not {error['input']!r:.60}"
+    if error["type"] == "list_type":
+        return f"{key}: write each one under its own [[{key}]]"
     if error["type"] != "extra_forbidden":
         return f"{key}: {bad_value(error)}"
     name = str(error["loc"][-1])

@@ -1,9 +1,14 @@
 """The shape of a policy. The values, and what each means, are in `policies/default.toml`."""
 
 import hashlib
-from typing import Annotated, Literal
+from collections.abc import Collection, Mapping
+from datetime import UTC, date, datetime
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
+
+CheckName = Literal["agreement", "drift", "kl", "health"]
+CHECKS: tuple[str, ...] = get_args(CheckName)
 
 Action = Literal["block", "log", "off"]
 Limit = Annotated[float, Field(ge=0)]
@@ -11,6 +16,8 @@ Limit = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Slack = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Chance = Annotated[float, Field(gt=0, le=0.5)]
+Text = Annotated[str, Field(min_length=1)]
 
 
 class Table(BaseModel):
@@ -21,24 +28,28 @@ class CheckLimits(Table):
     action: Action
 
 
-class AgreementLimits(CheckLimits):
+class MeanLimits(CheckLimits):
+    slack_tokens: Slack
+    spare_fraction: Annotated[float, Field(ge=0, le=0.5)]
+
+
+class AgreementLimits(MeanLimits):
     tie_nats: Limit
     max_rank: Annotated[int, Field(ge=1, le=20)]
     min_prefix_agreement: Fraction
+    max_mean_gap: Limit
 
 
-class DriftLimits(CheckLimits):
+class DriftLimits(MeanLimits):
     max_mean_abs_logprob_diff: Limit
-    slack_tokens: Slack
     max_window_abs_logprob_diff: Limit
     window_tokens: Count
     max_abs_logprob_diff: Limit
     logprob_floor: Annotated[float, Field(lt=0)]
 
 
-class KlLimits(CheckLimits):
+class KlLimits(MeanLimits):
     max_mean_kl: Limit
-    slack_tokens: Slack
 
 
 class ReferenceRules(Table):
@@ -46,6 +57,37 @@ class ReferenceRules(Table):
     confirming_probes: Count
     screening_probes: Count
     spot_check_rate: Fraction
+    recovery_audits: Count
+
+
+class VerdictRules(Table):
+    budget: Chance
+    gross_budget: Chance
+    gross_factor: Annotated[float, Field(ge=1)]
+    gross_nats: Annotated[float, Field(gt=0)]
+    alpha: Chance
+    min_audits: Annotated[int, Field(ge=0)]
+    min_coverage: Fraction
+    max_candidate_error_rate: Fraction
+    recent_audits: Annotated[int, Field(ge=1, le=1_000_000)]
+    max_age_seconds: Annotated[float, Field(gt=0)]
+
+    def is_gross(self, value: float, limit: float) -> bool:
+        return value >= self.gross_nats or value >= self.gross_factor * limit > 0
+
+
+class Waiver(Table):
+    """Lifts one check for one build, through the end of the day `expires` in UTC."""
+
+    check: CheckName
+    build: Text
+    reason: Text
+    expires: Annotated[date, Field(strict=False)]
+
+    def state(self, build: Collection[str], now: float) -> Literal["active", "expired", "for another build"]:
+        if datetime.fromtimestamp(now, UTC).date() > self.expires:
+            return "expired"
+        return "active" if self.build in build else "for another build"
 
 
 class Policy(Table):
@@ -56,10 +98,22 @@ class Policy(Table):
     kl: KlLimits
     health: CheckLimits
     reference: ReferenceRules
+    verdict: VerdictRules
+    waivers: list[Waiver] = []
 
     def action(self, check: str) -> Action:
         limits: CheckLimits = getattr(self, check)
         return limits.action
+
+    def waived(self, build: Collection[str], now: float) -> tuple[str, ...]:
+        """The checks that are lifted just now, for a build that goes by any of these names."""
+        return tuple(sorted({each.check for each in self.waivers if each.state(build, now) == "active"}))
+
+    def changed(self, **tables: Mapping[str, object]) -> Self:
+        """A copy with other values for some keys of some tables."""
+        return self.model_copy(
+            update={name: getattr(self, name).model_copy(update=values) for name, values in tables.items()}
+        )
 
     @property
     def hash(self) -> str:

@@ -1,17 +1,19 @@
 """The traffic port. It has no routes of its own: every method and path belongs to the candidate."""
 
 import asyncio
-import random
 from contextlib import suppress
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from driftgate.audit import Auditor
+from driftgate.evidence import Unauditable
+from driftgate.relay.breaker import Breaker, tripped
 from driftgate.relay.downstream import Relayed, deliver, refusal
 from driftgate.relay.headers import MAX_HEADER_BYTES
 from driftgate.relay.hold import Hold
 from driftgate.relay.sampled import SampledExchange
+from driftgate.relay.sampler import Sampler
 from driftgate.relay.upstream import Upstream, UpstreamError
 from driftgate.relay.websocket import is_websocket, relay_websocket
 from driftgate.settings import MIB, ServeSettings
@@ -21,6 +23,7 @@ from driftgate.wire.request import ENDPOINTS
 class Relay:
     def __init__(self, settings: ServeSettings, auditor: Auditor) -> None:
         self.draining = False
+        self.breaker = Breaker(settings, auditor)
         self._settings = settings
         self._auditor = auditor
         self._max_body = int(settings.max_body_mib * MIB)
@@ -29,8 +32,8 @@ class Relay:
         )
         reject = settings.on_unfinished == "reject"
         self._hold = Hold(auditor.policy, settings.hold_seconds, reject) if settings.mode == "block" else None
-        # The system's randomness, and nothing of the request, so that no client can predict or steer it.
-        self._rng = random.SystemRandom()
+        self._sampler = Sampler(settings)
+        self._drained = False
         self._in_flight = 0
         self._idle = asyncio.Event()
 
@@ -59,9 +62,11 @@ class Relay:
                 while self._in_flight:
                     self._idle.clear()
                     await self._idle.wait()
+        self._drained = True
 
     async def close(self) -> None:
-        await self._candidate.session.close()
+        for upstream in filter(None, (self._candidate, self.breaker.fallback)):
+            await upstream.session.close()
 
     async def _admit(self, request: web.Request) -> web.StreamResponse:
         if self._in_flight >= self._settings.max_requests:
@@ -82,14 +87,20 @@ class Relay:
 
     async def _route(self, request: web.Request) -> web.StreamResponse:
         if is_websocket(request) and request.method == "GET":
-            return await relay_websocket(request, self._candidate, self._max_body)
+            upstream = self.breaker.fallback if self.breaker.diverts(request) else self._candidate
+            return await relay_websocket(request, upstream, self._max_body) if upstream else tripped()
         if (request.content_length or 0) > self._max_body:
             raise web.HTTPRequestEntityTooLarge(self._max_body, request.content_length or 0)
         body = await request.read()
+        if self.breaker.diverts(request):
+            return await self.breaker.serve(request, body)
         endpoint = ENDPOINTS.get(request.path) if request.method == "POST" else None
-        if endpoint and self._rng.random() < self._settings.sample_rate:
-            sample = self._auditor.open(endpoint, len(body), load=self._in_flight - 1)
-            return await SampledExchange(request, body, self._candidate, sample).serve(self._hold)
+        if endpoint and (drawn := self._sampler.draw(body)):
+            sample = self._auditor.open(endpoint, len(body), self._in_flight - 1, drawn)
+            try:
+                return await SampledExchange(request, body, self._candidate, sample).serve(self._hold)
+            finally:
+                sample.abandon(Unauditable("shutdown" if self._drained else "client_left"))
         async with self._candidate.send(request, body) as answer:
             return await deliver(request, answer)
 

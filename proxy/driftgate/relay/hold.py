@@ -8,16 +8,22 @@ from dataclasses import dataclass, replace
 from aiohttp import web
 
 from driftgate.audit import Sample
-from driftgate.evidence import Record
+from driftgate.evidence import CANDIDATE_FAILURES, Record
 from driftgate.policy import Policy
 from driftgate.relay.downstream import refusal
 from driftgate.relay.upstream import Answer
 
-_NOT_FINISHED = ("queue_full", "too_large", "engine_unknown", "shutdown", "tokens_uncertain")
-"""Skips that are driftgate's doing. The others say that the request was of a kind that it cannot audit."""
-
-_THE_CANDIDATES_OWN = ("candidate_error", "candidate_broke_off")
-"""The client is owed these errors as the candidate gave them."""
+_UNAUDITABLE_KINDS = (
+    "client_error",
+    "multimodal",
+    "unsupported_option",
+    "encoded_request",
+    "too_long",
+    "cut_short",
+    "no_check_applied",
+    "empty_reply",
+)
+"""Skips that follow from the request. Any other audit with no judgement is unfinished."""
 
 _COUNTED_SECONDS = 0.25
 """How long a refusal waits for the ledger, so that whoever gets it and reads the verdict finds it there."""
@@ -32,9 +38,9 @@ class Hold:
     def withholds(self, record: Record) -> bool:
         if self._blocking_checks(record):
             return True
-        if record.outcome == "error":
-            return self.reject_unfinished and record.reason not in _THE_CANDIDATES_OWN
-        return self.reject_unfinished and (record.reason in _NOT_FINISHED or record.flagged)
+        # The client is owed the candidate's own errors as they came.
+        excused = record.reason in (None, *_UNAUDITABLE_KINDS, *CANDIDATE_FAILURES)
+        return self.reject_unfinished and (record.flagged or not excused)
 
     async def wait(self, answer: Answer, sample: Sample) -> Answer:
         """Read the reply and wait for its audit. What is held counts against the audit queue's bytes."""

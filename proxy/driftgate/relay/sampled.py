@@ -1,5 +1,6 @@
 """A sampled request: sent with the audit's fields, and answered as if it had not been."""
 
+import asyncio
 import gzip
 import zlib
 from collections.abc import AsyncIterator
@@ -14,7 +15,7 @@ from driftgate.evidence import AuditError, Unauditable
 from driftgate.relay.downstream import deliver
 from driftgate.relay.hold import Hold, chain
 from driftgate.relay.upstream import Answer, Upstream, UpstreamError
-from driftgate.wire.jsontext import dump, parse_object
+from driftgate.wire.jsontext import LARGE_BYTES, dump, parse_object
 from driftgate.wire.reply import REFUSALS, error_body, error_status, failure
 from driftgate.wire.sse import DONE, Event, EventSplitter, data_event
 
@@ -48,8 +49,6 @@ class SampledExchange:
         except UpstreamError as error:
             self._broke(error)
             raise
-        finally:
-            sample.abandon(Unauditable("client_left"))
 
     def _observed(self) -> bytes | None:
         encoding = self._request.headers.get("Content-Encoding", "identity").lower()
@@ -73,7 +72,7 @@ class SampledExchange:
             self._upstream.send(self._request, observed, decoded=True)
         )
         if answer.status in REFUSALS:
-            return await self._without_fields()
+            return await self._without_fields(b"".join([chunk async for chunk in answer.body]))
         if answer.status != 200:
             self._sample.abandon(failure(answer.status))
             return answer
@@ -82,12 +81,10 @@ class SampledExchange:
             replace(answer, body=self._events(answer.body)) if answer.streamed else await self._plain(answer)
         )
 
-    async def _without_fields(self, decoded: bool = False) -> Answer:
+    async def _without_fields(self, refusal: bytes, decoded: bool = False) -> Answer:
         """The candidate refused, perhaps because of the audit's fields, so the original gets a turn."""
         answer = await self._original(decoded)
-        self._sample.abandon(
-            Unauditable("fields_refused") if answer.status == 200 else failure(answer.status)
-        )
+        self._sample.refused(refusal, answer.status)
         return answer
 
     async def _plain(self, answer: Answer) -> Answer:
@@ -97,8 +94,12 @@ class SampledExchange:
             if len(body) > MAX_EDITED_BYTES:
                 self._sample.abandon(Unauditable("too_large"))
                 return replace(answer, body=chain([bytes(body)], answer.body))
-        shown = self._sample.take(bytes(body)) or bytes(body)
-        self._sample.submit()
+        whole, sample = bytes(body), self._sample
+        shown = (
+            await asyncio.to_thread(sample.shown, whole) if len(whole) > LARGE_BYTES else sample.shown(whole)
+        ) or whole
+        sample.keep(whole)
+        sample.submit()
         answer.headers["Content-Length"] = str(len(shown))
         return replace(answer, body=chain([shown]))
 
@@ -111,7 +112,7 @@ class SampledExchange:
                 for event in splitter.feed(chunk):
                     data = event.data
                     if data and not begun and error_status(parse_object(data) or {}) in REFUSALS:
-                        async for again in self._stream_without_fields():
+                        async for again in self._stream_without_fields(data):
                             yield again
                         return
                     begun = begun or bool(data)
@@ -138,12 +139,13 @@ class SampledExchange:
         if data.strip() == DONE:
             self._sample.submit()  # now, since clients hang up on reading it
             return event.raw
-        edited = self._sample.take(data)
+        self._sample.keep(data)
+        edited = self._sample.shown(data)
         return b"" if edited is None else event.raw if edited is data else event.with_data(edited)
 
-    async def _stream_without_fields(self) -> AsyncIterator[bytes]:
+    async def _stream_without_fields(self, refusal: bytes) -> AsyncIterator[bytes]:
         """vLLM refuses a stream with a 200 whose first event is the error. That 200 is already on its way."""
-        answer = await self._without_fields(decoded=True)
+        answer = await self._without_fields(refusal, decoded=True)
         if answer.streamed:
             async for chunk in answer.body:
                 yield chunk

@@ -1,5 +1,24 @@
-"""A run's verdict, as a pure fold over its records."""
+"""A run's verdict: a pure fold over its records, with constant work for each.
 
+The guarantee. However often the verdict is read, and for however long:
+
+- A candidate whose violation rate is within the budget, overall and in every slice, and whose gross rate
+  is within the gross budget, ever fails with a chance of at most `alpha`.
+- A candidate whose overall rate is at or over the budget ever passes with a chance of at most `alpha`.
+
+Why it holds. Each test is a bet against the claim that it would refute, at odds that are fair or worse if
+that claim is true. Its wealth is then a non-negative supermartingale that starts at 1, and by Ville's
+inequality the chance that it ever reaches 1/a is at most a. The failing tests share `alpha` equally.
+
+The unit is the request, since the tokens and choices of one are dependent.
+
+bets        the two kinds of bet
+slices      which tests a record goes to
+tally       the fold
+statement   the verdict object, and its words
+"""
+
+from driftgate.verdict.statement import Situation, statement
 from driftgate.verdict.tally import Tally
 
-__all__ = ["Tally"]
+__all__ = ["Situation", "Tally", "statement"]

@@ -9,11 +9,15 @@ from typing import Any
 
 Json = dict[str, Any]
 
+LARGE_BYTES = 1 << 17
+"""Parsing more than this takes milliseconds, so it belongs in a thread."""
+
 
 def parse_object(data: bytes) -> Json | None:
     """The JSON object in `data`, or None if it holds anything else."""
     try:
-        value = json.loads(data)
+        # The C parser holds the GIL to the end, unless it has a Python function to call on the way.
+        value = json.loads(data, object_hook=(lambda each: each) if len(data) > LARGE_BYTES else None)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

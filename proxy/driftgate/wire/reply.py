@@ -49,6 +49,24 @@ def parts_by_choice(chunks: list[Json]) -> dict[int, list[Part]]:
     return dict(sorted(choices.items()))
 
 
+def delivered(chunks: list[Json]) -> dict[int, str]:
+    """For each choice, all that the client got as text: reasoning, content and tool calls."""
+    pieces: dict[int, list[str | None]] = defaultdict(list)
+    for chunk in chunks:
+        for choice in chunk.get("choices") or ():
+            message = choice.get("delta") or choice.get("message") or {}
+            calls = [call.get("function") or {} for call in message.get("tool_calls") or ()]
+            pieces[int(choice.get("index", 0))] += [
+                message.get("reasoning") or message.get("reasoning_content"),
+                choice.get("text") or message.get("content"),
+                *(call.get(part) for call in calls for part in ("name", "arguments")),
+            ]
+    return {
+        index: "".join(filter(None, texts)).encode(errors="replace").decode()
+        for index, texts in pieces.items()
+    }
+
+
 def cached_tokens(chunks: list[Json]) -> int | None:
     for chunk in reversed(chunks):
         details = (chunk.get("usage") or {}).get("prompt_tokens_details") or {}

@@ -1,0 +1,116 @@
+"""A seeded simulation of the verdict's error rates and speed: `python bench/verdict_rates.py [RUNS]`.
+
+Made-up records go through the real fold, under the default policy. The tests run it with fewer runs.
+"""
+
+import copy
+import random
+import sys
+from collections.abc import Callable, Iterator
+from statistics import median
+
+from driftgate.evidence import Finding, Record, Traits
+from driftgate.policy import load_policy
+from driftgate.verdict import Situation, Tally, statement
+
+POLICY = load_policy("default")
+BUDGET = POLICY.verdict.budget
+PLAIN = [Finding("kl", "mean KL", 0, 0.02, 0.0075)]
+GROSS = [Finding("kl", "mean KL", 0, 5.0, 0.0075, gross=True)]
+
+
+def mixed_traits(rng: random.Random, long_share: float) -> Traits:
+    """Traffic that reaches every slice, so that every test has its chance to raise a false alarm."""
+    prompt = 2000 if rng.random() < long_share else rng.choice([50, 500])
+    return Traits(
+        request_bytes=4 * prompt,
+        load=rng.choice([0, 4, 40]),
+        streamed=rng.random() < 0.5,
+        greedy=rng.random() < 0.5,
+        tools=rng.random() < 0.2,
+        model=f"model-{rng.randrange(8)}",
+        prompt_tokens=prompt,
+        reply_tokens=rng.choice([10, 100, 1000]),
+        cache_hit=rng.random() < 0.5,
+    )
+
+
+def traffic(
+    seed: int, chance: Callable[[Traits], float], findings: list[Finding] = PLAIN, long_share: float = 0.2
+) -> Iterator[Record]:
+    """Endless distinct replies, each a violation with the given chance."""
+    rng = random.Random(seed)
+    kinds = [mixed_traits(rng, long_share) for _ in range(500)]
+    pairs = [
+        (
+            Record("clean", id="", time=0, traits=each),
+            Record("violation", id="", time=0, traits=each, findings=findings),
+            chance(each),
+        )
+        for each in kinds
+    ]
+    while True:
+        clean, violation, p = pairs[int(rng.random() * len(pairs))]
+        yield violation if rng.random() < p else clean
+
+
+def audits_to(verdict: str, records: Iterator[Record], limit: int, tally: Tally | None = None) -> int | None:
+    """How many audits it takes for `verdict` to be read, when it is read after every one. A fail is final."""
+    tally = tally or Tally(POLICY)
+    for count, record in zip(range(1, limit + 1), records, strict=False):
+        tally.add(record)
+        if tally.fail.failed:
+            return count if verdict == "fail" else None
+        # The full statement is slow, and cannot say pass unless this part of it holds.
+        if (
+            verdict == "pass"
+            and tally.proves_budget()
+            and statement(tally, Situation(0))["verdict"] == "pass"
+        ):
+            return count
+    return None
+
+
+def share_ever(verdict: str, rate: float, runs: int, audits: int) -> float:
+    reached = [audits_to(verdict, traffic(seed, lambda _: rate), audits) for seed in range(runs)]
+    return sum(count is not None for count in reached) / runs
+
+
+def audits_to_fail(
+    rate: float, runs: int, findings: list[Finding] = PLAIN, clean_first: int = 0
+) -> list[int]:
+    history = Tally(POLICY)
+    assert audits_to("fail", traffic(-1, lambda _: 0), clean_first, history) is None
+    limit = 20_000
+    return [
+        audits_to("fail", traffic(seed, lambda _: rate, findings), limit, copy.deepcopy(history)) or limit
+        for seed in range(runs)
+    ]
+
+
+def long_prompts_to_fail(seed: int) -> tuple[int, str]:
+    """With 5% long prompts, all of them wrong: how many it takes, and the slice that is named first."""
+    tally = Tally(POLICY)
+    audits_to("fail", traffic(seed, lambda each: each.prompt_tokens == 2000, long_share=0.05), 20_000, tally)
+    return tally.fail.slices["prompt_tokens>=1024"].audits, statement(tally, Situation(0))["reasons"][0][
+        "slice"
+    ]
+
+
+def main(runs: int) -> None:
+    some = max(1, runs // 10)
+    print(f"always wrong: fails in at most {max(audits_to_fail(1, some))} audits")
+    print(f"always wrong after 100,000 clean: at most {max(audits_to_fail(1, some, clean_first=100_000))}")
+    print(f"clean: passes in {audits_to('pass', traffic(0, lambda _: 0), 1000)}")
+    print(f"16% wrong: fails in a median of {median(audits_to_fail(0.16, some))}")
+    print(f"0.8% gross: fails in a median of {median(audits_to_fail(0.008, some, GROSS))}")
+    counts, names = zip(*map(long_prompts_to_fail, range(some)), strict=True)
+    print(f"long prompts only: fails within {max(counts)} of them, naming {sorted(set(names))}")
+    print(f"at the budget, 10,000 audits: {share_ever('fail', BUDGET, runs, 10_000):.2%} of {runs} ever fail")
+    print(
+        f"at 1.5 times the budget: {share_ever('pass', 1.5 * BUDGET, runs, 10_000):.2%} of {runs} ever pass"
+    )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 2000)

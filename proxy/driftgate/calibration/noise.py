@@ -1,0 +1,72 @@
+"""The measures of a run's distinct replies, as arrays."""
+
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from driftgate.evidence import Floats, Record
+
+MEASURES = {
+    "Mean KL": ("kl", "mean"),
+    "Largest KL": ("kl", "max"),
+    "Mean drift": ("drift", "mean"),
+    "Worst-window drift": ("drift", "window"),
+    "Largest drift": ("drift", "max"),
+    "Mean greedy gap": ("agreement", "mean_gap"),
+    "Largest greedy gap": ("agreement", "max_gap"),
+}
+
+
+class Noise:
+    def __init__(self, records: Iterable[Record]) -> None:
+        self.replies = 0
+        self.repeats = 0
+        self.with_nan = 0
+        self.unchecked: Counter[str] = Counter()
+        self.self_diffs = array("d")
+        self._values: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
+        self._tokens: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
+        seen: set[str | None] = set()
+        for record in records:
+            if any(finding.check == "health" for finding in record.findings):
+                self.with_nan += 1
+            elif record.outcome not in ("clean", "violation"):
+                self.unchecked[record.reason or record.outcome] += 1
+            elif (key := record.request_fingerprint or record.fingerprint) in seen:
+                self.repeats += 1
+            else:
+                seen.add(key)
+                self._add(record)
+
+    def values(self, check: str, measure: str) -> Floats:
+        """One for each choice that has the measure."""
+        return np.array(self._values[check, measure])
+
+    def tokens(self, check: str, measure: str) -> Floats:
+        """How many positions each of those values rests on."""
+        return np.array(self._tokens[check, measure])
+
+    def summary(self) -> dict[str, tuple[float, float, float, float]]:
+        """For each measure that was taken: its mean, median, 99th percentile and largest value."""
+        taken = {label: values for label, key in MEASURES.items() if len(values := self.values(*key))}
+        return {
+            label: (
+                float(values.mean()),
+                float(np.median(values)),
+                float(np.quantile(values, 0.99)),
+                float(values.max()),
+            )
+            for label, values in taken.items()
+        }
+
+    def _add(self, record: Record) -> None:
+        self.replies += 1
+        for choice in record.choices:
+            if choice.self_diff is not None:
+                self.self_diffs.append(choice.self_diff)
+            for check, measure in MEASURES.values():
+                if measure in (measures := choice.measures.get(check, {})):
+                    self._values[check, measure].append(measures[measure])
+                    self._tokens[check, measure].append(measures["positions"])

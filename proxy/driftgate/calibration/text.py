@@ -1,0 +1,70 @@
+"""A calibration as a commented policy file."""
+
+import json
+import textwrap
+from datetime import UTC, date, datetime
+
+from driftgate.calibration.limits import CONFIDENCE, MEAN_MARGIN, PEAK_MARGIN, Calibration
+from driftgate.config import printable
+from driftgate.evidence import Binding
+
+
+def bound_sentence(calibration: Calibration) -> str:
+    sentence = (
+        f"Sample size: {calibration.noise.replies:,} distinct replies. False-alarm bound: with "
+        f"{CONFIDENCE:.0%} "
+        f"confidence, at most {calibration.false_alarm_bound:.1%} of such replies would be flagged, even "
+        "without the margins."
+    )
+    budget = calibration.policy.verdict.budget
+    if calibration.false_alarm_bound <= budget:
+        return sentence
+    return (
+        f"{sentence} To show that it is within the budget of {100 * budget:g}% takes about "
+        f"{calibration.replies_for_budget:,}."
+    )
+
+
+def policy_text(calibration: Calibration, binding: Binding) -> str:
+    """Every key is written, so that the policy does not move when the shipped default does."""
+    lines = [
+        f"# Written by driftgate calibrate on {datetime.now(UTC).date()}.",
+        f"# Control:   {printable(str(binding.candidate))}",
+        f"# Reference: {printable(str(binding.reference))}",
+        "#",
+        f"# {'Measured noise, in nats':<24}"
+        + "".join(f"{name:>10}" for name in ("mean", "median", "99%", "largest")),
+        *(
+            f"# {label:<24}" + "".join(f"{value:>10.2g}" for value in row)
+            for label, row in calibration.noise.summary().items()
+        ),
+    ]
+    method = (
+        f"Limits on means are {MEAN_MARGIN:g} times what the sample needs, and limits on peaks "
+        f"{PEAK_MARGIN:g} times. "
+        "Each has a floor, for pairs with no noise. Over n tokens, a mean's limit is multiplied by 1 + "
+        "slack_tokens / n."
+    )
+    for paragraph in (
+        bound_sentence(calibration),
+        method,
+        *(f"WARNING: {each}" for each in calibration.warnings),
+    ):
+        lines += ["#", *textwrap.wrap(paragraph, 100, initial_indent="# ", subsequent_indent="# ")]
+
+    tables = calibration.policy.model_dump(exclude={"version", "description", "waivers"})
+    lines += ["", "version = 1", f'description = "Calibrated on {calibration.noise.replies} replies."']
+    for table, values in tables.items():
+        lines += ["", f"[{table}]"]
+        for key, value in values.items():
+            was = getattr(getattr(calibration.base, table), key)
+            lines.append(
+                _pair(key, value) + (f"  # fitted; was {was:g}" if (table, key) in calibration.fitted else "")
+            )
+    for waiver in calibration.policy.waivers:
+        lines += ["", "[[waivers]]", *(_pair(key, value) for key, value in waiver)]
+    return "\n".join(lines) + "\n"
+
+
+def _pair(key: str, value: str | float | date) -> str:
+    return f"{key} = {json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"

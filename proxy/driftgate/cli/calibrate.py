@@ -1,0 +1,85 @@
+"""`driftgate calibrate`: from a known-good server's noise to a policy."""
+
+import os
+from contextlib import closing
+from dataclasses import fields
+from pathlib import Path
+
+import click
+
+from driftgate import calibration
+from driftgate.calibration.text import bound_sentence
+from driftgate.cli.options import with_settings
+from driftgate.cli.replay import body_field_option, run_replay, stored_records
+from driftgate.cli.results import plain_console, show_input, show_noise, show_problems
+from driftgate.config import ConfigError
+from driftgate.evidence import Binding
+from driftgate.ledger import Ledger, LedgerError, StoredRun
+from driftgate.policy import Policy, load_policy
+from driftgate.replay import Inputs
+from driftgate.settings import CalibrateSettings
+
+
+@click.command()
+@click.argument("logs", metavar="[LOG...]", nargs=-1)
+@click.option(
+    "--output", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The policy to write."
+)
+@click.option("--force", is_flag=True, help="Replace the output if it exists.")
+@body_field_option
+@with_settings(CalibrateSettings)
+def calibrate(
+    settings: CalibrateSettings, logs: tuple[str, ...], output: Path, force: bool, body_field: str | None
+) -> None:
+    """Measure a known-good control against the reference, and write a policy that fits its noise.
+
+    With no LOG, it reads the latest run of `serve` in the ledger, or the one that --run names.
+    """
+    if output.exists() and not force:
+        raise ConfigError(f"{output} exists. Choose another --output, or give --force.")
+    if not os.access(output.parent, os.W_OK):
+        raise ConfigError(f"{output}: its folder is missing or cannot be written to")
+    run, base = _measure(settings, Inputs(logs, body_field)) if logs else _live_run(settings)
+    noise = calibration.Noise(stored_records(settings.ledger, run.id))
+    fit = calibration.calibrate(noise, base, yardstick=load_policy("default"))
+    try:
+        output.write_text(calibration.policy_text(fit, run.binding), encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"{output}: cannot be written: {error.strerror}") from error
+
+    console = plain_console()
+    show_noise(console, noise)
+    console.print(bound_sentence(fit))
+    console.print(f"Wrote {output}. Use it with --policy {output}", soft_wrap=True)
+    for warning in fit.warnings:
+        plain_console(stderr=True).print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+
+
+def _measure(settings: CalibrateSettings, inputs: Inputs) -> tuple[StoredRun, Policy]:
+    base = load_policy(settings.policy)
+    verdict = run_replay(settings.as_replay(), calibration.measuring(base), inputs, "calibrate")
+    if verdict["ledger"]["problem"]:
+        raise ConfigError(f"the audits could not be stored: {verdict['ledger']['problem']}")
+    about = verdict["run"]
+    show_input(plain_console(), verdict["input"])
+    show_problems(plain_console(), stored_records(settings.ledger, about["id"]))
+    return StoredRun(
+        about["id"], Binding(**{field.name: about[field.name] for field in fields(Binding)})
+    ), base
+
+
+def _live_run(settings: CalibrateSettings) -> tuple[StoredRun, Policy]:
+    """Its measures were taken under its own policy, so that is the one to refit."""
+    with closing(Ledger(settings.ledger)) as ledger:
+        if not ledger.path.exists():
+            raise ConfigError(
+                f"give a LOG to calibrate on, or the --ledger of a live run: {ledger.path} does not exist"
+            )
+        try:
+            found = ledger.latest_run("serve", settings.run)
+        except LedgerError as error:
+            raise ConfigError(f"the ledger cannot be read: {error}") from error
+    if found is None:
+        named = f" named {settings.run!r}" if settings.run else ""
+        raise ConfigError(f"{ledger.path} holds no audits from a run of serve{named}")
+    return found

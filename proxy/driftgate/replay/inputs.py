@@ -1,0 +1,70 @@
+"""The requests of several logs as one stream, and an account of the records that hold none."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from driftgate.config import ConfigError, printable
+from driftgate.logs import Logged, Unusable, read_log
+
+EXAMPLES_PER_REASON = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    source: str
+    """The file and line."""
+    request: Logged
+    progress: float | None
+    """Share of all the logs that has been read."""
+
+
+class Inputs:
+    def __init__(self, paths: Sequence[str | Path], body_field: str | None = None) -> None:
+        """Each file is read up to its first request, so that a useless one is refused before any work
+        is done."""
+        self.requests = 0
+        self.unusable: Counter[str] = Counter()
+        self.examples: list[dict[str, str]] = []
+        self._paths = [str(path) for path in paths]
+        self._body_field = body_field
+        for path in self._paths:
+            if path != "-" and not Path(path).is_fifo():
+                next(self._requests_in(path, count=False))
+
+    def __iter__(self) -> Iterator[Item]:
+        for done, path in enumerate(self._paths):
+            for request in self._requests_in(path, count=True):
+                self.requests += 1
+                progress = None if request.progress is None else (done + request.progress) / len(self._paths)
+                yield Item(f"{_name(path)}:{request.line}", request, progress)
+
+    def account(self) -> dict[str, Any]:
+        return {"requests": self.requests, "unusable": dict(self.unusable), "examples": self.examples}
+
+    def _requests_in(self, path: str, count: bool) -> Iterator[Logged]:
+        first_problem, usable = None, False
+        for entry in read_log(path, body_field=self._body_field):
+            if isinstance(entry, Logged):
+                usable = True
+                yield entry
+            else:
+                first_problem = first_problem or entry
+                if count:
+                    self._count(path, entry)
+        if not usable:
+            why = f" Line {first_problem.line}: {first_problem.detail}" if first_problem else ""
+            raise ConfigError(f"{_name(path)}: holds no usable request.{why}")
+
+    def _count(self, path: str, entry: Unusable) -> None:
+        self.unusable[entry.reason] += 1
+        if self.unusable[entry.reason] <= EXAMPLES_PER_REASON:
+            self.examples.append(
+                {"source": f"{_name(path)}:{entry.line}", "reason": entry.reason, "detail": entry.detail}
+            )
+
+
+def _name(path: str) -> str:
+    return "standard input" if path == "-" else printable(path)

@@ -1,0 +1,93 @@
+"""Bets on a rate of violations, and what it would take for them to pay."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+_HIGHER_RATES = 6
+_LOWER_RATES = ((0.0, 0.45), (0.25, 0.25), (0.5, 0.2), (0.75, 0.1))
+"""Fractions of the budget, each with its share of the stake."""
+
+_HORIZON = 10_000_000
+
+
+class OverBudget:
+    """Bets that the rate exceeds the budget.
+
+    The stake is split over rates from the budget up to 1, and over starting times: audit t opens a new bet
+    with 1/(t(t+1)) of it. So a regression after a long clean stretch is found almost as fast as one at the
+    start.
+    """
+
+    __slots__ = ("_factors", "_threshold", "_wealth", "audits", "budget", "checks", "shown_at", "violations")
+
+    def __init__(self, budget: float, threshold: float) -> None:
+        rates = [budget ** (step / _HIGHER_RATES) for step in range(_HIGHER_RATES)]
+        self.budget = budget
+        self._factors = [(1 - rate) / (1 - budget) for rate in rates], [rate / budget for rate in rates]
+        self._threshold = threshold * _HIGHER_RATES
+        self._wealth = [0.0] * _HIGHER_RATES
+        self.audits = 0
+        self.violations = 0
+        self.checks: Counter[str] = Counter()
+        self.shown_at: int | None = None
+        """The count of audits at which the bet paid. That is final."""
+
+    def add(self, failed_check: str | None) -> bool:
+        """Count one audit, and say whether the rate is shown to be over the budget."""
+        self.audits = t = self.audits + 1
+        if failed_check:
+            self.violations += 1
+            self.checks[failed_check] += 1
+        if self.shown_at is None:
+            stake = 1 / (t * (t + 1))
+            factors = self._factors[failed_check is not None]
+            self._wealth = [(held + stake) * factor for held, factor in zip(self._wealth, factors)]  # noqa: B905
+            if failed_check and sum(self._wealth) >= self._threshold:
+                self.shown_at = t
+        return self.shown_at is not None
+
+    @property
+    def rate(self) -> float:
+        return self.violations / self.audits if self.audits else 0.0
+
+    def audits_to_show(self) -> int | None:
+        """About how many more audits it takes if the rate stays as it has been. None if that never does."""
+        growth = [_log_growth(self.rate, *factors) for factors in zip(*self._factors, strict=True)]
+        stake = 1 / (self.audits + 1) ** 2
+        needs = [
+            math.log(self._threshold / (held + stake)) / gain
+            for held, gain in zip(self._wealth, growth, strict=True)
+            if gain > 0
+        ]
+        return max(1, math.ceil(min(needs))) if needs else None
+
+
+def under_budget(audits: float, violations: float, budget: float, alpha: float) -> bool:
+    """Whether a bet that the rate is below the budget has paid."""
+    clean = audits - violations
+    wealth = 0.0
+    for fraction, stake in _LOWER_RATES:
+        if fraction or not violations:
+            gain = clean * math.log((1 - fraction * budget) / (1 - budget)) + violations * math.log(
+                fraction or 1
+            )
+            wealth += stake * math.exp(min(gain, 700))
+    return wealth >= 1 / alpha
+
+
+def audits_until(enough: Callable[[int], bool]) -> int | None:
+    """The fewest further audits that are `enough`, or None if no practical number is."""
+    if not enough(_HORIZON):
+        return None
+    low, high = 0, _HORIZON
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if enough(middle) else (middle + 1, high)
+    return low
+
+
+def _log_growth(rate: float, if_clean: float, if_violation: float) -> float:
+    if not if_clean:
+        return math.log(if_violation) if rate == 1 else -math.inf
+    return rate * math.log(if_violation) + (1 - rate) * math.log(if_clean)

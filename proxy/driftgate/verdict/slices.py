@@ -1,0 +1,69 @@
+"""Slices: parts of the traffic that are held to the budget on their own, so that rarity hides no fault."""
+
+from driftgate.evidence import LARGE_REQUEST_BYTES, Traits
+
+ALL = "all"
+LARGE = f"request_bytes>={LARGE_REQUEST_BYTES}"
+MODEL = "model="
+
+WORDS = {
+    ALL: "replies",
+    "prompt_tokens>=1024": "replies to long prompts (1,024 tokens or more)",
+    "256<=prompt_tokens<1024": "replies to prompts of 256 to 1,023 tokens",
+    "prompt_tokens<256": "replies to short prompts (under 256 tokens)",
+    LARGE: f"replies to large requests ({LARGE_REQUEST_BYTES:,} bytes or more)",
+    "reply_tokens>=256": "long replies (256 tokens or more)",
+    "32<=reply_tokens<256": "replies of 32 to 255 tokens",
+    "reply_tokens<32": "short replies (under 32 tokens)",
+    "cache_hit": "replies that hit the prefix cache",
+    "cache_miss": "replies that missed the prefix cache",
+    "load>=16": "replies under heavy load (16 or more other requests)",
+    "1<=load<16": "replies under light load (1 to 15 other requests)",
+    "load=0": "replies served alone",
+    "tools": "replies to requests with tools",
+    "greedy": "greedy replies",
+    "sampled": "sampled (not greedy) replies",
+    "streamed": "streamed replies",
+    "unstreamed": "unstreamed replies",
+}
+
+MAX_MODELS = 8
+"""The error budget is shared out beforehand, so only the first models to appear get a slice."""
+
+
+def words(name: str) -> str:
+    return WORDS.get(name) or f"replies from the model {name.removeprefix(MODEL)!r}"
+
+
+def slices_of(traits: Traits) -> list[str]:
+    """The slices that an audit counts in.
+
+    One drawn only by a heavier rate would bias any slice but its own.
+    """
+    drawn = traits.drawn
+    base = "base" in drawn
+    names = []
+    if traits.request_bytes >= LARGE_REQUEST_BYTES and (base or "large" in drawn):
+        names.append(LARGE)
+    if traits.tools and (base or "tools" in drawn):
+        names.append("tools")
+    if not base:
+        return names
+    prompt, reply, load = traits.prompt_tokens or 0, traits.reply_tokens or 0, traits.load
+    names += (
+        ALL,
+        "prompt_tokens<256"
+        if prompt < 256
+        else "256<=prompt_tokens<1024"
+        if prompt < 1024
+        else "prompt_tokens>=1024",
+        "reply_tokens<32" if reply < 32 else "32<=reply_tokens<256" if reply < 256 else "reply_tokens>=256",
+        "load=0" if load == 0 else "1<=load<16" if load < 16 else "load>=16",
+        "greedy" if traits.greedy else "sampled",
+        "streamed" if traits.streamed else "unstreamed",
+    )
+    if traits.cache_hit is not None:
+        names.append("cache_hit" if traits.cache_hit else "cache_miss")
+    if traits.model is not None:
+        names.append(MODEL + traits.model)
+    return names

@@ -1,0 +1,125 @@
+"""`replay` and `calibrate`, as an operator runs them."""
+
+import json
+import subprocess
+import tomllib
+
+import pytest
+
+from driftgate.policy import load_policy
+from tests.support.process import DRIFTGATE, fetch, lab, serve
+from tests.support.servers import CHAT, chat, completion
+
+
+@pytest.fixture(scope="module")
+def labs():
+    with lab() as reference, lab("--dtype", "bfloat16") as honest, lab("--fault", "weight-bits=8") as coarse:
+        yield {"reference": reference, "honest": honest, "coarse": coarse}
+
+
+@pytest.fixture
+def run(tmp_path, labs):
+    def run(*arguments, **options):
+        words = [labs.get(word, word) for word in arguments]
+        return subprocess.run([*DRIFTGATE, *words], cwd=tmp_path, capture_output=True, text=True, **options)
+
+    return run
+
+
+def requests(count, first=0, **fields):
+    """A mix of chat and completions, streamed or not, greedy or sampled."""
+    return [
+        (completion if n % 5 == 4 else chat)(
+            f"Topic {n}", stream=n % 2 == 1, temperature=n % 3 / 2, seed=n, **fields
+        )
+        for n in range(first, first + count)
+    ]
+
+
+def lines(bodies):
+    return "".join(json.dumps(body) + "\n" for body in bodies)
+
+
+def against(candidate):
+    return "--candidate", candidate, "--reference", "reference"
+
+
+def test_enough_clean_replies_pass_and_standard_output_is_the_verdict_alone(run):
+    done = run("replay", "-", *against("honest"), "--json", input=lines(requests(300, max_tokens=3)))
+    verdict = json.loads(done.stdout)
+    assert (done.returncode, verdict["verdict"], sum(verdict["audits"].values())) == (0, "pass", 300)
+    assert {"streamed", "unstreamed", "greedy", "sampled"} <= verdict["slices"].keys()
+
+
+def test_a_failure_exits_1_with_a_table_and_the_lines_to_look_at(run, tmp_path):
+    (tmp_path / "log.jsonl").write_text(lines(requests(6)) + '{"messages": [{"role"')
+    done = run("replay", "log.jsonl", *against("honest"), "--policy", "exact")
+    assert done.returncode == 1
+    for expected in ("Mean drift", "log.jsonl:7: ", "Worst violations\n  log.jsonl:", "Verdict: fail"):
+        assert expected in done.stdout
+
+
+def test_repeats_are_undecided_and_each_replay_is_a_new_run(run, tmp_path):
+    nameless = {key: value for key, value in chat(max_tokens=2).items() if key != "model"}
+    (tmp_path / "log.jsonl").write_text(lines([nameless] * 40))
+    for _ in range(2):
+        done = run("replay", "log.jsonl", *against("honest"), "--json")
+        verdict = json.loads(done.stdout)
+        assert (done.returncode, verdict["audits"]["clean"], verdict["evidence"]["replies"]) == (3, 40, 1)
+
+
+def test_a_dead_reference_is_undecided_and_the_replay_gives_up(run, dead):
+    arguments = "replay", "-", "--candidate", "honest", "--reference", dead.url, "--json"
+    done = run(*arguments, input=lines(requests(1000, max_tokens=1)))
+    verdict = json.loads(done.stdout)
+    assert (done.returncode, verdict["unaudited"].keys()) == (3, {"reference_unreachable"})
+    assert verdict["input"]["stopped"].startswith("100 audits in a row could not finish")
+    assert verdict["audits"]["error"] < 200
+
+
+@pytest.mark.parametrize(("content", "message"), [(None, "log.jsonl"), ("\n", "holds no usable request")])
+def test_a_useless_log_exits_2_before_anything_is_sent_or_stored(run, tmp_path, content, message):
+    if content:
+        (tmp_path / "log.jsonl").write_text(content)
+    done = run("replay", "log.jsonl", *against("honest"), "--json")
+    assert (done.returncode, done.stdout, message in done.stderr) == (2, "", True)
+    assert not (tmp_path / "driftgate.db").exists()
+
+
+def test_a_calibrated_policy_fails_what_the_default_lets_through_and_not_the_control(run, tmp_path):
+    calibrate = "calibrate", "-", "--control", "honest", "--reference", "reference", "--output", "fit.toml"
+    done = run(*calibrate, input=lines(requests(50)))
+    assert (done.returncode, "Warning" in done.stderr) == (0, False)
+    text = (tmp_path / "fit.toml").read_text()
+    assert all(
+        words in text for words in ("# Mean KL", "Sample size: 50 distinct replies", "False-alarm bound")
+    )
+    assert tomllib.loads(text)["reference"]["spot_check_rate"] == 0.02
+
+    def status(candidate, policy):
+        others = lines(requests(20, first=100))
+        return run("replay", "-", *against(candidate), "--policy", policy, input=others).returncode
+
+    assert [status("coarse", "default"), status("coarse", "fit.toml"), status("honest", "fit.toml")] == [
+        3,
+        1,
+        3,
+    ]
+    again = run(*calibrate, input="")
+    assert (again.returncode, "--force" in again.stderr, (tmp_path / "fit.toml").read_text()) == (
+        2,
+        True,
+        text,
+    )
+
+
+def test_calibrate_reads_a_live_runs_ledger_once_it_is_large_enough(run, tmp_path, labs):
+    with serve(tmp_path, labs["honest"], labs["reference"]) as proxy:
+        for sent, expected in ((10, 2), (36, 0)):
+            before = len(proxy.records(0))
+            for number in range(before, sent):
+                fetch(proxy.url + CHAT, chat(f"Topic {number}", max_tokens=16))
+            proxy.records(sent)
+            done = run("calibrate", "--output", "live.toml")
+            assert (done.returncode, "too few replies" in done.stderr) == (expected, bool(expected))
+    assert load_policy(tmp_path / "live.toml").kl.max_mean_kl < load_policy("default").kl.max_mean_kl

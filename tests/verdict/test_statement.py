@@ -1,0 +1,204 @@
+"""What moves a verdict, what holds it back, and what it says."""
+
+import itertools
+import random
+from datetime import UTC, datetime
+
+import pytest
+
+from driftgate.evidence import ChoiceResult, Finding, Record, Traits
+from driftgate.policy import load_policy
+from driftgate.verdict import Situation, Tally, statement
+
+DEFAULT = load_policy("default")
+NUMBERS = itertools.count()
+
+
+def record(outcome="clean", check="kl", gross=False, traits=None, **fields):
+    fields = {"fingerprint": str(next(NUMBERS)), "time": 0} | fields
+    findings = [Finding(check, "measure", 0, 1, 0.5, gross=gross)] * (outcome == "violation")
+    choices = [ChoiceResult(0, 40, 40, "scoring", {"kl": {}, "drift": {}, "health": {}}, {})]
+    return Record(outcome, findings=findings, choices=choices, traits=Traits(**traits or {}), **fields)
+
+
+def many(count, outcome="clean", **fields):
+    return [record(outcome, **fields) for _ in range(count)]
+
+
+def fold(records, policy=DEFAULT):
+    tally = Tally(policy)
+    for each in records:
+        tally.add(each)
+    return tally
+
+
+def verdict(records, policy=DEFAULT, now=0, **situation):
+    return statement(fold(records, policy), Situation(now, **situation))
+
+
+def codes(stated):
+    return stated["verdict"], [reason["code"] for reason in stated["reasons"]]
+
+
+def ever(records):
+    """Every verdict that could have been read on the way."""
+    tally, read = Tally(DEFAULT), set()
+    for each in records:
+        tally.add(each)
+        read.add(statement(tally, Situation(0))["verdict"])
+    return read
+
+
+def test_no_traffic_is_undecided_and_says_how_much_is_needed():
+    stated = verdict([])
+    needed = stated["audits_needed"]
+    assert codes(stated) == ("undecided", ["evidence"])
+    assert f"about {needed} more clean audits" in stated["reasons"][0]["message"]
+    assert [verdict(many(count))["verdict"] for count in (needed - 1, needed)] == ["undecided", "pass"]
+
+
+def test_a_pass_states_its_bound_its_coverage_and_what_it_has_not_seen():
+    stated = verdict(many(300) + many(20, "skipped", reason="multimodal"))
+    assert (stated["bound"], stated["coverage"]) == ({"violation_rate": 0.02, "confidence": 0.99}, 0.9375)
+    assert stated["unseen"]["checks"] == ["agreement"]
+    assert {"prompt_tokens>=1024", "tools", "cache_hit"} <= set(stated["unseen"]["slices"])
+    message = stated["reasons"][0]["message"]
+    assert message.startswith("The overall violation rate is under 2%, with 99% confidence: 0 in 300")
+    assert message.endswith("Checks not seen: agreement.")
+
+
+def test_a_fail_names_its_check_and_slice_in_plain_words_and_is_final():
+    records = many(50, traits={"cache_hit": False}) + many(
+        3, "violation", check="drift", traits={"cache_hit": True}
+    )
+    (reason,) = verdict(records)["reasons"]
+    assert (reason["check"], reason["slice"]) == ("drift", "cache_hit")
+    assert reason["message"].startswith("3 of 3 audited replies that hit the prefix cache are violations")
+    assert verdict(records + many(5000, traits={"cache_hit": True}))["verdict"] == "fail"
+
+
+def test_a_fault_that_is_everywhere_names_no_slice():
+    records = [record("violation", traits={"greedy": at % 2 == 0}) for at in range(20)]
+    assert [reason["slice"] for reason in verdict(records)["reasons"]] == ["all"]
+
+
+@pytest.mark.parametrize(
+    ("slice_name", "traits"),
+    [
+        ("prompt_tokens>=1024", {"prompt_tokens": 1024}),
+        ("reply_tokens>=256", {"reply_tokens": 256}),
+        ("load>=16", {"load": 16}),
+        ("greedy", {"greedy": True}),
+        ("streamed", {"streamed": True}),
+        ("tools", {"tools": True}),
+        ("model=adapter", {"model": "adapter"}),
+    ],
+)
+def test_a_fault_too_rare_to_fail_overall_fails_in_its_slice(slice_name, traits):
+    records = [each for _ in range(3) for each in [*many(200), record("violation", traits=traits)]]
+    assert [reason["slice"] for reason in verdict(records)["reasons"]] == [slice_name]
+
+
+def test_oversampled_requests_count_in_their_own_slice_and_nowhere_else():
+    extra = {"drawn": ("large",), "request_bytes": 9000, "prompt_tokens": 2000}
+    assert verdict(many(1000, traits=extra))["evidence"]["replies"] == 0
+    stated = verdict(many(100) + many(3, "violation", traits=extra))
+    assert [reason["slice"] for reason in stated["reasons"]] == ["request_bytes>=4096"]
+    assert stated["slices"]["all"] == {"audits": 100, "violations": 0, "failed": False}
+
+
+def sometimes(share, make):
+    rng = random.Random(1)
+    return [make() if rng.random() < share else record() for _ in range(1000)]
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        many(1000, "error", reason="reference_unreachable"),
+        many(1000, "skipped", reason="empty_reply"),
+        many(1000, "skipped", reason="no_check_applied"),
+        many(1000, "reference_fault"),
+        sometimes(0.05, lambda: record("error", reason="reference_timeout", flagged=True)),
+        sometimes(0.5, lambda: record("error", reason="candidate_error")),
+        sometimes(0.1, lambda: record("error", reason="candidate_broke_off")),
+        sometimes(0.5, lambda: record("skipped", reason="queue_full")),
+        [record(outcome, fingerprint="same") for outcome in ["clean", "violation"] * 500],
+        [record(outcome, fingerprint="same") for outcome in ["violation", "clean"] * 500],
+        [record("violation", request_fingerprint="same", fingerprint=str(at % 30)) for at in range(1000)],
+    ],
+    ids=[
+        "dead reference",
+        "empty replies",
+        "every check off",
+        "lying reference",
+        "probes time out",
+        "half are 500s",
+        "broken streams",
+        "half are shed",
+        "borderline repeat",
+        "borderline repeat, violating first",
+        "one greedy request that forks",
+    ],
+)
+def test_without_evidence_there_is_neither_pass_nor_fail(records):
+    assert ever(records) == {"undecided"}
+
+
+def test_replies_that_probes_cleared_still_dilute_the_violations_beside_them():
+    records = [each for _ in range(10) for each in [*many(99, "reference_fault"), record("violation")]]
+    assert verdict(records)["verdict"] == "undecided"
+
+
+def test_a_pass_lapses_when_the_evidence_is_old_or_the_reference_dies():
+    clean = many(2000)
+    assert codes(verdict(clean, now=901)) == ("undecided", ["stale"])
+    assert codes(verdict(clean + many(251, "error", reason="reference_timeout"))) == (
+        "undecided",
+        ["coverage"],
+    )
+
+
+def test_a_gross_violation_holds_a_pass_back_and_repeats_do_not_wear_it_off():
+    before = [*many(1000), record("violation", gross=True)]
+    stated = verdict(before + many(2000, fingerprint="same"))
+    assert (codes(stated), stated["audits_needed"]) == (("undecided", ["recent_gross"]), 999)
+    assert verdict(before + many(1000))["verdict"] == "pass"
+
+
+def test_min_audits_buys_more_evidence():
+    stated = verdict(many(400), DEFAULT.changed(verdict={"min_audits": 1000}))
+    assert (stated["verdict"], stated["audits_needed"]) == ("undecided", 600)
+
+
+def test_an_undecided_run_says_where_it_is_heading():
+    def message(records):
+        return verdict(records)["reasons"][0]["message"]
+
+    assert message(many(2, "violation")).endswith("At the present rate it fails in about 1 more.")
+    assert "At the present rate that takes about" in message([*many(200), record("violation")])
+
+
+def test_checks_that_only_log_fail_the_run_but_do_not_trip_the_breaker():
+    policy = DEFAULT.changed(kl={"action": "log"})
+    logged, enforced = fold(many(10, "violation"), policy), fold(many(10, "violation", check="drift"), policy)
+    assert (logged.fail.failed, logged.enforced.failed, enforced.enforced.failed) == (True, False, True)
+
+
+def test_nothing_is_decided_about_a_build_that_is_not_known():
+    assert codes(verdict(many(300), unsure="not known")) == ("undecided", ["unsure"])
+
+
+def test_a_waiver_is_always_shown_and_a_pass_does_not_outlive_it(write_policy):
+    policy = load_policy(
+        write_policy("[[waivers]]\ncheck='kl'\nbuild='b1'\nreason='new kernel'\nexpires=2030-01-31")
+    )
+    last_second = datetime(2030, 1, 31, 23, 59, 59, tzinfo=UTC).timestamp()
+    waived = many(300, waived=("kl",), time=last_second)
+    during, after = (verdict(waived, policy, now, build=("b1",)) for now in (last_second, last_second + 1))
+    shown = {"check": "kl", "build": "b1", "reason": "new kernel", "expires": "2030-01-31"}
+    assert (during["verdict"], during["waivers"]) == ("pass", [shown | {"state": "active"}])
+    assert (codes(after), after["waivers"][0]["state"]) == (("undecided", ["waiver_expired"]), "expired")
+    resumed = verdict(waived + many(10, time=last_second + 1), policy, last_second + 1, build=("b1",))
+    assert (resumed["verdict"], resumed["evidence"]["replies"]) == ("undecided", 10)
+    assert verdict([], policy, build=("b2",))["waivers"][0]["state"] == "for another build"
