@@ -1,9 +1,11 @@
 """Reading TOML files, and saying what is wrong in one: the file, the key and the fix."""
 
 import difflib
+import os
 import tomllib
 from collections.abc import Iterable
 from importlib.resources.abc import Traversable
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import ErrorDetails
@@ -30,6 +32,14 @@ def read_toml(file: Traversable) -> dict[str, Any]:
         raise ConfigError(f"{file}: not valid TOML: {error}") from error
     except RecursionError as error:
         raise ConfigError(f"{file}: values are nested too deeply") from error
+
+
+def require_writable(path: Path, replace: bool = True) -> None:
+    """Refuse an output before the work that would fill it."""
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ConfigError(f"{path}: cannot be written. Give a file's name, in a folder that exists.")
+    if path.exists() and not replace:
+        raise ConfigError(f"{path} exists. Choose another --output, or give --force.")
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:

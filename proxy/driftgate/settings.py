@@ -64,17 +64,38 @@ Count = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(ge=0, le=1)]
 
 
-class Settings(BaseSettings):
-    """What every command that audits needs, apart from the two servers' URLs."""
-
+class CommandSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="DRIFTGATE_", env_ignore_empty=True, frozen=True)
+
+    run: str = Field("", description="Names the build under test, such as by its image digest.")
+    log_format: Literal["auto", "json", "console"] = Field(
+        "auto", description="auto is console on a terminal, and JSON elsewhere."
+    )
+
+
+class LogSettings(CommandSettings):
+    """For the commands that read request logs."""
+
+    body_field: str | None = Field(None, description="Where each record of an access log holds the request.")
+    model: str | None = Field(None, description="Ask for this model, whatever the log says.")
+    limit: Count | None = Field(None, description="Read no more than this many requests.")
+
+
+class OfflineSettings(CommandSettings):
+    """For the commands that end in a verdict."""
+
+    resume: bool = Field(False, description="Go on with the last such run, and audit nothing twice.")
+    junit: Path | None = Field(None, description="Also write the result to this file, as JUnit XML.")
+
+
+class Settings(CommandSettings):
+    """What every command that audits needs, apart from the two servers' URLs."""
 
     reference_key: Key | None = Field(None, description="API key for driftgate's calls to the reference.")
     reference_engine: EngineName = Field("auto", description="The reference's dialect.")
     model_map: NameMap = Field({}, description="A model's name on the candidate, and on the reference.")
     policy: str = Field("default", description="A shipped policy's name, or a TOML file.")
     ledger: str = Field("driftgate.db", min_length=1, description="SQLite file, or its sqlite:/// URL.")
-    run: str = Field("", description="Names the candidate's build, such as by its image digest.")
     keep_content: Literal["none", "violations", "all"] = Field(
         "none", description="Which audits keep their prompt, reply and token ids in the ledger."
     )
@@ -95,9 +116,6 @@ class Settings(BaseSettings):
     candidate_timeout: Positive = Field(900, description="Seconds that the candidate may stay silent.")
     queue_mib: Positive = Field(256, description="Memory for sampled replies that await their audit.")
     max_reply_mib: Positive = Field(64, description="Largest sampled reply that is audited.")
-    log_format: Literal["auto", "json", "console"] = Field(
-        "auto", description="auto is console on a terminal, and JSON elsewhere."
-    )
 
 
 class AuditSettings(Settings):
@@ -122,6 +140,9 @@ class ServeSettings(AuditSettings):
     on_unfinished: Literal["release", "reject"] = Field(
         "release", description="What block mode does with a reply whose audit cannot finish."
     )
+    capture: Path | None = Field(None, description="Write every generation request to this file, for replay.")
+    capture_mib: Positive = Field(256, description="Size at which the capture is rotated.")
+    capture_files: Count = Field(9, description="Rotated captures that are kept. The oldest is deleted.")
     max_body_mib: Positive = Field(128, description="Largest request body. A larger one gets a 413.")
     max_requests: Count = Field(10_000, description="Requests in flight at once. One more gets a 503.")
     candidate_keepalive: Annotated[float, Field(ge=0, allow_inf_nan=False)] = Field(
@@ -131,11 +152,13 @@ class ServeSettings(AuditSettings):
     drain_audit_seconds: Positive = Field(5, description="How long queued audits get after that.")
 
 
-class ReplaySettings(AuditSettings):
+class ReplaySettings(AuditSettings, LogSettings, OfflineSettings):
+    speed: Positive | None = Field(None, description="Keep the logged pacing, this many times as fast.")
+    until_decided: bool = Field(False, description="Stop at the first pass or fail.")
     concurrency: Count = Field(4, description="Requests sent to the candidate at once.")
 
 
-class CalibrateSettings(Settings):
+class CalibrateSettings(Settings, LogSettings):
     control: ServerUrl | None = Field(None, description="URL of a server that is known to be good.")
     reference: ServerUrl | None = Field(None, description="URL of the trusted server.")
     control_key: Key | None = Field(None, description="API key for the control.")
@@ -151,7 +174,35 @@ class CalibrateSettings(Settings):
         )
 
 
-S = TypeVar("S", bound=Settings)
+class RecordSettings(LogSettings):
+    server: ServerUrl = Field(description="URL of the server to record.")
+    server_key: Key | None = Field(None, description="API key for the server.")
+    server_engine: EngineName = Field("auto", description="The server's dialect.")
+    top_k: Annotated[int, Field(ge=2, le=128)] = Field(
+        100, description="Alternatives to save at each position."
+    )
+    max_tokens: Count = Field(256, description="The reply's length, for a request that sets none.")
+    concurrency: Count = Field(1, description="Requests sent at once. Batching can change the numbers.")
+    timeout: Positive = Field(900, description="Seconds that one reply may take.")
+    stands_in_for: str | None = Field(
+        None, description="If this server is only a proxy for the real reference, say for what."
+    )
+
+
+class CompareSettings(Settings, OfflineSettings):
+    candidate: ServerUrl | None = Field(None, description="URL of a live server under test.")
+    reference: ServerUrl | None = Field(None, description="URL of a live trusted server, or of the control.")
+    candidate_key: Key | None = Field(None, description="API key for the candidate.")
+    candidate_engine: EngineName = Field("auto", description="The candidate's dialect.")
+    model: str | None = Field(None, description="The model's name on the live server.")
+    max_kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = Field(
+        None, description="Bound on KL at the first divergence. The policy then defaults to first-divergence."
+    )
+
+
+_COMMANDS = (ServeSettings, ReplaySettings, CalibrateSettings, RecordSettings, CompareSettings)
+
+S = TypeVar("S", bound=CommandSettings)
 
 
 def flag(name: str) -> str:
@@ -177,16 +228,12 @@ def load_settings(kind: type[S], flags: dict[str, Any], config: Path | None = No
         raise ConfigError("\n".join(lines)) from None
 
 
-def _read_config(config: Path, kind: type[Settings]) -> dict[str, Any]:
+def _read_config(config: Path, kind: type[CommandSettings]) -> dict[str, Any]:
     """One file may serve every command, so keys of the other commands are passed over."""
     values = {key.replace("-", "_"): value for key, value in read_toml(config).items()}
     if (version := values.pop("version", 1)) != 1:
         raise ConfigError(f"{config}: version: this release reads version 1, not {version!r:.60}")
-    known = {
-        name: None
-        for command in (ServeSettings, ReplaySettings, CalibrateSettings)
-        for name in command.model_fields
-    }
+    known = {name: None for command in _COMMANDS for name in command.model_fields}
     for key in values:
         if key not in known:
             raise ConfigError(f"{config}: {printable(key)}: {unknown_key(key, known)}")

@@ -135,4 +135,4 @@ def test_moe_never_convicts_on_one_token_and_does_on_many(length):
         return {name for name, result in results.items() if result.findings}
 
     assert findings(1) == set()
-    assert findings(length) == (set(REFERENCE_CHECKS) if length > 1 else set())
+    assert findings(length) == ({"kl", "drift", "agreement"} if length > 1 else set())

@@ -1,13 +1,20 @@
-"""`replay` and `calibrate`, as an operator runs them."""
+"""The offline commands, as an operator runs them."""
 
+import asyncio
 import json
+import signal
 import subprocess
 import tomllib
+from xml.etree import ElementTree
 
 import pytest
+from aiohttp import web
 
+from driftgate import api
+from driftgate.logs import Entry, Logged
 from driftgate.policy import load_policy
-from tests.support.process import DRIFTGATE, fetch, lab, serve
+from driftgate.replay import driver
+from tests.support.process import DRIFTGATE, eventually, fetch, lab, serve
 from tests.support.servers import CHAT, chat, completion
 
 
@@ -123,3 +130,85 @@ def test_calibrate_reads_a_live_runs_ledger_once_it_is_large_enough(run, tmp_pat
             done = run("calibrate", "--output", "live.toml")
             assert (done.returncode, "too few replies" in done.stderr) == (expected, bool(expected))
     assert load_policy(tmp_path / "live.toml").kl.max_mean_kl < load_policy("default").kl.max_mean_kl
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_an_interrupted_replay_resumes_to_the_counts_of_an_unbroken_one(run, tmp_path, labs, stop):
+    (tmp_path / "log.jsonl").write_text(lines(requests(30, max_tokens=8) * 2 + [chat(model="nonesuch")]))
+    arguments = ["replay", "log.jsonl", *against("coarse"), "--policy", "tokens-only", "--json"]
+    with (tmp_path / "stderr").open("w") as stderr:
+        words = [labs.get(word, word) for word in arguments]
+        process = subprocess.Popen([*DRIFTGATE, *words], cwd=tmp_path, stderr=stderr)
+    eventually(lambda: (tmp_path / "stderr").read_text().count('"audit"') >= 5)
+    process.send_signal(stop)
+    assert process.wait() in (-signal.SIGKILL, 130)
+    resumed, unbroken = json.loads(run(*arguments, "--resume").stdout), json.loads(run(*arguments).stdout)
+    assert 5 <= resumed["input"]["resumed"] < 61
+    assert [resumed[key] for key in ("audits", "unaudited", "evidence")] == [
+        unbroken[key] for key in ("audits", "unaudited", "evidence")
+    ]
+    assert sum(resumed["audits"].values()) == 61
+
+
+def test_the_python_api_takes_a_limit_a_model_and_stops_when_decided(tmp_path, labs):
+    log = tmp_path / "log.jsonl"
+    log.write_text(lines(requests(200, model="gpt-4o")))
+    pair = {
+        "candidate": labs["honest"],
+        "reference": labs["reference"],
+        "ledger": tmp_path / "l.db",
+        "model": "lab",
+    }
+    undecided = api.replay(log, limit=4, junit=tmp_path / "junit.xml", **pair)
+    assert (bool(undecided), undecided.exit_status, undecided.audits["clean"]) == (False, 3, 4)
+    assert ElementTree.parse(tmp_path / "junit.xml").find(".//error").get("type") == "undecided"
+    failed = api.replay([log], policy="exact", until_decided=True, **pair)
+    assert (failed.verdict, failed.reasons[0].check) == ("fail", "drift")
+    assert failed.audits["violation"] < 30
+    with pytest.raises(api.ConfigError, match=r"limt: unknown key\. Did you mean limit"):
+        api.replay(log, limt=4, **pair)
+    with pytest.raises(api.ConfigError, match="--speed needs arrival times"):
+        api.replay(log, speed=2, **pair)
+
+
+def test_pacing_keeps_the_logged_gaps_over_the_speed():
+    def entry(arrival):
+        return Entry("log:1", Logged(1, "chat", {}, arrival, None), None)
+
+    pacer = driver.Pacer(speed=4)
+    steps = [(1000, 50), (1008, 50.5), (None, 52), (990, 52), (1040, 55)]
+    assert [pacer.delay(entry(arrival), now) for arrival, now in steps] == [0, 1.5, 0, 0, 5]
+
+
+def test_record_and_compare_end_in_the_same_verdict_object_and_statuses(run, tmp_path):
+    (tmp_path / "log.jsonl").write_text(lines(requests(3, max_tokens=8)))
+    for server in ("reference", "coarse"):
+        assert run("record", "log.jsonl", "--server", server, "--output", f"{server}.rec").returncode == 0
+    passed = run("compare", "reference.rec", "--candidate", "honest", "--json")
+    assert (passed.returncode, json.loads(passed.stdout)["audits"]["clean"]) == (0, 3)
+    failed = run("compare", "reference.rec", "coarse.rec")
+    assert (failed.returncode, "abs_logprob_diff" in failed.stdout, "Verdict: fail" in failed.stdout) == (
+        1,
+        True,
+        True,
+    )
+    assert not api.compare(tmp_path / "reference.rec", tmp_path / "coarse.rec", ledger=tmp_path / "l.db")
+    assert run("compare", "reference.rec", "log.jsonl").returncode == 2
+
+
+async def test_a_replay_that_gives_up_does_not_pass(start_lab, tmp_path, write_policy, monkeypatch):
+    async def dying(request, handler):
+        return web.Response(status=500) if len(reference.seen) > 40 else await handler(request)
+
+    monkeypatch.setattr(driver, "GIVE_UP_AFTER", 3)
+    candidate, reference = await start_lab(), await start_lab()
+    reference.tamper = dying
+    (tmp_path / "log.jsonl").write_text(lines(requests(100, max_tokens=2)))
+    options = {
+        "policy": write_policy("[verdict]\nbudget = 0.5\nmin_coverage = 0.5"),
+        "ledger": tmp_path / "l.db",
+    }
+    verdict = await asyncio.to_thread(
+        api.replay, tmp_path / "log.jsonl", candidate=candidate.url, reference=reference.url, **options
+    )
+    assert (verdict.verdict, [reason.code for reason in verdict.reasons]) == ("undecided", ["doubt"])

@@ -6,7 +6,8 @@ from driftgate.policy import load_policy, shipped_policies
 
 def test_every_shipped_policy_loads_and_differs():
     assert {"default", "exact", "tokens-only", "near-tie"} <= shipped_policies().keys()
-    assert len({load_policy(name).hash for name in shipped_policies()}) == len(shipped_policies())
+    bound = {"divergence": {"max_kl": 0.1}}
+    assert len({load_policy(name, bound).hash for name in shipped_policies()}) == len(shipped_policies())
 
 
 def test_a_file_changes_only_the_keys_that_it_names(write_policy):
@@ -39,6 +40,7 @@ def test_the_hash_follows_the_rules_and_not_the_wording(write_policy):
         ("", "the policy is empty"),
         ("[[waivers]]\ncheck='kl'\nbuild='b'\nreason='r'", "waivers.0.expires: is required"),
         ("[waivers]\ncheck='kl'", "waivers: write each one under its own [[waivers]]"),
+        ("extends = 'mine.toml'", "extends: should be one of default, exact"),
         ("kl = 3", "kl: should be a table, not 3"),
         ("version = 2", "version: this release reads version 1, not 2"),
         ('"\\u001b[2J" = 1', "'\\x1b[2J': unknown key."),

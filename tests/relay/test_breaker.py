@@ -1,10 +1,14 @@
 """The verdict on live traffic: runs, the breaker, and heavier sampling."""
 
+import asyncio
 import json
-from contextlib import AsyncExitStack
+import sqlite3
+from contextlib import AsyncExitStack, closing
 
 import pytest
+from aiohttp import web
 
+from driftgate.lab import Faults
 from driftgate.verdict import Situation, Tally, statement
 from tests.support.servers import chat, completion, until
 
@@ -165,3 +169,49 @@ async def test_a_waiver_lifts_one_check_for_one_build(start_lab, start_proxy, wr
         record = await (await start_proxy(*pair, policy=policy, run=build)).audit(chat())
         checks = {finding.check for finding in record.findings}
         assert ("kl" in checks, "drift" in checks) == (has_kl, True)
+
+
+async def test_a_bad_deploy_is_not_held_against_the_build_before_it(start_lab, start_proxy):
+    candidate = await start_lab()
+    proxy = await start_proxy(candidate, await start_lab(), mode="block")
+    good = proxy.auditor.recorder.run
+    candidate.engine.faults, candidate.version = Faults(weight_bits=3), "0.33.0"
+    replies = await asyncio.gather(*(proxy.post(chat(f"Question {number}")) for number in range(4)))
+    assert {reply.status for reply in replies} == {502}
+    await until(lambda: good.tally.outcomes["violation"] == 4)
+    assert not good.tripped
+
+
+async def test_neither_a_locked_or_damaged_ledger_nor_a_new_reference_resets_the_breaker(
+    start_lab, start_proxy
+):
+    candidate, reference = await start_lab(kv_bits=4), await start_lab()
+    async with AsyncExitStack() as first:
+        proxy = await start_proxy(candidate, reference, within=first, mode="block")
+        await fail(proxy)
+        reference.version = "0.33.0"
+        await proxy.auditor.reference.identify()
+        assert (await proxy.post(chat())).status == 503
+    with closing(sqlite3.connect(proxy.settings.ledger)) as db:
+        db.execute("UPDATE audits SET record = '{'")
+        db.commit()
+        db.execute("BEGIN IMMEDIATE")
+        proxy = await start_proxy(candidate, reference, mode="block")
+        assert (await proxy.post(chat())).status == 503
+    assert proxy.auditor.verdict()["reasons"][0]["code"] == "doubt"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_error_that_quotes_the_client_is_no_evidence_of_nan(start_mock, start_proxy, stream):
+    error = {"error": {"message": "Out of range float values are not JSON compliant", "code": 400}}
+
+    async def echo(request):
+        if not stream:
+            return web.json_response(error, status=400)
+        return web.Response(
+            body=b"data: %s\n\n" % json.dumps(error).encode(), content_type="text/event-stream"
+        )
+
+    proxy = await start_proxy(await start_mock(echo), mode="block", on_unfinished="reject")
+    assert b"Out of range" in (await proxy.post(chat(stream=stream))).data
+    assert (await proxy.records(1))[0].reason == "client_error"

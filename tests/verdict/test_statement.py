@@ -63,7 +63,9 @@ def test_a_pass_states_its_bound_its_coverage_and_what_it_has_not_seen():
     assert stated["unseen"]["checks"] == ["agreement"]
     assert {"prompt_tokens>=1024", "tools", "cache_hit"} <= set(stated["unseen"]["slices"])
     message = stated["reasons"][0]["message"]
-    assert message.startswith("The overall violation rate is under 2%, with 99% confidence: 0 in 300")
+    assert message.startswith(
+        "Among distinct replies, the violation rate is under 2%, with 99% confidence: 0 in 300"
+    )
     assert message.endswith("Checks not seen: agreement.")
 
 
@@ -122,10 +124,12 @@ def sometimes(share, make):
         sometimes(0.05, lambda: record("error", reason="reference_timeout", flagged=True)),
         sometimes(0.5, lambda: record("error", reason="candidate_error")),
         sometimes(0.1, lambda: record("error", reason="candidate_broke_off")),
+        sometimes(0.2, lambda: record("error", reason="candidate_bad_reply")),
+        many(1000, "violation", counted_choice=3),
         sometimes(0.5, lambda: record("skipped", reason="queue_full")),
         [record(outcome, fingerprint="same") for outcome in ["clean", "violation"] * 500],
         [record(outcome, fingerprint="same") for outcome in ["violation", "clean"] * 500],
-        [record("violation", request_fingerprint="same", fingerprint=str(at % 30)) for at in range(1000)],
+        [record("violation", prompt_fingerprint="same", fingerprint=str(at)) for at in range(1000)],
     ],
     ids=[
         "dead reference",
@@ -135,10 +139,12 @@ def sometimes(share, make):
         "probes time out",
         "half are 500s",
         "broken streams",
+        "garbled replies",
+        "only in choices that were not drawn",
         "half are shed",
         "borderline repeat",
         "borderline repeat, violating first",
-        "one greedy request that forks",
+        "one prompt with many replies",
     ],
 )
 def test_without_evidence_there_is_neither_pass_nor_fail(records):
@@ -199,6 +205,41 @@ def test_a_waiver_is_always_shown_and_a_pass_does_not_outlive_it(write_policy):
     shown = {"check": "kl", "build": "b1", "reason": "new kernel", "expires": "2030-01-31"}
     assert (during["verdict"], during["waivers"]) == ("pass", [shown | {"state": "active"}])
     assert (codes(after), after["waivers"][0]["state"]) == (("undecided", ["waiver_expired"]), "expired")
-    resumed = verdict(waived + many(10, time=last_second + 1), policy, last_second + 1, build=("b1",))
+    again = [record(fingerprint=each.fingerprint, time=last_second + 1) for each in waived[:10]]
+    resumed = verdict(waived + again, policy, last_second + 1, build=("b1",))
     assert (resumed["verdict"], resumed["evidence"]["replies"]) == ("undecided", 10)
     assert verdict([], policy, build=("b2",))["waivers"][0]["state"] == "for another build"
+
+
+def test_replies_that_were_clean_and_now_violate_fail_the_run_but_rare_noise_in_repeats_does_not():
+    def again(outcome, first):
+        return record(outcome, fingerprint=first.fingerprint)
+
+    firsts, rng = many(300), random.Random(2)
+    (reason,) = verdict(firsts + [again("violation", each) for each in firsts[:5]])["reasons"]
+    assert (reason["code"], reason["slice"]) == ("over_budget", "repeated")
+    noisy = [again("violation" if rng.random() < 0.01 else "clean", each) for each in firsts * 50]
+    assert verdict(firsts + noisy)["verdict"] != "fail"
+
+
+def test_one_popular_request_does_not_cover_for_traffic_that_goes_unchecked():
+    now = [
+        each
+        for _ in range(200)
+        for each in [*many(4, fingerprint="popular"), record("error", reason="reference_timeout")]
+    ]
+    assert codes(verdict(many(300) + now)) == ("undecided", ["coverage"])
+
+
+def test_a_pass_owns_up_to_violations_among_repeats():
+    message = verdict(many(800) + many(800, "violation", fingerprint="popular"))["reasons"][0]["message"]
+    assert "Counting repeats, 800 of 1,600 audits were violations." in message
+
+
+def test_the_audits_needed_are_those_that_clear_every_obstacle():
+    before = many(400) + many(600, "error", reason="reference_timeout")
+    needed = verdict(before)["audits_needed"]
+    assert [verdict(before + many(count))["verdict"] for count in (needed - 1, needed)] == [
+        "undecided",
+        "pass",
+    ]

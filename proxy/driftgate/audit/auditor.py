@@ -7,12 +7,11 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, Self
 
-from pydantic import SecretStr
-
 from driftgate.audit.examine import examine
 from driftgate.audit.recorder import Recorder
 from driftgate.audit.reference import Reference
 from driftgate.audit.sample import Sample
+from driftgate.config import ConfigError
 from driftgate.engines import Server
 from driftgate.engines.server import FIRST_TRY_SECONDS
 from driftgate.evidence import Binding, Traits, Unauditable
@@ -34,23 +33,28 @@ class Auditor:
         command: str,
         resume: bool,
         shared_reference: bool = False,
+        inputs: str = "",
     ) -> None:
         """`shared_reference` says that the reference may also be serving clients."""
         self.settings = settings
         self.policy = policy
+        if policy.action("divergence") != "off":
+            raise ConfigError(
+                "the divergence check needs 20 logprobs from each side, so it works only in compare"
+            )
         ledger = Ledger(settings.ledger)
         timeout = settings.reference_timeout
         self.candidate = Server(
             "candidate",
             settings.candidate,
-            _plain(settings.candidate_key),
+            settings.candidate_key,
             settings.candidate_engine,
             timeout,
         )
         self.reference = Server(
             "reference",
             settings.reference,
-            _plain(settings.reference_key),
+            settings.reference_key,
             settings.reference_engine,
             timeout,
         )
@@ -60,6 +64,7 @@ class Auditor:
         self.free_bytes = int(settings.queue_mib * MIB)
         self.max_reply_bytes = int(settings.max_reply_mib * MIB)
         self._command = command
+        self._inputs = inputs
         self.recorder = Recorder(ledger, policy, self._binding(), resume)
         serves_users = shared_reference or settings.reference == settings.candidate
         self.scorer = Reference(self.reference, settings, serves_users)
@@ -106,16 +111,20 @@ class Auditor:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._queue.join(), seconds)
 
-    def verdict(self) -> dict[str, Any]:
+    def verdict(self, doubt: str | None = None) -> dict[str, Any]:
+        """`doubt` is the caller's own reason to hold a pass back."""
         queue = {
             "waiting": self._queue.qsize(),
             "bytes": int(self.settings.queue_mib * MIB) - self.free_bytes,
         }
-        unsure = None
+        problem, unsure = self.candidate.problem, None
         if self.candidate.engine is None:  # a resumed run may be that of the build before it
-            detail = self.candidate.problem.detail if self.candidate.problem else "it has not answered yet"
-            unsure = f"The candidate's build is not known: {detail}"
-        return self.recorder.verdict(Situation(time.time(), self._build(), unsure)) | {"queue": queue}
+            unsure = (
+                f"The candidate's build is not known: {problem.detail if problem else 'it has not answered'}"
+            )
+        elif problem and problem.reason != "candidate_timeout":  # a busy server is slow, not gone
+            doubt = f"The candidate is down, or is being replaced: {problem.detail}"
+        return self.recorder.verdict(Situation(time.time(), self._build(), unsure, doubt)) | {"queue": queue}
 
     def _build(self) -> tuple[str, ...]:
         engine = self.candidate.engine
@@ -127,10 +136,13 @@ class Auditor:
             why: Exception | None = Unauditable("shutdown")
             try:
                 await examine(sample, self.scorer, self.policy, self._rng)
+                if sample.record.findings:  # make sure that they are this build's
+                    await self.candidate.identify(FIRST_TRY_SECONDS)
                 why = None
             except Exception as error:
                 why = error
             finally:
+                sample.record.build_changed = sample.run.binding.candidate != self._binding().candidate
                 sample.end(why)
                 self._queue.task_done()
 
@@ -145,11 +157,9 @@ class Auditor:
             for server in (self.candidate, self.reference)
         )
         urls = self.settings.candidate, self.settings.reference
-        return Binding(self._command, self.settings.run, self.policy.hash, *urls, candidate, reference)
+        return Binding(
+            self._command, self.settings.run, self.policy.hash, *urls, candidate, reference, self._inputs
+        )
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.append(asyncio.create_task(work))
-
-
-def _plain(key: SecretStr | None) -> str | None:
-    return key.get_secret_value() if key else None

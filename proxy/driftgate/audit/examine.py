@@ -2,17 +2,17 @@
 
 import asyncio
 import random
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 
-from driftgate.audit.judge import Judge, Judgement
+from driftgate.audit.conclude import Choice, conclude
+from driftgate.audit.judge import Judge
 from driftgate.audit.reference import Reference
 from driftgate.audit.sample import Sample
-from driftgate.checks import CANDIDATE_CHECKS, REFERENCE_CHECKS, CheckResult, run_checks
+from driftgate.checks import CANDIDATE_CHECKS, REFERENCE_CHECKS, run_checks
 from driftgate.engines import Engine
 from driftgate.engines.rows import NotLogprobs
 from driftgate.evidence import (
     AuditError,
-    ChoiceResult,
     Record,
     Reply,
     Served,
@@ -29,13 +29,6 @@ MAX_CHOICES = 16
 """Of a reply with more distinct choices, this many are drawn at random."""
 
 
-@dataclass(slots=True)
-class _Choice:
-    served: Served
-    own: dict[str, CheckResult]
-    judgement: Judgement = field(default_factory=Judgement)
-
-
 async def examine(sample: Sample, reference: Reference, policy: Policy, rng: random.Random) -> None:
     """Fill in the sample's record. Raises `Unauditable` or `AuditError` where that is the outcome."""
     record, candidate = sample.record, sample.engine
@@ -43,45 +36,37 @@ async def examine(sample: Sample, reference: Reference, policy: Policy, rng: ran
     request = GenerationRequest.parse(sample.endpoint, sample.request)
     reply, texts = await _read(candidate, request, sample.payloads)
     model = candidate.served_model(request.model)
-    _fingerprint(record, request, reply, model)
-    policy = policy.changed(**{check: {"action": "off"} for check in record.waived})
+    _fingerprint(record, reply, model)
+    policy = policy.without(record.waived)
     _describe(record.traits, reply, model if model in candidate.identity.models else None)
-    choices = [_Choice(each, run_checks(CANDIDATE_CHECKS, each, policy)) for each in _distinct(reply, rng)]
+    choices = [Choice(each, run_checks(CANDIDATE_CHECKS, each, policy)) for each in _distinct(reply, rng)]
+    record.counted_choice = rng.choice(choices).served.index
 
     problem: Unauditable | AuditError | None = None
     for choice in choices:
         try:
             if not choice.served.token_ids or all(policy.action(name) == "off" for name in REFERENCE_CHECKS):
                 continue
-            session = await reference.session(candidate, model, record.cost)
-            judge = Judge(session, choice.served, reply.decoding, policy, rng)
-            choice.judgement = judge.judgement
-            await judge.run()
+            session = await reference.session(candidate.identity.models, model, record.cost)
+            await Judge(session, choice.served, reply.decoding, policy, rng, choice.judgement).run()
         except Unauditable as skip:
             problem = skip
         except AuditError as error:
             problem = error
             break
 
-    _conclude(record, choices)
     record.scoring_fault = reference.trust.fault
-    keep = reference.settings.keep_content
-    if keep == "all" or (keep == "violations" and record.findings):
-        kept = [asdict(each.served) | {"reference_rows": each.judgement.rows} for each in choices]
-        record.content = {
-            "request": sample.request.decode(errors="replace"),
-            "text": texts,
-            "choices": kept,
-        }
-    if record.findings:
-        return
-    if problem:
-        raise problem
-    checked = any(result.measures for each in choices for result in each.judgement.results.values())
-    if not checked and record.outcome == "clean":
-        raise Unauditable("no_check_applied", "no check against the reference applies to this reply")
-    if not any(texts.values()) and record.outcome == "clean":
-        raise Unauditable("empty_reply", "the client got nothing, which is no evidence for the candidate")
+    try:
+        conclude(record, choices, problem, empty=not any(texts.values()))
+    finally:
+        keep = reference.settings.keep_content
+        if keep == "all" or (keep == "violations" and record.findings):
+            kept = [asdict(each.served) | {"reference_rows": each.judgement.rows} for each in choices]
+            record.content = {
+                "request": sample.request.decode(errors="replace"),
+                "text": texts,
+                "choices": kept,
+            }
 
 
 async def _read(
@@ -101,15 +86,13 @@ async def _read(
             ) from None
 
 
-def _fingerprint(record: Record, request: GenerationRequest, reply: Reply, model: str | None) -> None:
+def _fingerprint(record: Record, reply: Reply, model: str | None) -> None:
     def digest(*parts: object) -> str:
         return fingerprint(dump([model, *parts]))
 
     prompts = sorted({digest(each.prompt_ids) for each in reply.choices})
     record.fingerprint = digest(prompts, sorted({digest(each.token_ids) for each in reply.choices}))
-    seed = request.body.get("seed")
-    if reply.decoding.greedy or seed not in (None, -1):
-        record.request_fingerprint = digest(prompts, None if reply.decoding.greedy else seed)
+    record.prompt_fingerprint = digest(prompts)
 
 
 def _describe(traits: Traits, reply: Reply, model: str | None) -> None:
@@ -126,26 +109,3 @@ def _distinct(reply: Reply, rng: random.Random) -> list[Served]:
         choices = sorted(rng.sample(choices, MAX_CHOICES), key=lambda each: each.index)
     bare = [replace(each, index=0) for each in choices]
     return [each for at, each in enumerate(choices) if bare[at] not in bare[:at]]
-
-
-def _conclude(record: Record, choices: list[_Choice]) -> None:
-    for choice in choices:
-        served, judgement = choice.served, choice.judgement
-        results = judgement.results | choice.own
-        found = [*(each for result in choice.own.values() for each in result.findings), *judgement.confirmed]
-        record.findings += [replace(each, choice=served.index, suspects=each.suspects[:3]) for each in found]
-        record.choices.append(
-            ChoiceResult(
-                index=served.index,
-                tokens=len(served.token_ids),
-                checked=len(judgement.rows),
-                method=judgement.method,
-                measures={name: result.measures for name, result in results.items() if not result.left_out},
-                left_out={name: result.left_out for name, result in results.items() if result.left_out},
-                self_diff=judgement.self_diff,
-            )
-        )
-    fault = next(filter(None, (choice.judgement.reference_fault for choice in choices)), None)
-    record.flagged = not record.findings and any(choice.judgement.flagged for choice in choices)
-    record.outcome = "violation" if record.findings else "reference_fault" if fault else "clean"
-    record.detail = f"the reference contradicted itself: {fault}" if fault else None

@@ -51,13 +51,19 @@ class Judgement:
 
 class Judge:
     def __init__(
-        self, session: Session, served: Served, decoding: Decoding, policy: Policy, rng: random.Random
+        self,
+        session: Session,
+        served: Served,
+        decoding: Decoding,
+        policy: Policy,
+        rng: random.Random,
+        judgement: Judgement,
     ) -> None:
-        self.judgement = Judgement()
+        self.judgement = judgement
         self._session = session
         self._served = served
         self._decoding = decoding
-        self._policy = policy
+        self.policy = policy
         self._rng = rng
         self._trust = session.reference.trust
 
@@ -80,7 +86,7 @@ class Judge:
             return
         screen = dict(enumerate(scoring.rows))
         findings = self._adopt("scoring", screen)
-        if not findings and self._rng.random() >= self._policy.reference.spot_check_rate:
+        if not findings and self._rng.random() >= self.policy.reference.spot_check_rate:
             return
         positions = self._suspects(findings) or {0, self._rng.choice(list(self.judgement.rows))}
         probed = await self._session.probe(self._served, positions, screen)
@@ -114,7 +120,7 @@ class Judge:
             if fault := scoring.fault or self._contradiction(dict(enumerate(scoring.rows)), probed):
                 self._trust.contradicted(fault)
             else:
-                self._trust.matched(self._policy.reference.recovery_audits)
+                self._trust.matched(self.policy.reference.recovery_audits)
 
     async def _on_probes_alone(self, worst: Rows) -> None:
         """Means come from fresh random positions, since those that the screen found worst are biased."""
@@ -160,7 +166,7 @@ class Judge:
             self._settle(confirmed)
 
     def _graded(self, finding: Finding, value: float) -> Finding:
-        return replace(finding, gross=self._policy.verdict.is_gross(value, finding.limit))
+        return replace(finding, gross=self.policy.verdict.is_gross(value, finding.limit))
 
     def _single_findings(self, probed: Rows) -> list[Finding]:
         certain = {at: row for at, row in probed.items() if at < self._served.certain}
@@ -174,16 +180,19 @@ class Judge:
 
     def _contradiction(self, screen: Rows, probed: Rows) -> str | None:
         worst, at = _largest_difference(screen, probed)
-        if worst <= self._policy.reference.max_self_diff:
+        if worst <= self.policy.reference.max_self_diff:
             return None
         return f"its scoring and its generation differ by {worst:.3g} nats at position {at}"
 
     def _check(self, rows: Rows) -> Results:
         decoding = replace(self._decoding, steered=self._decoding.steered or self._session.engine.steers)
-        return run_checks(REFERENCE_CHECKS, Evidence.of(self._served, rows, decoding), self._policy)
+        return self.check(self._served, rows, decoding)
+
+    def check(self, served: Served, rows: Rows, decoding: Decoding) -> Results:
+        return run_checks(REFERENCE_CHECKS, Evidence.of(served, rows, decoding), self.policy)
 
     def _worst(self, finding: Finding) -> tuple[int, ...]:
-        return finding.suspects[: self._policy.reference.confirming_probes]
+        return finding.suspects[: self.policy.reference.confirming_probes]
 
     def _suspects(self, findings: Iterable[Finding]) -> set[int]:
         return {at for finding in findings for at in self._worst(finding)}
@@ -191,7 +200,7 @@ class Judge:
     def _random_positions(self) -> list[int]:
         everywhere = range(len(self._served.rows))
         positions = [at for at in everywhere if self._served.rows[at]] or list(everywhere)
-        return self._rng.sample(positions, min(len(positions), self._policy.reference.screening_probes))
+        return self._rng.sample(positions, min(len(positions), self.policy.reference.screening_probes))
 
 
 def _findings(results: Results) -> list[Finding]:
@@ -199,8 +208,7 @@ def _findings(results: Results) -> list[Finding]:
 
 
 def _discounted(mean: float, claimed: Floats, found: Floats) -> float:
-    """The screen's mean, if it overstates every position as it did the probed ones, by a sum or by a
-    factor."""
+    """The screen's mean, less as much as it overstated the probed positions, by a sum or a factor."""
     excess = np.maximum(claimed - np.nan_to_num(found), 0)
     return float(min(mean - excess.mean(), mean * (1 - excess.sum() / claimed.sum())))
 

@@ -6,7 +6,7 @@ its records are reported all the same, and wait in a bounded backlog until it wo
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -87,7 +87,7 @@ class Recorder:
     def bind(self, binding: Binding) -> None:
         """Take note of the servers' identities. Another build means another run."""
         self._known = binding
-        if merged := self.run.binding.merged(binding):
+        if merged := self.run.binding.merged(binding, any_reference=self.run.tripped):
             self.run.binding = merged
         else:
             self.run = Run(binding, Tally(self._policy), self._resume)
@@ -99,13 +99,26 @@ class Recorder:
 
     async def start_afresh(self) -> None:
         """Leave the run as it is, and begin a new one that a restart will resume."""
-        self.run = Run(self.run.binding, Tally(self._policy), resume=False)
+        self.run = Run(self._known, Tally(self._policy), resume=False)
         await self._settle_soon()
+
+    async def items_done(self) -> Counter[str | None]:
+        """How often each logged request has been audited in this run."""
+        while not self.run.loaded:
+            if self.problem:
+                raise ConfigError(f"the run cannot be resumed: {self.problem}")
+            await self._settle_soon()
+        assert self.run.stored is not None
+        return await asyncio.to_thread(
+            Counter, (record.item for record in self._ledger.records(self.run.stored.id))
+        )
 
     def verdict(self, situation: Situation) -> dict[str, Any]:
         run = self.run
         if run.resume and not run.loaded and self.problem is None:
             situation = replace(situation, unsure="The run's history is still loading from the ledger.")
+        elif (run.resume and not run.loaded) or (run.tripped and not run.tally.fail.failed):
+            situation = replace(situation, doubt="Part of the run's history cannot be read from the ledger.")
         ledger = {"problem": self.problem, "unsaved": len(run.backlog), "lost": self.lost}
         about = {"id": run.stored.id if run.stored else None, **asdict(run.binding)}
         return statement(run.tally, situation) | {"run": about, "ledger": ledger}

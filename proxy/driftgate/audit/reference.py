@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from driftgate.audit.trust import ScoringTrust
 from driftgate.engines import Engine, Scoring, Server
 from driftgate.evidence import Cost, Row, Served, Unauditable
-from driftgate.settings import AuditSettings
+from driftgate.settings import Settings
 
 
 class Throttle:
@@ -24,28 +24,30 @@ class Throttle:
 
 
 class Reference:
-    def __init__(self, server: Server, settings: AuditSettings, serves_users: bool) -> None:
+    def __init__(self, server: Server, settings: Settings, serves_users: bool) -> None:
         self.server = server
         self.settings = settings
         self.throttle = Throttle(settings.reference_tokens_per_second)
         self.trust = ScoringTrust()
         # On vLLM, logprob_token_ids wipes the logprobs of every other request in its batch.
-        self.by_id = settings.probe == "token-ids" and not serves_users
+        self.exclusive = settings.probe == "token-ids" and not serves_users
 
-    async def session(self, candidate: Engine, model: str | None, cost: Cost) -> "Session":
+    async def session(self, served_models: tuple[str, ...], model: str | None, cost: Cost) -> "Session":
         engine = await self.server.require()
-        return Session(self, engine, self.model_for(candidate, engine, model), cost)
+        return Session(self, engine, self.model_for(served_models, engine, model), cost)
 
-    def model_for(self, candidate: Engine, reference: Engine, model: str | None) -> str | None:
+    def model_for(self, served_models: tuple[str, ...], reference: Engine, model: str | None) -> str | None:
         """Scoring an adapter's reply on the base model would convict it, so only a plain pair is guessed."""
         listed = reference.identity.models
         if model in self.settings.model_map:
             return self.settings.model_map[model]
         if model in listed or not listed:
             return model
-        if len(listed) == 1 and candidate.identity.models == (model,):
+        if len(listed) == 1 and served_models == (model,):
             return listed[0]
-        raise Unauditable("model_unmapped", "the reference does not list the model. Use --model-map.")
+        raise Unauditable(
+            "model_unmapped", f"the {self.server.connection.role} does not list the model. Use --model-map."
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +83,7 @@ class Session:
         rows: dict[int, Row] = {}
         reused = 0
         top_k = self.reference.settings.reference_top_k
-        async with self.engine.probing(self.model, top_k, self.reference.by_id) as probe:
+        async with self.engine.probing(self.model, top_k, self.reference.exclusive) as probe:
             for at in sorted(set(positions)):
                 prefix = served.prompt_ids + served.token_ids[:at]
                 await self._spend(len(prefix) - reused)

@@ -88,13 +88,13 @@ class Sample:
         policy, record = self._auditor.policy, self.record
         if original_status != 200:
             self.abandon(failure(original_status))
-        elif not (self.engine and self.engine.refused_for_nan(refusal)):
+        elif record.traits.streamed or not (self.engine and self.engine.refused_for_nan(refusal)):
             self.abandon(Unauditable("fields_refused"))
         elif policy.action("health") == "off" or "health" in record.waived:
             self.abandon(Unauditable("no_check_applied", "the candidate's logprobs are NaN"))
         elif self.collecting:
             record.outcome, record.findings = "violation", [health.nan_finding(position=0, count=1)]
-            record.fingerprint = fingerprint(self.request)
+            record.fingerprint = record.prompt_fingerprint = fingerprint(self.request)
             self.collecting = False
             self.end()
 
@@ -129,15 +129,15 @@ class Sample:
         """Close the record: with the outcome that it holds, or with the one that `why` stands for."""
         record = self.record
         if isinstance(why, Unauditable | AuditError):
-            record.outcome = "skipped" if isinstance(why, Unauditable) else "error"
-            record.reason, record.detail = why.reason, why.detail
+            record.end_with(why)
         elif why is not None:
             record.outcome, record.reason, record.detail = "error", "internal", _where(why)
         record.withheld = self.withholds(record)
         self._auditor.free_bytes += self._bytes
         self.request, self.payloads, self._bytes = b"", [], 0
         self.ended.set()
-        self._auditor.recorder.add(self.run, record, self.recorded)
+        if not (record.item and record.reason == "shutdown"):  # a logged request can be replayed on resuming
+            self._auditor.recorder.add(self.run, record, self.recorded)
 
 
 def _where(error: Exception) -> str:

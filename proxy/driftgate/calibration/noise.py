@@ -34,7 +34,7 @@ class Noise:
                 self.with_nan += 1
             elif record.outcome not in ("clean", "violation"):
                 self.unchecked[record.reason or record.outcome] += 1
-            elif (key := record.request_fingerprint or record.fingerprint) in seen:
+            elif (key := record.prompt_fingerprint if record.traits.greedy else record.fingerprint) in seen:
                 self.repeats += 1
             else:
                 seen.add(key)

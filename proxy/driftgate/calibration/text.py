@@ -52,7 +52,7 @@ def policy_text(calibration: Calibration, binding: Binding) -> str:
     ):
         lines += ["#", *textwrap.wrap(paragraph, 100, initial_indent="# ", subsequent_indent="# ")]
 
-    tables = calibration.policy.model_dump(exclude={"version", "description", "waivers"})
+    tables = calibration.policy.model_dump(exclude={"version", "description", "waivers"}, exclude_none=True)
     lines += ["", "version = 1", f'description = "Calibrated on {calibration.noise.replies} replies."']
     for table, values in tables.items():
         lines += ["", f"[{table}]"]

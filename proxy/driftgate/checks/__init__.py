@@ -6,7 +6,7 @@ A new check is one file, one table in the policy, and one line here.
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from driftgate.checks import agreement, drift, health, kl
+from driftgate.checks import agreement, divergence, drift, equality, health, kl
 from driftgate.checks.result import CheckResult
 from driftgate.evidence import Evidence, Served
 from driftgate.policy import Policy
@@ -22,6 +22,8 @@ REFERENCE_CHECKS: Mapping[str, Callable[[Evidence, Any], CheckResult]] = {
     "kl": kl.check,
     "drift": drift.check,
     "agreement": agreement.check,
+    "equality": equality.check,
+    "divergence": divergence.check,
 }
 
 Subject = TypeVar("Subject")
@@ -31,8 +33,7 @@ def run_checks(
     checks: Mapping[str, Callable[[Subject, Any], CheckResult]], subject: Subject, policy: Policy
 ) -> dict[str, CheckResult]:
     return {
-        name: CheckResult(left_out="off in the policy")
-        if policy.action(name) == "off"
-        else check(subject, getattr(policy, name))
+        name: check(subject, getattr(policy, name))
         for name, check in checks.items()
+        if policy.action(name) != "off"
     }

@@ -5,7 +5,6 @@ tokens are listed. A low common mass weakens the bound, and is no fault.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from driftgate.checks.result import CheckResult, Series
 from driftgate.evidence import Evidence, Floats
@@ -19,7 +18,7 @@ MASKED_LOGPROB_FLOOR = -10.0
 
 def check(evidence: Evidence, limits: KlLimits) -> CheckResult:
     count = len(evidence.positions)
-    rows, log_p, log_q = _shared(evidence)
+    rows, log_p, log_q = evidence.shared()
     if evidence.decoding.masked:
         likely = log_p > MASKED_LOGPROB_FLOOR
         rows, log_p, log_q = rows[likely], log_p[likely], log_q[likely]
@@ -49,12 +48,3 @@ def check(evidence: Evidence, limits: KlLimits) -> CheckResult:
         "common_mass": float(p_mass[~np.isnan(scores)].mean()),
     }
     return CheckResult(measures, series.mean_over("mean KL", limits.max_mean_kl, limits.slack_tokens), scores)
-
-
-def _shared(evidence: Evidence) -> tuple[NDArray[np.int64], Floats, Floats]:
-    """For each token that both servers list in a row: the row, the reference's logprob, the candidate's."""
-    p, q = evidence.reference, evidence.candidate
-    _, in_p, in_q = np.intersect1d(
-        p.rows << 32 | p.ids, q.rows << 32 | q.ids, assume_unique=True, return_indices=True
-    )
-    return p.rows[in_p], p.logprobs[in_p], q.logprobs[in_q]

@@ -5,12 +5,13 @@ import click
 from driftgate.cli.calibrate import calibrate
 from driftgate.cli.demo import demo
 from driftgate.cli.lab import lab
+from driftgate.cli.recordings import compare, record
 from driftgate.cli.replay import replay
 from driftgate.cli.serve import serve
 
 
 @click.group(
-    commands=[serve, replay, calibrate, demo, lab],
+    commands=[serve, replay, calibrate, record, compare, demo, lab],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="driftgate")

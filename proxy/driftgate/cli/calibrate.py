@@ -1,45 +1,34 @@
 """`driftgate calibrate`: from a known-good server's noise to a policy."""
 
-import os
 from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
 
 import click
 
-from driftgate import calibration
+from driftgate import calibration, offline
 from driftgate.calibration.text import bound_sentence
-from driftgate.cli.options import with_settings
-from driftgate.cli.replay import body_field_option, run_replay, stored_records
-from driftgate.cli.results import plain_console, show_input, show_noise, show_problems
-from driftgate.config import ConfigError
+from driftgate.cli.options import output_options, with_settings
+from driftgate.cli.results import plain_console, run_with_progress, show_input, show_noise, show_problems
+from driftgate.config import ConfigError, require_writable
 from driftgate.evidence import Binding
 from driftgate.ledger import Ledger, LedgerError, StoredRun
+from driftgate.offline import stored_records
 from driftgate.policy import Policy, load_policy
-from driftgate.replay import Inputs
 from driftgate.settings import CalibrateSettings
 
 
 @click.command()
 @click.argument("logs", metavar="[LOG...]", nargs=-1)
-@click.option(
-    "--output", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The policy to write."
-)
-@click.option("--force", is_flag=True, help="Replace the output if it exists.")
-@body_field_option
+@output_options("The policy to write.")
 @with_settings(CalibrateSettings)
-def calibrate(
-    settings: CalibrateSettings, logs: tuple[str, ...], output: Path, force: bool, body_field: str | None
-) -> None:
+def calibrate(settings: CalibrateSettings, logs: tuple[str, ...], output: Path, force: bool) -> None:
     """Measure a known-good control against the reference, and write a policy that fits its noise.
 
     With no LOG, it reads the latest run of `serve` in the ledger, or the one that --run names.
     """
-    if output.exists() and not force:
-        raise ConfigError(f"{output} exists. Choose another --output, or give --force.")
-    if not os.access(output.parent, os.W_OK):
-        raise ConfigError(f"{output}: its folder is missing or cannot be written to")
-    run, base = _measure(settings, Inputs(logs, body_field)) if logs else _live_run(settings)
+    require_writable(output, replace=force)
+    run, base = _measure(settings, logs) if logs else _live_run(settings)
     noise = calibration.Noise(stored_records(settings.ledger, run.id))
     fit = calibration.calibrate(noise, base, yardstick=load_policy("default"))
     try:
@@ -55,9 +44,12 @@ def calibrate(
         plain_console(stderr=True).print(f"Warning: {warning}", style="yellow", soft_wrap=True)
 
 
-def _measure(settings: CalibrateSettings, inputs: Inputs) -> tuple[StoredRun, Policy]:
+def _measure(settings: CalibrateSettings, logs: tuple[str, ...]) -> tuple[StoredRun, Policy]:
     base = load_policy(settings.policy)
-    verdict = run_replay(settings.as_replay(), calibration.measuring(base), inputs, "calibrate")
+    replaying, policy = settings.as_replay(), calibration.measuring(base)
+    verdict = run_with_progress(
+        settings.log_format, lambda report: offline.replay(replaying, logs, report, policy, "calibrate")
+    )
     if verdict["ledger"]["problem"]:
         raise ConfigError(f"the audits could not be stored: {verdict['ledger']['problem']}")
     about = verdict["run"]

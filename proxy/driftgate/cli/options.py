@@ -1,6 +1,7 @@
 """Turning a settings class into a command's flags, and the operator's mistakes into exit status 2."""
 
 import functools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -9,7 +10,7 @@ import click
 from pydantic.fields import FieldInfo
 
 from driftgate.config import ConfigError
-from driftgate.settings import Address, Settings, flag, load_settings
+from driftgate.settings import Address, CommandSettings, Settings, flag, load_settings
 
 Command = Callable[..., None]
 
@@ -25,6 +26,13 @@ _METAVARS = {
     "policy": "NAME|FILE",
     "ledger": "FILE|URL",
     "run": "NAME",
+    "server": "URL",
+    "server_key": "KEY",
+    "model": "NAME",
+    "body_field": "KEY",
+    "capture": "FILE",
+    "junit": "FILE",
+    "stands_in_for": "TEXT",
 }
 
 
@@ -32,18 +40,34 @@ class BadInput(click.ClickException):
     exit_code = 2
 
 
-def with_settings(kind: type[Settings]) -> Callable[[Command], Command]:
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print the verdict object and nothing else."
+)
+
+
+def output_options(about: str) -> Callable[[Command], Command]:
+    output = click.option(
+        "--output", required=True, type=click.Path(path_type=Path), metavar="FILE", help=about
+    )
+    force = click.option("--force", is_flag=True, help="Replace the output if it exists.")
+    return lambda command: output(force(command))
+
+
+def with_settings(kind: type[CommandSettings]) -> Callable[[Command], Command]:
     """Give a command one flag for each setting, and pass it the settings as its first argument."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def run(config: Path | None, **values: Any) -> None:
             flags = {name: values.pop(name) for name in kind.model_fields}
-            given = {name: value for name, value in flags.items() if value not in (None, ())}
+            given = {name: value for name, value in flags.items() if value not in (None, (), False)}
             try:
                 command(load_settings(kind, given, config), **values)
             except ConfigError as error:
                 raise BadInput(str(error)) from error
+            except KeyboardInterrupt:  # click would exit with 1, which means that the candidate failed
+                click.echo("Interrupted.", err=True)
+                sys.exit(130)
 
         about = "A TOML file of settings. Flags win over DRIFTGATE_* variables, and those over the file."
         decorated = click.option(
@@ -54,8 +78,9 @@ def with_settings(kind: type[Settings]) -> Callable[[Command], Command]:
             key=lambda item: (_METAVARS.get(item[0]) != "URL", item[0] in Settings.model_fields),
         )
         for name, field in reversed(in_order):
+            shape: dict[str, Any] = {"metavar": _metavar(name, field), "multiple": name == "model_map"}
             option = click.option(
-                flag(name), metavar=_metavar(name, field), multiple=name == "model_map", help=_help(field)
+                flag(name), help=_help(field), **({"is_flag": True} if field.annotation is bool else shape)
             )
             decorated = option(decorated)
         return decorated

@@ -1,9 +1,12 @@
 """Showing a run on a terminal: its progress, its measures and its verdict."""
 
+import asyncio
 import heapq
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import json
+import logging
+import sys
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from typing import Any, NoReturn, TypeVar
 
 from rich import box
 from rich.console import Console
@@ -12,12 +15,15 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedCo
 from rich.table import Column, Table
 from rich.text import Text
 
+from driftgate.api import EXIT_STATUS
 from driftgate.calibration import Noise
+from driftgate.cli.logs import logging_to_stderr
 from driftgate.config import printable
+from driftgate.evidence import Progress as Step
 from driftgate.evidence import Record
-from driftgate.replay import ReplayProgress
+from driftgate.offline import Report
 
-EXIT_STATUS = {"pass": 0, "fail": 1, "undecided": 3}
+T = TypeVar("T")
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "undecided": "bold yellow"}
 _WORST_SHOWN = 5
@@ -28,13 +34,13 @@ def plain_console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
-def counts(outcomes: dict[str, int]) -> str:
+def counts(outcomes: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in outcomes.items() if count) or "none"
 
 
-@contextmanager
-def progress_bar() -> Iterator[Callable[[ReplayProgress], None]]:
-    console = plain_console(stderr=True)
+def run_with_progress(log_format: str, work: Callable[[Report], Coroutine[Any, Any, T]]) -> T:
+    """On a terminal, a progress bar takes the place of the log."""
+    shown = log_format == "auto" and sys.stderr.isatty()
     columns = (
         BarColumn(24),
         TaskProgressColumn(),
@@ -42,15 +48,26 @@ def progress_bar() -> Iterator[Callable[[ReplayProgress], None]]:
         TimeRemainingColumn(),
         "{task.description}",
     )
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with (
+        logging_to_stderr(log_format, logging.CRITICAL if shown else logging.INFO),
+        Progress(*columns, console=plain_console(stderr=True), transient=True, disable=not shown) as bar,
+    ):
         task = bar.add_task("starting", total=None)
 
-        def report(progress: ReplayProgress) -> None:
-            bar.update(task, description=counts(progress.outcomes))
-            if progress.share is not None:
-                bar.update(task, total=1, completed=max(progress.share, bar.tasks[0].completed))
+        def report(step: Step) -> None:
+            bar.update(task, description=counts(step.counts))
+            if step.share is not None:
+                bar.update(task, total=1, completed=max(step.share, bar.tasks[0].completed))
 
-        yield report
+        return asyncio.run(work(report))
+
+
+def finish(verdict: dict[str, Any], as_json: bool) -> NoReturn:
+    if as_json:
+        print(json.dumps(verdict, indent=2))
+    else:
+        _show_verdict(plain_console(), verdict)
+    sys.exit(EXIT_STATUS[verdict["verdict"]])
 
 
 def _table(first: str, *numbers: str) -> Table:
@@ -67,13 +84,23 @@ def show_noise(console: Console, noise: Noise) -> None:
         console.print(table, "")
 
 
+def show_largest(console: Console, largest: dict[str, dict[str, Any]]) -> None:
+    table = _table("Largest", "value", "in")
+    for name, entry in largest.items():
+        table.add_row(name, f"{entry['value']:.3g}", entry["source"])
+    if table.rows:
+        console.print(table, "")
+
+
 def show_input(console: Console, account: dict[str, Any]) -> None:
     if account["unusable"]:
         console.print(f"Records not replayed: {counts(account['unusable'])}")
         for example in account["examples"]:
             console.print(f"  {example['source']}: {example['detail']}", soft_wrap=True)
         console.print()
-    if account["stopped"]:
+    if account.get("resumed"):
+        console.print(f"Resumed: {account['resumed']:,} requests had been audited already.\n")
+    if account.get("stopped"):
         console.print(f"Stopped early: {account['stopped']}\n")
 
 
@@ -103,9 +130,9 @@ def show_problems(console: Console, records: Iterable[Record]) -> None:
             console.print("\n  ".join([title, *lines]) + "\n", soft_wrap=True)
 
 
-def show_verdict(console: Console, verdict: dict[str, Any]) -> None:
+def _show_verdict(console: Console, verdict: dict[str, Any]) -> None:
     table = _table("Slice", "audits", "violations", "")
-    for name, row in verdict["slices"].items():
+    for name, row in verdict.get("slices", {}).items():
         table.add_row(
             printable(name), f"{row['audits']:,}", f"{row['violations']:,}", "over budget" * row["failed"]
         )
@@ -115,11 +142,11 @@ def show_verdict(console: Console, verdict: dict[str, Any]) -> None:
         f"Audits: {counts(verdict['audits'])}"
         + (f" ({counts(verdict['unaudited'])})" if verdict["unaudited"] else "")
     )
-    if not verdict["scoring"]["trusted"]:
+    if verdict.get("scoring", {}).get("message"):
         console.print(verdict["scoring"]["message"])
     for waiver in verdict["waivers"]:
         about = f"{waiver['check']} on {waiver['build']}, until {waiver['expires']}: {waiver['reason']}"
         console.print(f"Waiver ({waiver['state']}): {printable(about)}")
     console.print(Text.assemble("Verdict: ", (verdict["verdict"], _STYLES[verdict["verdict"]])))
     for reason in verdict["reasons"]:
-        console.print(Padding(reason["message"], (0, 0, 0, 2), expand=False))
+        console.print(Padding(printable(reason["message"]), (0, 0, 0, 2), expand=False))

@@ -50,7 +50,11 @@ async def serving(settings: ServeSettings, dropped_lines: Callable[[], int] = in
             return "draining" if relay.draining else None if auditor.identified.is_set() else "starting"
 
         def verdict() -> dict[str, Any]:
-            return auditor.verdict() | {"breaker": relay.breaker.state, "log_lines_dropped": dropped_lines()}
+            return auditor.verdict() | {
+                "breaker": relay.breaker.state,
+                "capture": relay.capture and relay.capture.state,
+                "log_lines_dropped": dropped_lines(),
+            }
 
         app = admin_app(settings, verdict, not_ready, relay.breaker.reset)
         traffic, url = await _listen(stack, relay.runner(), settings.listen, "--listen")

@@ -5,12 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from driftgate.engines.connection import Connection
+from driftgate.engines.pieces import Pieces
 from driftgate.evidence import Reply, Row
 from driftgate.wire.jsontext import Json
 from driftgate.wire.request import GenerationRequest
+
+UNKNOWN = "unknown"
+"""The version of a server that does not tell."""
 
 OBSERVED_TOP_K = 5
 """Alternatives asked of the candidate. KL over 5 tells builds apart as soon as KL over 20."""
@@ -69,6 +74,7 @@ class Engine(ABC):
         self.connection = connection
         self.identity = identity
         self.steers = identity.steers
+        self._spellers: dict[str | None, Pieces] = {}
 
     @classmethod
     @abstractmethod
@@ -90,13 +96,36 @@ class Engine(ABC):
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
         """The evidence in the reply to an observed request."""
 
+    @abstractmethod
+    def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
+        """The body that asks for ids and `top_k` rows, on a cold cache and with no default penalty."""
+
+    @abstractmethod
+    async def tokenize(self, model: str | None, text: str) -> list[int]:
+        """With no special token added."""
+
+    @abstractmethod
+    async def detokenize(self, model: str | None, tokens: list[int]) -> str:
+        """With special tokens written out."""
+
+    async def pieces(self, model: str | None, tokens: list[int]) -> list[str]:
+        """The text that each token adds."""
+        if model not in self._spellers:
+            with self.connection.reading("/tokenize"):
+                anchor = (await self.tokenize(model, "a"))[-1]
+            self._spellers[model] = Pieces(partial(self.detokenize, model), anchor)
+        return await self._spellers[model].of(tokens)
+
     async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
         """Teacher-force `reply` on a cold cache. Called only where `scores` is true."""
         raise NotImplementedError
 
     @abstractmethod
-    def probing(self, model: str | None, top_k: int, by_id: bool) -> AbstractAsyncContextManager[Prober]:
-        """A series of probes that starts on a cold cache. Ask in order of position, to reuse the prefix."""
+    def probing(self, model: str | None, top_k: int, exclusive: bool) -> AbstractAsyncContextManager[Prober]:
+        """A series of probes that starts on a cold cache. Ask in order of position, to reuse the prefix.
+
+        `exclusive` says that the server has no other users, whom some ways of probing would disturb.
+        """
 
 
 def fresh_salt() -> str:

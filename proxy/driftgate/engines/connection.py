@@ -11,7 +11,7 @@ import aiohttp
 from driftgate.evidence import AuditError
 from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
 
-Role = Literal["candidate", "reference"]
+Role = Literal["candidate", "reference", "server"]
 
 JSON = {"Content-Type": "application/json"}
 
@@ -21,7 +21,7 @@ BYTES_PER_LOGPROB = 256
 _HINTS = {
     401: " Check --{role}-key.",
     403: " Check --{role}-key.",
-    404: " Check the URL, --{role}-engine and --model-map.",
+    404: " Check the URL, --{role}-engine and the model's name.",
     400: " Check that both serve the same model, and --reference-top-k against the server's limit.",
 }
 
@@ -30,7 +30,7 @@ class Refused(AuditError):
     """The server's status was not 200. Its own words may quote a prompt, so they are not kept."""
 
     def __init__(self, role: Role, path: str, status: int) -> None:
-        hint = _HINTS.get(status, "").format(role=role)
+        hint = "" if (role, status) == ("server", 400) else _HINTS.get(status, "").format(role=role)
         super().__init__(f"{role}_refused", f"the {role} answered {status} to {path}.{hint}")
         self.status = status
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from driftgate.engines.base import OBSERVED_TOP_K, Engine, Identity, Observation, Prober
+from driftgate.engines.base import OBSERVED_TOP_K, UNKNOWN, Engine, Identity, Observation, Prober
 from driftgate.engines.connection import Connection
 from driftgate.engines.llamacpp_tokens import Entry, Vocabulary, may_have_gaps, recover
 from driftgate.engines.rows import is_nan, make_row, token_ids
@@ -16,8 +16,8 @@ from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import Part, cached_tokens, parts_by_choice
 from driftgate.wire.request import GenerationRequest
 
-_UNSUPPORTED = ("lora", "post_sampling_probs", "response_fields")
-_NEUTRAL_DEFAULTS = {
+_UNSUPPORTED = ("lora", "n_cache_reuse", "post_sampling_probs", "response_fields")
+_NEUTRAL_DEFAULTS: Json = {
     "repeat_penalty": 1,
     "presence_penalty": 0,
     "frequency_penalty": 0,
@@ -50,7 +50,7 @@ class LlamaCpp(Engine):
         weights = [PurePosixPath(props.get("model_path") or "").name, meta.get("size")]
         return Identity(
             engine=cls.name,
-            build=" ".join(str(part) for part in [props.get("build_info", "unknown"), *weights] if part),
+            build=" ".join(str(part) for part in [props.get("build_info", UNKNOWN), *weights] if part),
             models=tuple(str(model["id"]) for model in models),
             context=int(settings.get("n_ctx") or 0) or None,
             slots=min(int(props.get("total_slots") or 0), 256) or None,
@@ -89,7 +89,7 @@ class LlamaCpp(Engine):
 
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
         choices = parts_by_choice(chunks)
-        prompts = _prompts(request)
+        prompts = request.prompts
         per_prompt = max(1, len(choices) // len(prompts))
         prompt_ids: dict[int, list[int]] = {}
         served = []
@@ -100,6 +100,19 @@ class LlamaCpp(Engine):
             served.append(await self._served(request, index, prompt_ids[which], parts))
         timed = (chunk["timings"].get("cache_n") for chunk in chunks if chunk.get("timings"))
         return Reply(served, request.decoding, cached_tokens(chunks) or next(timed, None))
+
+    def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
+        return _NEUTRAL_DEFAULTS | request.body | {"n_probs": top_k, "cache_prompt": False}
+
+    async def tokenize(self, model: str | None, text: str) -> list[int]:
+        answer = await self.connection.call("/tokenize", {"model": model, "content": text})
+        with self.connection.reading("/tokenize"):
+            return token_ids(answer["tokens"])
+
+    async def detokenize(self, model: str | None, tokens: list[int]) -> str:
+        answer = await self.connection.call("/detokenize", {"model": model, "tokens": tokens})
+        with self.connection.reading("/detokenize"):
+            return str(answer["content"])
 
     async def _prompt_ids(self, request: GenerationRequest, prompt: Any) -> list[int]:
         """Replies carry no prompt ids, so the candidate is asked to render and tokenise the prompt again."""
@@ -156,9 +169,10 @@ class LlamaCpp(Engine):
             return [piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces]
 
     @asynccontextmanager
-    async def probing(self, model: str | None, top_k: int, by_id: bool) -> AsyncIterator[Prober]:
-        # Each series keeps to a slot of its own, or two audits would evict each other's prefix.
-        slot = await self._free_slots.get() if self.identity.slots else -1
+    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Prober]:
+        # Each series keeps to a slot of its own, or two audits would evict each other's prefix. A server that
+        # has other users picks the slot itself, since a fixed one may be busy with them.
+        slot = await self._free_slots.get() if self.identity.slots and exclusive else -1
         warm = False
 
         async def generate(prefix: list[int], token: int, forced: int | str, depth: int) -> Row:
@@ -188,13 +202,6 @@ class LlamaCpp(Engine):
         finally:
             if slot >= 0:
                 self._free_slots.put_nowait(slot)
-
-
-def _prompts(request: GenerationRequest) -> list[Any]:
-    """A list is a batch of prompts, unless it holds a token id, which makes it one prompt."""
-    prompt = request.body.get("prompt") if request.endpoint == "completions" else None
-    batched = isinstance(prompt, list) and prompt and not any(type(each) is int for each in prompt)
-    return list(prompt or ()) if batched else [prompt]
 
 
 def _counts(chunk: Json) -> tuple[int | None, int | None]:

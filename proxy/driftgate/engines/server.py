@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Callable
 
 import structlog
+from pydantic import SecretStr
 
-from driftgate.engines.base import Engine, Identity
+from driftgate.engines.base import UNKNOWN, Engine, Identity
 from driftgate.engines.connection import Connection, Role
 from driftgate.engines.llamacpp import LlamaCpp
 from driftgate.engines.vllm import Vllm
@@ -24,8 +25,8 @@ log = structlog.get_logger()
 
 
 class Server:
-    def __init__(self, role: Role, url: str, key: str | None, dialect: str, timeout: float) -> None:
-        self.connection = Connection(role, url, key, timeout)
+    def __init__(self, role: Role, url: str, key: SecretStr | None, dialect: str, timeout: float) -> None:
+        self.connection = Connection(role, url, key.get_secret_value() if key else None, timeout)
         self.engine: Engine | None = None
         """The last engine that answered here. It stays while the server is down."""
         self.problem: AuditError | None = None
@@ -52,7 +53,10 @@ class Server:
             self._failed(error)
         else:
             self.problem = None
-            if self.engine is None or self.engine.identity != identity:
+            # A route that goes missing for a moment does not make another build.
+            if self.engine is None or (
+                self.engine.identity != identity and not _lost_version(self.engine.identity, identity)
+            ):
                 self.engine = DIALECTS[identity.engine](self.connection, identity)
                 log.info("identified", role=role, identity=str(identity))
                 self.on_change()
@@ -90,3 +94,7 @@ class Server:
         if self.problem is None or self.problem.reason != problem.reason:
             log.warning("not identified", role=self.connection.role, detail=problem.detail)
         self.problem = problem
+
+
+def _lost_version(before: Identity, now: Identity) -> bool:
+    return now.version == UNKNOWN != before.version and now.models == before.models

@@ -6,19 +6,28 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from driftgate.engines.base import OBSERVED_TOP_K, Engine, Identity, Observation, Prober, Scoring, fresh_salt
+from driftgate.engines.base import (
+    OBSERVED_TOP_K,
+    UNKNOWN,
+    Engine,
+    Identity,
+    Observation,
+    Prober,
+    Scoring,
+    fresh_salt,
+)
 from driftgate.engines.connection import Connection
 from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, SENTINEL, is_nan, make_row, token_ids
 from driftgate.evidence import Reply, Row, Served, Unauditable
-from driftgate.wire.jsontext import Json
+from driftgate.wire.jsontext import Json, parse_object
 from driftgate.wire.reply import Part, cached_tokens, parts_by_choice
 from driftgate.wire.request import GenerationRequest
 
 _ID_PREFIX = "token_id:"
 _GRAMMARS = ("response_format", "structured_outputs", "structural_tag", "guided_", "functions")
 
-_Entry = tuple[Any, list[tuple[str, Any]]]
-"""A served token's logprob, and its alternatives by name."""
+_Entry = tuple[str, Any, list[tuple[str, Any]]]
+"""A served token's name and logprob, and its alternatives by name."""
 
 
 class Vllm(Engine):
@@ -27,7 +36,7 @@ class Vllm(Engine):
 
     @classmethod
     async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
-        version = (await connection.call_if_offered("/version")).get("version", "unknown")
+        version = (await connection.call_if_offered("/version")).get("version", UNKNOWN)
         # Adapters come and go on one build, so only base models are part of it.
         bases = [model for model in models if not model.get("parent")]
         weights = sorted({str(model.get("root") or model["id"]) for model in bases})
@@ -45,13 +54,9 @@ class Vllm(Engine):
             raise Unauditable("unsupported_option", "use_beam_search")
         add_ids = not body.get("return_token_ids")
         add_logprobs = not _has_logprob_settings(request)
-        fields: Json = {"return_token_ids": True}
-        if add_logprobs:
-            fields["return_tokens_as_token_ids"] = True
-            chat = request.endpoint == "chat"
-            fields |= (
-                {"logprobs": True, "top_logprobs": OBSERVED_TOP_K} if chat else {"logprobs": OBSERVED_TOP_K}
-            )
+        fields = {"return_token_ids": True} | (
+            _logprob_fields(request, OBSERVED_TOP_K) if add_logprobs else {}
+        )
         added = ["token_ids", "prompt_token_ids"] * add_ids + ["logprobs"] * add_logprobs
 
         def hide(chunk: Json) -> bool:
@@ -65,7 +70,9 @@ class Vllm(Engine):
         return Observation(fields, hide)
 
     def refused_for_nan(self, refusal: bytes) -> bool:
-        return b"Out of range float values are not JSON compliant" in refusal
+        error = (parse_object(refusal) or {}).get("error")
+        message = error.get("message") if isinstance(error, dict) else None
+        return str(message).startswith("Out of range float values are not JSON compliant")
 
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
         masked = _may_be_masked(request)
@@ -73,6 +80,22 @@ class Vllm(Engine):
             lambda: [_served(index, parts, masked) for index, parts in parts_by_choice(chunks).items()]
         )
         return Reply(choices, replace(request.decoding, masked=masked), cached_tokens(chunks))
+
+    def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
+        fields = {"return_token_ids": True, "cache_salt": fresh_salt(), **_logprob_fields(request, top_k)}
+        return request.body | {"repetition_penalty": request.body.get("repetition_penalty") or 1} | fields
+
+    async def tokenize(self, model: str | None, text: str) -> list[int]:
+        answer = await self.connection.call(
+            "/tokenize", {"model": model, "prompt": text, "add_special_tokens": False}
+        )
+        with self.connection.reading("/tokenize"):
+            return token_ids(answer["tokens"])
+
+    async def detokenize(self, model: str | None, tokens: list[int]) -> str:
+        answer = await self.connection.call("/detokenize", {"model": model, "tokens": tokens})
+        with self.connection.reading("/detokenize"):
+            return str(answer["prompt"])
 
     async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
         answer = await self._complete(model, prompt + reply, fresh_salt(), {"prompt_logprobs": top_k})
@@ -89,20 +112,20 @@ class Vllm(Engine):
             )
 
     @asynccontextmanager
-    async def probing(self, model: str | None, top_k: int, by_id: bool) -> AsyncIterator[Prober]:
+    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Prober]:
         salt = fresh_salt()
 
         async def generate(prefix: list[int], token: int, fields: Json) -> tuple[Row, float]:
             fields |= {"logprobs": top_k, "return_tokens_as_token_ids": True}
             answer = await self._complete(model, prefix, salt, fields)
             with self.connection.reading("a probe"):
-                ((picked, alternatives),) = _entries(answer["choices"][0]["logprobs"])
+                ((_, picked, alternatives),) = _entries(answer["choices"][0]["logprobs"])
                 row = make_row(_by_id(alternatives), token)
                 return row, max(row.values()) - float(picked)
 
         async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
             wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
-            row, shortfall = await generate(prefix, token, {"logprob_token_ids": wanted} if by_id else {})
+            row, shortfall = await generate(prefix, token, {"logprob_token_ids": wanted} if exclusive else {})
             # A model's generation_config.json can hold a repetition penalty, which no route reveals.
             self.steers = self.steers or shortfall > LOGIT
             if token not in row:  # a bias makes it the sampled token, which is always reported, and raw
@@ -115,6 +138,11 @@ class Vllm(Engine):
         body = {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "cache_salt": salt}
         logprobs = len(prompt) * (fields.get("prompt_logprobs", -1) + 1)
         return await self.connection.call("/v1/completions", body | fields, logprobs)
+
+
+def _logprob_fields(request: GenerationRequest, top_k: int) -> Json:
+    depth = {"logprobs": True, "top_logprobs": top_k} if request.endpoint == "chat" else {"logprobs": top_k}
+    return {"return_tokens_as_token_ids": True, **depth}
 
 
 def _has_logprob_settings(request: GenerationRequest) -> bool:
@@ -139,21 +167,24 @@ def _served(index: int, parts: list[Part], masked: bool) -> Served:
     ids: list[int] = []
     rows: list[Row] = []
     non_finite: list[int] = []
+    misaligned: list[int] = []
     for _, choice in parts:
         new_ids = token_ids(choice.get("token_ids") or ())
         entries = _entries(choice.get("logprobs"))
         if len(entries) != len(new_ids):
-            entries = [(SENTINEL, [])] * len(new_ids)
-        for token, (logprob, alternatives) in zip(new_ids, entries, strict=True):
+            entries = [("", SENTINEL, [])] * len(new_ids)
+        for token, (name, logprob, alternatives) in zip(new_ids, entries, strict=True):
             if is_nan(logprob):
                 non_finite.append(len(ids))
+            if name.startswith(_ID_PREFIX) and name != f"{_ID_PREFIX}{token}":
+                misaligned.append(len(ids))
             # Outside a grammar, a sentinel marks a row that a neighbour's logprob_token_ids overwrote.
             overwritten = not masked and any(not is_nan(v) and v <= SENTINEL for _, v in alternatives)
             rows.append({} if overwritten else make_row([*_by_id(alternatives), (token, logprob)], token))
             ids.append(token)
     if not prompt or not ids:
         raise Unauditable("no_token_ids", "the candidate did not report its token ids")
-    return Served(index, token_ids(prompt), ids, rows, tuple(non_finite))
+    return Served(index, token_ids(prompt), ids, rows, tuple(non_finite), misaligned=tuple(misaligned))
 
 
 def _entries(logprobs: Json | None) -> list[_Entry]:
@@ -162,9 +193,17 @@ def _entries(logprobs: Json | None) -> list[_Entry]:
     if "token_logprobs" in logprobs:
         values = logprobs["token_logprobs"]
         tops = logprobs.get("top_logprobs") or [None] * len(values)
-        return [(value, list((top or {}).items())) for value, top in zip(values, tops, strict=True)]
+        names = logprobs.get("tokens") or [""] * len(values)
+        return [
+            (name, value, list((top or {}).items()))
+            for name, value, top in zip(names, values, tops, strict=True)
+        ]
     return [
-        (entry["logprob"], [(top["token"], top["logprob"]) for top in entry.get("top_logprobs") or ()])
+        (
+            entry.get("token") or "",
+            entry["logprob"],
+            [(top["token"], top["logprob"]) for top in entry.get("top_logprobs") or ()],
+        )
         for entry in logprobs.get("content") or ()
     ]
 

@@ -3,6 +3,7 @@
 import hashlib
 import time
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, get_args
 
@@ -123,6 +124,8 @@ class Record:
     """When the request arrived."""
     source: str | None = None
     """For a replayed request, its file and line."""
+    item: str | None = None
+    """Names the logged request or the recorded item, so that a resumed run can pass over it."""
     traits: Traits = field(default_factory=Traits)
     findings: list[Finding] = field(default_factory=list)
     choices: list[ChoiceResult] = field(default_factory=list)
@@ -131,14 +134,30 @@ class Record:
     withheld: bool = False
     fingerprint: str | None = None
     """Equal for the same prompt and reply."""
-    request_fingerprint: str | None = None
-    """Equal for the same greedy or seeded prompt, whatever the reply."""
+    prompt_fingerprint: str | None = None
+    """Equal for the same prompt, whatever the reply."""
+    counted_choice: int = 0
+    """The one choice, drawn at random, whose ordinary findings count toward `fail`."""
+    build_changed: bool = False
+    """The candidate was replaced around this time, so the reply may be either build's."""
     waived: tuple[str, ...] = ()
     scoring_fault: str | None = None
     """Why the reference's scoring was not trusted when this audit ended."""
     cost: Cost = field(default_factory=Cost)
     content: dict[str, Any] | None = None
     """The request, the reply and its rows. Kept only under `--keep-content`."""
+
+    def end_with(self, why: Unauditable | AuditError) -> None:
+        self.outcome = "skipped" if isinstance(why, Unauditable) else "error"
+        self.reason, self.detail = why.reason, why.detail
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How an offline command is getting on."""
+
+    share: float | None
+    counts: Mapping[str, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,9 +171,17 @@ class Binding:
     reference_url: str
     candidate: str | None = None
     reference: str | None = None
+    inputs: str = ""
+    """Offline, which logs or which job."""
 
-    def merged(self, other: "Binding") -> Self | None:
-        """The binding that holds what both know, or None if they belong to different runs."""
+    def merged(self, other: "Binding", any_reference: bool = False) -> Self | None:
+        """The binding that holds what both know, or None if they belong to different runs.
+
+        A run that tripped the breaker takes `any_reference`, so that upgrading the reference does not
+        reset it.
+        """
+        if any_reference:
+            other = replace(other, reference=None)
         merged = replace(
             self, candidate=self.candidate or other.candidate, reference=self.reference or other.reference
         )

@@ -40,6 +40,8 @@ class Served:
     """The first position whose id was inferred and could be wrong. From there on, nothing may convict."""
     dropped: int = 0
     """How many tokens were cut from the end, as unknown or over a cap."""
+    misaligned: tuple[int, ...] = ()
+    """Positions whose logprob the candidate gave for another token than the one it served."""
 
     @property
     def certain(self) -> int:
@@ -86,6 +88,10 @@ class Scores:
             logprobs=np.fromiter(chain.from_iterable(row.values() for row in rows), dtype=np.float64),
         )
 
+    def row(self, index: int) -> Row:
+        within = self.rows == index
+        return dict(zip(self.ids[within].tolist(), self.logprobs[within].tolist(), strict=True))
+
     def best(self) -> Floats:
         """Per row, the highest logprob."""
         best = np.full(len(self.served), -np.inf)
@@ -115,3 +121,12 @@ class Evidence:
             reference=Scores.of([reference[at] for at in positions], token_ids),
             decoding=decoding,
         )
+
+    def shared(self) -> tuple[Ints, Floats, Floats]:
+        """For each token that both servers list in a row: the row, the reference's logprob, the
+        candidate's."""
+        p, q = self.reference, self.candidate
+        _, in_p, in_q = np.intersect1d(
+            p.rows << 32 | p.ids, q.rows << 32 | q.ids, assume_unique=True, return_indices=True
+        )
+        return p.rows[in_p], p.logprobs[in_p], q.logprobs[in_q]

@@ -24,6 +24,7 @@ runs = Table(
     Column("reference_url", Text, nullable=False),
     Column("candidate", Text),
     Column("reference", Text),
+    Column("inputs", Text, nullable=False),
     Column("policy", Text, nullable=False),
     Column("tripped", Double),
 )

@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class StoredRun:
     id: str
     binding: Binding
     tripped: float | None = None
+    resumed: float = field(default_factory=time.time)
 
 
 class Ledger:
@@ -59,9 +60,10 @@ class Ledger:
             tables = set(sql.inspect(db).get_table_names())
             if tables and format_table.name not in tables:
                 raise LedgerError(f"{self.path} is a database, but not a driftgate ledger")
-            db.exec_driver_sql("PRAGMA journal_mode = WAL")
-            db.exec_driver_sql("BEGIN IMMEDIATE")
-            metadata.create_all(db)
+            if not tables:
+                db.exec_driver_sql("PRAGMA journal_mode = WAL")
+                db.exec_driver_sql("BEGIN IMMEDIATE")
+                metadata.create_all(db)
             version = db.scalar(sql.select(sql.func.max(format_table.c.version)))
             if version is None:
                 db.execute(format_table.insert().values(version=VERSION))
@@ -70,7 +72,10 @@ class Ledger:
         self._prepared = True
 
     def open_run(self, binding: Binding, policy: Policy, resume: bool) -> StoredRun:
-        """The last-used run that `binding` can belong to if `resume`, or else a new one."""
+        """The last-used run that `binding` can belong to if `resume`, or else a new one.
+
+        Resuming only reads, so a tripped breaker is found even in a ledger that is locked or full.
+        """
         self.prepare()
         now = time.time()
         with self._transaction() as db:
@@ -78,8 +83,7 @@ class Ledger:
                 runs.select().where(runs.c.policy_hash == binding.policy_hash).order_by(runs.c.resumed.desc())
             )
             for row in db.execute(latest).all() if resume else ():
-                if merged := binding.merged(_binding(row)):
-                    db.execute(runs.update().where(runs.c.id == row.id).values(resumed=now, **asdict(merged)))
+                if merged := _binding(row).merged(binding, any_reference=row.tripped is not None):
                     return StoredRun(row.id, merged, row.tripped)
             run = StoredRun(uuid.uuid4().hex[:12], binding)
             values = {"id": run.id, "started": now, "resumed": now, "policy": policy.model_dump_json()}
@@ -110,7 +114,9 @@ class Ledger:
         ]
         with self._transaction() as db:
             db.execute(
-                runs.update().where(runs.c.id == run.id).values(tripped=run.tripped, **asdict(run.binding))
+                runs.update()
+                .where(runs.c.id == run.id)
+                .values(tripped=run.tripped, resumed=run.resumed, **asdict(run.binding))
             )
             if rows:
                 db.execute(audits.insert(), rows)
@@ -122,8 +128,8 @@ class Ledger:
             for audit_id, text in db.execution_options(yield_per=500).execute(query):
                 try:
                     yield _RECORD.validate_json(text)
-                except ValidationError as error:
-                    raise LedgerError(f"{self.path}: audit {audit_id} is damaged") from error
+                except ValidationError:  # it may have been a violation, so it counts against a pass
+                    yield Record("error", "damaged_record", id=audit_id, flagged=True)
 
     def close(self) -> None:
         self._engine.dispose()
@@ -139,7 +145,7 @@ class Ledger:
 
 
 def _binding(row: sql.Row[Any]) -> Binding:
-    return Binding(**{field.name: getattr(row, field.name) for field in fields(Binding)})
+    return Binding(**{each.name: getattr(row, each.name) for each in fields(Binding)})
 
 
 def _tune(connection: Any, _: object) -> None:

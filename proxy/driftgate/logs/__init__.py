@@ -4,7 +4,8 @@
 requests in each record. Every request passes through `body`, whatever its format.
 """
 
+from driftgate.logs.inputs import Entry, Inputs
 from driftgate.logs.read import read_log
 from driftgate.logs.record import Logged, Unusable
 
-__all__ = ["Logged", "Unusable", "read_log"]
+__all__ = ["Entry", "Inputs", "Logged", "Unusable", "read_log"]

@@ -44,9 +44,11 @@ def request(body: Any, arrival: float | None = None, endpoint: Endpoint | None =
             raise RecordError("remote_media", "Replaying would make the server fetch a URL from the log.")
     elif not isinstance(prompt, str | list):
         raise RecordError(*NOT_GENERATION)
-    if not _ROUTING.isdisjoint(body):
-        body = {name: value for name, value in body.items() if name not in _ROUTING}
-    return Request(endpoint, body, arrival)
+    return Request(endpoint, without_routing(body), arrival)
+
+
+def without_routing(body: Json) -> Json:
+    return {name: value for name, value in body.items() if name not in _ROUTING}
 
 
 def is_body(value: Any) -> bool:

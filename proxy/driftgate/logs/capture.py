@@ -2,12 +2,28 @@
 
 from collections.abc import Iterator
 
-from driftgate.logs.body import NOT_GENERATION, Request, request
+from driftgate.logs.body import NOT_GENERATION, Request, request, without_routing
 from driftgate.logs.record import FileError, RecordError
 from driftgate.logs.times import epoch
-from driftgate.wire.jsontext import Json
+from driftgate.wire.jsontext import Json, dump, parse_object
+from driftgate.wire.request import Endpoint
 
 VERSION = 1
+
+
+def capture_line(arrival: float, endpoint: Endpoint, body: bytes) -> bytes:
+    """Holds no header, and no field of the body that carries a key."""
+    fields = parse_object(body)
+    if fields is None:
+        raise ValueError("the request is not a JSON object")
+    return dump(
+        {
+            "driftgate_capture": VERSION,
+            "time": round(arrival, 6),
+            "endpoint": endpoint,
+            "body": without_routing(fields),
+        }
+    )
 
 
 def matches(record: Json) -> bool:

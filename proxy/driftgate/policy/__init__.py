@@ -1,13 +1,24 @@
 """Policies: which checks run, their limits, and what a violation does."""
 
 from driftgate.policy.load import load_policy, shipped_policies
-from driftgate.policy.model import CHECKS, AgreementLimits, CheckLimits, DriftLimits, KlLimits, Policy
+from driftgate.policy.model import (
+    CHECKS,
+    AgreementLimits,
+    CheckLimits,
+    DivergenceLimits,
+    DriftLimits,
+    EqualityLimits,
+    KlLimits,
+    Policy,
+)
 
 __all__ = [
     "CHECKS",
     "AgreementLimits",
     "CheckLimits",
+    "DivergenceLimits",
     "DriftLimits",
+    "EqualityLimits",
     "KlLimits",
     "Policy",
     "load_policy",

@@ -1,5 +1,6 @@
 """Finding a policy by name or path, and laying it over the shipped default."""
 
+from functools import reduce
 from importlib.resources import files
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -17,18 +18,26 @@ def shipped_policies() -> dict[str, Traversable]:
     return {file.name.removesuffix(".toml"): file for file in shipped if file.name.endswith(".toml")}
 
 
-def load_policy(name_or_path: str | Path) -> Policy:
-    """A shipped policy by name, or the one in a file. Keys that it leaves out take `default`'s values."""
+def load_policy(name_or_path: str | Path, changes: dict[str, Any] | None = None) -> Policy:
+    """A shipped policy by name, or the one in a file.
+
+    Keys that it leaves out come from the one it extends.
+    """
     shipped = shipped_policies()
     file = shipped.get(str(name_or_path)) or Path(name_or_path)
     if isinstance(file, Path) and not file.exists():
         raise ConfigError(f"{file}: no such policy. Give a file, or one of: {', '.join(shipped)}.")
-    base = read_toml(shipped["default"]) | {"description": ""}
+    base = read_toml(shipped["default"])
     own = read_toml(file)
     if not own:
         raise ConfigError(f"{file}: the policy is empty. For the default rules, use --policy default.")
+    parent = own.pop("extends", "default")
+    if not isinstance(parent, str) or parent not in shipped:
+        raise ConfigError(f"{file}: extends: should be one of {', '.join(shipped)}, not {parent!r:.60}")
     try:
-        return Policy.model_validate(_overlay(base, own))
+        return Policy.model_validate(
+            reduce(_overlay, [read_toml(shipped[parent]), {"description": ""}, own, changes or {}], base)
+        )
     except ValidationError as error:
         raise ConfigError("\n".join(f"{file}: {_explain(each)}" for each in error.errors())) from error
 
@@ -52,7 +61,7 @@ def _explain(error: ErrorDetails) -> str:
     tables = _tables()
     if homes := [f"[{table}]" for table, keys in tables.items() if name in keys]:
         return f"{key}: unknown key here. Put it under {' or '.join(homes)}."
-    known = tables[str(error["loc"][0])] if len(error["loc"]) > 1 else list(Policy.model_fields)
+    known = tables[str(error["loc"][0])] if len(error["loc"]) > 1 else [*Policy.model_fields, "extends"]
     return f"{key}: {unknown_key(name, known)}"
 
 

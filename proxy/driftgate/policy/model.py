@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from datetime import UTC, date, datetime
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-CheckName = Literal["agreement", "drift", "kl", "health"]
+CheckName = Literal["agreement", "drift", "kl", "health", "equality", "divergence"]
 CHECKS: tuple[str, ...] = get_args(CheckName)
 
 Action = Literal["block", "log", "off"]
@@ -50,6 +50,23 @@ class DriftLimits(MeanLimits):
 
 class KlLimits(MeanLimits):
     max_mean_kl: Limit
+
+
+class EqualityLimits(CheckLimits):
+    atol: Slack
+    rtol: Slack
+
+
+class DivergenceLimits(CheckLimits):
+    top_k: Count
+    min_common_mass: Fraction
+    max_kl: Slack | None = None
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if self.action != "off" and self.max_kl is None:
+            raise ValueError("max_kl has no default. State it in a policy file, or give compare --max-kl.")
+        return self
 
 
 class ReferenceRules(Table):
@@ -97,6 +114,8 @@ class Policy(Table):
     drift: DriftLimits
     kl: KlLimits
     health: CheckLimits
+    equality: EqualityLimits
+    divergence: DivergenceLimits
     reference: ReferenceRules
     verdict: VerdictRules
     waivers: list[Waiver] = []
@@ -108,6 +127,12 @@ class Policy(Table):
     def waived(self, build: Collection[str], now: float) -> tuple[str, ...]:
         """The checks that are lifted just now, for a build that goes by any of these names."""
         return tuple(sorted({each.check for each in self.waivers if each.state(build, now) == "active"}))
+
+    def waiver_states(self, build: Collection[str], now: float) -> list[dict[str, str]]:
+        return [each.model_dump(mode="json") | {"state": each.state(build, now)} for each in self.waivers]
+
+    def without(self, checks: Collection[str]) -> Self:
+        return self.changed(**{check: {"action": "off"} for check in checks})
 
     def changed(self, **tables: Mapping[str, object]) -> Self:
         """A copy with other values for some keys of some tables."""

@@ -9,6 +9,7 @@ from aiohttp.typedefs import Handler
 from driftgate.audit import Auditor
 from driftgate.evidence import Unauditable
 from driftgate.relay.breaker import Breaker, tripped
+from driftgate.relay.capture import Capture
 from driftgate.relay.downstream import Relayed, deliver, refusal
 from driftgate.relay.headers import MAX_HEADER_BYTES
 from driftgate.relay.hold import Hold
@@ -23,6 +24,9 @@ from driftgate.wire.request import ENDPOINTS
 class Relay:
     def __init__(self, settings: ServeSettings, auditor: Auditor) -> None:
         self.draining = False
+        self.capture = settings.capture and Capture(
+            settings.capture, int(settings.capture_mib * MIB), settings.capture_files
+        )
         self.breaker = Breaker(settings, auditor)
         self._settings = settings
         self._auditor = auditor
@@ -67,6 +71,8 @@ class Relay:
     async def close(self) -> None:
         for upstream in filter(None, (self._candidate, self.breaker.fallback)):
             await upstream.session.close()
+        if self.capture:
+            await asyncio.to_thread(self.capture.close)
 
     async def _admit(self, request: web.Request) -> web.StreamResponse:
         if self._in_flight >= self._settings.max_requests:
@@ -92,9 +98,11 @@ class Relay:
         if (request.content_length or 0) > self._max_body:
             raise web.HTTPRequestEntityTooLarge(self._max_body, request.content_length or 0)
         body = await request.read()
+        endpoint = ENDPOINTS.get(request.path) if request.method == "POST" else None
+        if endpoint and self.capture:
+            self.capture.add(endpoint, body, request.headers.get("Content-Encoding", "identity"))
         if self.breaker.diverts(request):
             return await self.breaker.serve(request, body)
-        endpoint = ENDPOINTS.get(request.path) if request.method == "POST" else None
         if endpoint and (drawn := self._sampler.draw(body)):
             sample = self._auditor.open(endpoint, len(body), self._in_flight - 1, drawn)
             try:

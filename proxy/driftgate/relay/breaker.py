@@ -73,7 +73,12 @@ class Breaker:
         name = auditor.settings.model_map.get(asked, asked)
         if candidate and reference and name == asked:
             with suppress(Unauditable):
-                name = auditor.scorer.model_for(candidate, reference, candidate.served_model(asked)) or asked
+                name = (
+                    auditor.scorer.model_for(
+                        candidate.identity.models, reference, candidate.served_model(asked)
+                    )
+                    or asked
+                )
         return body if name == asked else dump(fields | {"model": name})
 
 

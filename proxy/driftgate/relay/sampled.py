@@ -2,7 +2,6 @@
 
 import asyncio
 import gzip
-import zlib
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -15,8 +14,9 @@ from driftgate.evidence import AuditError, Unauditable
 from driftgate.relay.downstream import deliver
 from driftgate.relay.hold import Hold, chain
 from driftgate.relay.upstream import Answer, Upstream, UpstreamError
+from driftgate.wire.encoding import decoded_body
 from driftgate.wire.jsontext import LARGE_BYTES, dump, parse_object
-from driftgate.wire.reply import REFUSALS, error_body, error_status, failure
+from driftgate.wire.reply import REFUSALS, Opening, error_body, error_status, failure
 from driftgate.wire.sse import DONE, Event, EventSplitter, data_event
 
 MAX_EDITED_BYTES = 256 << 20
@@ -52,15 +52,12 @@ class SampledExchange:
 
     def _observed(self) -> bytes | None:
         encoding = self._request.headers.get("Content-Encoding", "identity").lower()
-        if encoding == "identity":
-            return self._sample.observe(self._body)
         try:
-            body = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(self._body, MAX_REQUEST_BYTES + 1)
-        except zlib.error:
-            self._sample.abandon(Unauditable("encoded_request", "the request is compressed, but not by gzip"))
+            observed = self._sample.observe(decoded_body(self._body, encoding, MAX_REQUEST_BYTES + 1))
+        except ValueError as error:
+            self._sample.abandon(Unauditable("encoded_request", str(error)))
             return None
-        observed = self._sample.observe(body)
-        return observed and gzip.compress(observed, compresslevel=1)
+        return gzip.compress(observed, compresslevel=1) if observed and encoding != "identity" else observed
 
     async def _original(self, decoded: bool = False) -> Answer:
         return await self._open.enter_async_context(
@@ -81,11 +78,22 @@ class SampledExchange:
             replace(answer, body=self._events(answer.body)) if answer.streamed else await self._plain(answer)
         )
 
-    async def _without_fields(self, refusal: bytes, decoded: bool = False) -> Answer:
+    async def _without_fields(self, refusal: bytes) -> Answer:
         """The candidate refused, perhaps because of the audit's fields, so the original gets a turn."""
-        answer = await self._original(decoded)
-        self._sample.refused(refusal, answer.status)
-        return answer
+        answer = await self._original(decoded=bool(self._sample.record.traits.streamed))
+        if answer.status != 200 or not answer.streamed:
+            self._sample.refused(refusal, answer.status)
+            return answer
+
+        async def watched(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+            opening = Opening()
+            async for chunk in chunks:
+                if status := opening.feed(chunk):
+                    self._sample.refused(refusal, status)
+                yield chunk
+            self._sample.refused(refusal, 200)
+
+        return replace(answer, body=watched(answer.body))
 
     async def _plain(self, answer: Answer) -> Answer:
         body = bytearray()
@@ -145,7 +153,7 @@ class SampledExchange:
 
     async def _stream_without_fields(self, refusal: bytes) -> AsyncIterator[bytes]:
         """vLLM refuses a stream with a 200 whose first event is the error. That 200 is already on its way."""
-        answer = await self._without_fields(refusal, decoded=True)
+        answer = await self._without_fields(refusal)
         if answer.streamed:
             async for chunk in answer.body:
                 yield chunk

@@ -1,66 +1,115 @@
 """Running the logs' requests through the candidate and the auditor."""
 
 import asyncio
+import time
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from driftgate.audit import Auditor
-from driftgate.evidence import Record, Unauditable
+from driftgate.config import ConfigError
+from driftgate.evidence import Progress, Record, Unauditable, fingerprint
+from driftgate.logs import Entry, Inputs
 from driftgate.replay.generate import generate
-from driftgate.replay.inputs import Inputs, Item
 from driftgate.settings import ReplaySettings
 from driftgate.wire.jsontext import dump
 
 GIVE_UP_AFTER = 100
 """Audits in a row that fail for want of a server. The rest of the log would only do the same."""
 
+PACED_CONCURRENCY = 256
+"""Recorded pacing sets the load itself, so unless a limit is given, only this one applies."""
 
-@dataclass(slots=True)
-class ReplayProgress:
-    share: float | None = None
-    """How far through the logs the latest finished request was."""
-    outcomes: dict[str, int] = field(default_factory=dict)
+
+class Pacer:
+    """Keeps the gaps between the logged arrivals, divided by the speed."""
+
+    def __init__(self, speed: float) -> None:
+        self._speed = speed
+        self._first: tuple[float, float] | None = None
+
+    def delay(self, entry: Entry, now: float) -> float:
+        arrival = entry.request.arrival
+        if arrival is None and self._first is None:
+            raise ConfigError(f"--speed needs arrival times, and {entry.source} has none")
+        if arrival is None:
+            return 0
+        logged_start, start = self._first = self._first or (arrival, now)
+        return max(0.0, start + (arrival - logged_start) / self._speed - now)
 
 
 class Replay:
     def __init__(self, auditor: Auditor, settings: ReplaySettings, inputs: Inputs) -> None:
-        self.stopped: str | None = None
-        """Why it ended before the logs did."""
         self._auditor = auditor
         self._settings = settings
         self._inputs = inputs
-        self._generating = asyncio.Semaphore(settings.concurrency)
+        self._pacer = Pacer(settings.speed) if settings.speed else None
+        unbounded = self._pacer and "concurrency" not in settings.model_fields_set
+        concurrency = PACED_CONCURRENCY if unbounded else settings.concurrency
+        self._generating = asyncio.Semaphore(concurrency)
         # A log can wait, unlike a client, so requests are held back instead of being shed.
-        self._unrecorded = asyncio.Semaphore(2 * settings.concurrency + settings.reference_concurrency)
+        self._unrecorded = asyncio.Semaphore(2 * concurrency + settings.reference_concurrency)
+        self._tasks: set[asyncio.Task[None]] = set()
         self._load = 0
         self._failures_in_a_row = 0
+        self._gave_up = False
+        self._resumed = 0
+        self._stopped: str | None = None
 
-    async def run(self, report: Callable[[ReplayProgress], None] = lambda progress: None) -> dict[str, Any]:
+    async def run(self, report: Callable[[Progress], None]) -> dict[str, Any]:
         """Replay the logs in order, and return the verdict."""
         await self._auditor.identified.wait()
-        if self._auditor.candidate.engine is None:
-            await self._auditor.candidate.identify()
-        items = iter(self._inputs)
-        tasks: set[asyncio.Task[None]] = set()
+        for server in (self._auditor.candidate, self._auditor.reference):
+            if server.problem and server.problem.reason.endswith("_timeout"):  # the first try is a short one
+                await server.identify()
         try:
-            while await self._unrecorded.acquire() and not self.stopped:
-                if (item := await asyncio.to_thread(next, items, None)) is None:
-                    break
-                await self._generating.acquire()
-                tasks.add(task := asyncio.create_task(self._replay(item, report)))
-                task.add_done_callback(tasks.discard)
-            await asyncio.gather(*tasks)
+            await self._feed(
+                await self._auditor.recorder.items_done() if self._settings.resume else Counter(), report
+            )
+            await asyncio.gather(*self._tasks)
         finally:
-            for task in tasks:
+            for task in self._tasks:
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-        return self._auditor.verdict() | {"input": self._inputs.account() | {"stopped": self.stopped}}
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+        account = self._inputs.account() | {"resumed": self._resumed, "stopped": self._stopped}
+        gave_up = f"The replay gave up: {self._stopped}" if self._gave_up else None
+        return self._auditor.verdict(gave_up) | {"input": account}
 
-    async def _replay(self, item: Item, report: Callable[[ReplayProgress], None]) -> None:
-        auditor, body = self._auditor, self._body(item)
-        sample = auditor.open(item.request.endpoint, len(body), self._load)
-        sample.record.source = item.source
+    async def _feed(self, done: Counter[str | None], report: Callable[[Progress], None]) -> None:
+        entries = iter(self._inputs)
+        while (entry := await asyncio.to_thread(next, entries, None)) is not None:
+            # Equal requests stand in for each other, so counting them is enough, even if the log has grown.
+            item = fingerprint(dump([entry.request.endpoint, entry.request.body, self._settings.model]))
+            if done[item]:
+                done[item] -= 1
+                self._resumed += 1
+                continue
+            if self._pacer:
+                await asyncio.sleep(self._pacer.delay(entry, time.monotonic()))
+            await self._unrecorded.acquire()
+            await self._generating.acquire()
+            if await self._should_stop():
+                return
+            self._tasks.add(task := asyncio.create_task(self._replay(entry, item, report)))
+            task.add_done_callback(self._tasks.discard)
+
+    async def _should_stop(self) -> bool:
+        if self._settings.until_decided and self._decided():
+            await asyncio.gather(*self._tasks)  # the audits in flight may take a pass back
+            if self._decided():
+                self._stopped = "the verdict was decided"
+        return self._stopped is not None
+
+    def _decided(self) -> bool:
+        tally = self._auditor.recorder.run.tally
+        return (tally.fail.failed or tally.proves_budget()) and self._auditor.verdict()[
+            "verdict"
+        ] != "undecided"
+
+    async def _replay(self, entry: Entry, item: str, report: Callable[[Progress], None]) -> None:
+        auditor, body = self._auditor, self._body(entry)
+        sample = auditor.open(entry.request.endpoint, len(body), self._load)
+        sample.record.source, sample.record.item = entry.source, item
         self._load += 1
         try:
             await generate(auditor.candidate.connection, sample, body, self._settings.candidate_timeout)
@@ -73,17 +122,17 @@ class Replay:
         await sample.recorded.wait()
         self._note(sample.record)
         self._unrecorded.release()
-        report(ReplayProgress(item.progress, sample.run.tally.outcomes))
+        report(Progress(entry.progress, sample.run.tally.outcomes))
 
-    def _body(self, item: Item) -> bytes:
+    def _body(self, entry: Entry) -> bytes:
         """Some logs name no model. The candidate's first then stands in."""
-        body, engine = item.request.body, self._auditor.candidate.engine
-        if not body.get("model") and engine and (model := engine.served_model(None)):
-            body = body | {"model": model}
-        return dump(body)
+        body, engine = entry.request.body, self._auditor.candidate.engine
+        model = self._settings.model or body.get("model") or (engine and engine.served_model(None))
+        return dump(body | {"model": model} if model else body)
 
     def _note(self, record: Record) -> None:
         failed = record.outcome == "error" or record.reason == "engine_unknown"
         self._failures_in_a_row = self._failures_in_a_row + 1 if failed else 0
         if self._failures_in_a_row >= GIVE_UP_AFTER:
-            self.stopped = f"{GIVE_UP_AFTER} audits in a row could not finish: {record.detail}"
+            self._gave_up = True
+            self._stopped = f"{GIVE_UP_AFTER} audits in a row could not finish: {record.detail}"

@@ -9,7 +9,7 @@ from driftgate.audit import Sample
 from driftgate.engines.connection import JSON, Connection
 from driftgate.evidence import AuditError
 from driftgate.wire.jsontext import parse_object
-from driftgate.wire.reply import REFUSALS, error_status, failure
+from driftgate.wire.reply import REFUSALS, Opening, error_status, failure
 from driftgate.wire.request import PATHS
 from driftgate.wire.sse import DONE, Event, EventSplitter
 
@@ -32,7 +32,11 @@ async def generate(connection: Connection, sample: Sample, body: bytes, silence_
             sample.submit()
             return
         async with _post(connection, sample, body, silence_seconds) as reply:
-            sample.refused(refusal, reply.status)
+            opening = Opening()
+            while reply.content_type == "text/event-stream" and (chunk := await reply.content.readany()):
+                if opening.feed(chunk):
+                    break
+            sample.refused(refusal, opening.status or reply.status)
     except (aiohttp.ClientError, TimeoutError) as error:
         sample.abandon(
             AuditError(

@@ -16,9 +16,11 @@ bets        the two kinds of bet
 slices      which tests a record goes to
 tally       the fold
 statement   the verdict object, and its words
+fixed       the simpler verdict on a fixed set of items
 """
 
+from driftgate.verdict.fixed import FixedSet
 from driftgate.verdict.statement import Situation, statement
 from driftgate.verdict.tally import Tally
 
-__all__ = ["Situation", "Tally", "statement"]
+__all__ = ["FixedSet", "Situation", "Tally", "statement"]

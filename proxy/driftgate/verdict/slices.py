@@ -4,6 +4,7 @@ from driftgate.evidence import LARGE_REQUEST_BYTES, Traits
 
 ALL = "all"
 LARGE = f"request_bytes>={LARGE_REQUEST_BYTES}"
+REPEATED = "repeated"
 MODEL = "model="
 
 WORDS = {
@@ -25,6 +26,7 @@ WORDS = {
     "sampled": "sampled (not greedy) replies",
     "streamed": "streamed replies",
     "unstreamed": "unstreamed replies",
+    REPEATED: "repeats of replies that were clean before",
 }
 
 MAX_MODELS = 8

@@ -6,12 +6,14 @@ from typing import Any
 
 from driftgate.policy import CHECKS
 from driftgate.verdict.bets import OverBudget, audits_until
-from driftgate.verdict.slices import ALL, words
+from driftgate.verdict.slices import ALL, REPEATED, words
 from driftgate.verdict.tally import Tally
 
 Reason = dict[str, str | None]
 
 MAX_SLICES_NAMED = 3
+
+_FOR_RECORDINGS = ("equality", "divergence")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,16 +25,22 @@ class Situation:
     """The names that the candidate's build goes by, for waivers."""
     unsure: str | None = None
     """Why the tally may not be about the server that is there now. Nothing is decided while this holds."""
+    doubt: str | None = None
+    """A lesser reason, which holds back only a pass."""
 
 
 def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
     rules = tally.policy.verdict
     unseen = {
-        "slices": [name for name, test in tally.fail.slices.items() if not test.audits and name != ALL],
-        "checks": [check for check in CHECKS if not tally.applied[check]],
+        "slices": [
+            name
+            for name, test in tally.fail.slices.items()
+            if not test.audits and name not in (ALL, REPEATED)
+        ],
+        "checks": [check for check in CHECKS if not tally.applied[check] and check not in _FOR_RECORDINGS],
     }
     if situation.unsure:
-        verdict, reasons = "undecided", [_reason("unsure", situation.unsure)]
+        verdict, reasons = "undecided", [reason("unsure", situation.unsure)]
     elif tally.fail.failed:
         verdict, reasons = "fail", list(_failures(tally))
     elif reasons := list(_obstacles(tally, situation)):
@@ -57,14 +65,11 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
         },
         "unseen": unseen,
         "scoring": _scoring(tally),
-        "waivers": [
-            waiver.model_dump(mode="json") | {"state": waiver.state(situation.build, situation.now)}
-            for waiver in tally.policy.waivers
-        ],
+        "waivers": tally.policy.waiver_states(situation.build, situation.now),
     }
 
 
-def _reason(code: str, message: str, check: str | None = None, name: str = ALL) -> Reason:
+def reason(code: str, message: str, check: str | None = None, name: str = ALL) -> Reason:
     return {"check": check, "slice": name, "message": message, "code": code}
 
 
@@ -100,22 +105,24 @@ def _failure(code: str, test: OverBudget, name: str, what: str) -> Reason:
         f"{counts}, led by the {check} check. That shows a rate over the budget of "
         f"{_percent(test.budget)}.{lately}"
     )
-    return _reason(code, message, check, name)
+    return reason(code, message, check, name)
 
 
 def _obstacles(tally: Tally, situation: Situation) -> Iterator[Reason]:
     """Everything that stands between the run and a pass."""
     rules, checked, failures = tally.policy.verdict, tally.checked, tally.candidate_failures
+    if situation.doubt:
+        yield reason("doubt", situation.doubt)
     if failures.share > rules.max_candidate_error_rate:
-        yield _reason(
+        yield reason(
             "candidate_errors",
             f"The candidate failed or broke off {failures.count:,} of the last {len(failures):,} sampled "
             "requests, "
             f"and a pass allows {_percent(rules.max_candidate_error_rate)}.",
         )
     if len(checked) and checked.share < rules.min_coverage:
-        causes = ", ".join(f"{reason} ({count:,})" for reason, count in tally.unaudited.most_common(3))
-        yield _reason(
+        causes = ", ".join(f"{why} ({count:,})" for why, count in tally.unaudited.most_common(3))
+        yield reason(
             "coverage",
             f"Only {checked.count:,} of the last {len(checked):,} sampled requests were checked, and a "
             "pass needs "
@@ -123,26 +130,30 @@ def _obstacles(tally: Tally, situation: Situation) -> Iterator[Reason]:
             + (f" The main causes in this run: {causes}." if causes else ""),
         )
     if not tally.proves_budget():
-        yield _reason("evidence", _more_evidence(tally))
+        yield reason("evidence", _more_evidence(tally))
     if tally.since_gross is not None and tally.since_gross < rules.recent_audits:
         wait = rules.recent_audits - tally.since_gross
-        yield _reason("recent_gross", f"A gross violation holds a pass back for {wait:,} more clean audits.")
+        yield reason("recent_gross", f"A gross violation holds a pass back for {wait:,} more clean audits.")
     if tally.last_clean is not None and (age := situation.now - tally.last_clean) > rules.max_age_seconds:
-        yield _reason(
+        yield reason(
             "stale",
             f"The last clean audit is {age:,.0f} s old, and a pass needs one within "
             f"{rules.max_age_seconds:,g} s.",
         )
     for check in sorted(set(tally.waived) - set(tally.policy.waived(situation.build, situation.now))):
-        yield _reason(
+        yield reason(
             "waiver_expired", f"The evidence was gathered without {check}, whose waiver has ended.", check
         )
 
 
 def _clean_audits_needed(tally: Tally) -> int | None:
-    needed = audits_until(tally.proves_budget)
-    waiting = 0 if tally.since_gross is None else tally.policy.verdict.recent_audits - tally.since_gross
-    return None if needed is None else max(needed, waiting, 1)
+    rules, needed = tally.policy.verdict, audits_until(tally.proves_budget)
+    waits = (
+        0 if tally.since_gross is None else rules.recent_audits - tally.since_gross,
+        tally.checked.steps_until(True, lambda share: share >= rules.min_coverage),
+        tally.candidate_failures.steps_until(False, lambda share: share <= rules.max_candidate_error_rate),
+    )
+    return None if needed is None else max(needed, *waits, 1)
 
 
 def _more_evidence(tally: Tally) -> str:
@@ -169,15 +180,17 @@ def _more_evidence(tally: Tally) -> str:
 def _claim(tally: Tally, unseen: dict[str, list[str]]) -> Reason:
     rules = tally.policy.verdict
     message = (
-        f"The overall violation rate is under {_percent(rules.budget)}, with {_percent(1 - rules.alpha)} "
-        "confidence: "
-        f"{tally.against:,} in {tally.evidence:,} distinct replies, with {_percent(tally.checked.share)} "
-        "of recent "
-        "sampled requests checked. No rate is claimed for any one slice."
+        f"Among distinct replies, the violation rate is under {_percent(rules.budget)}, with "
+        f"{_percent(1 - rules.alpha)} confidence: {tally.against:,} in {tally.evidence:,}, with "
+        f"{_percent(tally.checked.share)} of recent sampled requests checked. No rate is claimed for any "
+        "one slice."
     )
+    if tally.repeats:
+        audits = tally.outcomes["clean"] + tally.outcomes["violation"]
+        message += f" Counting repeats, {tally.outcomes['violation']:,} of {audits:,} audits were violations."
     for kind, names in unseen.items():
         message += f" {kind.capitalize()} not seen: {', '.join(names)}." if names else ""
-    return _reason("within_budget", message)
+    return reason("within_budget", message)
 
 
 def _scoring(tally: Tally) -> dict[str, Any]:

@@ -1,18 +1,25 @@
 """The fold. Whatever is in doubt counts against `pass`, and never toward `fail`."""
 
+import copy
 from collections import Counter, OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from driftgate.evidence import CANDIDATE_FAILURES, OUTCOMES, Finding, Record
 from driftgate.policy import CHECKS, Policy
 from driftgate.verdict.bets import OverBudget, under_budget
-from driftgate.verdict.slices import MAX_MODELS, MODEL, WORDS, slices_of
+from driftgate.verdict.slices import MAX_MODELS, MODEL, REPEATED, WORDS, slices_of
 
 TESTS = len(WORDS) + MAX_MODELS + 1
 """One for each slice, and one for gross violations."""
 
 REMEMBERED = 200_000
 """How many distinct replies are remembered, to know a repeat."""
+
+
+REPEAT_SPACING = 250
+"""Sampled requests that must pass before a repeat counts for coverage and freshness again."""
+
+_CANDIDATES_FAULT = (*CANDIDATE_FAILURES, "candidate_bad_reply")
 
 
 class FailTests:
@@ -60,19 +67,25 @@ class Window:
     def share(self) -> float:
         return self.count / len(self) if self._values else 0.0
 
+    def steps_until(self, value: bool, enough: Callable[[float], bool]) -> int:
+        """How many more of `value` it takes for the share to be enough."""
+        future = copy.copy(self)
+        future._values = self._values.copy()
+        steps = 0
+        while self._values and not enough(future.share):
+            future.add(value)
+            steps += 1
+        return steps
 
-class Seen:
-    def __init__(self) -> None:
-        self._keys: OrderedDict[str, None] = OrderedDict()
 
-    def __contains__(self, key: str | None) -> bool:
-        return key in self._keys
+class Seen(OrderedDict[str | None, int]):
+    """The latest fingerprints, each with the count of sampled requests at which it was noted."""
 
-    def add(self, key: str | None) -> None:
+    def note(self, key: str | None, at: int) -> None:
         if key is not None:
-            self._keys[key] = None
-            if len(self._keys) > REMEMBERED:
-                self._keys.popitem(last=False)
+            self[key] = at
+            if len(self) > REMEMBERED:
+                self.popitem(last=False)
 
 
 class Tally:
@@ -97,32 +110,40 @@ class Tally:
         self.last_clean: float | None = None
         self.waived: tuple[str, ...] = ()
         self.scoring_fault: str | None = None
+        self._sampled = 0
         self._replies = Seen()
-        self._violating_requests = Seen()
+        self._violating_replies = Seen()
+        self._violating_prompts = Seen()
 
     def add(self, record: Record) -> None:
         outcome, base = record.outcome, "base" in record.traits.drawn
-        checked = outcome in ("clean", "violation")
+        self._sampled += 1
         self.outcomes[outcome] += 1
         if outcome in ("skipped", "error") and record.reason:
             self.unaudited[record.reason] += 1
-        if base:
-            self.checked.add(checked)
-            self.candidate_failures.add(record.reason in CANDIDATE_FAILURES)
-        if not (checked or record.flagged or outcome == "reference_fault"):
+        if record.build_changed:
             return
-        self._note(record)
-        if record.fingerprint in self._replies:
-            self.repeats += 1
+        checked = outcome in ("clean", "violation")
+        judged = checked or record.flagged or outcome == "reference_fault"
+        if judged:
+            self._note(record)
+        last_seen = self._replies.get(record.fingerprint)
+        # One popular request must not stand in for all the traffic that went unchecked.
+        if not checked or last_seen is None or self._sampled - last_seen >= REPEAT_SPACING:
+            self._recent(record, checked, base)
+        if not judged:
             return
-        if checked:
-            self._replies.add(record.fingerprint)
-        self._toward_fail(record, base)
-        if base and (checked or record.flagged):
-            self.evidence += 1
-            self.against += outcome != "clean"
-            if outcome == "clean" and self.since_gross is not None:
-                self.since_gross += 1
+        if last_seen is not None:
+            self._repeat(record)
+        else:
+            self._toward_fail(record, slices_of(record.traits), base)
+            if base and (checked or record.flagged):
+                self.evidence += 1
+                self.against += outcome != "clean"
+                if outcome == "clean" and self.since_gross is not None:
+                    self.since_gross += 1
+        if record.findings:
+            self._violating_replies.note(record.fingerprint, self._sampled)
 
     def proves_budget(self, more: int = 0, rate: float = 0) -> bool:
         """Whether the evidence is enough to pass, or would be after `more` audits with violations at
@@ -137,23 +158,42 @@ class Tally:
         self.scoring_fault = record.scoring_fault
         for choice in record.choices:
             self.applied.update(choice.measures.keys())
-        if record.outcome == "clean":
-            self.last_clean = max(record.time, self.last_clean or 0)
-        elif any(finding.gross for finding in record.findings):
+        if record.findings and any(finding.gross for finding in record.findings):
             self.since_gross = 0
         if record.waived != self.waived:
             if not set(self.waived) <= set(record.waived):  # what was gathered without a check is void
                 self.evidence = self.against = 0
+                self._replies.clear()
             self.waived = record.waived
 
-    def _toward_fail(self, record: Record, base: bool) -> None:
-        findings = record.findings
+    def _recent(self, record: Record, checked: bool, base: bool) -> None:
+        if base:
+            self.checked.add(checked)
+            self.candidate_failures.add(record.reason in _CANDIDATES_FAULT)
+        if checked:
+            self._replies.note(record.fingerprint, self._sampled)
+        if record.outcome == "clean":
+            self.last_clean = max(record.time, self.last_clean or 0)
+
+    def _repeat(self, record: Record) -> None:
+        """A fault can change the numbers and keep the tokens, so a clean reply may turn into a
+        violation, once."""
+        self.repeats += 1
+        if record.fingerprint not in self._violating_replies:
+            self._toward_fail(record, [REPEATED], base=False)
+            self.against = min(self.evidence, self.against + bool(record.findings))
+
+    def _toward_fail(self, record: Record, names: list[str], base: bool) -> None:
+        # A client picks `n`, and each choice has its own chance of a false alarm, so only one of them counts.
+        findings = record.findings and [
+            each for each in record.findings if each.gross or each.choice == record.counted_choice
+        ]
         if findings:
-            # Noise forks even a greedy request into several replies. They are one piece of evidence.
-            if record.request_fingerprint in self._violating_requests:
+            # A borderline prompt is one piece of evidence, however many replies are drawn from it.
+            beyond_doubt = any(each.gross for each in findings) and not record.traits.greedy
+            if record.prompt_fingerprint in self._violating_prompts and not beyond_doubt:
                 return
-            self._violating_requests.add(record.request_fingerprint)
-        names = slices_of(record.traits)
+            self._violating_prompts.note(record.prompt_fingerprint, self._sampled)
         self.fail.add(names, findings, base)
         if self.enforced is not self.fail:
             blocking = [finding for finding in findings if self.policy.action(finding.check) == "block"]

@@ -4,7 +4,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from driftgate.evidence import AuditError, Unauditable
-from driftgate.wire.jsontext import Json, dump
+from driftgate.wire.jsontext import Json, dump, parse_object
+from driftgate.wire.sse import EventSplitter
 
 REFUSALS = (400, 422)
 """The only statuses after which a request is sent again without the audit's fields."""
@@ -24,6 +25,21 @@ def error_status(chunk: Json) -> int | None:
         return None
     code = error.get("code") if isinstance(error, dict) else None
     return code if isinstance(code, int) and 400 <= code < 600 else 500
+
+
+class Opening:
+    """Watches a stream's bytes for its first event, which may be an error in place of a status."""
+
+    def __init__(self) -> None:
+        self.status: int | None = None
+        self._splitter = EventSplitter()
+
+    def feed(self, chunk: bytes) -> int | None:
+        if self.status is None and (
+            first := next(filter(None, (each.data for each in self._splitter.feed(chunk))), None)
+        ):
+            self.status = error_status(parse_object(first) or {}) or 200
+        return self.status
 
 
 def failure(status: int) -> Unauditable | AuditError:
@@ -65,6 +81,18 @@ def delivered(chunks: list[Json]) -> dict[int, str]:
         index: "".join(filter(None, texts)).encode(errors="replace").decode()
         for index, texts in pieces.items()
     }
+
+
+def was_parsed(chunks: list[Json]) -> bool:
+    """Whether a parser made tool calls or reasoning of the text, and so took markup out of it."""
+    messages = (
+        each.get("delta") or each.get("message") or {}
+        for chunk in chunks
+        for each in chunk.get("choices") or ()
+    )
+    return any(
+        message.get(part) for message in messages for part in ("tool_calls", "reasoning", "reasoning_content")
+    )
 
 
 def cached_tokens(chunks: list[Json]) -> int | None:

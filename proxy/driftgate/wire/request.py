@@ -1,7 +1,7 @@
 """What a chat or completions request asks for, as far as an audit needs to know."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from driftgate.evidence import Decoding, Unauditable
 from driftgate.wire.jsontext import Json, parse_object
@@ -66,6 +66,16 @@ class GenerationRequest:
     @property
     def tools(self) -> bool:
         return bool(self.body.get("tools"))
+
+    @property
+    def prompts(self) -> list[Any]:
+        """A list is a batch of prompts, unless it holds a token id, which makes it one.
+
+        A chat has one, None.
+        """
+        prompt = self.body.get("prompt") if self.endpoint == "completions" else None
+        batched = isinstance(prompt, list) and prompt and not any(type(each) is int for each in prompt)
+        return list(prompt or ()) if batched else [prompt]
 
     @property
     def decoding(self) -> Decoding:

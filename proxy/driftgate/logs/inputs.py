@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from driftgate.config import ConfigError, printable
-from driftgate.logs import Logged, Unusable, read_log
+from driftgate.logs.read import read_log
+from driftgate.logs.record import Logged, Unusable
 
 EXAMPLES_PER_REASON = 5
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class Entry:
     source: str
     """The file and line."""
     request: Logged
@@ -22,24 +23,32 @@ class Item:
 
 
 class Inputs:
-    def __init__(self, paths: Sequence[str | Path], body_field: str | None = None) -> None:
+    def __init__(
+        self, paths: Sequence[str | Path], body_field: str | None = None, limit: int | None = None
+    ) -> None:
         """Each file is read up to its first request, so that a useless one is refused before any work
         is done."""
         self.requests = 0
         self.unusable: Counter[str] = Counter()
         self.examples: list[dict[str, str]] = []
         self._paths = [str(path) for path in paths]
+        self.names = ", ".join(_name(Path(path).name) for path in self._paths)
         self._body_field = body_field
+        self._limit = limit
         for path in self._paths:
             if path != "-" and not Path(path).is_fifo():
                 next(self._requests_in(path, count=False))
 
-    def __iter__(self) -> Iterator[Item]:
+    def __iter__(self) -> Iterator[Entry]:
         for done, path in enumerate(self._paths):
             for request in self._requests_in(path, count=True):
                 self.requests += 1
                 progress = None if request.progress is None else (done + request.progress) / len(self._paths)
-                yield Item(f"{_name(path)}:{request.line}", request, progress)
+                if self._limit:
+                    progress = max(progress or 0, self.requests / self._limit)
+                yield Entry(f"{_name(path)}:{request.line}", request, progress)
+                if self.requests == self._limit:
+                    return
 
     def account(self) -> dict[str, Any]:
         return {"requests": self.requests, "unusable": dict(self.unusable), "examples": self.examples}

@@ -1,0 +1,58 @@
+"""Naming an audit's one outcome, from what was found in each of its choices."""
+
+from dataclasses import dataclass, field, replace
+
+from driftgate.audit.judge import Judgement
+from driftgate.checks import REFERENCE_CHECKS, CheckResult
+from driftgate.evidence import AuditError, ChoiceResult, Record, Served, Unauditable
+
+
+@dataclass(slots=True)
+class Choice:
+    served: Served
+    own: dict[str, CheckResult]
+    """The results of the checks that need no reference's logprobs."""
+    judgement: Judgement = field(default_factory=Judgement)
+
+
+def conclude(
+    record: Record, choices: list[Choice], problem: Unauditable | AuditError | None, empty: bool
+) -> None:
+    """Fill in the record. Unless it is a violation, raises whatever keeps it from being clean."""
+    for choice in choices:
+        _add(record, choice)
+    fault = next(filter(None, (choice.judgement.reference_fault for choice in choices)), None)
+    record.flagged = not record.findings and any(choice.judgement.flagged for choice in choices)
+    record.outcome = "violation" if record.findings else "reference_fault" if fault else "clean"
+    record.detail = f"the reference contradicted itself: {fault}" if fault else None
+    if record.findings:
+        return
+    if problem:
+        raise problem
+    if fault:
+        return
+    if not any(name in REFERENCE_CHECKS for each in record.choices for name in each.measures):
+        why = (each.left_out.get(name) for each in record.choices for name in REFERENCE_CHECKS)
+        raise Unauditable(
+            "no_check_applied", next(filter(None, why), "every check against the reference is off")
+        )
+    if empty:
+        raise Unauditable("empty_reply", "the reply has no text, which is no evidence for the candidate")
+
+
+def _add(record: Record, choice: Choice) -> None:
+    served, judgement = choice.served, choice.judgement
+    results = judgement.results | choice.own
+    found = [*(each for result in choice.own.values() for each in result.findings), *judgement.confirmed]
+    record.findings += [replace(each, choice=served.index, suspects=each.suspects[:3]) for each in found]
+    record.choices.append(
+        ChoiceResult(
+            index=served.index,
+            tokens=len(served.token_ids),
+            checked=len(judgement.rows),
+            method=judgement.method,
+            measures={name: result.measures for name, result in results.items() if not result.left_out},
+            left_out={name: result.left_out for name, result in results.items() if result.left_out},
+            self_diff=judgement.self_diff,
+        )
+    )

@@ -1,0 +1,80 @@
+"""`driftgate record` and `driftgate compare`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from driftgate import compare as comparing
+from driftgate import offline
+from driftgate.api import EXIT_STATUS
+from driftgate.cli.options import json_option, output_options, with_settings
+from driftgate.cli.results import (
+    counts,
+    finish,
+    plain_console,
+    run_with_progress,
+    show_input,
+    show_largest,
+    show_problems,
+)
+from driftgate.config import printable, require_writable
+from driftgate.logs import Inputs
+from driftgate.settings import CompareSettings, RecordSettings
+
+
+@click.command()
+@click.argument("logs", metavar="LOG...", nargs=-1, required=True)
+@output_options("The recording to write.")
+@with_settings(RecordSettings)
+def record(settings: RecordSettings, logs: tuple[str, ...], output: Path, force: bool) -> None:
+    """Save one server's greedy replies to the logged requests, with their top logprobs.
+
+    Exit status: 0 written, 2 bad input, 3 written, but the server failed some requests.
+    """
+    require_writable(output, replace=force)
+    inputs = Inputs(logs, settings.body_field, settings.limit)
+    done = run_with_progress(
+        settings.log_format, lambda report: comparing.record(settings, inputs, output, report)
+    )
+    console = plain_console()
+    show_input(console, inputs.account())
+    if done.left_out:
+        console.print(
+            "\n  ".join([f"Left out: {counts(done.left_out)}", *done.examples.values()]) + "\n",
+            soft_wrap=True,
+        )
+    repeats = f", not counting {done.repeats:,} repeats" if done.repeats else ""
+    console.print(f"Recorded {done.items:,} replies{repeats}, with the top {done.top_k} at each position.")
+    console.print(
+        f"Server: {printable(done.identity)}\nWrote {output}, with digest {done.digest[:16]}", soft_wrap=True
+    )
+    sys.exit(EXIT_STATUS["undecided"] if done.failed else 0)
+
+
+@click.command()
+@click.argument("recordings", metavar="RECORDING [RECORDING]", nargs=-1, required=True)
+@json_option
+@with_settings(CompareSettings)
+def compare(settings: CompareSettings, recordings: tuple[str, ...], as_json: bool) -> None:
+    """Judge a build by recorded replies. Exit status: 0 pass, 1 fail, 2 bad input, 3 undecided.
+
+    \b
+    compare GOLDEN --candidate URL               a live candidate against a recorded reference
+    compare CANDIDATE --reference URL            a recorded candidate against a live reference
+    compare CONTROL CANDIDATE --reference URL    one GPU: the control is back at URL
+    compare FIRST SECOND                         two runs, with no server; the policy defaults to fp32
+    """
+    verdict = run_with_progress(
+        settings.log_format, lambda report: offline.compare(settings, recordings, report)
+    )
+    if not as_json:
+        console = plain_console()
+        console.print(f"Job: {verdict['job']}")
+        for each in verdict["recordings"]:
+            left_out = f" (left out: {printable(counts(each['left_out']))})" if each["left_out"] else ""
+            console.print(f"  {each['file']}: {printable(each['identity'])}{left_out}", soft_wrap=True)
+        console.print()
+        show_largest(console, verdict["largest"])
+        show_problems(console, offline.stored_records(settings.ledger, verdict["run"]["id"]))
+    finish(verdict, as_json)

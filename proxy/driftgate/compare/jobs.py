@@ -1,0 +1,149 @@
+"""The ways of comparing one recorded item. Each fills in a `Judgement`, or raises why it cannot."""
+
+import random
+from dataclasses import replace
+from typing import NamedTuple
+
+from driftgate.audit.judge import Judge, Judgement, Results, Rows
+from driftgate.audit.reference import Session
+from driftgate.checks import REFERENCE_CHECKS, CheckResult, run_checks
+from driftgate.checks.divergence import bucketed_kl, top
+from driftgate.evidence import Decoding, Evidence, Finding, Served, Unauditable
+from driftgate.policy import Policy
+from driftgate.recordings import Item
+
+_ON_PICKS = ("agreement", "divergence")
+
+
+class Job(NamedTuple):
+    """What one comparison has to work with."""
+
+    policy: Policy
+    judgement: Judgement
+    session: Session | None
+    """The live server, if there is one."""
+
+
+async def on_live_reference(job: Job, candidate: Item) -> None:
+    """An ordinary audit of a recorded reply."""
+    await _judge(job, Judge, candidate)
+
+
+async def golden_rows(job: Job, golden: Item) -> None:
+    """The live candidate is teacher-forced along the recorded reply.
+
+    Its scoring gets no more trust than a reference's.
+    """
+    await _judge(job, _GoldenJudge, golden)
+    if not job.judgement.flagged:  # probes of every position settled it, whatever scoring said
+        job.judgement.reference_fault = None
+
+
+async def _judge(job: Job, kind: type[Judge], item: Item) -> None:
+    assert job.session is not None
+    served = item.served
+    everywhere = job.policy.changed(reference={"screening_probes": len(served.token_ids)})
+    await kind(job.session, served, item.decoding, everywhere, random.SystemRandom(), job.judgement).run()
+    if not job.judgement.confirmed and job.session.fit(served).dropped:
+        raise Unauditable(
+            "cut_short", "the reply runs past --reference-max-tokens, or the live server's context"
+        )
+
+
+class _GoldenJudge(Judge):
+    """Here the live rows are the candidate's, and the recorded ones the reference's."""
+
+    def check(self, served: Served, rows: Rows, decoding: Decoding) -> Results:
+        live = [rows.get(at, {}) for at in range(len(served.token_ids))]
+        recorded = {at: served.rows[at] for at in rows}
+        results = run_checks(
+            REFERENCE_CHECKS, Evidence.of(replace(served, rows=live), recorded, decoding), self.policy
+        )
+        picks = [
+            max(row, key=lambda t: (row[t], t == token), default=token)
+            for row, token in zip(live, served.token_ids, strict=True)
+        ]
+        # A pick that the recorded row does not list is at best as likely as its last entry.
+        bounded = {at: {picks[at]: min(row.values(), default=0)} | row for at, row in recorded.items()}
+        on_picks = Evidence.of(replace(served, token_ids=picks, rows=live), bounded, decoding)
+        return results | run_checks(
+            {name: REFERENCE_CHECKS[name] for name in _ON_PICKS}, on_picks, self.policy
+        )
+
+
+async def two_runs(job: Job, reference: Item, candidate: Item) -> None:
+    """Both replies have the same prefix up to their first divergence, so their rows can be compared
+    that far."""
+    first, second = reference.served, candidate.served
+    equal = job.policy.action("equality") != "off"
+    if first.prompt_ids != second.prompt_ids:
+        if not equal:
+            raise Unauditable("prompt_differs", "the two servers made different tokens of the same request")
+        job.judgement.confirmed = [Finding("equality", "count of prompts that differ", 0, 1, 0)]
+        return
+    parted = _divergence(first, second)
+    _settle(job, candidate, dict(enumerate(first.rows[: _shared_length(first, second)])))
+    if equal and parted is not None:
+        job.judgement.confirmed.insert(0, Finding("equality", "count of tokens that differ", parted, 1, 0))
+    elif equal and None not in (reference.text, candidate.text) and reference.text != candidate.text:
+        job.judgement.confirmed.insert(0, Finding("equality", "count of texts that differ", 0, 1, 0))
+
+
+async def control_candidate_control(job: Job, control: Item, candidate: Item) -> None:
+    """The control is back.
+
+    It is asked the divergence's exact prefix again, and held against its own recording.
+    """
+    assert job.session is not None
+    first, second = control.served, candidate.served
+    if first.prompt_ids != second.prompt_ids:
+        raise Unauditable("prompt_differs", "the two servers made different tokens of the same request")
+    at = _shared_length(first, second) - 1
+    if job.session.fit(second.first(at + 1)).dropped:
+        raise Unauditable("cut_short", "the divergence is past --reference-max-tokens")
+    rows = dict(enumerate(first.rows[: at + 1]))
+    now = (await job.session.probe(second, [at], rows))[at]
+    limits = job.policy.divergence
+    depth = min(limits.top_k, len(first.rows[at]), len(now))
+    noise = bucketed_kl(top(now, depth), top(first.rows[at], depth))[0]
+    _settle(job, candidate, rows | {at: now})
+    measures = {"noise_kl": noise} if not control.decoding.masked else {}
+    if measures and _divergence(first, second) is not None:
+        measures["divergence_kl"] = bucketed_kl(top(now, depth), top(second.rows[at], depth))[0]
+    job.judgement.results["control"] = CheckResult(measures)
+
+    itself = run_checks(REFERENCE_CHECKS, Evidence.of(first, {at: now}, control.decoding), job.policy)
+    over_bound = (
+        limits.action != "off" and limits.max_kl is not None and measures.get("noise_kl", 0) > limits.max_kl
+    )
+    if over_bound or any(result.findings for name, result in itself.items() if name not in _ON_PICKS):
+        job.judgement.confirmed = []
+        moved = f"the control has moved from its own recording (KL {noise:.2g})"
+        job.judgement.reference_fault = f"{moved}, so the machine or the control changed"
+
+
+def _settle(job: Job, candidate: Item, rows: Rows) -> None:
+    """Recorded rows come from generation, so there is no scoring to doubt."""
+    judgement = job.judgement
+    judgement.rows = rows
+    judgement.results = run_checks(
+        REFERENCE_CHECKS, Evidence.of(candidate.served, rows, candidate.decoding), job.policy
+    )
+    judgement.confirmed = [finding for result in judgement.results.values() for finding in result.findings]
+
+
+def _divergence(first: Served, second: Served) -> int | None:
+    if first.token_ids == second.token_ids:
+        return None
+    pairs = enumerate(zip(first.token_ids, second.token_ids, strict=False))
+    return next(
+        (at for at, (one, other) in pairs if one != other), min(len(first.token_ids), len(second.token_ids))
+    )
+
+
+def _shared_length(first: Served, second: Served) -> int:
+    """Positions at which both had the same prefix. The divergence is the last of them."""
+    parted = _divergence(first, second)
+    return min(
+        len(first.token_ids), len(second.token_ids), len(first.token_ids) if parted is None else parted + 1
+    )

@@ -1,0 +1,68 @@
+"""The offline commands from their settings to their verdict, for the command line and the Python API
+alike."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from driftgate import compare as comparing
+from driftgate.audit import Auditor
+from driftgate.config import ConfigError, require_writable
+from driftgate.evidence import Progress, Record
+from driftgate.ledger import Ledger, LedgerError
+from driftgate.logs import Inputs
+from driftgate.policy import Policy, load_policy
+from driftgate.recordings import open_recording
+from driftgate.replay import Replay
+from driftgate.report import write_junit
+from driftgate.settings import CompareSettings, ReplaySettings
+
+Report = Callable[[Progress], None]
+
+
+async def replay(
+    settings: ReplaySettings,
+    logs: Sequence[str | Path],
+    report: Report,
+    policy: Policy | None = None,
+    command: str = "replay",
+) -> dict[str, Any]:
+    policy = policy or load_policy(settings.policy)
+    inputs = Inputs(logs, settings.body_field, settings.limit)
+    if settings.junit:
+        require_writable(settings.junit)
+    async with Auditor(
+        settings, policy, command=command, resume=settings.resume, inputs=inputs.names
+    ) as auditor:
+        verdict = await Replay(auditor, settings, inputs).run(report)
+    if settings.junit:
+        write_junit(settings.junit, verdict)
+    return verdict
+
+
+async def compare(settings: CompareSettings, paths: Sequence[str | Path], report: Report) -> dict[str, Any]:
+    policy = _comparison_policy(settings, two_runs=not (settings.candidate or settings.reference))
+    if settings.junit:
+        require_writable(settings.junit)
+    recordings = [open_recording(path) for path in paths]
+    if len(paths) == 2 and Path(paths[0]).samefile(paths[1]):
+        raise ConfigError("a recording compared with itself shows nothing. Record a second run.")
+    verdict = await comparing.compare(settings, policy, recordings, settings.resume, report)
+    if settings.junit:
+        write_junit(settings.junit, verdict, stored_records(settings.ledger, verdict["run"]["id"]))
+    return verdict
+
+
+def _comparison_policy(settings: CompareSettings, two_runs: bool) -> Policy:
+    bound = {} if settings.max_kl is None else {"divergence": {"action": "block", "max_kl": settings.max_kl}}
+    usual = "first-divergence" if bound else "fp32" if two_runs else "default"
+    return load_policy(settings.policy if "policy" in settings.model_fields_set else usual, bound)
+
+
+def stored_records(location: str, run_id: str) -> Iterator[Record]:
+    try:
+        with closing(Ledger(location)) as ledger:
+            yield from ledger.records(run_id)
+    except LedgerError as error:
+        raise ConfigError(f"the ledger cannot be read: {error}") from error

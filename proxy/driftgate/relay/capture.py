@@ -1,0 +1,79 @@
+"""`--capture`: every generation request as a line of a replayable log, written by a thread of its own."""
+
+import logging
+import os
+import queue
+import threading
+import time
+from contextlib import suppress
+from io import TextIOWrapper
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+from driftgate.config import ConfigError
+from driftgate.logs.capture import capture_line
+from driftgate.wire.encoding import decoded_body
+from driftgate.wire.request import Endpoint
+
+MAX_WAITING_BYTES = 64 << 20
+FLUSH_SECONDS = 5
+
+_OVERHEAD_BYTES = 256
+
+
+class _PrivateFiles(RotatingFileHandler):
+    def _open(self) -> TextIOWrapper:
+        """Only the owner may read prompts. A line that a crash or a full disk cut off is ended first."""
+        descriptor = os.open(self.baseFilename, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        file = os.fdopen(descriptor, "a", encoding="utf-8")
+        if (size := os.fstat(descriptor).st_size) and os.pread(descriptor, 1, size - 1) != b"\n":
+            file.write("\n")
+        return file
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        stream, self.stream = self.stream, None
+        with suppress(OSError, AttributeError):
+            stream.close()  # type: ignore[union-attr]
+        raise OSError("the capture could not be written")
+
+
+class Capture:
+    def __init__(self, path: Path, max_bytes: int, older_files: int) -> None:
+        try:
+            self._files = _PrivateFiles(path, maxBytes=max_bytes, backupCount=older_files)
+        except OSError as error:
+            raise ConfigError(f"--capture: {path} cannot be opened: {error.strerror}") from error
+        self._waiting: queue.SimpleQueue[tuple[float, Endpoint, bytes, str] | None] = queue.SimpleQueue()
+        # Each counter has one thread that writes it, so none needs a lock.
+        self._bytes_in = self._bytes_out = self._shed = self._failed = self._written = 0
+        self._writer = threading.Thread(target=self._write, name="capture", daemon=True)
+        self._writer.start()
+
+    @property
+    def state(self) -> dict[str, int]:
+        return {"written": self._written, "dropped": self._shed + self._failed}
+
+    def add(self, endpoint: Endpoint, body: bytes, encoding: str) -> None:
+        size = len(body) + _OVERHEAD_BYTES
+        if self._bytes_in - self._bytes_out + size > MAX_WAITING_BYTES:
+            self._shed += 1
+            return
+        self._bytes_in += size
+        self._waiting.put((time.time(), endpoint, body, encoding))
+
+    def close(self) -> None:
+        """Blocks until what is waiting has been written."""
+        self._waiting.put(None)
+        self._writer.join(FLUSH_SECONDS)
+
+    def _write(self) -> None:
+        while (request := self._waiting.get()) is not None:
+            arrival, endpoint, body, encoding = request
+            try:
+                line = capture_line(arrival, endpoint, decoded_body(body, encoding, MAX_WAITING_BYTES))
+                self._files.emit(logging.makeLogRecord({"msg": line.decode()}))
+                self._written += 1
+            except (OSError, ValueError, RecursionError):
+                self._failed += 1
+            self._bytes_out += len(body) + _OVERHEAD_BYTES
+        self._files.close()
