@@ -76,6 +76,7 @@ async def test_one_gpu_reprobes_each_divergence_and_measures_the_noise_floor(sta
     policy = write_policy("extends = 'first-divergence'\n[divergence]\nmax_kl = 0.01\nmin_common_mass = 0.8")
     failed = await compared(control, candidate, reference=gpu, policy=policy)
     assert (failed["verdict"], failed["reasons"][0]["check"]) == ("fail", "divergence")
+    assert "cut_short" not in failed["unaudited"]
     assert (
         failed["largest"]["control_against_itself_kl"]["value"]
         < 1e-6

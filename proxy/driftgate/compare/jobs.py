@@ -1,5 +1,6 @@
 """The ways of comparing one recorded item. Each fills in a `Judgement`, or raises why it cannot."""
 
+import math
 import random
 from dataclasses import replace
 from typing import NamedTuple
@@ -34,6 +35,11 @@ async def golden_rows(job: Job, golden: Item) -> None:
 
     Its scoring gets no more trust than a reference's.
     """
+    assert job.session is not None
+    if (
+        not job.session.engine.scores
+    ):  # a candidate whose probes disagree with each other has no excuse in that
+        job = job._replace(policy=job.policy.changed(reference={"max_self_diff": math.inf}))
     await _judge(job, _GoldenJudge, golden)
     if not job.judgement.flagged:  # probes of every position settled it, whatever scoring said
         job.judgement.reference_fault = None
@@ -99,7 +105,7 @@ async def control_candidate_control(job: Job, control: Item, candidate: Item) ->
     if first.prompt_ids != second.prompt_ids:
         raise Unauditable("prompt_differs", "the two servers made different tokens of the same request")
     at = _shared_length(first, second) - 1
-    if job.session.fit(second.first(at + 1)).dropped:
+    if len(job.session.fit(second).token_ids) <= at:
         raise Unauditable("cut_short", "the divergence is past --reference-max-tokens")
     rows = dict(enumerate(first.rows[: at + 1]))
     now = (await job.session.probe(second, [at], rows))[at]
