@@ -123,6 +123,9 @@ class AuditSettings(Settings):
     reference: ServerUrl = Field(description="URL of the trusted server.")
     candidate_key: Key | None = Field(None, description="API key for driftgate's own calls to the candidate.")
     candidate_engine: EngineName = Field("auto", description="The candidate's dialect.")
+    evidence: Literal["logprobs", "ids", "text"] = Field(
+        "logprobs", description="What a sampled request asks the candidate for. text leaves it unchanged."
+    )
 
 
 class ServeSettings(AuditSettings):
@@ -198,6 +201,10 @@ class CompareSettings(Settings, OfflineSettings):
     max_kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = Field(
         None, description="Bound on KL at the first divergence. The policy then defaults to first-divergence."
     )
+
+
+class ExplainSettings(Settings):
+    candidate_key: Key | None = Field(None, description="API key for the candidate.")
 
 
 _COMMANDS = (ServeSettings, ReplaySettings, CalibrateSettings, RecordSettings, CompareSettings)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from driftgate.checks import REFERENCE_CHECKS, agreement, drift, health, kl, run_checks
-from driftgate.evidence import Served
+from driftgate.evidence import Served, Transcript
 from driftgate.policy import load_policy
 from tests.support.evidence import evidence
 
@@ -120,7 +120,9 @@ def test_no_check_passes_on_missing_rows():
 
 
 def test_health_names_the_first_nan():
-    (finding,) = health.check(Served(0, [1], [5, 6, 7], [{5: -1.0}, {}, {}], (1, 2)), DEFAULT.health).findings
+    (finding,) = health.check(
+        Transcript(Served(0, [1], [5, 6, 7], [{5: -1.0}, {}, {}], (1, 2))), DEFAULT.health
+    ).findings
     assert (finding.position, finding.value, finding.gross) == (1, 2, True)
 
 

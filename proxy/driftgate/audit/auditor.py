@@ -7,7 +7,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, Self
 
-from driftgate.audit.examine import examine
+from driftgate.audit.examine import Examination
 from driftgate.audit.recorder import Recorder
 from driftgate.audit.reference import Reference
 from driftgate.audit.sample import Sample
@@ -135,7 +135,7 @@ class Auditor:
             sample = await self._queue.get()
             why: Exception | None = Unauditable("shutdown")
             try:
-                await examine(sample, self.scorer, self.policy, self._rng)
+                await Examination(sample, self.scorer, self.policy, self._rng).run()
                 if sample.record.findings:  # make sure that they are this build's
                     await self.candidate.identify(FIRST_TRY_SECONDS)
                 why = None

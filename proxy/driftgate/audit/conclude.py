@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from driftgate.audit.judge import Judgement
-from driftgate.checks import REFERENCE_CHECKS, CheckResult
+from driftgate.checks import NUMERIC_CHECKS, CheckResult
 from driftgate.evidence import AuditError, ChoiceResult, Record, Served, Unauditable
 
 
@@ -31,8 +31,8 @@ def conclude(
         raise problem
     if fault:
         return
-    if not any(name in REFERENCE_CHECKS for each in record.choices for name in each.measures):
-        why = (each.left_out.get(name) for each in record.choices for name in REFERENCE_CHECKS)
+    if not any(name in NUMERIC_CHECKS for each in record.choices for name in each.measures):
+        why = (each.left_out.get(name) for each in record.choices for name in NUMERIC_CHECKS)
         raise Unauditable(
             "no_check_applied", next(filter(None, why), "every check against the reference is off")
         )
@@ -43,6 +43,8 @@ def conclude(
 def _add(record: Record, choice: Choice) -> None:
     served, judgement = choice.served, choice.judgement
     results = judgement.results | choice.own
+    if (loop := judgement.results.get("health")) and loop.measures:  # the one check with a part on each side
+        results["health"] = CheckResult(loop.measures | results["health"].measures)
     found = [*(each for result in choice.own.values() for each in result.findings), *judgement.confirmed]
     record.findings += [replace(each, choice=served.index, suspects=each.suspects[:3]) for each in found]
     record.choices.append(

@@ -59,11 +59,14 @@ class Session:
     model: str | None
     cost: Cost
 
+    @property
+    def max_tokens(self) -> int:
+        limit, context = self.reference.settings.reference_max_tokens, self.engine.identity.context
+        return min(limit, context - 1) if context else limit
+
     def fit(self, served: Served) -> Served:
         """As much of the choice as the reference may be asked to score."""
-        limit = self.reference.settings.reference_max_tokens
-        if self.engine.identity.context:
-            limit = min(limit, self.engine.identity.context - 1)
+        limit = self.max_tokens
         if len(served.prompt_ids) >= limit:
             raise Unauditable(
                 "too_long", f"the prompt has {len(served.prompt_ids)} tokens; the cap is {limit}"
@@ -71,7 +74,7 @@ class Session:
         return served.first(limit - len(served.prompt_ids))
 
     async def score(self, served: Served) -> Scoring:
-        await self._spend(len(served.prompt_ids) + len(served.token_ids))
+        await self.spend(len(served.prompt_ids) + len(served.token_ids))
         self.cost.scoring_calls += 1
         top_k = self.reference.settings.reference_top_k
         return await self.engine.score(self.model, served.prompt_ids, served.token_ids, top_k)
@@ -86,12 +89,12 @@ class Session:
         async with self.engine.probing(self.model, top_k, self.reference.exclusive) as probe:
             for at in sorted(set(positions)):
                 prefix = served.prompt_ids + served.token_ids[:at]
-                await self._spend(len(prefix) - reused)
+                await self.spend(len(prefix) - reused)
                 reused = len(prefix)
                 self.cost.probes += 1
                 rows[at] = await probe(prefix, served.token_ids[at], [*screen.get(at, ()), *served.rows[at]])
         return rows
 
-    async def _spend(self, tokens: int) -> None:
+    async def spend(self, tokens: int) -> None:
         await asyncio.sleep(self.reference.throttle.delay(tokens, time.monotonic()))
         self.cost.tokens += tokens

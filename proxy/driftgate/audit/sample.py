@@ -57,8 +57,13 @@ class Sample:
             if self.engine is None:
                 problem = self._auditor.candidate.problem
                 raise Unauditable("engine_unknown", problem.detail if problem else None)
-            self._observation = self.engine.observe(request)
-            observed = dump(request.body | self._observation.fields)
+            level = self._auditor.settings.evidence
+            self.record.evidence = level = (
+                "text" if level == "ids" and not self.engine.gives_bare_ids else level
+            )
+            observation = self.engine.observe(request, logprobs=level == "logprobs")
+            self._observation = None if level == "text" else observation
+            observed = body if level == "text" else dump(request.body | observation.fields)
             self.charge(len(body) + _OVERHEAD_BYTES)
         except Exception as error:
             self.abandon(error)
@@ -75,9 +80,11 @@ class Sample:
 
     def shown(self, payload: bytes) -> bytes | None:
         """A chunk as the client should see it, or None if it should not. Safe to call in a thread."""
+        if self._observation is None:
+            return payload
         try:
             chunk = parse_object(payload)
-            if chunk is None or self._observation is None or "choices" not in chunk:
+            if chunk is None or "choices" not in chunk:
                 return payload
             return dump(chunk) if self._observation.hide(chunk) else None
         except Exception:  # the audit meets the same chunk, and reports it

@@ -85,7 +85,7 @@ def measuring(base: Policy) -> Policy:
     }
     for rule in (*MEANS, *PEAKS):
         tables.setdefault(rule.check, {})[rule.key] = math.inf
-    return base.changed(**tables).model_copy(update={"waivers": []})
+    return base.changed(**tables).without(["sampling"]).model_copy(update={"waivers": []})
 
 
 def calibrate(noise: Noise, base: Policy, yardstick: Policy) -> Calibration:

@@ -30,7 +30,7 @@ class Noise:
         self._tokens: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
         seen: set[str | None] = set()
         for record in records:
-            if any(finding.check == "health" for finding in record.findings):
+            if any(finding.check == "health" and finding.gross for finding in record.findings):
                 self.with_nan += 1
             elif record.outcome not in ("clean", "violation"):
                 self.unchecked[record.reason or record.outcome] += 1

@@ -6,25 +6,45 @@ A new check is one file, one table in the policy, and one line here.
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from driftgate.checks import agreement, divergence, drift, equality, health, kl
+from driftgate.checks import (
+    agreement,
+    divergence,
+    drift,
+    equality,
+    health,
+    kl,
+    prompt,
+    sampling,
+    stop,
+    structure,
+    text,
+)
 from driftgate.checks.result import CheckResult
-from driftgate.evidence import Evidence, Served
+from driftgate.evidence import Evidence, Transcript
 from driftgate.policy import Policy
 
-__all__ = ["CANDIDATE_CHECKS", "REFERENCE_CHECKS", "CheckResult", "run_checks"]
+__all__ = ["NUMERIC_CHECKS", "REFERENCE_CHECKS", "TRANSCRIPT_CHECKS", "CheckResult", "run_checks"]
 
-CANDIDATE_CHECKS: Mapping[str, Callable[[Served, Any], CheckResult]] = {
+TRANSCRIPT_CHECKS: Mapping[str, Callable[[Transcript, Any], CheckResult]] = {
     "health": health.check,
+    "prompt": prompt.check,
+    "stop": stop.check,
+    "structure": structure.check,
+    "text": text.check,
+    "sampling": sampling.check,
 }
-"""These need only what the candidate reported, so their findings need no probe."""
+"""These do not rest on the reference's logprobs, so their findings need no probe."""
 
-REFERENCE_CHECKS: Mapping[str, Callable[[Evidence, Any], CheckResult]] = {
+NUMERIC_CHECKS: Mapping[str, Callable[[Evidence, Any], CheckResult]] = {
     "kl": kl.check,
     "drift": drift.check,
     "agreement": agreement.check,
     "equality": equality.check,
     "divergence": divergence.check,
 }
+"""A reply is clean only if one of these applied."""
+
+REFERENCE_CHECKS = {**NUMERIC_CHECKS, "health": health.check_loop}
 
 Subject = TypeVar("Subject")
 

@@ -25,7 +25,7 @@ def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
     flipped = scores > 0
     measures = {
         "positions": len(gaps),
-        "prefix_agreement": int(disagree[0]) / evidence.length if len(disagree) else 1.0,
+        "prefix_agreement": int(disagree[0]) / len(evidence.token_ids) if len(disagree) else 1.0,
         "top1_rate": float(np.mean(gaps.values == 0)),
         "mean_gap": float(gaps.values.mean()),
         "max_gap": float(gaps.values.max()),
@@ -33,7 +33,7 @@ def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
     for at, margin in zip(evidence.positions[flipped][:16], _margins(reference)[flipped], strict=False):
         measures[f"margin_at_{at}"] = float(margin)
 
-    binding = gaps.positions / evidence.length < limits.min_prefix_agreement
+    binding = gaps.positions / len(evidence.token_ids) < limits.min_prefix_agreement
     findings = gaps[binding].any_over("gap to the reference's best token", limits.tie_nats)
     outside = f"gap of a token outside the reference's top {limits.max_rank}"
     findings = findings or gaps[binding & unlisted].any_over(outside, 0)

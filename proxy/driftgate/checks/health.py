@@ -1,16 +1,75 @@
-"""Are the candidate's own logprobs numbers at all?"""
+"""Are the candidate's logprobs sound in themselves? Has its reply collapsed into a loop?"""
 
-from driftgate.checks.result import CheckResult
-from driftgate.evidence import Finding, Served
+import math
+
+import numpy as np
+
+from driftgate.checks.result import CheckResult, Series
+from driftgate.evidence import Evidence, Finding, Transcript
 from driftgate.policy import CheckLimits
 
+MAX_MASS = 1.05
+"""Leaves room for logprobs that were rounded to 16 bits."""
 
-def check(served: Served, limits: CheckLimits) -> CheckResult:
-    count = len(served.non_finite)
-    if not count and not any(served.rows):
+LOOP_TOKENS = 12
+LONGEST_PERIOD = 4
+LOOP_NATS = 25.0
+"""An honest sampler enters a given loop with a chance below e to the minus this."""
+
+
+def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
+    served = transcript.served
+    if not served.non_finite and not any(served.rows):
         return CheckResult(left_out="the candidate gave no logprobs")
-    return CheckResult({"non_finite": count}, [nan_finding(first, count) for first in served.non_finite[:1]])
+    heavy = [at for at, row in enumerate(served.rows) if sum(map(math.exp, row.values())) > MAX_MASS]
+    findings = [nan_finding(first, len(served.non_finite)) for first in served.non_finite[:1]]
+    for what, positions in (
+        ("logprobs given for another token", served.misaligned),
+        ("rows whose mass is over 1", heavy),
+    ):
+        findings += [
+            Finding("health", f"count of {what}", first, len(positions), 0) for first in positions[:1]
+        ]
+    return CheckResult(
+        {"non_finite": len(served.non_finite), "misaligned": len(served.misaligned), "over_mass": len(heavy)},
+        findings,
+    )
 
 
 def nan_finding(position: int, count: int) -> Finding:
     return Finding("health", "count of NaN logprobs", position, count, 0, gross=True)
+
+
+def check_loop(evidence: Evidence, limits: CheckLimits) -> CheckResult:
+    """A token that is `gap` behind the best is drawn with a chance of at most exp(-gap / temperature).
+
+    A reference that is forced through a loop soon predicts it, so the evidence is summed from the loop's
+    start.
+    """
+    temperature = evidence.decoding.temperature
+    start = loop_start(evidence.token_ids)
+    if start is None or not temperature or evidence.decoding.steered:
+        return CheckResult(left_out="no loop was drawn by a plain sampler")
+    scores = np.where(
+        evidence.positions >= start,
+        (evidence.reference.best() - evidence.reference.served) / temperature,
+        np.nan,
+    )
+    gaps = Series.of("health", evidence, scores, spare_fraction=0)
+    if not len(gaps):
+        return CheckResult(left_out="the loop was not scored")
+    findings = gaps.mean_over(
+        "mean surprise of a loop that the reference would not begin", LOOP_NATS / len(gaps)
+    )
+    return CheckResult({"loop_nats": float(gaps.values.sum())}, findings, scores)
+
+
+def loop_start(tokens: list[int]) -> int | None:
+    """Where the reply begins to repeat itself to its end."""
+    for period in range(1, LONGEST_PERIOD + 1):
+        start = len(tokens)
+        while start > period and tokens[start - 1] == tokens[start - 1 - period]:
+            start -= 1
+        if len(tokens) - start >= LOOP_TOKENS:
+            return start
+    return None

@@ -45,6 +45,7 @@ def check(evidence: Evidence, limits: KlLimits) -> CheckResult:
         "positions": len(series),
         "mean": float(series.values.mean()),
         "max": float(series.values.max()),
+        "first": float(series.values[0]),
         "common_mass": float(p_mass[~np.isnan(scores)].mean()),
     }
     return CheckResult(measures, series.mean_over("mean KL", limits.max_mean_kl, limits.slack_tokens), scores)

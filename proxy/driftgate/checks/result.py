@@ -1,6 +1,7 @@
 """What a check returns, and the arithmetic that the checks share."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -13,6 +14,12 @@ ROUNDING = 1e-9
 """Keeps a value that equals its limit from passing it by floating-point error."""
 
 MAX_SUSPECTS = 32
+
+
+def first_difference(one: Sequence[object], other: Sequence[object]) -> int:
+    """The length of what both start with."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 @dataclass(frozen=True, slots=True)

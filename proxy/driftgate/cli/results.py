@@ -70,14 +70,14 @@ def finish(verdict: dict[str, Any], as_json: bool) -> NoReturn:
     sys.exit(EXIT_STATUS[verdict["verdict"]])
 
 
-def _table(first: str, *numbers: str) -> Table:
+def table_of(first: str, *numbers: str) -> Table:
     return Table(
         first, *(Column(name, justify="right") for name in numbers), box=box.SIMPLE_HEAD, show_edge=False
     )
 
 
 def show_noise(console: Console, noise: Noise) -> None:
-    table = _table("Per reply, in nats", "mean", "median", "99%", "largest")
+    table = table_of("Per reply, in nats", "mean", "median", "99%", "largest")
     for label, row in noise.summary().items():
         table.add_row(label, *(f"{value:.2g}" for value in row))
     if table.rows:
@@ -85,7 +85,7 @@ def show_noise(console: Console, noise: Noise) -> None:
 
 
 def show_largest(console: Console, largest: dict[str, dict[str, Any]]) -> None:
-    table = _table("Largest", "value", "in")
+    table = table_of("Largest", "value", "in")
     for name, entry in largest.items():
         table.add_row(name, f"{entry['value']:.3g}", entry["source"])
     if table.rows:
@@ -131,7 +131,7 @@ def show_problems(console: Console, records: Iterable[Record]) -> None:
 
 
 def _show_verdict(console: Console, verdict: dict[str, Any]) -> None:
-    table = _table("Slice", "audits", "violations", "")
+    table = table_of("Slice", "audits", "violations", "")
     for name, row in verdict.get("slices", {}).items():
         table.add_row(
             printable(name), f"{row['audits']:,}", f"{row['violations']:,}", "over budget" * row["failed"]
@@ -148,5 +148,6 @@ def _show_verdict(console: Console, verdict: dict[str, Any]) -> None:
         about = f"{waiver['check']} on {waiver['build']}, until {waiver['expires']}: {waiver['reason']}"
         console.print(f"Waiver ({waiver['state']}): {printable(about)}")
     console.print(Text.assemble("Verdict: ", (verdict["verdict"], _STYLES[verdict["verdict"]])))
-    for reason in verdict["reasons"]:
-        console.print(Padding(printable(reason["message"]), (0, 0, 0, 2), expand=False))
+    messages = [reason["message"] for reason in verdict["reasons"]]
+    for message in filter(None, [*messages, verdict.get("suggestion"), *verdict.get("blind_spots", ())]):
+        console.print(Padding(printable(message), (0, 0, 0, 2), expand=False))

@@ -9,6 +9,7 @@ from driftgate.audit.judge import Judge, Judgement, Results, Rows
 from driftgate.audit.reference import Session
 from driftgate.checks import REFERENCE_CHECKS, CheckResult, run_checks
 from driftgate.checks.divergence import bucketed_kl, top
+from driftgate.checks.result import first_difference
 from driftgate.evidence import Decoding, Evidence, Finding, Served, Unauditable
 from driftgate.policy import Policy
 from driftgate.recordings import Item
@@ -139,11 +140,8 @@ def _settle(job: Job, candidate: Item, rows: Rows) -> None:
 
 
 def _divergence(first: Served, second: Served) -> int | None:
-    if first.token_ids == second.token_ids:
-        return None
-    pairs = enumerate(zip(first.token_ids, second.token_ids, strict=False))
-    return next(
-        (at for at, (one, other) in pairs if one != other), min(len(first.token_ids), len(second.token_ids))
+    return (
+        None if first.token_ids == second.token_ids else first_difference(first.token_ids, second.token_ids)
     )
 
 

@@ -15,7 +15,7 @@ from driftgate.logs import Inputs
 from driftgate.recordings import Item, Origin, RecordingWriter, request_key, unsound
 from driftgate.recordings.model import Position
 from driftgate.settings import RecordSettings
-from driftgate.wire.reply import REFUSALS, delivered, was_parsed
+from driftgate.wire.reply import REFUSALS, delivered, parts_by_choice
 from driftgate.wire.request import PATHS, GenerationRequest
 
 FEWER_ROWS = (20, 5)
@@ -171,8 +171,8 @@ class _Recorder:
                 raise ConfigError(
                     "the server reports values above 0, such as logits, in place of logprobs"
                 ) from None
-            text, parsed = delivered([answer])[0], was_parsed([answer])
-            finish = answer["choices"][0]["finish_reason"]
+            seen = delivered(parts_by_choice([answer]))[0]
+        text = seen.text.encode(errors="replace").decode()
         self.fingerprints.add(str(answer.get("system_fingerprint")))
         served = reply.choices[0]
         if served.misaligned:
@@ -181,7 +181,7 @@ class _Recorder:
         ids = served.token_ids[: len(rows)]
         if not ids:
             raise Unauditable("tokens_uncertain", "the reply's first token is not known")
-        stopped = finish == "stop" and (request.sets("stop") or request.sets("stop_token_ids"))
+        stopped = seen.finish_reason == "stop" and (request.sets("stop") or request.sets("stop_token_ids"))
         cut = stopped or len(ids) < len(served.token_ids) + served.dropped or text.endswith("\ufffd")
         pieces = await engine.pieces(request.model, ids)
         return Item(
@@ -194,7 +194,7 @@ class _Recorder:
             decoding=reply.decoding,
             prompt_ids=served.prompt_ids,
             text=text,
-            text_is="parsed" if parsed else "cut" if cut else "whole",
+            text_is="parsed" if seen.parsed else "cut" if cut else "whole",
             rows=[_position(*each) for each in zip(ids, pieces, rows, strict=True)],
         )
 

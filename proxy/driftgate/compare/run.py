@@ -10,11 +10,11 @@ from typing import Any
 from driftgate.audit.conclude import Choice, conclude
 from driftgate.audit.events import log_audit
 from driftgate.audit.reference import Reference
-from driftgate.checks import CANDIDATE_CHECKS, run_checks
+from driftgate.checks import health, run_checks
 from driftgate.compare import jobs
 from driftgate.config import ConfigError, printable
 from driftgate.engines import Server
-from driftgate.evidence import AuditError, Binding, Progress, Record, Traits, Unauditable
+from driftgate.evidence import AuditError, Binding, Progress, Record, Traits, Transcript, Unauditable
 from driftgate.ledger import Ledger, LedgerError
 from driftgate.policy import Policy
 from driftgate.recordings import Item, Recording
@@ -175,7 +175,10 @@ class _Comparison:
         record = Record(source=printable(item.source), item=key, traits=traits, waived=self._waived)
         policy = self._policy.without(self._waived)
         choice = Choice(
-            served, {} if self._plan.live_candidate else run_checks(CANDIDATE_CHECKS, served, policy)
+            served,
+            {}
+            if self._plan.live_candidate
+            else run_checks({"health": health.check}, Transcript(served), policy),
         )
         problem: Unauditable | AuditError | None = None
         try:

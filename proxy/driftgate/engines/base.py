@@ -2,7 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -31,6 +31,8 @@ class Identity:
     slots: int | None = None
     steers: bool = False
     """Its default settings include a penalty, so its greedy token need not be its best."""
+    sampler: tuple[tuple[str, float], ...] = ()
+    """The sampler's defaults, if it states them."""
 
     def __str__(self) -> str:
         return f"{self.engine} {self.build}"
@@ -69,11 +71,16 @@ class Engine(ABC):
     """As in `--candidate-engine`, and in `owned_by` of `/v1/models`."""
     scores: ClassVar[bool] = False
     """Whether it can score a whole reply in one call."""
+    gives_bare_ids: ClassVar[bool] = False
+    """Whether it can report token ids without computing logprobs."""
+    enforces_calls: ClassVar[bool] = False
+    """Whether a required tool call is always held to its schema."""
 
     def __init__(self, connection: Connection, identity: Identity) -> None:
         self.connection = connection
         self.identity = identity
         self.steers = identity.steers
+        self._end_tokens: dict[tuple[str | None, int], bool] = {}
         self._spellers: dict[str | None, Pieces] = {}
 
     @classmethod
@@ -85,7 +92,7 @@ class Engine(ABC):
         return requested or next(iter(self.identity.models), None)
 
     @abstractmethod
-    def observe(self, request: GenerationRequest) -> Observation:
+    def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
         """Raises `Unauditable` if the request cannot be audited on this engine."""
 
     def refused_for_nan(self, refusal: bytes) -> bool:
@@ -107,6 +114,28 @@ class Engine(ABC):
     @abstractmethod
     async def detokenize(self, model: str | None, tokens: list[int]) -> str:
         """With special tokens written out."""
+
+    @abstractmethod
+    async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
+        """The prompt that it makes of a request. `by_generation` asks the route that really serves it."""
+
+    async def is_end_token(self, model: str | None, token: int) -> bool:
+        if (model, token) not in self._end_tokens:
+            self._end_tokens[model, token] = await self._stops_at(model, token)
+        return self._end_tokens[model, token]
+
+    @abstractmethod
+    async def _stops_at(self, model: str | None, token: int) -> bool:
+        """Force the token, and see whether generation ends there."""
+
+    async def sampler_defaults(self, reference: "Engine", model: str | None) -> Mapping[str, float]:
+        """As a candidate: those of its sampler's defaults that are known."""
+        return dict(self.identity.sampler)
+
+    @staticmethod
+    @abstractmethod
+    def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:
+        """The path and body that give the next-token row on a cold cache, for a bug report."""
 
     async def pieces(self, model: str | None, tokens: list[int]) -> list[str]:
         """The text that each token adds."""

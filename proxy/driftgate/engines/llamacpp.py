@@ -55,13 +55,14 @@ class LlamaCpp(Engine):
             context=int(settings.get("n_ctx") or 0) or None,
             slots=min(int(props.get("total_slots") or 0), 256) or None,
             steers=any(defaults.get(name, value) != value for name, value in _NEUTRAL_DEFAULTS.items()),
+            sampler=_sampler(defaults),
         )
 
     def served_model(self, requested: str | None) -> str | None:
         """With one model loaded, any name is accepted."""
         return super().served_model(None if len(self.identity.models) == 1 else requested)
 
-    def observe(self, request: GenerationRequest) -> Observation:
+    def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
         body = request.body
         for name in _UNSUPPORTED:
             if body.get(name):
@@ -105,7 +106,9 @@ class LlamaCpp(Engine):
         return _NEUTRAL_DEFAULTS | request.body | {"n_probs": top_k, "cache_prompt": False}
 
     async def tokenize(self, model: str | None, text: str) -> list[int]:
-        answer = await self.connection.call("/tokenize", {"model": model, "content": text})
+        answer = await self.connection.call(
+            "/tokenize", {"model": model, "content": text, "parse_special": True}
+        )
         with self.connection.reading("/tokenize"):
             return token_ids(answer["tokens"])
 
@@ -113,6 +116,30 @@ class LlamaCpp(Engine):
         answer = await self.connection.call("/detokenize", {"model": model, "tokens": tokens})
         with self.connection.reading("/detokenize"):
             return str(answer["content"])
+
+    async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
+        """`/apply-template` runs the code that serves a chat, so there is one way only."""
+        with self.connection.reading("a request to render a prompt"):
+            return await self._prompt_ids(
+                GenerationRequest(request.endpoint, request.body | {"model": model}), request.prompts[0]
+            )
+
+    async def _stops_at(self, model: str | None, token: int) -> bool:
+        if not (await self._pieces(model, [token]))[0].isascii():
+            return False
+        body = {
+            "model": model,
+            "prompt": [token],
+            "n_predict": 2,
+            "logit_bias": [[token, 1000]],
+            "cache_prompt": False,
+        }
+        return (await self.connection.call("/completion", body)).get("stop_type") == "eos"
+
+    @staticmethod
+    def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:
+        body = {"model": model, "prompt": prefix, "n_predict": 1, "temperature": 0, "n_probs": top_k}
+        return "/completion", body | {"cache_prompt": False}
 
     async def _prompt_ids(self, request: GenerationRequest, prompt: Any) -> list[int]:
         """Replies carry no prompt ids, so the candidate is asked to render and tokenise the prompt again."""
@@ -137,6 +164,8 @@ class LlamaCpp(Engine):
         gaps = may_have_gaps(entries, total)
         vocabulary = await self._vocabulary(self.served_model(request.model)) if gaps else None
         served = recover(index, prompt, entries, total, vocabulary)
+        complete = total == len(served.token_ids) and served.guessed_from is None
+        served = replace(served, complete=complete, elusive=await asyncio.to_thread(_elusive, parts))
         if request.streamed and any(entry.position is None for entry in entries):
             # With no running count, only the total can show that nothing but the end token is missing.
             end_token = parts[-1].choice.get("finish_reason") == "stop" and not request.sets("stop")
@@ -204,6 +233,17 @@ class LlamaCpp(Engine):
                 self._free_slots.put_nowait(slot)
 
 
+def _sampler(defaults: Json) -> tuple[tuple[str, float], ...]:
+    """Nothing, if any sampler is on that the sampling check does not model."""
+    plain = _NEUTRAL_DEFAULTS | {"mirostat": 0, "dynatemp_range": 0, "top_n_sigma": -1, "min_keep": 0}
+    if not defaults or any(defaults.get(name, value) != value for name, value in plain.items()):
+        return ()
+    stated = [
+        (name, defaults[name]) for name in ("temperature", "top_k", "top_p", "min_p") if name in defaults
+    ]
+    return (*stated, ("repetition_penalty", 1))
+
+
 def _counts(chunk: Json) -> tuple[int | None, int | None]:
     """The prompt's and the reply's tokens so far, by the engine's own count."""
     if timings := chunk.get("timings"):
@@ -225,6 +265,17 @@ def _entries(part: Part, streamed: bool) -> list[Entry]:
         )
         for at, each in enumerate(content)
     ]
+
+
+def _elusive(parts: list[Part]) -> frozenset[int]:
+    """The alternatives that may get no entry when drawn: the end token, white space, parts of characters."""
+    entries = (each for part in parts for each in (part.choice.get("logprobs") or {}).get("content") or ())
+    pieces = {
+        top["id"]: bytes(top.get("bytes") or b"")
+        for each in entries
+        for top in each.get("top_logprobs") or ()
+    }
+    return frozenset(token for token, piece in pieces.items() if not (piece.strip() and piece.isascii()))
 
 
 def _row(entry: Json, served: int) -> Row:

@@ -1,7 +1,7 @@
 """vLLM's dialect. `docs/engines.md` says what each choice here rests on."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
@@ -16,15 +16,41 @@ from driftgate.engines.base import (
     Scoring,
     fresh_salt,
 )
-from driftgate.engines.connection import Connection
+from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.defaults import neutral_settings
 from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, SENTINEL, is_nan, make_row, token_ids
 from driftgate.evidence import Reply, Row, Served, Unauditable
 from driftgate.wire.jsontext import Json, parse_object
-from driftgate.wire.reply import Part, cached_tokens, parts_by_choice
-from driftgate.wire.request import GenerationRequest
+from driftgate.wire.reply import Part, cached_tokens, parts_by_choice, usage
+from driftgate.wire.request import PATHS, GenerationRequest
 
 _ID_PREFIX = "token_id:"
 _GRAMMARS = ("response_format", "structured_outputs", "structural_tag", "guided_", "functions")
+
+_FOR_TOKENIZE = (
+    "prompt",
+    "messages",
+    "tools",
+    "chat_template",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
+    "add_special_tokens",
+)
+_NOT_FOR_RENDERING = (
+    "stream",
+    "stream_options",
+    "n",
+    "min_tokens",
+    "max_completion_tokens",
+    "logprobs",
+    "top_logprobs",
+    "prompt_logprobs",
+    "logprob_token_ids",
+    "priority",
+    "request_id",
+    "kv_transfer_params",
+)
 
 _Entry = tuple[str, Any, list[tuple[str, Any]]]
 """A served token's name and logprob, and its alternatives by name."""
@@ -33,6 +59,13 @@ _Entry = tuple[str, Any, list[tuple[str, Any]]]
 class Vllm(Engine):
     name = "vllm"
     scores = True
+    gives_bare_ids = True
+    enforces_calls = True
+
+    def __init__(self, connection: Connection, identity: Identity) -> None:
+        super().__init__(connection, identity)
+        self._neutral: Mapping[str, float] | None = None
+        self._asking = asyncio.Lock()
 
     @classmethod
     async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
@@ -48,12 +81,13 @@ class Vllm(Engine):
             context=int(context) if context else None,
         )
 
-    def observe(self, request: GenerationRequest) -> Observation:
+    def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
         body = request.body
         if body.get("use_beam_search"):
             raise Unauditable("unsupported_option", "use_beam_search")
         add_ids = not body.get("return_token_ids")
-        add_logprobs = not _has_logprob_settings(request)
+        own_logprobs = _has_logprob_settings(request)
+        add_logprobs = logprobs and not own_logprobs
         fields = {"return_token_ids": True} | (
             _logprob_fields(request, OBSERVED_TOP_K) if add_logprobs else {}
         )
@@ -65,7 +99,7 @@ class Vllm(Engine):
                 holder.update({key: None for key in added if key in holder})
             # While a parser buffers, vLLM sends empty deltas only to those who asked for ids or logprobs.
             filler = all(choice.get("delta") == {} and not choice.get("finish_reason") for choice in choices)
-            return not (choices and filler and add_ids and add_logprobs)
+            return not (choices and filler and add_ids and not own_logprobs)
 
         return Observation(fields, hide)
 
@@ -79,7 +113,7 @@ class Vllm(Engine):
         choices = await asyncio.to_thread(
             lambda: [_served(index, parts, masked) for index, parts in parts_by_choice(chunks).items()]
         )
-        return Reply(choices, replace(request.decoding, masked=masked), cached_tokens(chunks))
+        return Reply(choices, replace(request.decoding, masked=masked), cached_tokens(chunks), usage(chunks))
 
     def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
         fields = {"return_token_ids": True, "cache_salt": fresh_salt(), **_logprob_fields(request, top_k)}
@@ -96,6 +130,60 @@ class Vllm(Engine):
         answer = await self.connection.call("/detokenize", {"model": model, "tokens": tokens})
         with self.connection.reading("/detokenize"):
             return str(answer["prompt"])
+
+    async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
+        if by_generation:
+            body = {name: value for name, value in request.body.items() if name not in _NOT_FOR_RENDERING}
+            body |= {"max_tokens": 1, "return_token_ids": True, "cache_salt": fresh_salt()}
+        else:
+            body = {name: request.body[name] for name in _FOR_TOKENIZE if request.body.get(name) is not None}
+        answer = await self.connection.call(
+            PATHS[request.endpoint] if by_generation else "/tokenize", body | {"model": model}
+        )
+        with self.connection.reading("a request to render a prompt"):
+            return token_ids(
+                answer.get("prompt_token_ids") or answer["choices"][0]["prompt_token_ids"]
+                if by_generation
+                else answer["tokens"]
+            )
+
+    async def _stops_at(self, model: str | None, token: int) -> bool:
+        answer = await self._complete(
+            model, [token], fresh_salt(), {"logit_bias": {str(token): 100}, "max_tokens": 2}
+        )
+        with self.connection.reading("a probe"):
+            return bool(answer["choices"][0]["finish_reason"] == "stop")
+
+    async def sampler_defaults(self, reference: Engine, model: str | None) -> Mapping[str, float]:
+        """They come from the model's files, and no route tells them. The reference's are what is expected."""
+        return await reference.neutral_defaults(model) if isinstance(reference, Vllm) else {}
+
+    async def neutral_defaults(self, model: str | None) -> Mapping[str, float]:
+        async def generate(settings: Json) -> str:
+            body = {
+                "model": model,
+                "prompt": "Once",
+                "max_tokens": 24,
+                "ignore_eos": True,
+                "seed": 1,
+                "cache_salt": fresh_salt(),
+            }
+            answer = await self.connection.call("/v1/completions", body | settings)
+            with self.connection.reading("a request for a sample"):
+                return str(answer["choices"][0]["text"])
+
+        if self._neutral is None and not self._asking.locked():  # other audits do without, and do not wait
+            async with self._asking:
+                try:
+                    self._neutral = await neutral_settings(generate)
+                except Refused:
+                    self._neutral = {}
+        return self._neutral or {}
+
+    @staticmethod
+    def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:
+        body = {"model": model, "prompt": prefix, "max_tokens": 1, "temperature": 0, "logprobs": top_k}
+        return "/v1/completions", body | {"cache_salt": fresh_salt()}
 
     async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
         answer = await self._complete(model, prompt + reply, fresh_salt(), {"prompt_logprobs": top_k})

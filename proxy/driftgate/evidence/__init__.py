@@ -1,13 +1,15 @@
-"""The data that an audit works on (`tokens`) and leaves behind (`record`)."""
+"""The data that an audit works on (`tokens`, `transcript`) and leaves behind (`record`)."""
 
 from driftgate.evidence.record import (
     CANDIDATE_FAILURES,
     LARGE_REQUEST_BYTES,
     OUTCOMES,
+    SAMPLING_BETS,
     AuditError,
     Binding,
     ChoiceResult,
     Cost,
+    EvidenceLevel,
     Finding,
     Method,
     Outcome,
@@ -18,17 +20,22 @@ from driftgate.evidence.record import (
     fingerprint,
 )
 from driftgate.evidence.tokens import Decoding, Evidence, Floats, Reply, Row, Scores, Served
+from driftgate.evidence.transcript import Asked, Delivered, Sampler, Transcript
 
 __all__ = [
     "CANDIDATE_FAILURES",
     "LARGE_REQUEST_BYTES",
     "OUTCOMES",
+    "SAMPLING_BETS",
+    "Asked",
     "AuditError",
     "Binding",
     "ChoiceResult",
     "Cost",
     "Decoding",
+    "Delivered",
     "Evidence",
+    "EvidenceLevel",
     "Finding",
     "Floats",
     "Method",
@@ -37,9 +44,11 @@ __all__ = [
     "Record",
     "Reply",
     "Row",
+    "Sampler",
     "Scores",
     "Served",
     "Traits",
+    "Transcript",
     "Unauditable",
     "fingerprint",
 ]

@@ -12,6 +12,18 @@ OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
 Method = Literal["scoring", "probes"]
 
+EvidenceLevel = Literal["logprobs", "ids", "text"]
+
+SAMPLING_BETS = {
+    "hotter": "hotter than asked",
+    "much_hotter": "much hotter than asked",
+    "colder": "colder than asked",
+    "much_colder": "much colder than asked",
+    "greedy": "almost greedily",
+    "missing_best": "as if the best token were missing",
+}
+"""The ways in which a sampler may be wrong. Each names a measure of the sampling check."""
+
 CANDIDATE_FAILURES = ("candidate_error", "candidate_broke_off")
 """The reasons which say that the client got no whole reply from the candidate."""
 
@@ -136,6 +148,8 @@ class Record:
     """Equal for the same prompt and reply."""
     prompt_fingerprint: str | None = None
     """Equal for the same prompt, whatever the reply."""
+    seed_fingerprint: str | None = None
+    evidence: EvidenceLevel = "logprobs"
     counted_choice: int = 0
     """The one choice, drawn at random, whose ordinary findings count toward `fail`."""
     build_changed: bool = False

@@ -24,6 +24,10 @@ class Decoding:
     """A penalty, bias, grammar or unknown option may have picked against the raw distribution."""
     masked: bool = False
     """The candidate's logprobs may be renormalised over the tokens that a grammar allows."""
+    exotic: bool = False
+    """It has an option that driftgate does not know, which may do anything."""
+    temperature: float | None = None
+    """If it states one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,10 @@ class Served:
     """How many tokens were cut from the end, as unknown or over a cap."""
     misaligned: tuple[int, ...] = ()
     """Positions whose logprob the candidate gave for another token than the one it served."""
+    complete: bool = True
+    """Whether these are known to be all the tokens that were generated."""
+    elusive: frozenset[int] = frozenset()
+    """Alternatives that would have gone unreported, had they been drawn."""
 
     @property
     def certain(self) -> int:
@@ -54,6 +62,7 @@ class Served:
             self,
             token_ids=self.token_ids[:count],
             rows=self.rows[:count],
+            complete=self.complete and count >= len(self.token_ids),
             dropped=self.dropped + max(0, len(self.token_ids) - count),
             guessed_from=self.guessed_from if self.certain < count else None,
         )
@@ -66,6 +75,7 @@ class Reply:
     choices: list[Served]
     decoding: Decoding
     cached_tokens: int | None
+    usage: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,8 +114,8 @@ class Evidence:
     """Both servers' rows, side by side, at the positions of one choice that the reference was asked about."""
 
     positions: Ints
-    length: int
-    """Tokens in the whole choice. It exceeds `len(positions)` when only some were probed."""
+    token_ids: list[int]
+    """The whole choice, even if only some positions were probed."""
     candidate: Scores
     reference: Scores
     decoding: Decoding
@@ -116,7 +126,7 @@ class Evidence:
         token_ids = [served.token_ids[at] for at in positions]
         return cls(
             positions=np.array(positions, dtype=np.int64),
-            length=len(served.token_ids),
+            token_ids=served.token_ids,
             candidate=Scores.of([served.rows[at] for at in positions], token_ids),
             reference=Scores.of([reference[at] for at in positions], token_ids),
             decoding=decoding,

@@ -126,10 +126,20 @@ class Ledger:
         query = sql.select(audits.c.id, audits.c.record).where(audits.c.run == run_id).order_by(audits.c.seq)
         with self._transaction() as db:
             for audit_id, text in db.execution_options(yield_per=500).execute(query):
-                try:
-                    yield _RECORD.validate_json(text)
-                except ValidationError:  # it may have been a violation, so it counts against a pass
-                    yield Record("error", "damaged_record", id=audit_id, flagged=True)
+                yield _record(audit_id, text)
+
+    def find(self, id_prefix: str) -> list[tuple[Record, Binding]]:
+        """Up to two audits whose id starts so, each with its run's binding."""
+        self.prepare()
+        starts = audits.c.id.between(id_prefix, id_prefix + "~")
+        with self._transaction() as db:
+            rows = db.execute(
+                sql.select(runs, audits.c.id.label("audit"), audits.c.record)
+                .join(audits)
+                .where(starts)
+                .limit(2)
+            ).all()
+        return [(_record(row.audit, row.record), _binding(row)) for row in rows]
 
     def close(self) -> None:
         self._engine.dispose()
@@ -142,6 +152,13 @@ class Ledger:
         except sql.exc.DBAPIError as error:
             passing = str(getattr(error.orig, "sqlite_errorname", "")).startswith(_PASSING_FAULTS)
             raise LedgerError(f"{self.path}: {error.orig}", passing) from error
+
+
+def _record(audit_id: str, text: str) -> Record:
+    try:
+        return _RECORD.validate_json(text)
+    except ValidationError:  # it may have been a violation, so it counts against a pass
+        return Record("error", "damaged_record", id=audit_id, flagged=True)
 
 
 def _binding(row: sql.Row[Any]) -> Binding:

@@ -7,7 +7,19 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-CheckName = Literal["agreement", "drift", "kl", "health", "equality", "divergence"]
+CheckName = Literal[
+    "agreement",
+    "drift",
+    "kl",
+    "prompt",
+    "sampling",
+    "text",
+    "stop",
+    "structure",
+    "health",
+    "equality",
+    "divergence",
+]
 CHECKS: tuple[str, ...] = get_args(CheckName)
 
 Action = Literal["block", "log", "off"]
@@ -113,6 +125,11 @@ class Policy(Table):
     agreement: AgreementLimits
     drift: DriftLimits
     kl: KlLimits
+    prompt: CheckLimits
+    sampling: CheckLimits
+    text: CheckLimits
+    stop: CheckLimits
+    structure: CheckLimits
     health: CheckLimits
     equality: EqualityLimits
     divergence: DivergenceLimits

@@ -68,7 +68,7 @@ class SampledExchange:
         answer = await self._open.enter_async_context(
             self._upstream.send(self._request, observed, decoded=True)
         )
-        if answer.status in REFUSALS:
+        if answer.status in REFUSALS and self._sample.record.evidence != "text":
             return await self._without_fields(b"".join([chunk async for chunk in answer.body]))
         if answer.status != 200:
             self._sample.abandon(failure(answer.status))
@@ -113,7 +113,7 @@ class SampledExchange:
 
     async def _events(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         splitter = EventSplitter()
-        begun = False
+        begun = self._sample.record.evidence == "text"  # then nothing was added that could be refused
         try:
             async for chunk in chunks:
                 shown = []

@@ -3,7 +3,7 @@
 The guarantee. However often the verdict is read, and for however long:
 
 - A candidate whose violation rate is within the budget, overall and in every slice, and whose gross rate
-  is within the gross budget, ever fails with a chance of at most `alpha`.
+  is within the gross budget, and whose sampler is right, ever fails with a chance of at most `alpha`.
 - A candidate whose overall rate is at or over the budget ever passes with a chance of at most `alpha`.
 
 Why it holds. Each test is a bet against the claim that it would refute, at odds that are fair or worse if
@@ -12,10 +12,11 @@ inequality the chance that it ever reaches 1/a is at most a. The failing tests s
 
 The unit is the request, since the tokens and choices of one are dependent.
 
-bets        the two kinds of bet
+bets        the bets
 slices      which tests a record goes to
 tally       the fold
 statement   the verdict object, and its words
+diagnosis   the kind of fault that a failure suggests
 fixed       the simpler verdict on a fixed set of items
 """
 

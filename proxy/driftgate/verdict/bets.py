@@ -2,7 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+
+from driftgate.evidence import SAMPLING_BETS
 
 _HIGHER_RATES = 6
 _LOWER_RATES = ((0.0, 0.45), (0.25, 0.25), (0.5, 0.2), (0.75, 0.1))
@@ -61,6 +63,33 @@ class OverBudget:
             if gain > 0
         ]
         return max(1, math.ceil(min(needs))) if needs else None
+
+
+class WrongSampler:
+    """Bets that tokens are not drawn as asked, on each of several ways and from each reply onward."""
+
+    MAX_NATS = 5.0
+    """The most that one reply may win. It keeps any single request from settling the matter."""
+
+    def __init__(self, threshold: float) -> None:
+        self._threshold = threshold * len(SAMPLING_BETS)
+        self._wealth = dict.fromkeys(SAMPLING_BETS, 0.0)
+        self._total = dict.fromkeys(SAMPLING_BETS, 0.0)
+        self.replies = 0
+        self.shown: str | None = None
+        """The way in which the sampler is wrong, once a bet has paid. That is final."""
+
+    def add(self, log_ratios: Mapping[str, float]) -> bool:
+        if self.shown is None:
+            self.replies = t = self.replies + 1
+            for name, held in self._wealth.items():
+                self._wealth[name] = (held + 1 / (t * (t + 1))) * math.exp(
+                    min(log_ratios[name], self.MAX_NATS)
+                )
+                self._total[name] = max(0, self._total[name]) + log_ratios[name]
+            if sum(self._wealth.values()) >= self._threshold:
+                self.shown = max(self._total, key=self._total.__getitem__)
+        return self.shown is not None
 
 
 def under_budget(audits: float, violations: float, budget: float, alpha: float) -> bool:

@@ -4,14 +4,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from driftgate.evidence import SAMPLING_BETS
 from driftgate.policy import CHECKS
 from driftgate.verdict.bets import OverBudget, audits_until
+from driftgate.verdict.diagnosis import suggestion
 from driftgate.verdict.slices import ALL, REPEATED, words
 from driftgate.verdict.tally import Tally
 
 Reason = dict[str, str | None]
 
 MAX_SLICES_NAMED = 3
+
+BLIND_SPOTS = {
+    "logprobs": "Asking for logprobs turns speculative decoding off on some engines, and that path is then not audited.",
+    "ids": "With token ids only, drift, KL and the sampler cannot be seen, and only greedy replies can be clean.",
+    "text": "With text only, just the agreement of greedy replies is seen: not drift, KL, the sampler, the prompt, decoding or stopping.",
+}
 
 _FOR_RECORDINGS = ("equality", "divergence")
 
@@ -64,6 +72,8 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
             if test.audits
         },
         "unseen": unseen,
+        "blind_spots": [BLIND_SPOTS[level] for level in sorted(tally.levels)],
+        "suggestion": _suggestion(tally, reasons[0]) if verdict == "fail" else None,
         "scoring": _scoring(tally),
         "waivers": tally.policy.waiver_states(situation.build, situation.now),
     }
@@ -90,6 +100,22 @@ def _failures(tally: Tally) -> Iterator[Reason]:
         yield _failure("over_budget", failed[name], name, "violations")
     if gross.shown_at is not None:
         yield _failure("gross", gross, ALL, "gross violations")
+    if way := tally.sampler.shown:
+        message = f"Over {tally.sampler.replies:,} sampled replies, tokens were drawn {SAMPLING_BETS[way]}."
+        yield reason("sampler", message, "sampling", "sampled")
+
+
+def _suggestion(tally: Tally, first: Reason) -> str:
+    """A slice need not have failed on its own to show where the violations gather."""
+    overall = tally.fail.slices[ALL]
+    gathered = {
+        name: test
+        for name, test in tally.fail.slices.items()
+        if test.violations > 1 and _concentrated(test, overall)
+    }
+    slices = sorted(gathered, key=lambda name: (name != first["slice"], -gathered[name].rate))
+    at_first, overall_kl = tally.first_token_kl
+    return suggestion(str(first["check"]), slices, first_token_sound=at_first < overall_kl / 20)
 
 
 def _concentrated(test: OverBudget, overall: OverBudget) -> bool:

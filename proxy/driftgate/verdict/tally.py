@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from driftgate.evidence import CANDIDATE_FAILURES, OUTCOMES, Finding, Record
 from driftgate.policy import CHECKS, Policy
-from driftgate.verdict.bets import OverBudget, under_budget
+from driftgate.verdict.bets import OverBudget, WrongSampler, under_budget
 from driftgate.verdict.slices import MAX_MODELS, MODEL, REPEATED, WORDS, slices_of
 
-TESTS = len(WORDS) + MAX_MODELS + 1
-"""One for each slice, and one for gross violations."""
+TESTS = len(WORDS) + MAX_MODELS + 2
+"""One for each slice, one for gross violations, and one for the sampler."""
 
 REMEMBERED = 200_000
 """How many distinct replies are remembered, to know a repeat."""
@@ -110,6 +110,11 @@ class Tally:
         self.last_clean: float | None = None
         self.waived: tuple[str, ...] = ()
         self.scoring_fault: str | None = None
+        self.sampler = WrongSampler(TESTS / policy.verdict.alpha)
+        self.levels: set[str] = set()
+        self.first_token_kl = [0.0, 0.0]
+        """Over the violations: the sum of the first position's KL, and of the mean's."""
+        self._seeds = Seen()
         self._sampled = 0
         self._replies = Seen()
         self._violating_replies = Seen()
@@ -123,6 +128,9 @@ class Tally:
             self.unaudited[record.reason] += 1
         if record.build_changed:
             return
+        self.levels.add(record.evidence)
+        if record.choices:
+            self._draws(record)
         checked = outcome in ("clean", "violation")
         judged = checked or record.flagged or outcome == "reference_fault"
         if judged:
@@ -158,6 +166,11 @@ class Tally:
         self.scoring_fault = record.scoring_fault
         for choice in record.choices:
             self.applied.update(choice.measures.keys())
+            if record.findings and "first" in (kl := choice.measures.get("kl", {})):
+                self.first_token_kl = [
+                    self.first_token_kl[0] + kl["first"],
+                    self.first_token_kl[1] + kl["mean"],
+                ]
         if record.findings and any(finding.gross for finding in record.findings):
             self.since_gross = 0
         if record.waived != self.waived:
@@ -165,6 +178,15 @@ class Tally:
                 self.evidence = self.against = 0
                 self._replies.clear()
             self.waived = record.waived
+
+    def _draws(self, record: Record) -> None:
+        """Unseeded repeats are fresh draws, and leaving them out would bias the test. A seed is one draw."""
+        ratios = record.choices[0].measures.get("sampling")
+        if ratios and record.seed_fingerprint not in self._seeds:
+            self._seeds.note(record.seed_fingerprint, self._sampled)
+            if self.sampler.add(ratios):
+                self.fail.failed = True
+                self.enforced.failed |= self.policy.action("sampling") == "block"
 
     def _recent(self, record: Record, checked: bool, base: bool) -> None:
         if base:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from driftgate.evidence import AuditError, Unauditable
+from driftgate.evidence import AuditError, Delivered, Unauditable
 from driftgate.wire.jsontext import Json, dump, parse_object
 from driftgate.wire.sse import EventSplitter
 
@@ -65,33 +65,34 @@ def parts_by_choice(chunks: list[Json]) -> dict[int, list[Part]]:
     return dict(sorted(choices.items()))
 
 
-def delivered(chunks: list[Json]) -> dict[int, str]:
-    """For each choice, all that the client got as text: reasoning, content and tool calls."""
-    pieces: dict[int, list[str | None]] = defaultdict(list)
-    for chunk in chunks:
-        for choice in chunk.get("choices") or ():
-            message = choice.get("delta") or choice.get("message") or {}
-            calls = [call.get("function") or {} for call in message.get("tool_calls") or ()]
-            pieces[int(choice.get("index", 0))] += [
-                message.get("reasoning") or message.get("reasoning_content"),
-                choice.get("text") or message.get("content"),
-                *(call.get(part) for call in calls for part in ("name", "arguments")),
-            ]
-    return {
-        index: "".join(filter(None, texts)).encode(errors="replace").decode()
-        for index, texts in pieces.items()
-    }
+def delivered(choices: dict[int, list[Part]]) -> dict[int, Delivered]:
+    return {index: _delivered([part.choice for part in parts]) for index, parts in choices.items()}
 
 
-def was_parsed(chunks: list[Json]) -> bool:
-    """Whether a parser made tool calls or reasoning of the text, and so took markup out of it."""
-    messages = (
-        each.get("delta") or each.get("message") or {}
-        for chunk in chunks
-        for each in chunk.get("choices") or ()
+def _delivered(choices: list[Json]) -> Delivered:
+    messages = [each.get("delta") or each.get("message") or {"content": each.get("text")} for each in choices]
+    calls: dict[int, list[Json]] = defaultdict(list)
+    for message in messages:
+        for at, call in enumerate(message.get("tool_calls") or ()):
+            calls[call.get("index", at)].append(call.get("function") or {})
+
+    def joined(parts: list[Json], *names: str) -> str:
+        return "".join(next(filter(None, map(part.get, names)), "") for part in parts)
+
+    return Delivered(
+        content=joined(messages, "content"),
+        reasoning=joined(messages, "reasoning", "reasoning_content"),
+        calls=tuple((joined(parts, "name"), joined(parts, "arguments")) for parts in calls.values()),
+        finish_reason=next(filter(None, (each.get("finish_reason") for each in reversed(choices))), None),
     )
-    return any(
-        message.get(part) for message in messages for part in ("tool_calls", "reasoning", "reasoning_content")
+
+
+def usage(chunks: list[Json]) -> tuple[int, int] | None:
+    told = chunks[-1].get("usage") or {}
+    return (
+        (int(told["prompt_tokens"]), int(told["completion_tokens"]))
+        if told.get("completion_tokens")
+        else None
     )
 
 

@@ -1,5 +1,6 @@
 """What a chat or completions request asks for, as far as an audit needs to know."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -38,6 +39,10 @@ _NEUTRAL: Json = {
     "response_format": {"type": "text"},
     "tools": [],
 }
+
+_SHAPE_THE_PROMPT: tuple[str, ...] = ("tools", "response_format", "chat_template", "chat_template_kwargs")
+_SHAPE_THE_PROMPT += ("add_generation_prompt", "add_special_tokens", "continue_final_message")
+_ROLES = {"system": "s", "user": "u", "assistant": "a"}
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 
@@ -79,10 +84,41 @@ class GenerationRequest:
 
     @property
     def decoding(self) -> Decoding:
+        changed = {name for name in self.body.keys() - _HARMLESS if self.sets(name)}
+        temperature = self.body.get("temperature")
         return Decoding(
-            greedy=self.body.get("temperature") == 0 or self.body.get("top_k") == 1,
-            steered=any(self.sets(name) for name in self.body.keys() - _HARMLESS),
+            greedy=temperature == 0 or self.body.get("top_k") == 1,
+            steered=bool(changed),
+            exotic=not changed <= _NEUTRAL.keys(),
+            temperature=max(temperature, 0.01)
+            if isinstance(temperature, int | float) and 0 < temperature < 1e6
+            else None,
         )
+
+    @property
+    def portable(self) -> bool:
+        """Whether any engine should make the same prompt of it. They differ on tools, parts and prefills."""
+        if self.decoding.exotic or any(self.sets(name) for name in _SHAPE_THE_PROMPT):
+            return False
+        messages = self.body.get("messages")
+        if self.endpoint == "completions" or not isinstance(messages, list):
+            return self.endpoint == "completions"
+        plain = all(
+            isinstance(each, dict) and each.keys() == {"role", "content"} and isinstance(each["content"], str)
+            for each in messages
+        )
+        roles = "".join(_ROLES.get(str(each["role"]), "?") for each in messages if plain)
+        return re.fullmatch("s?(ua)*u", roles) is not None and all(
+            each["content"].strip() for each in messages
+        )
+
+    def single(self, choice: int) -> "GenerationRequest":
+        """The request for just the prompt that a choice answers."""
+        prompts, n = self.prompts, self.body.get("n")
+        if len(prompts) == 1 and prompts[0] is None:
+            return self
+        which = choice // n if type(n) is int and n > 0 else choice
+        return GenerationRequest(self.endpoint, self.body | {"prompt": prompts[min(which, len(prompts) - 1)]})
 
     def sets(self, name: str) -> bool:
         """Whether the request gives the field a value that does something."""

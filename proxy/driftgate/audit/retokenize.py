@@ -1,0 +1,59 @@
+"""Auditing from the delivered text alone: the reference renders the prompt and tokenises the reply.
+
+A model can spell a text with other tokens than the tokeniser would, so the ids are a guess. A disagreement
+convicts only if no token that the reference prefers, there or before, could have been spelling the same text.
+"""
+
+from driftgate.audit.judge import Judgement
+from driftgate.audit.reference import Session
+from driftgate.checks.text import SPECIAL
+from driftgate.evidence import Delivered, Reply, Served, Unauditable
+from driftgate.wire.request import GenerationRequest
+
+
+async def from_text(request: GenerationRequest, delivered: dict[int, Delivered], session: Session) -> Reply:
+    if not request.decoding.greedy or request.decoding.steered:
+        raise Unauditable("no_check_applied", "from text alone, only plainly greedy replies can be judged")
+    choices = []
+    for index, choice in delivered.items():
+        if choice.parsed or "\ufffd" in choice.content:
+            raise Unauditable("no_token_ids", "the text is not all that the model wrote")
+        prompt = await session.engine.render(session.model, request.single(index), by_generation=False)
+        ids = await session.engine.tokenize(session.model, choice.content)
+        # The end of a text may be half of a token that a stop string cut.
+        ids = ids[:-1] if request.sets("stop") else ids
+        if not ids:
+            raise Unauditable("empty_reply")
+        choices.append(Served(index, prompt, ids, [{} for _ in ids], complete=False))
+    return Reply(choices, request.decoding, None)
+
+
+async def acquit_other_spellings(served: Served, judgement: Judgement, session: Session) -> None:
+    if not judgement.confirmed:
+        return
+    last = max(finding.position for finding in judgement.confirmed)
+    confirmed, judgement.confirmed, judgement.flagged = judgement.confirmed, [], True
+    flips = [at for at in range(last + 1) if at not in judgement.rows or not _heads(served, judgement, at)]
+    for at in flips:
+        row, token = judgement.rows.get(at), served.token_ids[at]
+        if not row or token not in row:
+            raise Unauditable("tokens_uncertain", "a disagreement follows positions that were not scored")
+        rest = "".join(await session.engine.pieces(session.model, served.token_ids[at : at + 8]))
+        for better in sorted((each for each in row if row[each] > row[token]), key=lambda each: -row[each])[
+            :5
+        ]:
+            (piece,) = await session.engine.pieces(session.model, [better])
+            hidden = SPECIAL.fullmatch(piece) or "\ufffd" in piece or (at == 0 and piece.strip() in rest)
+            if hidden or rest.startswith(piece) or piece.startswith(rest):
+                judgement.flagged = False
+                raise Unauditable(
+                    "tokens_uncertain", "the reference would spell the same text with other tokens"
+                )
+        if row[token] < max(row.values()) - min(finding.limit for finding in confirmed):
+            break
+    judgement.confirmed, judgement.flagged = confirmed, False
+
+
+def _heads(served: Served, judgement: Judgement, at: int) -> bool:
+    row = judgement.rows[at]
+    return row.get(served.token_ids[at]) == max(row.values())

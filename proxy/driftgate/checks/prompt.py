@@ -1,0 +1,34 @@
+"""Does the reference, rendering the original request itself, get the same prompt tokens?"""
+
+import re
+
+from driftgate.checks.result import CheckResult, first_difference
+from driftgate.evidence import Finding, Transcript
+from driftgate.policy import CheckLimits
+
+_DATE = re.compile(
+    r"\d+|\b(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*\b|\b[AP]M\b"
+)
+
+
+def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
+    own, rendered = transcript.served.prompt_ids, transcript.rendered
+    if rendered is None:
+        return CheckResult(left_out="the reference could not render this request as the candidate would")
+    if own == rendered:
+        return CheckResult({"differing": 0})
+    texts = transcript.prompt_texts
+    if texts is None:
+        return CheckResult(
+            left_out="the prompts differ, but could not be read to see whether it is only a date"
+        )
+    if texts[0] != texts[1] and _DATE.sub("#", texts[0]) == _DATE.sub("#", texts[1]):
+        return CheckResult({"differing": 0, "dates_differ": 1})
+    start = first_difference(own, rendered)
+    differing = (
+        max(len(own), len(rendered)) - start - first_difference(own[start:][::-1], rendered[start:][::-1])
+    )
+    finding = Finding(
+        "prompt", "count of prompt tokens that differ from the reference's", start, differing, 0
+    )
+    return CheckResult({"differing": differing}, [finding])

@@ -1,0 +1,108 @@
+"""Do the drawn tokens follow the distribution that the request's sampler asks for?
+
+Given that a token fell within a known top set, its distribution is the softmax of that set's logprobs at the
+request's temperature, whatever the tail holds. One reply seldom settles it, so the check only measures the
+log-likelihood ratio of each alternative, and the verdict adds those up. It uses the candidate's own logprobs,
+so that numeric noise cannot add up too.
+
+Engines differ on whether top-p and min-p come before the temperature, so a token is inside or outside them
+only if it is so in both orders.
+"""
+
+import math
+
+from driftgate.checks.result import CheckResult
+from driftgate.evidence import SAMPLING_BETS, Finding, Row, Sampler, Transcript
+from driftgate.policy import CheckLimits
+
+LISTED = 5
+MARGIN = 0.01
+"""Room for rounding at the edge of top-p and min-p."""
+
+_HEAT = {"hotter": 1.25, "much_hotter": 2.0, "colder": 0.8, "much_colder": 0.5, "greedy": 0.1}
+_WITHOUT_BEST = math.log(0.1)
+
+
+def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
+    served, sampler = transcript.served, transcript.sampler
+    if sampler is None:
+        return CheckResult(
+            left_out="the request is greedy or steered, or leaves a setting to an unknown default"
+        )
+    ratios = dict.fromkeys(SAMPLING_BETS, 0.0)
+    bets, outside = 0, []
+    for at, (token, row) in enumerate(zip(served.token_ids[: served.certain], served.rows, strict=False)):
+        if token not in row or len(row) < 3:
+            continue
+        if _outside(token, row, sampler):
+            outside.append(at)
+        inside = {each: row[each] for each in _inside(row, sampler) if each not in served.elusive}
+        if token in inside and len(inside) > 1:
+            bets += 1
+            for name, ratio in _log_ratios(token, inside, sampler.temperature).items():
+                ratios[name] += ratio
+    if not bets and not outside:
+        return CheckResult(left_out="no position had two tokens that were certainly allowed")
+    findings = [
+        Finding("sampling", "count of tokens outside top-k or top-p", at, len(outside), 0)
+        for at in outside[:1]
+    ]
+    return CheckResult({"positions": bets, **ratios}, findings)
+
+
+def _inside(row: Row, sampler: Sampler) -> list[int]:
+    """The last of the list is left out, since whether it is listed depends on the draw."""
+    ranked = sorted(row, key=row.__getitem__, reverse=True)[:LISTED]
+    values = [row[token] for token in ranked]
+    allowed = values[: sampler.top_k or LISTED]
+    floor = values[min(len(allowed), len(values) - 1)]
+    inside = []
+    for token in ranked:
+        orders = [_weights(allowed, row[token], values[0], heat) for heat in (sampler.temperature, 1)]
+        if row[token] > floor and all(
+            (sampler.top_p >= 1 or not before or before / total < sampler.top_p - MARGIN)
+            and own >= sampler.min_p * (1 + MARGIN)
+            for own, before, total in orders
+        ):
+            inside.append(token)
+    return inside
+
+
+def _weights(
+    values: list[float], value: float, best: float, temperature: float
+) -> tuple[float, float, float]:
+    """Against the best token: one token's weight, that of the others which are as good or better, and
+    the total."""
+    weights = [math.exp((each - best) / temperature) for each in values]
+    own = math.exp((value - best) / temperature)
+    return (
+        own,
+        max(0.0, sum(w for each, w in zip(values, weights, strict=True) if each >= value) - own),
+        sum(weights),
+    )
+
+
+def _outside(token: int, row: Row, sampler: Sampler) -> bool:
+    better = [value for value in row.values() if value > row[token] + MARGIN]
+    if sampler.top_k and len(better) >= sampler.top_k:
+        return True
+    if sampler.top_p >= 1 or sampler.temperature > 1 or not better:
+        return False
+    # Cooling only moves mass toward the better tokens, so their raw mass is the least that they hold.
+    return sum(map(math.exp, better)) > sampler.top_p + MARGIN
+
+
+def _log_ratios(token: int, inside: Row, temperature: float) -> dict[str, float]:
+    best = max(inside, key=inside.__getitem__)
+
+    def logprob(heat: float, handicap: float = 0) -> float:
+        logits = {
+            each: (value - inside[best]) / (temperature * heat) + handicap * (each == best)
+            for each, value in inside.items()
+        }
+        return logits[token] - math.log(sum(map(math.exp, logits.values())))
+
+    honest = logprob(1)
+    return {name: logprob(heat) - honest for name, heat in _HEAT.items()} | {
+        "missing_best": logprob(1, _WITHOUT_BEST) - honest
+    }

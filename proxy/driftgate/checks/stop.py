@@ -1,0 +1,56 @@
+"""Do the finish reason, the end token, the stop strings and the usage counts agree with the tokens?"""
+
+from collections.abc import Iterator
+
+from driftgate.checks.result import CheckResult
+from driftgate.evidence import Delivered, Finding, Transcript
+from driftgate.policy import CheckLimits
+
+_LONGEST_STEP = 64
+"""With several stop strings in one step's text, an engine may cut at a later one and leave an earlier
+one in."""
+
+
+def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
+    if transcript.delivered is None or transcript.decoding.exotic:
+        return CheckResult(left_out="an unknown option may have changed how the reply ends")
+    findings = list(_findings(transcript, transcript.delivered))
+    return CheckResult({"faults": len(findings)}, findings)
+
+
+def _findings(transcript: Transcript, delivered: Delivered) -> Iterator[Finding]:
+    asked, served = transcript.asked, transcript.served
+    ids, last = served.token_ids[: served.certain], max(0, served.certain - 1)
+    if asked.max_tokens and len(ids) > asked.max_tokens:
+        yield Finding("stop", "count of tokens, against max_tokens,", last, len(ids), asked.max_tokens)
+    if not transcript.decoding.steered:
+        for at in [at for at, token in enumerate(ids[:-1]) if transcript.end_tokens.get(token)][:1]:
+            yield Finding("stop", "count of tokens after the end token", at, last - at, 0)
+    if not (asked.stop_may_show or asked.continues or delivered.parsed) and _missed_stop(
+        transcript, delivered.content
+    ):
+        yield Finding("stop", "count of stop strings left in the text", last, 1, 0)
+    if not served.complete or not ids:
+        return
+    if delivered.finish_reason == "stop" and transcript.end_tokens.get(ids[-1]) is False:
+        yield Finding("stop", "count of stops with no end token or stop string", last, 1, 0)
+    if transcript.usage:
+        wrong = abs(transcript.usage[0] - len(served.prompt_ids)) + abs(transcript.usage[1] - len(ids))
+        if wrong:
+            yield Finding("stop", "difference between usage and the count of tokens", last, wrong, 0)
+
+
+def _missed_stop(transcript: Transcript, text: str) -> bool:
+    stops = transcript.asked.stops
+    for stop in stops:
+        at = text.find(stop)
+        # llama.cpp does not look while a character is unfinished, and sees special tokens that the text
+        # lacks.
+        plain = (
+            at >= 0
+            and text[max(0, at - 4) : at + len(stop) + 8].isascii()
+            and stop in (transcript.decoded or "")
+        )
+        if plain and (len(stops) == 1 or len(text) - at - len(stop) > _LONGEST_STEP):
+            return True
+    return False

@@ -1,0 +1,107 @@
+"""Do tool calls and `response_format` replies parse and fit their schemas?
+
+A model that is bad at a schema is no fault of the engine's. So a reply is judged only where a grammar should
+have held it, or where the model wrote a sound call and the client got a broken one.
+"""
+
+import json
+import re
+from typing import Any
+
+from driftgate.checks.result import CheckResult
+from driftgate.checks.schema import judged, misfits
+from driftgate.evidence import Delivered, Finding, Transcript
+from driftgate.policy import CheckLimits
+
+_BROKEN = object()
+_FENCE = re.compile(r"\A```(?:json)?|```\Z")
+_ARGUMENTS = re.compile(r'"arguments"\s*:\s*(?=\{)')
+_MAX_CALLS = 32
+
+# A grammar may let a key come twice, or a control character into a string.
+_DECODER = json.JSONDecoder(
+    parse_int=float, strict=False, object_pairs_hook=lambda pairs: dict(reversed(pairs))
+)
+
+
+def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
+    asked, delivered = transcript.asked, transcript.delivered
+    if delivered is None or bool(asked.tools) == (asked.schema is not None):
+        return CheckResult(left_out="the request has neither tools nor a schema, or has both")
+    if asked.stops or asked.stop_tokens or asked.continues or transcript.decoding.exotic:
+        return CheckResult(
+            left_out="a stop string, a continued message or an unknown option may break the JSON"
+        )
+    cut = delivered.finish_reason == "length" or len(transcript.served.token_ids) >= (
+        asked.max_tokens or float("inf")
+    )
+    fault = (
+        _calls_fault(transcript, delivered, cut)
+        if asked.tools
+        else _format_fault(asked.schema, delivered, cut)
+    )
+    findings = [Finding("structure", f"count of {fault}", 0, 1, 0)] if fault else []
+    return CheckResult({"faults": len(findings)}, findings)
+
+
+def _format_fault(schema: Any, delivered: Delivered, cut: bool) -> str | None:
+    text = _FENCE.sub("", delivered.content.strip()).strip()
+    if (
+        not text or text.startswith(("<", "`")) or not judged(schema)
+    ):  # it may be reasoning that nothing parsed
+        return None
+    if cut:
+        opens_wrongly = schema.get("type") == "object" and "enum" not in schema and not text.startswith("{")
+        return "replies that do not open as their schema's object" if opens_wrongly else None
+    return "replies that do not fit their schema" if _breaks(text, schema) else None
+
+
+def _calls_fault(transcript: Transcript, delivered: Delivered, cut: bool) -> str | None:
+    asked = transcript.asked
+    if cut:
+        return None
+    if asked.must_call and transcript.enforces_calls:
+        if not delivered.calls and _written_arguments(delivered.content):
+            return "tool calls left in the text as markup"
+        if any(_breaks(arguments, asked.tools.get(name)) for name, arguments in delivered.calls):
+            return "required tool calls that do not fit their schema"
+    written = _written_arguments(transcript.decoded or "")
+    if written == len(delivered.calls) and any(
+        _parse(arguments or "{}") is _BROKEN for _, arguments in delivered.calls
+    ):
+        return "tool calls whose arguments the parser broke"
+    return None
+
+
+def _breaks(text: str, schema: Any) -> bool:
+    value = _parse(text)
+    return judged(schema) and (misfits(value, schema) if value is not _BROKEN else _only_judged_nodes(schema))
+
+
+def _only_judged_nodes(schema: Any, depth: int = 0) -> bool:
+    """A pattern or an odd key can make an engine's own grammar write broken JSON."""
+    if not judged(schema) or depth > 8:
+        return False
+    properties = schema.get("properties") if isinstance(schema.get("properties"), dict) else {}
+    below = [*properties.values(), *([schema["items"]] if "items" in schema else [])]
+    return all(name.isidentifier() for name in properties) and all(
+        _only_judged_nodes(each, depth + 1) for each in below
+    )
+
+
+def _parse(text: str) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except RecursionError:
+        return None
+    except ValueError:
+        return _BROKEN
+
+
+def _written_arguments(text: str) -> int:
+    """How many calls in the model's own text have arguments, if all of those are sound JSON. Otherwise 0."""
+    starts = [match.end() for match in _ARGUMENTS.finditer(text)]
+    try:
+        return len([_DECODER.raw_decode(text, start) for start in starts]) if len(starts) <= _MAX_CALLS else 0
+    except (ValueError, RecursionError):
+        return 0

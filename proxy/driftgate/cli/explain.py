@@ -1,0 +1,86 @@
+"""`driftgate explain`: one audit on a terminal."""
+
+import asyncio
+import logging
+
+import click
+from rich.console import Console
+
+from driftgate.checks.divergence import top
+from driftgate.cli.logs import logging_to_stderr
+from driftgate.cli.options import with_settings
+from driftgate.cli.results import plain_console, table_of
+from driftgate.config import printable
+from driftgate.evidence import Row
+from driftgate.explain import SHOWN_ALTERNATIVES, Explanation
+from driftgate.explain import explain as find
+from driftgate.settings import ExplainSettings
+
+
+@click.command()
+@click.argument("audit_id")
+@click.option("--reprobe", is_flag=True, help="Ask the candidate the worst position again, on a cold cache.")
+@with_settings(ExplainSettings)
+def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> None:
+    """Show one audit token by token. The start of its id is enough."""
+    with logging_to_stderr(settings.log_format, logging.CRITICAL):
+        found = asyncio.run(find(settings, audit_id, reprobe))
+    console, record = plain_console(), found.record
+    console.print(f"Audit {record.id}: {record.outcome}" + (f" ({record.reason})" if record.reason else ""))
+    lines = [f"candidate: {found.binding.candidate}", f"reference: {found.binding.reference}", record.detail]
+    for line in filter(None, [*lines, *(finding.message for finding in record.findings)]):
+        console.print(f"  {printable(line)}", soft_wrap=True)
+    if not found.token_ids:
+        console.print("\nIts tokens were not stored. To see them next time, use --keep-content violations.")
+        return
+    console.print()
+    _show_tokens(console, found)
+    if found.worst is not None:
+        _show_distributions(console, found, found.worst)
+        console.print("To reproduce it, on the candidate and then the reference (add your keys):")
+        console.print("\n".join(found.commands), soft_wrap=True)
+    if found.conclusion:
+        console.print(f"\n{found.conclusion}")
+
+
+def _name(found: Explanation, token: int) -> str:
+    return repr(found.names[token]) if token in found.names else f"#{token}"
+
+
+def _value(row: Row | None, token: int) -> str:
+    return f"{row[token]:.3f}" if row and token in row else ""
+
+
+def _show_tokens(console: Console, found: Explanation) -> None:
+    table = table_of("Position", "token", "candidate", "reference", "")
+    table.columns[1].justify = table.columns[4].justify = "left"
+    greedy, left = found.record.traits.greedy, False
+    for at, token in enumerate(found.token_ids):
+        reference, notes = found.reference.get(at), []
+        if greedy and reference and reference.get(token) != max(reference.values()):
+            best = _name(found, max(reference, key=reference.__getitem__))
+            notes.append(
+                f"the reference prefers {best}" if left else f"leaves the reference, which prefers {best}"
+            )
+            left = True
+        notes += ["furthest apart"] * (at == found.worst)
+        cells = str(at), _name(found, token), _value(found.candidate[at], token), _value(reference, token)
+        table.add_row(*cells, "<- " + "; ".join(notes) if notes else "", style="bold red" if notes else None)
+    console.print(table, "")
+
+
+def _show_distributions(console: Console, found: Explanation, at: int) -> None:
+    rows = {"candidate": found.candidate[at], "reference": found.reference[at]}
+    tokens = dict.fromkeys(
+        [
+            *top(rows["reference"], SHOWN_ALTERNATIVES),
+            *top(rows["candidate"], SHOWN_ALTERNATIVES),
+            found.token_ids[at],
+        ]
+    )
+    rows |= {"candidate, cold": found.cold} if found.cold else {}
+    table = table_of(f"Logprobs at position {at}", *rows)
+    for token in tokens:
+        served = " (served)" * (token == found.token_ids[at])
+        table.add_row(_name(found, token) + served, *(_value(row, token) for row in rows.values()))
+    console.print(table, "")

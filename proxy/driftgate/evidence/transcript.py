@@ -1,0 +1,76 @@
+"""What a request asked for and what its client got, for the checks that look beyond logprobs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from driftgate.evidence.tokens import Decoding, Served
+
+
+@dataclass(frozen=True, slots=True)
+class Asked:
+    max_tokens: int | None = None
+    stops: tuple[str, ...] = ()
+    stop_tokens: bool = False
+    """It names tokens of its own to stop at."""
+    stop_may_show: bool = False
+    """It asks for a stop string to be kept, or passed over at first."""
+    schema: Any = None
+    """The JSON schema of its `response_format`."""
+    tools: dict[str, Any] = field(default_factory=dict)
+    """The schema of each tool that may be called, by name."""
+    must_call: bool = False
+    continues: bool = False
+    """The reply goes on from an assistant's message, which some engines repeat."""
+
+
+@dataclass(frozen=True, slots=True)
+class Delivered:
+    """One choice, as the client saw it."""
+
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[tuple[str, str], ...] = ()
+    """Each tool call's name and arguments."""
+    finish_reason: str | None = None
+
+    @property
+    def parsed(self) -> bool:
+        """Whether a parser took markup out of the text."""
+        return bool(self.reasoning or self.calls)
+
+    @property
+    def text(self) -> str:
+        return "".join([self.reasoning, self.content, *(name + arguments for name, arguments in self.calls)])
+
+
+@dataclass(frozen=True, slots=True)
+class Sampler:
+    """The settings that a reply's tokens were drawn under, all of them known."""
+
+    temperature: float
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    """One choice, with what the reference says of its prompt and tokens. None is what it could not say."""
+
+    served: Served
+    decoding: Decoding = field(default_factory=Decoding)
+    asked: Asked = field(default_factory=Asked)
+    delivered: Delivered | None = None
+    usage: tuple[int, int] | None = None
+    """The prompt's and the reply's tokens, as the client was told."""
+    sampler: Sampler | None = None
+    enforces_calls: bool = False
+    """The candidate's engine holds a required tool call to its schema."""
+    rendered: list[int] | None = None
+    """The reference's own tokens for the request."""
+    prompt_texts: tuple[str, str] | None = None
+    """Where the prompts differ: the candidate's and the reference's, as text."""
+    decoded: str | None = None
+    """The reply's certain tokens as text, special ones included."""
+    end_tokens: dict[int, bool] = field(default_factory=dict)
+    """For the tokens that were in question, whether the reference stops at them."""

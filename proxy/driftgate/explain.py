@@ -1,0 +1,160 @@
+"""One audit, token by token, and how to reproduce what it found."""
+
+import json
+import shlex
+from contextlib import AsyncExitStack, closing, suppress
+from dataclasses import dataclass, field
+
+from driftgate.audit.reference import Reference
+from driftgate.checks.divergence import bucketed_kl, top
+from driftgate.config import ConfigError
+from driftgate.engines import Engine, Server
+from driftgate.engines.server import DIALECTS
+from driftgate.evidence import AuditError, Binding, Record, Row, Unauditable
+from driftgate.ledger import Ledger, LedgerError
+from driftgate.settings import ExplainSettings
+
+SHOWN_ALTERNATIVES = 5
+_VANISHED = 0.1
+"""The share of a difference that may be left on a cold cache, for it to count as gone."""
+
+
+@dataclass(slots=True)
+class Explanation:
+    record: Record
+    binding: Binding
+    token_ids: list[int] = field(default_factory=list)
+    candidate: list[Row] = field(default_factory=list)
+    reference: dict[int, Row] = field(default_factory=dict)
+    worst: int | None = None
+    """The position at which the two distributions are furthest apart."""
+    names: dict[int, str] = field(default_factory=dict)
+    """Each token's text, if a server could be asked."""
+    commands: list[str] = field(default_factory=list)
+    cold: Row | None = None
+    conclusion: str | None = None
+
+
+async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Explanation:
+    explanation = Explanation(*_find(settings.ledger, audit_id))
+    record, binding = explanation.record, explanation.binding
+    if not record.content or not record.content["choices"]:
+        if reprobe:
+            raise ConfigError("--reprobe needs the audit's tokens, which only --keep-content stores")
+        return explanation
+    wanted = record.findings[0].choice if record.findings else None
+    kept = next(
+        (each for each in record.content["choices"] if each["index"] == wanted), record.content["choices"][0]
+    )
+    explanation.token_ids = kept["token_ids"]
+    explanation.candidate = [_row(row) for row in kept["rows"]]
+    explanation.reference = {int(at): _row(row) for at, row in kept["reference_rows"].items()}
+    explanation.worst = at = max(
+        explanation.reference, key=lambda each: _distance(explanation, each), default=None
+    )
+    prefix, model = kept["prompt_ids"] + kept["token_ids"][: at or 0], record.content["model"]
+
+    async with AsyncExitStack() as stack:
+        candidate = Server(
+            "candidate", binding.candidate_url, settings.candidate_key, "auto", settings.reference_timeout
+        )
+        reference = Server(
+            "reference", binding.reference_url, settings.reference_key, "auto", settings.reference_timeout
+        )
+        for server in (candidate, reference):
+            stack.push_async_callback(server.close)
+            await server.identify(2)
+        there = settings.model_map.get(model, model)
+        if reference.engine:
+            with suppress(Unauditable):
+                there = Reference(reference, settings, serves_users=True).model_for(
+                    (model,), reference.engine, model
+                )
+        for engine, name in ((reference.engine, there), (candidate.engine, model)):
+            if engine and not explanation.names:
+                explanation.names = await _names(engine, name, explanation)
+        if at is None:
+            return explanation
+        for identity, url, name in (
+            (binding.candidate, binding.candidate_url, model),
+            (binding.reference, binding.reference_url, there),
+        ):
+            if dialect := DIALECTS.get((identity or "").partition(" ")[0]):
+                path, body = dialect.reproduction(name, prefix, SHOWN_ALTERNATIVES)
+                data = json.dumps(body, separators=(",", ":"))
+                explanation.commands.append(
+                    shlex.join(["curl", "-s", url + path, "-H", "Content-Type: application/json", "-d", data])
+                )
+        if reprobe:
+            await _reprobe(explanation, candidate, model, prefix, at)
+    return explanation
+
+
+def _find(location: str, audit_id: str) -> tuple[Record, Binding]:
+    with closing(Ledger(location)) as ledger:
+        try:
+            found = ledger.find(audit_id) if ledger.path.exists() else []
+        except LedgerError as error:
+            raise ConfigError(f"the ledger cannot be read: {error}") from error
+    if len(found) != 1:
+        problem = "several audits whose ids start" if found else "no audit whose id starts"
+        raise ConfigError(f"{ledger.path} has {problem} with {audit_id!r}")
+    return found[0]
+
+
+def _row(stored: dict[str, float]) -> Row:
+    return {int(token): logprob for token, logprob in stored.items()}
+
+
+def _distance(explanation: Explanation, at: int) -> float:
+    reference, candidate = explanation.reference[at], explanation.candidate[at]
+    if candidate:
+        return bucketed_kl(reference, candidate)[0]
+    return max(reference.values()) - reference.get(explanation.token_ids[at], min(reference.values()))
+
+
+async def _names(engine: Engine, model: str | None, explanation: Explanation) -> dict[int, str]:
+    tokens = {
+        *explanation.token_ids,
+        *(max(row, key=row.__getitem__) for row in explanation.reference.values()),
+    }
+    if (at := explanation.worst) is not None:
+        tokens |= {
+            *top(explanation.reference[at], SHOWN_ALTERNATIVES),
+            *top(explanation.candidate[at], SHOWN_ALTERNATIVES),
+        }
+    try:
+        return {token: (await engine.pieces(model, [token]))[0] for token in tokens}
+    except AuditError:
+        return {}
+
+
+async def _reprobe(
+    explanation: Explanation, candidate: Server, model: str, prefix: list[int], at: int
+) -> None:
+    try:
+        engine = await candidate.require()
+        if str(engine.identity) != explanation.binding.candidate:
+            raise ConfigError("--reprobe: the candidate is no longer the build that was audited")
+        # It may be serving clients, so it is not probed in a way that would disturb them.
+        async with engine.probing(model, SHOWN_ALTERNATIVES, exclusive=False) as probe:
+            explanation.cold = await probe(prefix, explanation.token_ids[at], [])
+    except AuditError as error:
+        raise ConfigError(f"--reprobe: {error.detail}") from error
+    reference, served = explanation.reference[at], explanation.candidate[at]
+    now = bucketed_kl(reference, explanation.cold)[0]
+    if not served:
+        explanation.conclusion = (
+            f"On a cold cache, KL from the reference is {now:.3g}. No served logprobs were kept to compare."
+        )
+        return
+    before = bucketed_kl(reference, served)[0]
+    meaning = (
+        "The difference vanished, which points to the cache, batching or decode state, and not to the "
+        "weights."
+        if now <= _VANISHED * before
+        else "The difference remains, which points to the weights, a kernel or the configuration."
+    )
+    explanation.conclusion = (
+        f"KL from the reference was {before:.3g} as served, and is {now:.3g} on a cold cache. {meaning}"
+    )

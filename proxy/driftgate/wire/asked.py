@@ -1,0 +1,90 @@
+"""What a request asks of its reply's ending, shape and sampler.
+
+Nothing in it is trusted to be well formed.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from driftgate.evidence import Asked, Sampler
+from driftgate.wire.request import GenerationRequest
+
+MAX_STOPS = 16
+
+NEUTRAL_SAMPLER = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+_COLDEST = 0.05
+"""Engines round lower temperatures, each in its own way."""
+
+
+def asked(request: GenerationRequest) -> Asked:
+    body = request.body
+    lengths = [
+        body[name]
+        for name in ("max_tokens", "max_completion_tokens", "n_predict")
+        if body.get(name) is not None
+    ]
+    stops = body.get("stop") if isinstance(body.get("stop"), list) else [body.get("stop")]
+    texts = tuple(each for each in stops or () if each and isinstance(each, str))
+    choice = body.get("tool_choice")
+    functions = (
+        [_at(tool, "function") for tool in body["tools"]] if isinstance(body.get("tools"), list) else []
+    )
+    messages = body.get("messages") if isinstance(body.get("messages"), list) else None
+    return Asked(
+        max_tokens=max(lengths)
+        if lengths and all(type(each) is int and each > 0 for each in lengths)
+        else None,
+        stops=texts[:MAX_STOPS],
+        stop_tokens=bool(body.get("stop_token_ids")) or len(texts) > MAX_STOPS,
+        stop_may_show=bool(body.get("include_stop_str_in_output") or body.get("min_tokens")),
+        schema=_schema(body.get("response_format")),
+        tools={}
+        if choice == "none"
+        else {str(_at(each, "name")): _at(each, "parameters") for each in functions},
+        must_call=choice == "required" or isinstance(choice, dict),
+        continues=bool(messages) and _at(messages and messages[-1], "role") == "assistant",
+    )
+
+
+def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sampler | None:
+    """The sampler, if each setting is either stated or among the server's known `defaults`, and
+    nothing steers."""
+    decoding = request.decoding
+    values: dict[str, Any] = {
+        name: defaults.get(name) if request.body.get(name) is None else request.body[name]
+        for name in NEUTRAL_SAMPLER
+    }
+    if (
+        decoding.greedy
+        or decoding.steered
+        or not all(type(each) in (int, float) and abs(each) < math.inf for each in values.values())
+    ):
+        return None
+    top_k = values["top_k"]
+    if (
+        values["repetition_penalty"] != 1
+        or not _COLDEST <= values["temperature"] <= 100
+        or top_k == 1
+        or type(top_k) is not int
+    ):
+        return None
+    if not (0 < values["top_p"] <= 1 and 0 <= values["min_p"] <= 1):
+        return None
+    return Sampler(values["temperature"], max(0, top_k), values["top_p"], values["min_p"])
+
+
+def _schema(response_format: Any) -> Any:
+    kind = _at(response_format, "type")
+    if kind == "json_object" and len(response_format) == 1:
+        return {"type": "object"}
+    return (
+        (_at(_at(response_format, "json_schema"), "schema") or {})
+        if kind in ("json_schema", "json_object")
+        else None
+    )
+
+
+def _at(value: Any, key: str) -> Any:
+    return value.get(key) if isinstance(value, dict) else None
