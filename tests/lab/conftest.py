@@ -32,6 +32,12 @@ class Lab:
     async def tokens(self, *content, **fields):
         return (await self.chat(*content, **fields))["choices"][0]["token_ids"]
 
+    async def choice(self, *content, **fields):
+        return (await self.chat(*content, **fields))["choices"][0]
+
+    async def deltas(self, **fields):
+        return [chunk["choices"][0]["delta"] for chunk in (await self.chat(stream=True, **fields))[1:]]
+
     async def score(self, tokens, top=5, **fields):
         reply = await self.complete(tokens, max_tokens=1, prompt_logprobs=top, **fields)
         return reply["choices"][0]["prompt_logprobs"]

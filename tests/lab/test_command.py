@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from driftgate.cli.lab import lab
 from driftgate.lab import Faults
-from driftgate.lab.config import parse_faults
+from driftgate.lab.config import FAULTS, parse_faults
 
 EXTRA = ("huggingface_hub", "jinja2", "ml_dtypes", "safetensors", "tokenizers")
 
@@ -37,6 +37,8 @@ def test_every_fault_can_be_named():
     specs = "weight-bits=4 kv-bits=8 rope-base=1e4 rope-from=1024"
     specs += " scoring-offset-after=50 scoring-shift ignore-salt"
     assert parse_faults(specs.split()) == Faults(4, 8, 10000, 1024, 50, True, True)
+    assert sorted(FAULTS) == sorted(name.replace("_", "-") for name in vars(Faults()))
+    assert parse_faults(["nan-after=0", "ignore-top-k"]) == Faults(nan_after=0, ignore_top_k=True)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +54,9 @@ def test_every_fault_can_be_named():
         ("--fault scoring-shift=2", "takes no value"),
         ("--listen nowhere", "HOST:PORT"),
         ("--listen 127.0.0.1:70000", "HOST:PORT"),
+        ("--fault nan-after=-1", "0 or more"),
+        ("--fault wrong-adapter", "needs an adapter"),
+        ("--adapter lab", "the served name"),
         ("--api-key=", "must not be empty"),
         ("--model smollm2", "driftgate[lab]"),
     ],

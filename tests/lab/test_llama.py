@@ -66,7 +66,7 @@ def replies():
         sequences.append(Sequence(index, job, tokenizer, runner.model.new_cache(), Faults(), 0))
     running = list(sequences)
     while running:
-        for sequence, output in runner.step(running).items():
+        for sequence, output in runner.step(running):
             if output.finish_reason:
                 running.remove(sequence)
     return sequences

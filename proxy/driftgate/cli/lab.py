@@ -43,6 +43,8 @@ def _faults(context: click.Context, option: click.Parameter, specs: tuple[str, .
 @click.option("--served-name", default=DEFAULTS.served_name, help="The model's name in the API.")
 @click.option("--api-key", help="Require this bearer token on /v1 routes.")
 @click.option("--served-version", default=DEFAULTS.version, help="What /version reports.")
+@click.option("--adapter", metavar="NAME", help="Also serve a LoRA adapter, seeded by this name.")
+@click.option("--speculative", is_flag=True, help="Decode speculatively, without bias.")
 @click.option(
     "--fault",
     "faults",
@@ -58,6 +60,8 @@ def lab(
     served_name: str,
     api_key: str | None,
     served_version: str,
+    adapter: str | None,
+    speculative: bool,
     faults: Faults,
 ) -> None:
     """Serve a small model in vLLM's dialect, honestly or with faults.
@@ -65,7 +69,8 @@ def lab(
     Set OPENBLAS_NUM_THREADS=1 when several labs share a few cores.
     """
     try:
-        app = create_app(LabConfig(model, dtype, served_name, api_key, served_version, faults))
+        config = LabConfig(model, dtype, served_name, api_key, served_version, faults, adapter, speculative)
+        app = create_app(config)
     except LabError as error:
         raise click.UsageError(str(error)) from None
     asyncio.run(_serve(app, *listen, f"Serving {model} ({dtype}) as {served_name!r}"))

@@ -3,12 +3,14 @@
 It imports nothing from the rest of driftgate, so it is an independent witness. A request goes down
 this list, and its tokens come back up:
 
-server, protocol, replies   HTTP, the reading of requests, and the shapes of replies
+server, replies             HTTP, and the shapes of replies
+protocol, chat, bodies      the reading of requests
+schema, hermes, grammar     JSON schemas and tool calls as patterns; a pattern as a token mask
 engine                      the queue, and the thread that computes
 runner, sequence            one step of a batch; one choice of one request
 sampling, scoring, text     logits to a token; logits to logprob rows; tokens to text
 llama, cache, numerics      the forward pass, its KV and prefix caches, and rounding
-tiny, smollm2               the models, each a `Checkpoint`
+tiny, smollm2, adapter      the models, each a `Checkpoint`
 """
 
 from driftgate.lab.config import Faults, LabConfig, LabError

@@ -3,6 +3,7 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -33,6 +34,10 @@ class KVCache:
         self.states[..., self.length : self.length + BLOCK, :] = block
         self.length += BLOCK
 
+    def newest(self, count: int) -> Array:
+        """A view of the last `count` positions."""
+        return self.states[..., self.length - count : self.length, :]
+
 
 class PrefixCache:
     """Whole blocks, each found by a hash of the salt and of every token up to its end."""
@@ -41,12 +46,17 @@ class PrefixCache:
         self._blocks: OrderedDict[bytes, Array] = OrderedDict()
         self._free = max_bytes
 
-    def restore(self, salt: str | None, tokens: Sequence[int], into: KVCache) -> None:
+    def restore(self, salt: str | None, tokens: Sequence[int], into: KVCache, stale: bool = False) -> None:
         """Fill an empty cache with the longest known prefix of `tokens`."""
-        for key in _keys(salt, tokens):
-            if key not in self._blocks:
-                break
-            into.append(self._blocks[key])
+        hits = list(takewhile(self._blocks.__contains__, _keys(salt, tokens)))
+        blocks = [self._blocks[key] for key in hits]
+        if stale and blocks:
+            # As if the last block had been handed to a newer prefix while its hash stayed in the table.
+            strangers = (block for key, block in reversed(self._blocks.items()) if key not in hits)
+            different = (block for block in strangers if not np.array_equal(block, blocks[-1]))
+            blocks[-1] = next(different, blocks[0])
+        for block in blocks:
+            into.append(block)
 
     def store(self, salt: str | None, tokens: Sequence[int], cache: KVCache) -> int:
         """Keep the blocks that `cache` has computed, and return how many of their tokens were new."""

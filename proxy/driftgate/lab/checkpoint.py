@@ -2,12 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from driftgate.lab.numerics import Array
 
 Message = Mapping[str, str]
+"""A `role` and its `content`, and under `calls` the markup of any tool calls that it made."""
+Tools = Sequence[Mapping[str, Any]]
 
 ASSISTANT_HEADER = "<|im_start|>assistant\n"
+
+
+class Template(Protocol):
+    def __call__(
+        self, messages: Sequence[Message], add_generation_prompt: bool, tools: Tools = ()
+    ) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class Tokenizer:
     specials: frozenset[int]
     eos: int
     encode: Callable[[str], list[int]]
-    render: Callable[[Sequence[Message], bool], str]
+    render: Template
     """The chat template. Its flag adds the header of the assistant's next turn."""
 
     def decode(self, tokens: Sequence[int]) -> str:

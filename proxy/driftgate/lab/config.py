@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 MODELS = ("tiny", "smollm2")
@@ -31,6 +31,48 @@ class Faults:
     """Score each prompt token against the next position's distribution."""
     ignore_salt: bool = False
     """Share the prefix cache between salts, and let scoring read it."""
+    stale_blocks: bool = False
+    """On a prefix-cache hit, return another prefix's block in place of the last one."""
+    batch_leak: bool = False
+    """Let requests that decode in one batch overwrite each other's newest keys and values."""
+    nan_after: int | None = None
+    """Overflow the final activations from this position of the reply, counted from 0."""
+    stuck_token: bool = False
+    """After a few tokens, stop refreshing the sampler's state, so that it repeats its last draw."""
+    double_bos: bool = False
+    """Give a chat prompt its first special token twice."""
+    force_greedy: bool = False
+    """Decode greedily at any temperature."""
+    ignore_temperature: bool = False
+    """Use 1.0 for any temperature above 0."""
+    ignore_top_k: bool = False
+    """Sample without the request's top-k."""
+    ignore_top_p: bool = False
+    """Sample without the request's top-p."""
+    biased_acceptance: bool = False
+    """Speculate, and above temperature 0 accept the draft's token too readily."""
+    ignore_eos_token: bool = False
+    """Generate on past the end token."""
+    early_stop: bool = False
+    """End a reply after a few tokens, and give "stop" as the reason."""
+    missed_stop: bool = False
+    """Look for stop strings within each token only."""
+    split_utf8: bool = False
+    """Decode each token alone."""
+    drop_spaces: bool = False
+    """Strip the leading space from some streamed deltas."""
+    drop_arguments: bool = False
+    """In a stream, lose the fragment that closes a tool call's arguments."""
+    leak_markup: bool = False
+    """Miss tool calls, and leave their markup in the content."""
+    ignore_schema: bool = False
+    """Do not apply the mask of `response_format` or `tool_choice`."""
+    wrong_adapter: bool = False
+    """Serve the adapter's requests with the base model."""
+    zero_logprobs: bool = False
+    """Report 0 for every generated logprob after the first position."""
+    shifted_logprobs: bool = False
+    """Report each generated position's distribution one position late."""
 
     def __post_init__(self) -> None:
         for name, bits in (("weight-bits", self.weight_bits), ("kv-bits", self.kv_bits)):
@@ -41,6 +83,7 @@ class Faults:
         for name, count in (
             ("rope-from", self.rope_from),
             ("scoring-offset-after", self.scoring_offset_after),
+            ("nan-after", self.nan_after),
         ):
             if count is not None and count < 0:
                 raise LabError(f"{name} must be 0 or more, not {count}")
@@ -50,7 +93,9 @@ class Faults:
     @property
     def forward_pass(self) -> "Faults":
         """Only those faults that change the model's states. Cached states hold while these do."""
-        return Faults(self.weight_bits, self.kv_bits, self.rope_base, self.rope_from)
+        return Faults(
+            self.weight_bits, self.kv_bits, self.rope_base, self.rope_from, stale_blocks=self.stale_blocks
+        )
 
 
 # Each fault's name on the command line, and the reader of its value. A switch has none.
@@ -60,8 +105,8 @@ FAULTS: dict[str, Callable[[str], float] | None] = {
     "rope-base": float,
     "rope-from": int,
     "scoring-offset-after": int,
-    "scoring-shift": None,
-    "ignore-salt": None,
+    "nan-after": int,
+    **{fault.name.replace("_", "-"): None for fault in fields(Faults) if fault.type is bool},
 }
 
 
@@ -91,6 +136,9 @@ class LabConfig:
     api_key: str | None = None
     version: str = "0.32.0-lab"
     faults: Faults = field(default_factory=Faults)
+    adapter: str | None = None
+    """Also serve a LoRA adapter under this name, which seeds its weights."""
+    speculative: bool = False
 
     def __post_init__(self) -> None:
         for name, value, known in (("model", self.model, MODELS), ("dtype", self.dtype, DTYPES)):
@@ -100,3 +148,12 @@ class LabConfig:
             raise LabError("the served name must not be empty")
         if self.api_key == "":
             raise LabError("the API key must not be empty")
+        if self.adapter in ("", self.served_name):
+            raise LabError("the adapter's name must not be empty or the served name")
+        if self.faults.wrong_adapter and self.adapter is None:
+            raise LabError("wrong-adapter needs an adapter")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a request may give as its model."""
+        return (self.served_name,) if self.adapter is None else (self.served_name, self.adapter)

@@ -8,6 +8,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from driftgate.lab import smollm2, tiny
+from driftgate.lab.adapter import with_adapter
+from driftgate.lab.checkpoint import Checkpoint
 from driftgate.lab.config import Faults, LabConfig
 from driftgate.lab.llama import Llama
 from driftgate.lab.runner import Runner
@@ -35,7 +37,7 @@ class Engine:
         self.requests = 0
         """Generation and scoring requests accepted so far."""
         self._faults = config.faults
-        self._runner = self._new_runner(config.faults)
+        self._runners = self._new_runners(config.faults)
         self._queue: dict[Sequence, Ticket] = {}
         self._wake = asyncio.Event()
 
@@ -47,7 +49,7 @@ class Engine:
     @faults.setter
     def faults(self, faults: Faults) -> None:
         if faults.forward_pass != self._faults.forward_pass:
-            self._runner = self._new_runner(faults)
+            self._runners = self._new_runners(faults)
         self._faults = faults
 
     @property
@@ -55,9 +57,9 @@ class Engine:
         """Sequences running or waiting."""
         return len(self._queue)
 
-    async def generate(self, jobs: list[Job]) -> AsyncGenerator[Output]:
+    async def generate(self, jobs: list[Job], adapter: str | None = None) -> AsyncGenerator[Output]:
         """Yield the tokens of one request's choices as they come. Closing it cancels them."""
-        ticket = Ticket(self._runner, asyncio.Queue())
+        ticket = Ticket(self._runners[None if self._faults.wrong_adapter else adapter], asyncio.Queue())
         tokenizer, model = self.checkpoint.tokenizer, ticket.runner.model
         sequences = [
             Sequence(index, job, tokenizer, model.new_cache(), self._faults, self.requests)
@@ -85,24 +87,32 @@ class Engine:
                 await self._wake.wait()
                 self._wake.clear()
                 while self._queue:
-                    await self._step(thread)
+                    batches: dict[Runner, list[Sequence]] = {}
+                    for sequence, ticket in islice(self._queue.items(), MAX_BATCH):
+                        batches.setdefault(ticket.runner, []).append(sequence)
+                    for runner, batch in batches.items():
+                        await self._step(thread, runner, batch)
 
-    async def _step(self, thread: ThreadPoolExecutor) -> None:
-        runner = next(iter(self._queue.values())).runner
-        batch = [
-            sequence for sequence, ticket in islice(self._queue.items(), MAX_BATCH) if ticket.runner is runner
-        ]
-        results: dict[Sequence, Output | EngineError] = {}
+    async def _step(self, thread: ThreadPoolExecutor, runner: Runner, batch: list[Sequence]) -> None:
+        results: list[tuple[Sequence, Output | EngineError]] = []
         try:
-            results.update(await asyncio.wrap_future(thread.submit(runner.step, batch)))
+            results.extend(await asyncio.wrap_future(thread.submit(runner.step, batch)))
         except Exception as error:
             log.exception("a step of the lab's engine failed")
-            results = {sequence: EngineError(repr(error)) for sequence in batch}
-        for sequence, result in results.items():
+            results = [(sequence, EngineError(repr(error))) for sequence in batch]
+        for sequence, result in results:
             if ticket := self._queue.get(sequence):
                 ticket.outbox.put_nowait(result)
                 if isinstance(result, EngineError) or result.finish_reason:
                     del self._queue[sequence]
 
-    def _new_runner(self, faults: Faults) -> Runner:
-        return Runner(Llama(self.checkpoint, self.config.dtype, faults))
+    def _new_runners(self, faults: Faults) -> dict[str | None, Runner]:
+        """By adapter. Each has a prefix cache of its own."""
+        config = self.config
+        checkpoints: dict[str | None, Checkpoint] = {None: self.checkpoint}
+        if config.adapter is not None:
+            checkpoints[config.adapter] = with_adapter(self.checkpoint, config.adapter)
+        return {
+            adapter: Runner(Llama(checkpoint, config.dtype, faults), config.speculative)
+            for adapter, checkpoint in checkpoints.items()
+        }

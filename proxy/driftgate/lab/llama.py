@@ -69,6 +69,10 @@ class Llama:
     def logits(self, states: Array) -> Array:
         return self._linear(states, self._head)
 
+    def draft_logits(self, tokens: Sequence[int]) -> Array:
+        """A cheap guess at what follows each token: the model without its layers, made less sure."""
+        return self.logits(self._norm(to_float32(self._embedding[list(tokens)]), self._final_norm)) / 2
+
     def _linear(self, x: Array, weight: Array) -> Array:
         return self._round(project(x, weight))
 

@@ -1,12 +1,15 @@
 """Request bodies, checked as vLLM checks them and turned into jobs. Unknown fields are ignored."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-import orjson
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import Field, StrictInt
 
+from driftgate.lab.bodies import Addressed, ApiError, Body
+from driftgate.lab.chat import Conversation, ResponseFormat, Tool, forced_call
 from driftgate.lab.checkpoint import Checkpoint, Tokenizer
+from driftgate.lab.config import Faults
+from driftgate.lab.grammar import Pattern
 from driftgate.lab.sampling import Sampling
 from driftgate.lab.sequence import Job
 
@@ -18,69 +21,6 @@ MIN_TEMPERATURE = 0.01
 Count = Annotated[int, Field(ge=0)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Text = Annotated[str, Field(min_length=1)]
-
-
-class ApiError(Exception):
-    """The client's request is refused."""
-
-    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
-        super().__init__(message)
-        self.param = param
-        self.status = status
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_absent(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            return {name: value for name, value in data.items() if value is not None}
-        return data
-
-
-class Addressed(Body):
-    model: str | None = None
-
-    @classmethod
-    def read(cls, raw: bytes, served_name: str) -> Self:
-        try:
-            body = cls.model_validate(orjson.loads(raw))
-        except orjson.JSONDecodeError as error:
-            raise ApiError(f"The body is not valid JSON: {error}") from None
-        except ValidationError as error:
-            first = error.errors()[0]
-            param = str(first["loc"][0]) if first["loc"] else None
-            raise ApiError(f"Invalid {param or 'body'}: {first['msg']}.", param) from None
-        if body.model and body.model != served_name:
-            raise ApiError(f"The model `{body.model}` does not exist. Try `{served_name}`.", "model", 404)
-        return body
-
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class ChatMessage(Body):
-    role: str
-    content: str | list[TextPart] = ""
-
-    @property
-    def text(self) -> str:
-        return self.content if isinstance(self.content, str) else "\n".join(p.text for p in self.content)
-
-
-class Conversation(Addressed):
-    messages: list[ChatMessage] = []
-    add_generation_prompt: bool = True
-
-    def render(self, tokenizer: Tokenizer) -> list[int]:
-        if not self.messages:
-            raise ApiError("At least one message is required.", "messages")
-        turns = [{"role": message.role, "content": message.text} for message in self.messages]
-        return tokenizer.encode(tokenizer.render(turns, self.add_generation_prompt))
 
 
 class TokenizeRequest(Conversation):
@@ -105,8 +45,8 @@ class GenerationRequest(Addressed):
     max_tokens: Count | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
-    stop: Text | list[Text] = []
-    stop_token_ids: list[int] = []
+    stop: Text | list[Text] = Field(default=[])
+    stop_token_ids: list[int] = Field(default=[])
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     temperature: float = Field(default=1.0, ge=0)
@@ -114,7 +54,7 @@ class GenerationRequest(Addressed):
     top_p: float = Field(default=1.0, gt=0, le=1)
     min_p: float = Field(default=0.0, ge=0, le=1)
     seed: int = -1
-    logit_bias: dict[int, float] = {}
+    logit_bias: dict[int, float] = Field(default={})
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: float = Field(default=1.0, gt=0)
@@ -122,9 +62,10 @@ class GenerationRequest(Addressed):
     logprob_token_ids: list[int] = Field(default=[], max_length=MAX_LOGPROB_TOKEN_IDS)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    response_format: ResponseFormat | None = None
     cache_salt: str | None = Field(default=None, min_length=1, max_length=128, pattern=r"^[^@/\\\x00]*$")
 
-    def jobs(self, checkpoint: Checkpoint) -> list[Job]:
+    def jobs(self, checkpoint: Checkpoint, faults: Faults) -> list[Job]:
         """One job per choice: `n` of them for each prompt in turn."""
         raise NotImplementedError
 
@@ -139,6 +80,7 @@ class GenerationRequest(Addressed):
         self._check(checkpoint.tokenizer, logprobs)
         if len(prompts) * self.n > MAX_CHOICES:
             raise ApiError(f"A request may ask for at most {MAX_CHOICES} choices.", "n")
+        pattern = self._pattern()
         return [
             Job(
                 prompt=prompt,
@@ -154,10 +96,14 @@ class GenerationRequest(Addressed):
                 logprob_token_ids=tuple(self.logprob_token_ids),
                 prompt_logprobs=prompt_logprobs,
                 cache_salt=self.cache_salt,
+                pattern=pattern,
             )
             for prompt in prompts
             for choice in range(self.n)
         ]
+
+    def _pattern(self) -> "Pattern | None":
+        return self.response_format.pattern() if self.response_format else None
 
     def _check(self, tokenizer: Tokenizer, logprobs: int | None) -> None:
         if self.stream_options and not self.stream:
@@ -206,14 +152,25 @@ class ChatRequest(GenerationRequest, Conversation):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
 
-    def jobs(self, checkpoint: Checkpoint) -> list[Job]:
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    def jobs(self, checkpoint: Checkpoint, faults: Faults) -> list[Job]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         logprobs = self.top_logprobs if self.logprobs else None
-        prompts = [self.render(checkpoint.tokenizer)]
-        return self._jobs(checkpoint, prompts, max_tokens, logprobs, self.prompt_logprobs)
+        prompt = self.render(checkpoint.tokenizer)
+        if faults.double_bos:
+            first = [token for token in prompt if token in checkpoint.tokenizer.specials][:1]
+            prompt = first + prompt
+        return self._jobs(checkpoint, [prompt], max_tokens, logprobs, self.prompt_logprobs)
+
+    def _pattern(self) -> "Pattern | None":
+        return forced_call(self.tools, self.tool_choice) if self.forces_call else super()._pattern()
 
 
 class CompletionRequest(GenerationRequest):
@@ -227,7 +184,7 @@ class CompletionRequest(GenerationRequest):
         """One token is generated and counted all the same, but not shown."""
         return self.echo and self.max_tokens == 0
 
-    def jobs(self, checkpoint: Checkpoint) -> list[Job]:
+    def jobs(self, checkpoint: Checkpoint, faults: Faults) -> list[Job]:
         if self.echo_only and self.logprob_token_ids:
             raise ApiError("`logprob_token_ids` needs a generated token.", "logprob_token_ids")
         tokenizer = checkpoint.tokenizer

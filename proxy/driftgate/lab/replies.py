@@ -1,32 +1,47 @@
 """The engine's outputs as vLLM's reply bodies and stream chunks."""
 
+import math
 import secrets
 import time
 from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import cached_property
 from typing import ClassVar, Generic, TypeVar
 
+from driftgate.lab.bodies import ApiError
 from driftgate.lab.checkpoint import Tokenizer
+from driftgate.lab.config import Faults
+from driftgate.lab.hermes import CallParser
 from driftgate.lab.logprobs import Json, LogprobWriter
 from driftgate.lab.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from driftgate.lab.sequence import Job, Output
 
 Request = TypeVar("Request", bound=GenerationRequest)
 
+DROP_SPACE_EVERY = 4
+
 
 class Reply(ABC, Generic[Request]):
-    """Give it every output through `add`. Then ask for a `chunk` after each, or the `whole` at the end."""
+    """Give it every output through `add`. Then ask for `chunks` after each, or the `whole` at the end."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(
-        self, request: Request, jobs: list[Job], tokenizer: Tokenizer, model: str, fingerprint: str
+        self,
+        request: Request,
+        jobs: list[Job],
+        tokenizer: Tokenizer,
+        model: str,
+        fingerprint: str,
+        faults: Faults,
     ) -> None:
         self.request = request
         self.jobs = jobs
         self._tokenizer = tokenizer
         self._model = model
+        self._faults = faults
         self._fingerprint = fingerprint
         self._id = f"{self.id_prefix}-{secrets.token_hex(8)}"
         self._created = int(time.time())
@@ -40,11 +55,16 @@ class Reply(ABC, Generic[Request]):
     def opening_chunks(self) -> list[Json]:
         return []
 
-    def chunk(self, output: Output) -> Json:
-        chunk = self._envelope(self.chunk_object, [self._chunk_choice(output)])
+    def chunks(self, output: Output) -> list[Json]:
+        """One chunk, or none if the output holds nothing for this client."""
+        if self._faults.drop_spaces and len(self._outputs[output.index]) % DROP_SPACE_EVERY == 0:
+            output = replace(output, text=output.text.removeprefix(" "))
+        if (choice := self._chunk_choice(output)) is None:
+            return []
+        chunk = self._envelope(self.chunk_object, [choice])
         if output.finish_reason and not self._include_usage:
             chunk["system_fingerprint"] = self._fingerprint
-        return chunk
+        return [chunk]
 
     def closing_chunks(self) -> list[Json]:
         if not self._include_usage:
@@ -57,6 +77,9 @@ class Reply(ABC, Generic[Request]):
         ]
 
     def whole(self) -> Json:
+        rows = (output.row for outputs in self._outputs for output in outputs if output.row)
+        if any(math.isnan(row.logprobs[row.token]) for row in rows):
+            raise ApiError("Out of range float values are not JSON compliant: nan")
         usage: Json = {**self._usage(), "completion_tokens_details": None}
         usage["prompt_tokens_details"]["multimodal_tokens"] = None
         return {
@@ -69,7 +92,7 @@ class Reply(ABC, Generic[Request]):
         }
 
     @abstractmethod
-    def _chunk_choice(self, output: Output) -> Json: ...
+    def _chunk_choice(self, output: Output) -> Json | None: ...
 
     @abstractmethod
     def _whole_choice(self, outputs: list[Output]) -> Json: ...
@@ -128,19 +151,38 @@ class ChatReply(Reply[ChatRequest]):
             for index in range(len(self.jobs))
         ]
 
-    def _chunk_choice(self, output: Output) -> Json:
+    @cached_property
+    def _parsers(self) -> list[CallParser]:
+        """One for each choice, or none if no tool may be called."""
+        request = self.request
+        if not request.tools or request.tool_choice == "none":
+            return []
+        return [CallParser(request.forces_call, request.stream, self._faults) for _ in self.jobs]
+
+    def _chunk_choice(self, output: Output) -> Json | None:
+        delta: Json = {"content": output.text}
+        if self._parsers:
+            delta = self._parsers[output.index].push(output.text, finished=bool(output.finish_reason))
+        if not (delta or output.finish_reason or self.request.logprobs or self.request.return_token_ids):
+            return None
         ending = self._ending([output])
         if not output.finish_reason:
             del ending["stop_reason"]
-        delta = {"content": output.text}
         return {"index": output.index, "delta": delta, "logprobs": self._logprobs([output]), **ending}
 
     def _whole_choice(self, outputs: list[Output]) -> Json:
-        message = {
+        text = "".join(output.text for output in outputs)
+        message: Json = {
             "role": "assistant",
-            "content": "".join(output.text for output in outputs),
+            "content": text,
             **dict.fromkeys(("refusal", "annotations", "audio", "function_call", "reasoning")),
         }
+        if self._parsers:
+            parsed = self._parsers[outputs[0].index].push(text, finished=True)
+            for call in parsed.get("tool_calls", ()):
+                del call["index"]
+            message["content"] = None if "tool_calls" in parsed and not self.request.forces_call else ""
+            message |= parsed
         return {
             "index": outputs[0].index,
             "message": message,
@@ -148,6 +190,15 @@ class ChatReply(Reply[ChatRequest]):
             **self._ending(outputs),
             "routed_experts": None,
         }
+
+    def _ending(self, outputs: list[Output]) -> Json:
+        """As in vLLM, a named call ends with "stop", and a whole reply to "required" never does."""
+        ending, choice = super()._ending(outputs), self.request.tool_choice
+        if self._parsers and ending["finish_reason"] == "stop" and choice in ("auto", "required"):
+            presumed = choice == "required" and not self.request.stream
+            if presumed or self._parsers[outputs[0].index].calls:
+                ending["finish_reason"] = "tool_calls"
+        return ending
 
     def _whole_extras(self) -> Json:
         return {

@@ -1,12 +1,22 @@
-"""Logits to a token, with the transforms in vLLM's order."""
+"""Logits to a token, with the transforms in vLLM's order.
 
+Speculation is rejection sampling. A token drawn from the draft's distribution q is kept with
+probability min(1, p/q), and otherwise replaced by a draw from max(0, p - q). The result follows p.
+"""
+
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from driftgate.lab.config import Faults
 from driftgate.lab.numerics import Array
+
+BIASED_LENIENCE = 50
+"""What `biased_acceptance` multiplies p/q by."""
 
 
 @dataclass(frozen=True)
@@ -22,27 +32,59 @@ class Sampling:
     repetition_penalty: float = 1.0
 
 
+class Draft(NamedTuple):
+    token: int
+    probabilities: Array
+
+
 class Sampler:
     """Draws one sequence's tokens, from a random stream of its own."""
 
-    def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
-        self._settings = settings
+    def __init__(self, settings: Sampling, prompt: Sequence[int], faults: Faults | None = None) -> None:
+        faults = faults or Faults()
+        self._settings = _as_applied(settings, faults)
+        self._lenience = BIASED_LENIENCE if faults.biased_acceptance else 1
         self._prompt = frozenset(prompt)
         self._drawn: Counter[int] = Counter()
         self._random = np.random.default_rng(None if settings.seed is None else settings.seed % 2**64)
 
-    def draw(self, logits: Array, banned: Collection[int] = ()) -> int:
-        scores = self._adjust(logits.astype(np.float64))
-        if banned:
-            scores[list(banned)] = -np.inf
-        if self._settings.temperature > 0:
-            weights = self._truncate(np.exp((scores - scores.max()) / self._settings.temperature))
-            # A race of exponential clocks. Unlike a walk along the cumulative sum, its winner
-            # survives the rounding differences between one batch and another.
-            scores = weights / self._random.standard_exponential(len(weights))
-        token = int(scores.argmax())
+    def propose(self, logits: Array, banned: Collection[int] = ()) -> Draft:
+        """Draw from a draft's logits, for `draw` to verify."""
+        weights = self._weights(logits, banned)
+        return Draft(self._pick(weights), weights / weights.sum())
+
+    def draw(self, logits: Array, banned: Collection[int] = (), draft: Draft | None = None) -> int:
+        weights = self._weights(logits, banned)
+        token = self._pick(weights) if draft is None else self._verify(weights / weights.sum(), draft)
         self._drawn[token] += 1
         return token
+
+    def _verify(self, target: Array, draft: Draft) -> int:
+        if self._random.random() * draft.probabilities[draft.token] < self._lenience * target[draft.token]:
+            return draft.token
+        return self._pick(np.maximum(target - draft.probabilities, 0))
+
+    def _pick(self, weights: Array) -> int:
+        if self._settings.temperature > 0:
+            # A race of exponential clocks. Unlike a walk along the cumulative sum, its winner
+            # survives the rounding differences between one batch and another.
+            weights = weights / self._random.standard_exponential(len(weights))
+        return int(weights.argmax())
+
+    def _weights(self, logits: Array, banned: Collection[int]) -> Array:
+        """Each token's odds of being drawn."""
+        scores = self._adjust(logits.astype(np.float64))
+        if banned:
+            allowed = scores.copy()
+            allowed[list(banned)] = -np.inf
+            # A finished grammar leaves only the end token, which then outranks `min_tokens`.
+            scores = scores if allowed.max() == -np.inf else allowed
+        best = scores.argmax()
+        if self._settings.temperature > 0 and not math.isnan(scores[best]):
+            return self._truncate(np.exp((scores - scores[best]) / self._settings.temperature))
+        weights = np.zeros(len(scores))
+        weights[best] = 1
+        return weights
 
     def _adjust(self, scores: Array) -> Array:
         settings = self._settings
@@ -67,3 +109,15 @@ class Sampler:
             mass = descending.cumsum()
             weights[weights < descending[np.searchsorted(mass, settings.top_p * mass[-1])]] = 0
         return weights
+
+
+def _as_applied(settings: Sampling, faults: Faults) -> Sampling:
+    if faults.force_greedy:
+        settings = replace(settings, temperature=0.0)
+    if faults.ignore_temperature and settings.temperature > 0:
+        settings = replace(settings, temperature=1.0)
+    if faults.ignore_top_k:
+        settings = replace(settings, top_k=0)
+    if faults.ignore_top_p:
+        settings = replace(settings, top_p=1.0)
+    return settings

@@ -1,5 +1,6 @@
 """Logits to rows of logprobs, and the scoring of a prompt with the faults of that path."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from driftgate.lab.numerics import Array, log_softmax
 
 OFFSET_POSITIONS = 8
 HEADERLESS_REPLY = 16
+EXCLUDED = -9999.0
+"""Stands for the logprob of a token that a mask rules out."""
 
 
 class Row(NamedTuple):
@@ -24,6 +27,9 @@ class Row(NamedTuple):
 
 def read_row(logprobs: Array, token: int, top: int, chosen: Sequence[int] = ()) -> Row:
     """Report `token`, and either the `chosen` tokens or the `top` likeliest."""
+    if math.isnan(logprobs[token]):
+        tokens = [token, *(chosen or range(top))]
+        return Row(dict.fromkeys(tokens, math.nan), dict.fromkeys(tokens, 0))
     ranks = {token: 0}
     if top and not chosen:
         likeliest = np.flatnonzero(logprobs >= np.partition(logprobs, -top)[-top])

@@ -2,13 +2,19 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from driftgate.lab.cache import KVCache
 from driftgate.lab.checkpoint import ASSISTANT_HEADER, Tokenizer
 from driftgate.lab.config import Faults
+from driftgate.lab.grammar import Matcher, Pattern
 from driftgate.lab.numerics import Array, log_softmax
-from driftgate.lab.sampling import Sampler, Sampling
-from driftgate.lab.scoring import PromptScorer, Row, read_row, reply_start
+from driftgate.lab.sampling import Draft, Sampler, Sampling
+from driftgate.lab.scoring import EXCLUDED, PromptScorer, Row, read_row, reply_start
 from driftgate.lab.text import ReplyText
+
+STUCK_AFTER = 4
+EARLY_STOP_AFTER = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Job:
     logprob_token_ids: tuple[int, ...] = ()
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
+    pattern: "Pattern | None" = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,10 @@ class Sequence:
         earlier_requests: int,
     ) -> None:
         self.job = job
+        self.faults = faults
+        self.request = earlier_requests
+        """The same for all choices of a request."""
+        self.leaked_into = False
         self.tokens = list(job.prompt)
         self.cache = cache
         self.salt = None if faults.ignore_salt else job.cache_salt
@@ -68,29 +79,64 @@ class Sequence:
         self.scorer = _scorer(job, tokenizer, faults, earlier_requests)
         self._index = index
         self._tokenizer = tokenizer
-        self._sampler = Sampler(job.sampling, job.prompt)
-        self._text = ReplyText(job.stop, job.keep_stop)
-        self._end_tokens = {*job.stop_token_ids, *(() if job.ignore_eos else (tokenizer.eos,))}
+        self._sampler = Sampler(job.sampling, job.prompt, faults)
+        self._text = ReplyText(job.stop, job.keep_stop, faults)
+        self._end_tokens = {
+            *job.stop_token_ids,
+            *(() if job.ignore_eos or faults.ignore_eos_token else (tokenizer.eos,)),
+        }
+        self._matcher = (
+            None if job.pattern is None or faults.ignore_schema else Matcher(job.pattern, tokenizer)
+        )
+        self._last_logits: Array | None = None
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.job.prompt)
 
-    def advance(self, logits: Array) -> Output:
+    def propose(self, draft_logits: Array) -> Draft:
+        return self._sampler.propose(self._masked(draft_logits), self._banned)
+
+    def advance(self, logits: Array, draft: Draft | None = None) -> Output:
         """Draw the next token."""
-        job = self.job
-        may_stop = self.generated >= job.min_tokens
-        token = self._sampler.draw(logits, banned=() if may_stop else self._end_tokens)
+        may_stop = self.generated >= self.job.min_tokens
+        if self.faults.stuck_token and self.generated >= STUCK_AFTER and self._last_logits is not None:
+            # Neither the logits nor the slot that holds the drawn token is written again.
+            logits, token = self._last_logits, self.tokens[-1]
+        else:
+            logits = self._masked(logits)
+            token = self._sampler.draw(logits, self._banned, draft)
+        row = self._row(logits, token)
+        self._last_logits = logits
         self.tokens.append(token)
+        if self._matcher:
+            self._matcher.accept(token)
         finish_reason, stop_reason = self._write(token, may_stop)
-        row = None
-        if job.logprobs is not None:
-            row = read_row(log_softmax(logits), token, job.logprobs, job.logprob_token_ids)
         text = self._text.release(finished=finish_reason is not None)
         prefill = Prefill(
             self.scorer.rows if self.scorer else None, self.cached_tokens, self.created_cache_tokens
         )
         return Output(self._index, token, text, row, finish_reason, stop_reason, prefill)
+
+    @property
+    def _banned(self) -> set[int]:
+        return self._end_tokens if self.generated < self.job.min_tokens else set()
+
+    def _masked(self, logits: Array) -> Array:
+        return np.where(self._matcher.allowed(), logits, -np.inf) if self._matcher else logits
+
+    def _row(self, logits: Array, token: int) -> Row | None:
+        if self.job.logprobs is None:
+            return None
+        if self.faults.shifted_logprobs and self._last_logits is not None:
+            logits = self._last_logits
+        logprobs = log_softmax(logits)
+        if self._matcher:
+            logprobs = np.maximum(logprobs, EXCLUDED)
+        row = read_row(logprobs, token, self.job.logprobs, self.job.logprob_token_ids)
+        if self.faults.zero_logprobs and self.generated:
+            return Row(dict.fromkeys(row.logprobs, 0.0), row.ranks)
+        return row
 
     def _write(self, token: int, may_stop: bool) -> tuple[str | None, str | int | None]:
         """Add a token to the text, and return the finish reason and stop reason that it gives."""
@@ -100,7 +146,10 @@ class Sequence:
             return "stop", stop
         if ends:
             return "stop", None if token == self._tokenizer.eos else token
-        return "length" if self.generated >= job.max_tokens else None, None
+        if self.generated >= job.max_tokens:
+            return "length", None
+        retired = self.faults.early_stop and may_stop and self.generated >= EARLY_STOP_AFTER
+        return "stop" if retired else None, None
 
 
 def _scorer(job: Job, tokenizer: Tokenizer, faults: Faults, earlier_requests: int) -> PromptScorer | None:

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -12,11 +12,11 @@ import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from driftgate.lab.bodies import ApiError
 from driftgate.lab.config import LabConfig
 from driftgate.lab.engine import Engine, EngineError
 from driftgate.lab.logprobs import Json
 from driftgate.lab.protocol import (
-    ApiError,
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
@@ -25,6 +25,7 @@ from driftgate.lab.protocol import (
     check_vocabulary,
 )
 from driftgate.lab.replies import ChatReply, CompletionReply, Reply
+from driftgate.lab.sequence import Output
 
 ENGINE = web.AppKey("engine", Engine)
 
@@ -117,13 +118,16 @@ async def _models(request: web.Request) -> web.Response:
         "max_model_len": engine.checkpoint.shape.context,
         "permission": [permission],
     }
-    return _json({"object": "list", "data": [card]})
+    cards = [card]
+    if adapter := engine.config.adapter:
+        cards.append(card | {"id": adapter, "root": adapter, "parent": card["id"], "max_model_len": None})
+    return _json({"object": "list", "data": cards})
 
 
 async def _tokenize(request: web.Request) -> web.Response:
     engine = request.app[ENGINE]
     tokenizer = engine.checkpoint.tokenizer
-    body = TokenizeRequest.read(await request.read(), engine.config.served_name)
+    body = TokenizeRequest.read(await request.read(), engine.config.names)
     tokens = body.render(tokenizer) if body.prompt is None else tokenizer.encode(body.prompt)
     texts = [tokenizer.decode([token]) for token in tokens] if body.return_token_strs else None
     context = engine.checkpoint.shape.context
@@ -132,7 +136,7 @@ async def _tokenize(request: web.Request) -> web.Response:
 
 async def _detokenize(request: web.Request) -> web.Response:
     engine = request.app[ENGINE]
-    body = DetokenizeRequest.read(await request.read(), engine.config.served_name)
+    body = DetokenizeRequest.read(await request.read(), engine.config.names)
     check_vocabulary(body.tokens, engine.checkpoint.tokenizer, "tokens")
     return _json({"prompt": engine.checkpoint.tokenizer.decode(body.tokens)})
 
@@ -150,14 +154,21 @@ async def _generate(
 ) -> web.StreamResponse:
     engine = request.app[ENGINE]
     config, checkpoint = engine.config, engine.checkpoint
-    body = body_type.read(await request.read(), config.served_name)
-    jobs = body.jobs(checkpoint)
-    reply = reply_type(body, jobs, checkpoint.tokenizer, config.served_name, _fingerprint(config))
+    body = body_type.read(await request.read(), config.names)
+    jobs = body.jobs(checkpoint, engine.faults)
+    model = body.model or config.served_name
+    reply = reply_type(body, jobs, checkpoint.tokenizer, model, _fingerprint(config), engine.faults)
     return await (_stream if body.stream else _collect)(request, reply)
 
 
+def _outputs(request: web.Request, reply: Reply[Any]) -> AsyncGenerator[Output]:
+    engine = request.app[ENGINE]
+    adapter = engine.config.adapter
+    return engine.generate(reply.jobs, adapter if reply.request.model == adapter else None)
+
+
 async def _collect(request: web.Request, reply: Reply[Any]) -> web.Response:
-    async with aclosing(request.app[ENGINE].generate(reply.jobs)) as outputs:
+    async with aclosing(_outputs(request, reply)) as outputs:
         async for output in outputs:
             if request.transport is None:
                 return web.Response(status=499, reason="Client Closed Request")
@@ -176,10 +187,10 @@ async def _stream(request: web.Request, reply: Reply[Any]) -> web.StreamResponse
         await response.prepare(request)
         await send(reply.opening_chunks())
         try:
-            async with aclosing(request.app[ENGINE].generate(reply.jobs)) as outputs:
+            async with aclosing(_outputs(request, reply)) as outputs:
                 async for output in outputs:
                     reply.add(output)
-                    await send([reply.chunk(output)])
+                    await send(reply.chunks(output))
             await send(reply.closing_chunks())
         except EngineError as error:
             await send([_error(error, 500)])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from driftgate.lab.checkpoint import Checkpoint, Message, Shape, Tokenizer
+from driftgate.lab.checkpoint import Checkpoint, Message, Shape, Tokenizer, Tools
 from driftgate.lab.config import LabError
 from driftgate.lab.numerics import Array
 
@@ -75,8 +75,8 @@ def _tokenizer(folder: Path, eos: int) -> Tokenizer:
     source = orjson.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
     template = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(source)
 
-    def render(messages: Sequence[Message], add_generation_prompt: bool) -> str:
-        return template.render(messages=messages, add_generation_prompt=add_generation_prompt)
+    def render(messages: Sequence[Message], add_generation_prompt: bool, tools: Tools = ()) -> str:
+        return template.render(messages=messages, add_generation_prompt=add_generation_prompt, tools=tools)
 
     # A byte-level vocabulary writes visible bytes as themselves, and the rest as U+0100 onwards.
     hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]

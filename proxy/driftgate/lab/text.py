@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from driftgate.lab.config import Faults
+
 
 class Utf8Stream:
     """Holds text back while it ends inside a character. As in vLLM, what is held at the end is lost."""
@@ -23,7 +25,8 @@ class Utf8Stream:
 class ReplyText:
     """A reply's text, released late enough that no part of a stop string gets out."""
 
-    def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
+    def __init__(self, stops: Sequence[str], keep_stop: bool, faults: Faults | None = None) -> None:
+        self._faults = faults or Faults()
         self._stops = stops
         self._keep_stop = keep_stop
         self._lag = 0 if keep_stop else max(map(len, stops), default=1) - 1
@@ -34,9 +37,10 @@ class ReplyText:
     def push(self, piece: bytes, may_stop: bool) -> str | None:
         """Add a token's bytes. If that completes a stop string, cut the text there and return it."""
         known = len(self._text)
-        self._text += self._utf8.push(piece)
+        self._text += piece.decode(errors="replace") if self._faults.split_utf8 else self._utf8.push(piece)
         for stop in self._stops if may_stop else ():
-            start = self._text.find(stop, max(0, known - len(stop) + 1))
+            overlap = 0 if self._faults.missed_stop else len(stop) - 1
+            start = self._text.find(stop, max(0, known - overlap))
             if start >= 0:
                 self._text = self._text[: start + len(stop) if self._keep_stop else start]
                 return stop

@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
+import orjson
 
-from driftgate.lab.checkpoint import ASSISTANT_HEADER, Checkpoint, Message, Shape, Tokenizer
+from driftgate.lab.checkpoint import ASSISTANT_HEADER, Checkpoint, Message, Shape, Tokenizer, Tools
 from driftgate.lab.numerics import Array
 
 SHAPE = Shape(layers=2, heads=4, kv_heads=2, head_size=16, context=4096, rope_base=1e5, norm_epsilon=1e-5)
@@ -72,10 +73,16 @@ def _tokenizer() -> Tokenizer:
     )
 
 
-def _render(messages: Sequence[Message], add_generation_prompt: bool) -> str:
+def _render(messages: Sequence[Message], add_generation_prompt: bool, tools: Tools = ()) -> str:
     if messages[0]["role"] != "system":
         messages = [{"role": "system", "content": SYSTEM_PROMPT}, *messages]
-    turns = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in messages)
+    texts = [turn["content"] + turn.get("calls", "") for turn in messages]
+    if tools:
+        listing = "".join(f"{orjson.dumps(tool).decode()}\n" for tool in tools)
+        texts[0] += f"\nYou may call these:\n<tools>\n{listing}</tools>"
+    turns = "".join(
+        f"<|im_start|>{turn['role']}\n{text}<|im_end|>\n" for turn, text in zip(messages, texts, strict=True)
+    )
     return turns + ASSISTANT_HEADER if add_generation_prompt else turns
 
 
