@@ -19,6 +19,11 @@ class Function(Body):
 
 class Tool(Body):
     type: Literal["function"] = "function"
+    function: Function | None = None
+    """Without one, the tool is shown in the prompt but cannot be called."""
+
+
+class NamedChoice(Body):
     function: Function
 
 
@@ -81,10 +86,10 @@ class ResponseFormat(Body):
         return _compile(self.json_schema.definition, "response_format")
 
 
-def forced_call(tools: list[Tool], choice: str | Tool) -> Pattern:
+def forced_call(tools: list[Tool], choice: str | NamedChoice) -> Pattern:
     """The pattern for a `tool_choice` that is "required" or names a function."""
-    functions = [tool.function for tool in tools]
-    if isinstance(choice, Tool):
+    functions = [tool.function for tool in tools if tool.function]
+    if isinstance(choice, NamedChoice):
         functions = [function for function in functions if function.name == choice.function.name]
     if not functions:
         raise ApiError("`tool_choice` matches nothing in `tools`.", "tool_choice")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, StrictInt
 
 from driftgate.lab.bodies import Addressed, ApiError, Body
-from driftgate.lab.chat import Conversation, ResponseFormat, Tool, forced_call
+from driftgate.lab.chat import Conversation, NamedChoice, ResponseFormat, forced_call
 from driftgate.lab.checkpoint import Checkpoint, Tokenizer
 from driftgate.lab.config import Faults
 from driftgate.lab.grammar import Pattern
@@ -152,7 +152,7 @@ class ChatRequest(GenerationRequest, Conversation):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
 
     @property
     def forces_call(self) -> bool:
