@@ -50,7 +50,7 @@ def test_every_fault_can_be_named():
         ("--fault rope-base=10 --fault rope-from=4096", "context of 4096"),
         ("--fault scoring-offset-after=-1", "0 or more"),
         ("--fault scoring-shift=2", "takes no value"),
-        ("--listen 8000", "HOST:PORT"),
+        ("--listen nowhere", "HOST:PORT"),
         ("--listen 127.0.0.1:70000", "HOST:PORT"),
         ("--api-key=", "must not be empty"),
         ("--model smollm2", "driftgate[lab]"),
