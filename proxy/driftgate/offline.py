@@ -28,12 +28,15 @@ async def replay(
     policy: Policy | None = None,
     command: str = "replay",
 ) -> dict[str, Any]:
+    _clear_junit(settings, logs)
     policy = policy or load_policy(settings.policy)
     inputs = Inputs(logs, settings.body_field, settings.limit)
-    if settings.junit:
-        require_writable(settings.junit)
     async with Auditor(
-        settings, policy, command=command, resume=settings.resume, inputs=inputs.names
+        settings,
+        policy,
+        command=command,
+        resume=settings.resume,
+        inputs=f"{inputs.names} {settings.model} {settings.model_map} {settings.body_field}",
     ) as auditor:
         verdict = await Replay(auditor, settings, inputs).run(report)
     if settings.junit:
@@ -42,16 +45,26 @@ async def replay(
 
 
 async def compare(settings: CompareSettings, paths: Sequence[str | Path], report: Report) -> dict[str, Any]:
+    _clear_junit(settings, paths)
     policy = _comparison_policy(settings, two_runs=not (settings.candidate or settings.reference))
-    if settings.junit:
-        require_writable(settings.junit)
     recordings = [open_recording(path) for path in paths]
-    if len(paths) == 2 and Path(paths[0]).samefile(paths[1]):
-        raise ConfigError("a recording compared with itself shows nothing. Record a second run.")
     verdict = await comparing.compare(settings, policy, recordings, settings.resume, report)
     if settings.junit:
-        write_junit(settings.junit, verdict, stored_records(settings.ledger, verdict["run"]["id"]))
+        write_junit(settings.junit, verdict, item_records(settings.ledger, verdict["run"]["id"]))
     return verdict
+
+
+def _clear_junit(settings: ReplaySettings | CompareSettings, inputs: Sequence[str | Path]) -> None:
+    """An earlier run's file must not be left to speak for a run that ends in an error."""
+    if settings.junit:
+        require_writable(settings.junit, spare=[*inputs, settings.policy, Ledger(settings.ledger).path])
+        if settings.junit.is_file():
+            settings.junit.write_bytes(b"")
+
+
+def item_records(location: str, run_id: str) -> list[Record]:
+    """The last record of each item of a comparison."""
+    return list({record.item: record for record in stored_records(location, run_id)}.values())
 
 
 def _comparison_policy(settings: CompareSettings, two_runs: bool) -> Policy:

@@ -96,9 +96,6 @@ class Settings(CommandSettings):
     model_map: NameMap = Field({}, description="A model's name on the candidate, and on the reference.")
     policy: str = Field("default", description="A shipped policy's name, or a TOML file.")
     ledger: str = Field("driftgate.db", min_length=1, description="SQLite file, or its sqlite:/// URL.")
-    keep_content: Literal["none", "violations", "all"] = Field(
-        "none", description="Which audits keep their prompt, reply and token ids in the ledger."
-    )
     reference_concurrency: Count = Field(4, description="Audits that may use the reference at once.")
     reference_tokens_per_second: Positive = Field(
         20_000, description="Prompt tokens sent to the reference per second, at most."
@@ -113,12 +110,20 @@ class Settings(CommandSettings):
     probe: Literal["token-ids", "top-k"] = Field(
         "token-ids", description="Use top-k if a vLLM reference also serves users who ask for logprobs."
     )
+
+
+class GeneratingSettings(Settings):
+    """For the commands that have a server generate the replies to audit."""
+
+    keep_content: Literal["none", "violations", "all"] = Field(
+        "none", description="Which audits keep their prompt, reply and token ids in the ledger."
+    )
     candidate_timeout: Positive = Field(900, description="Seconds that the candidate may stay silent.")
     queue_mib: Positive = Field(256, description="Memory for sampled replies that await their audit.")
     max_reply_mib: Positive = Field(64, description="Largest sampled reply that is audited.")
 
 
-class AuditSettings(Settings):
+class AuditSettings(GeneratingSettings):
     candidate: ServerUrl = Field(description="URL of the server under test.")
     reference: ServerUrl = Field(description="URL of the trusted server.")
     candidate_key: Key | None = Field(None, description="API key for driftgate's own calls to the candidate.")
@@ -158,7 +163,7 @@ class ReplaySettings(AuditSettings, LogSettings, OfflineSettings):
     concurrency: Count = Field(4, description="Requests sent to the candidate at once.")
 
 
-class CalibrateSettings(Settings, LogSettings):
+class CalibrateSettings(GeneratingSettings, LogSettings):
     control: ServerUrl | None = Field(None, description="URL of a server that is known to be good.")
     reference: ServerUrl | None = Field(None, description="URL of the trusted server.")
     control_key: Key | None = Field(None, description="API key for the control.")
@@ -213,6 +218,8 @@ def load_settings(kind: type[S], flags: dict[str, Any], config: Path | None = No
     """Flags win over variables, and variables over the file."""
     in_file = _read_config(config, kind) if config else {}
     in_env = EnvSettingsSource(kind)()
+    if issubclass(kind, CompareSettings):  # these choose the job, so values meant for serve must not
+        flags = {"candidate": None, "reference": None} | flags
     try:
         return kind(**(in_file | in_env | flags))
     except ValidationError as error:

@@ -212,3 +212,13 @@ async def test_a_replay_that_gives_up_does_not_pass(start_lab, tmp_path, write_p
         api.replay, tmp_path / "log.jsonl", candidate=candidate.url, reference=reference.url, **options
     )
     assert (verdict.verdict, [reason.code for reason in verdict.reasons]) == ("undecided", ["doubt"])
+
+
+def test_a_resumed_pass_is_not_given_to_another_log(tmp_path, labs, write_policy):
+    log = tmp_path / "log.jsonl"
+    options = {"candidate": labs["honest"], "reference": labs["reference"], "ledger": tmp_path / "l.db"}
+    options |= {"policy": write_policy("verdict.budget = 0.5"), "resume": True, "until_decided": True}
+    log.write_text(lines(requests(20, max_tokens=2)))
+    assert api.replay(log, **options)
+    log.write_text(lines(requests(20, first=100, max_tokens=2)))
+    assert api.replay(log, **options).reasons[0].code == "doubt"

@@ -1,6 +1,9 @@
 """Each job of `compare`, between labs."""
 
+import asyncio
 import json
+import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -161,7 +164,7 @@ async def test_two_runs_must_hold_the_same_requests_and_be_two(start_lab, log):
     ):
         await compared(whole, await recorded(lab, log, "part"))
     with pytest.raises(ConfigError, match="compared with itself"):
-        await compared(whole, whole)
+        await compared(whole, Path(shutil.copy(whole, whole.with_name("copy"))))
     with pytest.raises(ConfigError, match="compare takes two recordings, or one with"):
         await compared(whole)
 
@@ -173,7 +176,7 @@ async def test_requests_that_the_candidate_failed_while_recorded_keep_it_from_pa
     candidate = await start_lab()
     candidate.tamper = fail_one
     verdict = await compared(await recorded(candidate, log, "a"), reference=await start_lab())
-    assert (checks(verdict), verdict["audits"]["clean"]) == (("undecided", ["unrecorded"]), 5)
+    assert (checks(verdict), verdict["audits"]["clean"]) == (("undecided", ["unrecorded", "left_out"]), 5)
 
 
 async def test_a_resumed_comparison_asks_nothing_twice(start_lab, log):
@@ -184,3 +187,62 @@ async def test_a_resumed_comparison_asks_nothing_twice(start_lab, log):
     again = await compared(golden, candidate=lab, resume=True)
     assert (again["run"]["id"], again["audits"], lab.seen) == (first["run"]["id"], first["audits"], [])
     assert (await compared(golden, candidate=lab))["run"]["id"] != first["run"]["id"]
+
+
+@pytest.mark.parametrize("options", [{"policy": "tokens-only"}, {"policy": "near-tie"}, {"max_kl": 0.01}])
+async def test_rows_of_one_entry_do_not_make_every_token_a_tie(start_lab, log, options):
+    path = await recorded(await start_lab(), log, "golden")
+    golden = as_golden(path)
+    for row in (row for prompt in golden["prompts"] for row in prompt["rows"]):
+        row["top"] = row["top"][:1]
+    path.write_text(json.dumps(golden))
+    assert (await compared(path, candidate=await start_lab(weight_bits=2), **options))["audits"]["clean"] == 0
+
+
+async def test_a_candidate_that_stops_short_or_refuses_most_requests_does_not_pass(start_lab, log):
+    async def one_token(request, handler):
+        request._read_bytes = json.dumps(await request.json() | {"max_tokens": 1}).encode()
+        return await handler(request)
+
+    async def picky(request, handler):
+        return (
+            await handler(request)
+            if "Question" not in await request.text() or "0" in str((await request.json())["messages"])
+            else web.Response(status=400)
+        )
+
+    control, candidate = await start_lab(), await start_lab()
+    whole = await recorded(control, log, "control")
+    candidate.tamper = one_token
+    assert checks(await compared(whole, await recorded(candidate, log, "short"), reference=control)) == (
+        "undecided",
+        ["length_differs"],
+    )
+    candidate.tamper = picky
+    assert checks(await compared(await recorded(candidate, log, "few"), reference=control)) == (
+        "undecided",
+        ["left_out"],
+    )
+
+
+async def test_resuming_tries_errors_again_and_is_bound_to_the_model(start_lab, log):
+    lab = await start_lab()
+    golden = await recorded(lab, log, "golden")
+    lab.tamper = lambda request, handler: asyncio.sleep(0, web.Response(status=503))
+    assert (await compared(golden, candidate=lab))["audits"]["error"] == 6
+    lab.tamper = None
+    assert (await compared(golden, candidate=lab, resume=True))["verdict"] == "pass"
+    lab.seen.clear()
+    await compared(golden, candidate=lab, resume=True, model="lab")
+    assert len(lab.calls("prompt_logprobs")) == 6
+
+
+async def test_junit_never_replaces_an_input_and_never_outlives_an_error(start_lab, log, tmp_path):
+    lab, junit = await start_lab(), tmp_path / "junit.xml"
+    golden = await recorded(lab, log, "golden")
+    with pytest.raises(ConfigError, match="also reads that file"):
+        await compared(golden, candidate=lab, junit=golden)
+    assert (await compared(golden, candidate=lab, junit=junit))["verdict"] == "pass"
+    with pytest.raises(ConfigError, match="cannot be read"):
+        await compared(golden, tmp_path / "missing", junit=junit)
+    assert junit.read_bytes() == b""

@@ -69,7 +69,13 @@ def test_captured_traffic_replays_and_each_job_tells_q4_from_f32(tmp_path, run, 
     with llamacpp("F32") as url:
         record(url, "again")
         assert compare("control", "--candidate", url) == "pass"
-        for policy in ((), ("--max-kl", "0.01")):
+        # The model is so small that at every divergence its top 20 hold less than the published 0.99 of
+        # the mass.
+        assert compare("control", "q4", "--reference", url, "--max-kl", "0.01") != "pass"
+        (tmp_path / "any-mass.toml").write_text(
+            "extends = 'first-divergence'\ndivergence.min_common_mass = 0"
+        )
+        for policy in ((), ("--max-kl", "0.01", "--policy", "any-mass.toml")):
             assert compare("control", "again", "--reference", url, *policy) == "pass"
             assert compare("control", "q4", "--reference", url, *policy) == "fail"
     assert (compare("control", "again"), compare("control", "q4")) == ("pass", "fail")

@@ -137,6 +137,16 @@ def shift_tops(prompt):
             lambda prompt: [row.update(gen_index=row["gen_index"] + 1) for row in prompt["rows"]],
             "the rows are shifted: their",
         ),
+        (
+            lambda prompt: prompt["rows"][1]["top"].append(prompt["rows"][1]["top"][-1]),
+            "the row at position 1 lists a token twice",
+        ),
+        (
+            lambda prompt: prompt["rows"][1]["top"].extend(
+                [500 + n, prompt["rows"][1]["top"][0][1]] for n in range(1000, 1020)
+            ),
+            "the row at position 1 has a mass over 1",
+        ),
         (lambda prompt: prompt["rows"].pop(4), "rows are missing: 1 of 12, the first at gen_index 4"),
         (lambda prompt: prompt["rows"][2].update(token=1), r"the token of row 2 is not generated_ids\[2\]"),
         (

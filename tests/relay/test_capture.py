@@ -17,11 +17,13 @@ async def test_every_generation_request_is_captured_in_order_without_credentials
     start_lab, start_proxy, tmp_path
 ):
     path, before = tmp_path / "capture.jsonl", time.time()
-    bodies = [chat("🦊\n", stream=True, schema={"b": 1, "a": 2}), completion(), chat("zipped")]
+    bodies = [chat("🦊\n", metadata={}, stream=True, schema={"b": 1, "a": 2}), completion(), chat("zipped")]
     async with AsyncExitStack() as running:
         proxy = await start_proxy(await start_lab(), within=running, sample_rate=0.5, capture=path)
         await proxy.post(
-            bodies[0] | {"api_key": "sk-body"}, CHAT + "?key=sk-query", headers={"Authorization": "sk-header"}
+            bodies[0] | {"api_key": "sk-body", "metadata": {"authorization": "sk-nested"}},
+            CHAT + "?key=sk-query",
+            headers={"Authorization": "sk-header"},
         )
         await proxy.post(bodies[1])
         await proxy.post({"prompt": "a"}, "/tokenize")

@@ -24,7 +24,7 @@ def conclude(
     fault = next(filter(None, (choice.judgement.reference_fault for choice in choices)), None)
     record.flagged = not record.findings and any(choice.judgement.flagged for choice in choices)
     record.outcome = "violation" if record.findings else "reference_fault" if fault else "clean"
-    record.detail = f"the reference contradicted itself: {fault}" if fault else None
+    record.detail = fault and f"the reference is at fault: {fault}"
     if record.findings:
         return
     if problem:

@@ -59,7 +59,7 @@ async def examine(sample: Sample, reference: Reference, policy: Policy, rng: ran
     try:
         conclude(record, choices, problem, empty=not any(texts.values()))
     finally:
-        keep = reference.settings.keep_content
+        keep = sample.keep_content
         if keep == "all" or (keep == "violations" and record.findings):
             kept = [asdict(each.served) | {"reference_rows": each.judgement.rows} for each in choices]
             record.content = {

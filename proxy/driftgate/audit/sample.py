@@ -28,6 +28,7 @@ class Sample:
         self.record = Record(traits=traits)
         self.run = auditor.recorder.run
         self.engine: Engine | None = auditor.candidate.engine
+        self.keep_content = auditor.settings.keep_content
         self.request = b""
         self.payloads: list[bytes] = []
         self.collecting = True

@@ -27,7 +27,7 @@ def calibrate(settings: CalibrateSettings, logs: tuple[str, ...], output: Path, 
 
     With no LOG, it reads the latest run of `serve` in the ledger, or the one that --run names.
     """
-    require_writable(output, replace=force)
+    require_writable(output, replace=force, spare=[*logs, Ledger(settings.ledger).path])
     run, base = _measure(settings, logs) if logs else _live_run(settings)
     noise = calibration.Noise(stored_records(settings.ledger, run.id))
     fit = calibration.calibrate(noise, base, yardstick=load_policy("default"))

@@ -32,7 +32,7 @@ def record(settings: RecordSettings, logs: tuple[str, ...], output: Path, force:
 
     Exit status: 0 written, 2 bad input, 3 written, but the server failed some requests.
     """
-    require_writable(output, replace=force)
+    require_writable(output, replace=force, spare=logs)
     inputs = Inputs(logs, settings.body_field, settings.limit)
     done = run_with_progress(
         settings.log_format, lambda report: comparing.record(settings, inputs, output, report)
@@ -47,7 +47,8 @@ def record(settings: RecordSettings, logs: tuple[str, ...], output: Path, force:
     repeats = f", not counting {done.repeats:,} repeats" if done.repeats else ""
     console.print(f"Recorded {done.items:,} replies{repeats}, with the top {done.top_k} at each position.")
     console.print(
-        f"Server: {printable(done.identity)}\nWrote {output}, with digest {done.digest[:16]}", soft_wrap=True
+        f"Server: {printable(done.identity)}\nWrote {printable(str(output))}, with digest {done.digest[:16]}",
+        soft_wrap=True,
     )
     sys.exit(EXIT_STATUS["undecided"] if done.failed else 0)
 
@@ -70,11 +71,11 @@ def compare(settings: CompareSettings, recordings: tuple[str, ...], as_json: boo
     )
     if not as_json:
         console = plain_console()
-        console.print(f"Job: {verdict['job']}")
+        console.print(f"Job: {verdict['job']}\nPolicy: {printable(verdict['policy'] or settings.policy)}")
         for each in verdict["recordings"]:
             left_out = f" (left out: {printable(counts(each['left_out']))})" if each["left_out"] else ""
             console.print(f"  {each['file']}: {printable(each['identity'])}{left_out}", soft_wrap=True)
         console.print()
         show_largest(console, verdict["largest"])
-        show_problems(console, offline.stored_records(settings.ledger, verdict["run"]["id"]))
+        show_problems(console, offline.item_records(settings.ledger, verdict["run"]["id"]))
     finish(verdict, as_json)

@@ -9,9 +9,11 @@ from driftgate.audit.judge import Judge, Judgement, Results, Rows
 from driftgate.audit.reference import Session
 from driftgate.checks import REFERENCE_CHECKS, CheckResult, run_checks
 from driftgate.checks.divergence import bucketed_kl, top
-from driftgate.evidence import Decoding, Evidence, Finding, Served, Unauditable
+from driftgate.evidence import Decoding, Evidence, Finding, Row, Served, Unauditable
 from driftgate.policy import Policy
 from driftgate.recordings import Item
+
+ROUNDED_MASS = 1e-3
 
 _ON_PICKS = ("agreement", "divergence")
 
@@ -43,6 +45,12 @@ async def golden_rows(job: Job, golden: Item) -> None:
     await _judge(job, _GoldenJudge, golden)
     if not job.judgement.flagged:  # probes of every position settled it, whatever scoring said
         job.judgement.reference_fault = None
+    recorded = golden.served.rows
+    unlisted = any(
+        max(row, key=row.__getitem__) not in recorded[at] for at, row in job.judgement.rows.items()
+    )
+    if unlisted and job.policy.action("drift") == job.policy.action("kl") == "off":
+        raise Unauditable("rows_too_short", "the candidate picks a token that the recorded row does not list")
 
 
 async def _judge(job: Job, kind: type[Judge], item: Item) -> None:
@@ -69,12 +77,18 @@ class _GoldenJudge(Judge):
             max(row, key=lambda t: (row[t], t == token), default=token)
             for row, token in zip(live, served.token_ids, strict=True)
         ]
-        # A pick that the recorded row does not list is at best as likely as its last entry.
-        bounded = {at: {picks[at]: min(row.values(), default=0)} | row for at, row in recorded.items()}
+        bounded = {at: {picks[at]: _unlisted(row)} | row for at, row in recorded.items()}
         on_picks = Evidence.of(replace(served, token_ids=picks, rows=live), bounded, decoding)
         return results | run_checks(
             {name: REFERENCE_CHECKS[name] for name in _ON_PICKS}, on_picks, self.policy
         )
+
+
+def _unlisted(row: Row) -> float:
+    """The most that a token outside a row can have: less than its last entry, and no more than the
+    mass left."""
+    left = max(1 - sum(map(math.exp, row.values())), ROUNDED_MASS)
+    return min(min(row.values(), default=0) - 1e-6, math.log(left))
 
 
 async def two_runs(job: Job, reference: Item, candidate: Item) -> None:
@@ -93,6 +107,16 @@ async def two_runs(job: Job, reference: Item, candidate: Item) -> None:
         job.judgement.confirmed.insert(0, Finding("equality", "count of tokens that differ", parted, 1, 0))
     elif equal and None not in (reference.text, candidate.text) and reference.text != candidate.text:
         job.judgement.confirmed.insert(0, Finding("equality", "count of texts that differ", 0, 1, 0))
+    _require_same_end(reference, candidate)
+
+
+def _require_same_end(reference: Item, candidate: Item) -> None:
+    """If one reply is only the start of the other, the rest of that one went unjudged."""
+    first, second = reference.served, candidate.served
+    shorter = reference if len(first.token_ids) < len(second.token_ids) else candidate
+    trimmed = shorter.text_is == "cut" and reference.text == candidate.text
+    if _divergence(first, second) == len(shorter.rows) and not trimmed:
+        raise Unauditable("length_differs", "one reply stops where the other goes on")
 
 
 async def control_candidate_control(job: Job, control: Item, candidate: Item) -> None:
@@ -126,6 +150,7 @@ async def control_candidate_control(job: Job, control: Item, candidate: Item) ->
         job.judgement.confirmed = []
         moved = f"the control has moved from its own recording (KL {noise:.2g})"
         job.judgement.reference_fault = f"{moved}, so the machine or the control changed"
+    _require_same_end(control, candidate)
 
 
 def _settle(job: Job, candidate: Item, rows: Rows) -> None:

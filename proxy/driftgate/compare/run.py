@@ -83,6 +83,12 @@ def _plan(settings: CompareSettings, recordings: Sequence[Recording]) -> _Plan:
 
 
 def _require_same_requests(first: Recording, second: Recording) -> None:
+    if first.digest == second.digest:
+        raise ConfigError("a recording compared with itself shows nothing. Record a second run.")
+    if first.origin.source != second.origin.source:
+        raise ConfigError(
+            "a golden file cannot be paired with a recording. Compare it with a live --candidate."
+        )
     for has, lacks in ((first, second), (second, first)):
         if missing := [key for key in has if key not in lacks]:
             raise ConfigError(
@@ -126,7 +132,7 @@ class _Comparison:
             reference_url,
             candidate,
             reference,
-            plan.name,
+            f"{plan.name} {settings.model} {settings.model_map}",
         )
         self._policy = policy
         self._waived = policy.waived(self._build, time.time())
@@ -134,11 +140,14 @@ class _Comparison:
     async def run(self, ledger: Ledger, resume: bool, report: Callable[[Progress], None]) -> dict[str, Any]:
         recordings = self._plan.recordings
         run = ledger.open_run(self._binding, self._policy, resume)
-        result = FixedSet(len(recordings[0]), unrecorded=max(each.failed for each in recordings))
+        unrecorded = max(each.failed for each in recordings)
+        left_out = max(sum(each.left_out.values()) for each in recordings)
+        result = FixedSet(len(recordings[0]), unrecorded, left_out, self._policy.verdict.min_coverage)
         done = set()
         for earlier in ledger.records(run.id):
-            result.add(earlier)
-            done.add(earlier.item)
+            if earlier.outcome != "error":  # those are tried again
+                result.add(earlier)
+                done.add(earlier.item)
         keys = (key for key in recordings[0] if key not in done)
 
         async def work() -> None:
@@ -150,9 +159,9 @@ class _Comparison:
                 report(Progress(sum(result.outcomes.values()) / result.size, result.outcomes))
 
         await asyncio.gather(*(work() for _ in range(self._settings.reference_concurrency)))
-        trusted = recordings[:1] if len(recordings) == 2 or self._plan.live_candidate else []
-        return result.statement([caveat for each in trusted if (caveat := each.origin.caveat)]) | {
+        return result.statement([caveat for each in recordings if (caveat := each.origin.caveat)]) | {
             "job": self._plan.name,
+            "policy": self._policy.description,
             "recordings": [
                 {
                     "file": each.name,

@@ -48,7 +48,13 @@ def request(body: Any, arrival: float | None = None, endpoint: Endpoint | None =
 
 
 def without_routing(body: Json) -> Json:
-    return {name: value for name, value in body.items() if name not in _ROUTING}
+    return {
+        name: without_routing(value)
+        if name in ("extra_body", "metadata") and isinstance(value, dict)
+        else value
+        for name, value in body.items()
+        if name not in _ROUTING
+    }
 
 
 def is_body(value: Any) -> bool:

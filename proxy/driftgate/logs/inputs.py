@@ -32,7 +32,9 @@ class Inputs:
         self.unusable: Counter[str] = Counter()
         self.examples: list[dict[str, str]] = []
         self._paths = [str(path) for path in paths]
-        self.names = ", ".join(_name(Path(path).name) for path in self._paths)
+        self.names = ", ".join(
+            _name(path if path == "-" else str(Path(path).resolve())) for path in self._paths
+        )
         self._body_field = body_field
         self._limit = limit
         for path in self._paths:

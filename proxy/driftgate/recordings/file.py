@@ -1,6 +1,7 @@
 """The recording file: JSON Lines, with a header, one line for each item, and a closing line."""
 
 import json
+import uuid
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import chain, count
@@ -48,10 +49,16 @@ class RecordingWriter:
         self._path = path
         self._partial = path.with_name(path.name + ".partial")
         created = datetime.now(UTC).isoformat(timespec="seconds")
-        self._header: Json = {"driftgate_recording": VERSION, "created": created, "top_k": top_k}
+        self._header: Json = {
+            "driftgate_recording": VERSION,
+            "id": uuid.uuid4().hex,
+            "created": created,
+            "top_k": top_k,
+        }
         self._header |= {"origin": origin.model_dump(mode="json"), "about": _ABOUT}
 
     def __enter__(self) -> Self:
+        self._partial.touch(0o600)  # it holds prompts
         self._file = self._partial.open("wb")
         self._file.write(dump(self._header) + b"\n")
         return self
@@ -83,7 +90,7 @@ def open_recording(path: str | Path) -> Recording:
         with Path(path).open(encoding="utf-8-sig") as file:
             lines = _lines(name, file)
             first = next(lines, (0, ""))[1]
-            if '"driftgate_recording"' not in first[:200]:
+            if '"driftgate_recording"' not in first[:10_000]:
                 return read_golden(name, first + file.read(MAX_LINE_CHARACTERS))
             return _read(
                 name, ((number, _object(name, number, line)) for number, line in chain([(1, first)], lines))

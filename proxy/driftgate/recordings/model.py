@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from driftgate.wire.request import Endpoint
 
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
 Logprob = Annotated[float, Field(le=1e-3, allow_inf_nan=False)]
+
+MAX_MASS = 1.05
 
 _SPECIAL = re.compile(r"<[^<>]+>|\[[A-Z_/]+\]")
 _IGNORED = re.compile(r"[\s\ufffd]+")
@@ -132,6 +135,10 @@ def unsound(item: Item) -> str | None:
         if row.logprob is None:
             continue
         listed = dict(row.top)
+        if len(listed) != len(row.top):
+            return f"the row at position {at} lists a token twice"
+        if sum(map(math.exp, listed.values())) > MAX_MASS:
+            return f"the row at position {at} has a mass over 1, so it does not hold logprobs"
         if listed.get(row.token, row.logprob) != row.logprob:
             return f"the token at position {at} has another logprob than its row gives it"
         heads = row.token in listed and row.logprob == max(listed.values())

@@ -3,6 +3,7 @@
 import logging
 import os
 import queue
+import stat
 import threading
 import time
 from contextlib import suppress
@@ -26,7 +27,10 @@ class _PrivateFiles(RotatingFileHandler):
         """Only the owner may read prompts. A line that a crash or a full disk cut off is ended first."""
         descriptor = os.open(self.baseFilename, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         file = os.fdopen(descriptor, "a", encoding="utf-8")
-        if (size := os.fstat(descriptor).st_size) and os.pread(descriptor, 1, size - 1) != b"\n":
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
+            os.fchmod(descriptor, 0o600)
+        if (size := status.st_size) and os.pread(descriptor, 1, size - 1) != b"\n":
             file.write("\n")
         return file
 

@@ -63,17 +63,18 @@ class Replay:
             if server.problem and server.problem.reason.endswith("_timeout"):  # the first try is a short one
                 await server.identify()
         try:
-            await self._feed(
-                await self._auditor.recorder.items_done() if self._settings.resume else Counter(), report
-            )
+            done = await self._auditor.recorder.items_done() if self._settings.resume else Counter()
+            await self._feed(done, report)
             await asyncio.gather(*self._tasks)
         finally:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
         account = self._inputs.account() | {"resumed": self._resumed, "stopped": self._stopped}
-        gave_up = f"The replay gave up: {self._stopped}" if self._gave_up else None
-        return self._auditor.verdict(gave_up) | {"input": account}
+        doubt = f"The replay gave up: {self._stopped}" if self._gave_up else None
+        if done.total() > self._resumed:
+            doubt = "Most of the resumed run's requests are not in these logs. Replay them without --resume."
+        return self._auditor.verdict(doubt) | {"input": account}
 
     async def _feed(self, done: Counter[str | None], report: Callable[[Progress], None]) -> None:
         entries = iter(self._inputs)

@@ -18,11 +18,14 @@ LARGEST = {
 
 
 class FixedSet:
-    def __init__(self, size: int, unrecorded: int) -> None:
-        """`unrecorded` counts the requests that a server failed while it was being recorded."""
+    def __init__(self, size: int, unrecorded: int, left_out: int, min_coverage: float) -> None:
+        """`left_out` counts the requests that are not in the set, and `unrecorded` those that a
+        server failed."""
         self.size = size
         self.outcomes: dict[str, int] = dict.fromkeys(OUTCOMES, 0)
         self._unrecorded = unrecorded
+        self._left_out = left_out
+        self._covered = size >= min_coverage * (size + left_out)
         self._failed: Counter[str] = Counter()
         self._unaudited: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
@@ -69,14 +72,17 @@ class FixedSet:
                     f"A server failed {self._unrecorded:,} requests while it was being recorded.",
                 )
             )
-        if not reasons and self.outcomes["clean"] == self.size > 0:
+        left_out = [
+            reason("left_out", f"{self._left_out:,} more requests were left out of the recording.")
+        ] * bool(self._left_out)
+        if not reasons and self._covered and self.outcomes["clean"] == self.size > 0:
             verdict = "pass"
             reasons = [
                 reason("all_clean", f"All {of} were checked, and are clean. This claim covers that set only.")
             ]
         return {
             "verdict": verdict,
-            "reasons": reasons + [reason("provenance", caveat) for caveat in caveats],
+            "reasons": reasons + left_out + [reason("provenance", caveat) for caveat in caveats],
             "audits": dict(self.outcomes),
             "items": self.size,
             "unaudited": dict(self._unaudited),
