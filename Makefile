@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-install test-llamacpp test-vllm
+.PHONY: demo test lint test-install test-llamacpp test-vllm bench-detection
 
 demo: $(READY)
 	$(BIN)/driftgate demo
@@ -25,6 +25,9 @@ test-llamacpp: $(READY)
 
 test-vllm: $(READY)
 	$(BIN)/pytest -v -s -m vllm
+
+bench-detection: $(READY)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m bench.detection
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("driftgate needs Python 3.11 or later. Try: make PYTHON=python3.11")'

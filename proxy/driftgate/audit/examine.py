@@ -132,7 +132,7 @@ class Examination:
 
     def _keep(self, choices: list[Choice], seen: dict[int, Delivered]) -> None:
         record = self._record
-        keep = self._reference.settings.keep_content
+        keep = self._sample.keep_content
         if keep == "all" or (keep == "violations" and record.findings):
             record.content = {
                 "request": self._sample.request.decode(errors="replace"),

@@ -1,4 +1,4 @@
-"""Asking the reference what the checks beyond logprobs need: its own prompt, the tokens' text, the end tokens.
+"""Asking the reference what the other checks need: its own prompt, the tokens' text, the end tokens.
 
 These are tokeniser calls, and cost the reference no forward pass unless something looks wrong. A route that
 fails or is missing only leaves its check out.

@@ -24,14 +24,7 @@ _IGNORED = frozenset(
         "minItems",
     )
 )
-_TYPES: dict[str, type] = {
-    "object": dict,
-    "array": list,
-    "string": str,
-    "number": float,
-    "integer": float,
-    "boolean": bool,
-}
+_TYPES = {"object": "dict", "array": "list", "string": "str", "number": "float", "integer": "float", "boolean": "bool"}
 
 
 def misfits(value: Any, schema: Any) -> bool:
@@ -53,7 +46,7 @@ def misfits(value: Any, schema: Any) -> bool:
                 return True
             continue
         kind = node["type"]
-        if type(value) is not _TYPES[kind]:
+        if type(value).__name__ != _TYPES[kind]:
             return True
         if kind == "array":
             todo += [(each, node.get("items"), depth + 1) for each in value]

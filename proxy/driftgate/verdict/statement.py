@@ -16,9 +16,12 @@ Reason = dict[str, str | None]
 MAX_SLICES_NAMED = 3
 
 BLIND_SPOTS = {
-    "logprobs": "Asking for logprobs turns speculative decoding off on some engines, and that path is then not audited.",
-    "ids": "With token ids only, drift, KL and the sampler cannot be seen, and only greedy replies can be clean.",
-    "text": "With text only, just the agreement of greedy replies is seen: not drift, KL, the sampler, the prompt, decoding or stopping.",
+    "logprobs": "Asking for logprobs turns speculation off on some engines. That path is then not audited.",
+    "ids": "Token ids alone do not show drift, KL or the sampler, and only greedy replies can be clean.",
+    "text": (
+        "Text alone shows only the agreement of greedy replies: "
+        "not drift, KL, the sampler, the prompt's tokens, decoding or stopping."
+    ),
 }
 
 _FOR_RECORDINGS = ("equality", "divergence")

@@ -1,0 +1,127 @@
+"""How fast is each kind of fault caught? `python -m bench.detection [RUNS [FIRST_SEED]]`
+
+Each fault meets traffic that it touches, on the tiny model, under the default policy. The baselines judge the same
+replies, and their flags feed the same kind of sequential test, with the whole error budget to itself. Seeds under
+1000 are for tuning, and the docs report the default ones. It prints a table, and draws docs/detection.svg.
+"""
+
+import asyncio
+import logging
+import math
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import aiohttp
+
+from bench import baselines
+from bench.labs import MIX, lab, replay, requests
+from bench.plot import dot_plot
+from driftgate.cli.logs import logging_to_stderr
+from driftgate.evidence import Record
+from driftgate.policy import load_policy
+from driftgate.verdict import Situation, Tally, statement
+from driftgate.verdict.bets import OverBudget
+
+LIMIT = 40
+METHODS = ("driftgate", "Regenerate", "Exact, with bands", "Token gaps")
+POLICY = load_policy("default")
+PLAIN = {"greedy": 1.0, "sampled": 1.0}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    candidate: dict[str, Any]
+    traffic: dict[str, float] = field(default_factory=lambda: PLAIN)
+    reference: dict[str, Any] = field(default_factory=dict)
+
+
+FAULTY = (
+    Case("1 Stale cache blocks", {"stale_blocks": True}),
+    Case("2 Leak within a batch", {"batch_leak": True}),
+    Case("3 4-bit KV cache", {"kv_bits": 4}),
+    Case("4 Wrong RoPE past 1,024", {"rope_base": 10_000, "rope_from": 1024}, {"long": 1}),
+    Case("5 NaN", {"nan_after": 8}),
+    Case("5 Stuck token", {"stuck_token": True}),
+    Case("6 Doubled BOS", {"double_bos": True}),
+    Case("7 Forced greedy", {"force_greedy": True}, {"sampled": 1}),
+    Case("7 Temperature 1.0 for 0.8", {"ignore_temperature": True}, {"sampled": 1}),
+    Case("7 Top-k ignored", {"ignore_top_k": True}, {"top_k": 1}),
+    Case("7 Top-p ignored", {"ignore_top_p": True}, {"top_p": 1}),
+    Case("8 Biased acceptance", {"biased_acceptance": True}, {"sampled": 1}),
+    Case("9 End token ignored", {"ignore_eos_token": True}, {"to_the_end": 1}),
+    Case("9 Early stop", {"early_stop": True}),
+    Case("9 Stop string missed", {"missed_stop": True}, {"stop": 1}),
+    Case("10 Split characters", {"split_utf8": True}, {"multibyte": 1}),
+    Case("10 Spaces dropped", {"drop_spaces": True}, {"streamed": 1}),
+    Case("11 Arguments dropped", {"drop_arguments": True}, {"streamed_tool": 1}),
+    Case("11 Markup leaked", {"leak_markup": True}, {"tool": 1}),
+    Case("12 Schema ignored", {"ignore_schema": True}, {"schema": 1}),
+    Case("13 Wrong adapter", {"wrong_adapter": True}, {"adapter": 1}),
+    Case("14 Logprobs all zero", {"zero_logprobs": True}),
+    Case("14 Logprobs shifted", {"shifted_logprobs": True}),
+)
+HONEST = (
+    Case("14 Honest, reference's scores shifted", {}, reference={"scoring_shift": True}),
+    Case("Honest bfloat16", {"dtype": "bfloat16"}, MIX),
+    Case("Honest 8-bit weights", {"weight_bits": 8}, MIX),
+    Case("Honest speculation", {"speculative": True}, {"sampled": 1}),
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    audits: list[float]
+    """For each method, the audits that it took to fail the candidate, or infinity."""
+    check: str
+    reference_tokens: int
+
+
+def fold(records: list[Record]) -> tuple[float, str, int]:
+    tally, tokens = Tally(POLICY), 0
+    for count, record in enumerate(records, 1):
+        tally.add(record)
+        tokens += record.cost.tokens
+        if tally.fail.failed:
+            return count, statement(tally, Situation(0))["reasons"][0]["check"], tokens
+    return math.inf, "reference blamed" if tally.scoring_fault else "", tokens
+
+
+async def run(case: Case, seed: int, limit: int = LIMIT) -> Result:
+    async with lab(**case.candidate) as candidate, lab(**case.reference) as reference:
+        _, records = await replay(requests(seed, limit, case.traffic), candidate, reference, keep_content="all", concurrency=8)
+        tests = [OverBudget(POLICY.verdict.budget, 1 / POLICY.verdict.alpha) for _ in METHODS[1:]]
+        shown = [math.inf] * len(tests)
+        async with aiohttp.ClientSession(reference) as session:
+            for count, record in enumerate(records, 1):
+                again = await baselines.regenerate(record, session) if shown[0] == math.inf else None
+                for at, flag in enumerate((again, baselines.exact_with_bands(record), baselines.token_gaps(record))):
+                    if flag is not None and tests[at].add("flag" if flag else None):
+                        shown[at] = min(shown[at], count)
+    audits, check, tokens = fold(records)
+    return Result([audits, *shown], check, tokens)
+
+
+async def main(runs: int = 5, first_seed: int = 1000) -> None:
+    print("| Candidate | Audits to `fail` | Check named | Reference tokens |", " | ".join(METHODS[1:]), "|")
+    print("|---" * 7 + "|")
+    medians = {}
+    for case in (*FAULTY, *HONEST):
+        results = [await run(case, seed) for seed in range(first_seed, first_seed + runs)]
+        medians[case.name] = row = [median(each) for each in zip(*(result.audits for result in results), strict=True)]
+        never = "missed" if case in FAULTY else "not failed"
+        own, *others = [never if each == math.inf else f"{each:g}" if case in FAULTY else f"**failed in {each:g}**" for each in row]
+        check = Counter(result.check for result in results).most_common(1)[0][0]
+        tokens = median(result.reference_tokens for result in results)
+        print(f"| {case.name} | {own} | {check} | {tokens:,.0f} | {' | '.join(others)} |", flush=True)
+    plot = dot_plot(medians, METHODS, LIMIT, first_honest=len(FAULTY))
+    (Path(__file__).parents[1] / "docs" / "detection.svg").write_text(plot)
+
+
+if __name__ == "__main__":
+    with logging_to_stderr("json", logging.CRITICAL):
+        asyncio.run(main(*map(int, sys.argv[1:])))
