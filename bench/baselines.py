@@ -34,14 +34,22 @@ def exact_with_bands(record: Record) -> bool | None:
 
 def token_gaps(record: Record) -> bool | None:
     """Every greedy token within 0.5 nats of the reference's best."""
-    return any(best - theirs > 0.5 for _, theirs, best in _positions(record)) if _plainly_greedy(record) else None
+    return (
+        any(best - theirs > 0.5 for _, theirs, best in _positions(record))
+        if _plainly_greedy(record)
+        else None
+    )
 
 
 async def regenerate(record: Record, session: aiohttp.ClientSession) -> bool | None:
     """Send the same seeded request to the reference, and compare the text."""
     if not record.content:
         return None
-    async with session.post("/v1/chat/completions", json=json.loads(record.content["request"]) | {"stream": False}) as reply:
+    async with session.post(
+        "/v1/chat/completions", json=json.loads(record.content["request"]) | {"stream": False}
+    ) as reply:
         message: dict[str, Any] = (await reply.json())["choices"][0]["message"]
-    calls = [call["function"]["name"] + call["function"]["arguments"] for call in message.get("tool_calls") or ()]
+    calls = [
+        call["function"]["name"] + call["function"]["arguments"] for call in message.get("tool_calls") or ()
+    ]
     return "".join([message.get("content") or "", *calls]) != record.content["text"]["0"]

@@ -1,8 +1,9 @@
 """How fast is each kind of fault caught? `python -m bench.detection [RUNS [FIRST_SEED]]`
 
-Each fault meets traffic that it touches, on the tiny model, under the default policy. The baselines judge the same
-replies, and their flags feed the same kind of sequential test, with the whole error budget to itself. Seeds under
-1000 are for tuning, and the docs report the default ones. It prints a table, and draws docs/detection.svg.
+Each fault meets traffic that it touches, on the tiny model, under the default policy. The baselines judge
+the same replies, and their flags feed the same kind of sequential test, with the whole error budget to
+itself. Seeds under 1000 are for tuning, and the docs report the default ones. It prints a table, and draws
+docs/detection.svg.
 """
 
 import asyncio
@@ -93,13 +94,17 @@ def fold(records: list[Record]) -> tuple[float, str, int]:
 
 async def run(case: Case, seed: int, limit: int = LIMIT) -> Result:
     async with lab(**case.candidate) as candidate, lab(**case.reference) as reference:
-        _, records = await replay(requests(seed, limit, case.traffic), candidate, reference, keep_content="all", concurrency=8)
+        _, records = await replay(
+            requests(seed, limit, case.traffic), candidate, reference, keep_content="all", concurrency=8
+        )
         tests = [OverBudget(POLICY.verdict.budget, 1 / POLICY.verdict.alpha) for _ in METHODS[1:]]
         shown = [math.inf] * len(tests)
         async with aiohttp.ClientSession(reference) as session:
             for count, record in enumerate(records, 1):
                 again = await baselines.regenerate(record, session) if shown[0] == math.inf else None
-                for at, flag in enumerate((again, baselines.exact_with_bands(record), baselines.token_gaps(record))):
+                for at, flag in enumerate(
+                    (again, baselines.exact_with_bands(record), baselines.token_gaps(record))
+                ):
                     if flag is not None and tests[at].add("flag" if flag else None):
                         shown[at] = min(shown[at], count)
     audits, check, tokens = fold(records)
@@ -112,9 +117,14 @@ async def main(runs: int = 5, first_seed: int = 1000) -> None:
     medians = {}
     for case in (*FAULTY, *HONEST):
         results = [await run(case, seed) for seed in range(first_seed, first_seed + runs)]
-        medians[case.name] = row = [median(each) for each in zip(*(result.audits for result in results), strict=True)]
+        medians[case.name] = row = [
+            median(each) for each in zip(*(result.audits for result in results), strict=True)
+        ]
         never = "missed" if case in FAULTY else "not failed"
-        own, *others = [never if each == math.inf else f"{each:g}" if case in FAULTY else f"**failed in {each:g}**" for each in row]
+        own, *others = [
+            never if each == math.inf else f"{each:g}" if case in FAULTY else f"**failed in {each:g}**"
+            for each in row
+        ]
         check = Counter(result.check for result in results).most_common(1)[0][0]
         tokens = median(result.reference_tokens for result in results)
         print(f"| {case.name} | {own} | {check} | {tokens:,.0f} | {' | '.join(others)} |", flush=True)

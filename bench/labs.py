@@ -39,8 +39,15 @@ KINDS: dict[str, Callable[[random.Random], Body]] = {
     "default": lambda rng: {},
     "top_p": lambda rng: {"temperature": 0.9, "top_p": 0.6},
     "top_k": lambda rng: {"temperature": 1, "top_k": 3},
-    "penalties": lambda rng: {"temperature": rng.choice([0, 0.7]), "frequency_penalty": 1, "presence_penalty": 0.5},
-    "bias": lambda rng: {"temperature": 0, "logit_bias": {str(rng.randrange(300, 500)): rng.choice([-100, 5, 100])}},
+    "penalties": lambda rng: {
+        "temperature": rng.choice([0, 0.7]),
+        "frequency_penalty": 1,
+        "presence_penalty": 0.5,
+    },
+    "bias": lambda rng: {
+        "temperature": 0,
+        "logit_bias": {str(rng.randrange(300, 500)): rng.choice([-100, 5, 100])},
+    },
     "stop": lambda rng: {"temperature": rng.choice([0, 0.8]), "stop": [rng.choice(["e ", "t ", "n "])]},
     "choices": lambda rng: {"temperature": 0.8, "n": 2, "max_tokens": 12},
     "tool": lambda rng: {"temperature": 0.7, "tools": TOOLS, "tool_choice": "required", "max_tokens": 160},
@@ -57,10 +64,13 @@ SPECIAL_KINDS: dict[str, Callable[[random.Random], Body]] = {
     "streamed": lambda rng: {"temperature": 0, "stream": True},
     "streamed_tool": lambda rng: KINDS["tool"](rng) | {"stream": True},
     "adapter": lambda rng: {"temperature": 0, "model": "adapter"},
-    "long": lambda rng: {"temperature": 0, "messages": [{"role": "user", "content": " ".join(rng.choices(WORDS, k=1050))}]},
+    "long": lambda rng: {
+        "temperature": 0,
+        "messages": [{"role": "user", "content": " ".join(rng.choices(WORDS, k=1050))}],
+    },
     "to_the_end": lambda rng: {"temperature": 1, "max_tokens": 200},
 }
-MIX = {kind: 1.0 for kind in KINDS} | {"greedy": 3.0, "sampled": 3.0, "tool": 0.4, "optional_tool": 0.4}
+MIX = dict.fromkeys(KINDS, 1.0) | {"greedy": 3.0, "sampled": 3.0, "tool": 0.4, "optional_tool": 0.4}
 
 
 def requests(seed: int, count: int, weights: dict[str, float] = MIX, max_tokens: int = 32) -> list[Body]:
@@ -77,7 +87,9 @@ def requests(seed: int, count: int, weights: dict[str, float] = MIX, max_tokens:
 async def lab(**options: Any) -> AsyncIterator[str]:
     """Keywords are fields of `Faults` or of `LabConfig`."""
     faults = {name: options.pop(name) for name in list(options) if hasattr(Faults(), name)}
-    runner = web.AppRunner(create_app(LabConfig(adapter="adapter", faults=Faults(**faults), **options)), access_log=None)
+    runner = web.AppRunner(
+        create_app(LabConfig(adapter="adapter", faults=Faults(**faults), **options)), access_log=None
+    )
     await runner.setup()
     try:
         await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -86,10 +98,18 @@ async def lab(**options: Any) -> AsyncIterator[str]:
         await runner.cleanup()
 
 
-async def replay(bodies: list[Body], candidate: str, reference: str, **options: Any) -> tuple[dict[str, Any], list[Record]]:
+async def replay(
+    bodies: list[Body], candidate: str, reference: str, **options: Any
+) -> tuple[dict[str, Any], list[Record]]:
     with tempfile.TemporaryDirectory() as folder:
         log, ledger = Path(folder, "log.jsonl"), str(Path(folder, "ledger.db"))
         log.write_text("".join(json.dumps(body) + "\n" for body in bodies))
-        settings = ReplaySettings(candidate=candidate, reference=reference, ledger=ledger, reference_tokens_per_second=1e9, **options)
+        settings = ReplaySettings(
+            candidate=candidate,
+            reference=reference,
+            ledger=ledger,
+            reference_tokens_per_second=1e9,
+            **options,
+        )
         verdict = await offline.replay(settings, [log], lambda progress: None)
         return verdict, list(offline.stored_records(ledger, verdict["run"]["id"]))

@@ -21,17 +21,28 @@ def dot_plot(rows: dict[str, list[float]], methods: Sequence[str], limit: int, f
         return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(words)}</text>'
 
     bottom, right = TOP + ROW * (len(rows) + 1), LEFT + WIDTH + 130
-    parts = [f'<rect width="{right}" height="{bottom}" fill="#fff"/>', text(10, 20, "Median audits to fail. Left is better for a fault.", "start")]
+    parts = [
+        f'<rect width="{right}" height="{bottom}" fill="#fff"/>',
+        text(10, 20, "Median audits to fail. Left is better for a fault.", "start"),
+    ]
     for at, method in enumerate(methods):
         parts += [MARKS[at].format(x=LEFT + 125 * at, y=38), text(LEFT + 125 * at + 10, 42, method, "start")]
     for tick in (1, 2, 3, 5, 10, 20, limit, math.inf):
-        parts += [text(x_of(tick), TOP - 8, "never" if tick == math.inf else str(tick)), f'<path d="M{x_of(tick):.0f} {TOP}V{bottom}" stroke="#eee"/>']
-    parts.append(text(10, TOP + ROW * first_honest + 18, "Honest candidates, which should never fail:", "start"))
+        parts += [
+            text(x_of(tick), TOP - 8, "never" if tick == math.inf else str(tick)),
+            f'<path d="M{x_of(tick):.0f} {TOP}V{bottom}" stroke="#eee"/>',
+        ]
+    parts.append(
+        text(10, TOP + ROW * first_honest + 18, "Honest candidates, which should never fail:", "start")
+    )
     for number, (name, values) in enumerate(rows.items()):
         y = TOP + ROW * (number + (number >= first_honest)) + ROW // 2
         parts += [text(LEFT - 14, y + 4, name, "end"), f'<path d="M{LEFT} {y}H{right - 10}" stroke="#eee"/>']
         for at, value in enumerate(values):
             tied = [other for other, each in enumerate(values) if each == value]
-            parts.append(MARKS[at].format(x=round(x_of(value) + 10 * (tied.index(at) - (len(tied) - 1) / 2)), y=y))
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{right}" height="{bottom}" font-family="sans-serif" font-size="12">'
+            parts.append(
+                MARKS[at].format(x=round(x_of(value) + 10 * (tied.index(at) - (len(tied) - 1) / 2)), y=y)
+            )
+    font = 'font-family="sans-serif" font-size="12"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{right}" height="{bottom}" {font}>'
     return "\n".join([head, *parts, "</svg>\n"])

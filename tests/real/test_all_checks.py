@@ -20,7 +20,10 @@ KINDS = (
     {"temperature": 0.8, "stop": ["e ", "."]},
     {"temperature": 0.8, "n": 2, "max_tokens": 6},
     {"tools": [{"type": "function", "function": WEATHER}], "tool_choice": "none"},
-    {"response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}}, "max_tokens": 20},
+    {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}},
+        "max_tokens": 20,
+    },
     {"messages": [{"role": "user", "content": "Repeat exactly: 🦊🦊 你好 🦊🦊 你好"}], "temperature": 0.5},
     {"max_tokens": 1},
     None,
@@ -35,15 +38,23 @@ def mix(count):
         if kind is None:
             yield completion(f"Some facts on {topic}:", **fields)
         else:
-            yield chat(rng.choice(["What are {}?", "Name a city with {}.", "One word on {}?"]).format(topic), **fields | kind)
+            yield chat(
+                rng.choice(["What are {}?", "Name a city with {}.", "One word on {}?"]).format(topic),
+                **fields | kind,
+            )
 
 
 def honest(folder, candidate, reference):
     replies, records = through_proxy(folder, candidate, reference, requests=list(mix(150)))
-    print(" applied:", dict(Counter(name for each in records for choice in each.choices[:1] for name in choice.measures)))
+    print(
+        " applied:",
+        dict(Counter(name for each in records for choice in each.choices[:1] for name in choice.measures)),
+    )
     assert not any(isinstance(reply, Exception) for reply in replies)
     assert [finding.message for record in records for finding in record.findings] == []
-    assert all(record.outcome == "clean" or (record.outcome == "skipped" and record.detail) for record in records)
+    assert all(
+        record.outcome == "clean" or (record.outcome == "skipped" and record.detail) for record in records
+    )
     return sum(record.outcome == "clean" for record in records) / len(records)
 
 
@@ -58,7 +69,9 @@ def test_the_mix_convicts_nobody_on_llamacpp(tmp_path, llamacpp_f32_twin, llamac
 
 
 @pytest.mark.llamacpp
-@pytest.mark.parametrize(("flags", "check"), [(("--chat-template", "chatml"), "prompt"), (("-ctk", "q4_0"), "kl")])
+@pytest.mark.parametrize(
+    ("flags", "check"), [(("--chat-template", "chatml"), "prompt"), (("-ctk", "q4_0"), "kl")]
+)
 def test_a_real_fault_is_named(tmp_path, llamacpp_f32, flags, check):
     requests = [chat(f"Explain {topic}.", max_tokens=32) for topic in TOPICS[:4]]
     with llamacpp("F32", *flags) as candidate:

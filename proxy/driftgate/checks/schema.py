@@ -24,7 +24,14 @@ _IGNORED = frozenset(
         "minItems",
     )
 )
-_TYPES = {"object": "dict", "array": "list", "string": "str", "number": "float", "integer": "float", "boolean": "bool"}
+_TYPES = {
+    "object": "dict",
+    "array": "list",
+    "string": "str",
+    "number": "float",
+    "integer": "float",
+    "boolean": "bool",
+}
 
 
 def misfits(value: Any, schema: Any) -> bool:

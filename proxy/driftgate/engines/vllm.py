@@ -16,7 +16,7 @@ from driftgate.engines.base import (
     Scoring,
     fresh_salt,
 )
-from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.connection import Connection
 from driftgate.engines.defaults import neutral_settings
 from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, SENTINEL, is_nan, make_row, token_ids
 from driftgate.evidence import Reply, Row, Served, Unauditable
@@ -172,13 +172,11 @@ class Vllm(Engine):
             with self.connection.reading("a request for a sample"):
                 return str(answer["choices"][0]["text"])
 
-        if self._neutral is None and not self._asking.locked():  # other audits do without, and do not wait
-            async with self._asking:
-                try:
-                    self._neutral = await neutral_settings(generate)
-                except Refused:
-                    self._neutral = {}
-        return self._neutral or {}
+        async with self._asking:
+            if self._neutral is None:
+                self._neutral = {}  # asked once only, even if that fails
+                self._neutral = await neutral_settings(generate)
+        return self._neutral
 
     @staticmethod
     def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:
