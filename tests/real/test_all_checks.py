@@ -5,6 +5,8 @@ from collections import Counter
 
 import pytest
 
+from driftgate.policy import load_policy
+from driftgate.verdict import Tally
 from tests.real.llamacpp_server import llamacpp
 from tests.real.traffic import CITY, TOPICS, WEATHER, chat, completion, through_proxy
 
@@ -50,6 +52,10 @@ def honest(folder, candidate, reference):
         " applied:",
         dict(Counter(name for each in records for choice in each.choices[:1] for name in choice.measures)),
     )
+    tally = Tally(load_policy("default"))
+    for record in records:
+        tally.add(record)
+    assert (tally.fail.failed, tally.sampler.replies >= 20) == (False, True)
     assert not any(isinstance(reply, Exception) for reply in replies)
     assert [finding.message for record in records for finding in record.findings] == []
     assert all(

@@ -11,6 +11,7 @@ only if it is so in both orders.
 
 import math
 
+from driftgate.checks.divergence import top
 from driftgate.checks.result import CheckResult
 from driftgate.evidence import SAMPLING_BETS, Finding, Row, Sampler, Transcript
 from driftgate.policy import CheckLimits
@@ -19,6 +20,7 @@ LISTED = 5
 MARGIN = 0.01
 """Room for rounding at the edge of top-p and min-p."""
 
+_MASS_ROUNDING = 1e-3
 _HEAT = {"hotter": 1.25, "much_hotter": 2.0, "colder": 0.8, "much_colder": 0.5, "greedy": 0.1}
 _WITHOUT_BEST = math.log(0.1)
 
@@ -36,12 +38,20 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
             continue
         if _outside(token, row, sampler):
             outside.append(at)
+        if (
+            sampler.observed
+            and sampler.temperature <= 1
+            and len(row) >= LISTED
+            and served.elusive.isdisjoint(top(row, LISTED - 1))
+        ):
+            for name in ("hotter", "much_hotter"):
+                ratios[name] += _tail_log_ratio(token, row, sampler.temperature, _HEAT[name])
         inside = {each: row[each] for each in _inside(row, sampler) if each not in served.elusive}
         if token in inside and len(inside) > 1:
             bets += 1
             for name, ratio in _log_ratios(token, inside, sampler.temperature).items():
                 ratios[name] += ratio
-    if not bets and not outside:
+    if not any(ratios.values()) and not outside:
         return CheckResult(left_out="no position had two tokens that were certainly allowed")
     findings = [
         Finding("sampling", "count of tokens outside top-k or top-p", at, len(outside), 0)
@@ -106,3 +116,22 @@ def _log_ratios(token: int, inside: Row, temperature: float) -> dict[str, float]
     return {name: logprob(heat) - honest for name, heat in _HEAT.items()} | {
         "missing_best": logprob(1, _WITHOUT_BEST) - honest
     }
+
+
+def _tail_log_ratio(token: int, row: Row, temperature: float, heat: float) -> float:
+    """A bet that draws leave the top four more often than they can.
+
+    At a temperature up to 1, the tail weighs most if it is all made of tokens as likely as the fourth. Top-k,
+    top-p and min-p only take from it.
+    """
+    values = sorted(row.values(), reverse=True)[: LISTED - 1]
+    rest = max(0.0, 1 - sum(map(math.exp, values))) + _MASS_ROUNDING
+
+    def chance(at: float) -> float:
+        tail = rest * math.exp(values[-1] * (1 / at - 1) - values[0] / at)
+        share = tail / (tail + sum(math.exp((value - values[0]) / at) for value in values))
+        return min(max(share, 1e-9), 1 - 1e-9)
+
+    most = chance(temperature)
+    bet = max(most, chance(temperature * heat))
+    return math.log(bet / most if row[token] < values[-1] else (1 - bet) / (1 - most))

@@ -51,6 +51,8 @@ class Sampler:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    observed: bool = False
+    """The logprobs are the audit's own, so the four best are listed whatever was drawn."""
 
 
 @dataclass(frozen=True, slots=True)

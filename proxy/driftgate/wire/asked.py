@@ -72,7 +72,10 @@ def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sample
         return None
     if not (0 < values["top_p"] <= 1 and 0 <= values["min_p"] <= 1):
         return None
-    return Sampler(values["temperature"], max(0, top_k), values["top_p"], values["min_p"])
+    observed = not any(
+        request.sets(name) for name in ("logprobs", "top_logprobs", "n_probs", "logprob_token_ids")
+    )
+    return Sampler(values["temperature"], max(0, top_k), values["top_p"], values["min_p"], observed)
 
 
 def _schema(response_format: Any) -> Any:
