@@ -59,7 +59,7 @@ async def test_a_clean_audit_costs_one_call_and_a_spot_check_a_few_more(start_la
         record = await (await start_proxy(await start_lab(), reference, policy=policy)).audit(chat())
         assert (record.outcome, record.cost.scoring_calls) == ("clean", 1)
         assert record.cost.probes in probes
-        assert len(reference.seen) == 1 + record.cost.probes
+        assert len(reference.generations) == 1 + record.cost.probes
 
 
 async def test_probes_ask_the_exact_prefix_for_both_sides_tokens_under_fresh_salts(start_lab, start_proxy):
@@ -76,7 +76,7 @@ async def test_probes_ask_the_exact_prefix_for_both_sides_tokens_under_fresh_sal
             map(int, kept["rows"][at] | kept["reference_rows"][str(at)])
         )
     await proxy.audit(chat())
-    assert len({seen.json["cache_salt"] for seen in reference.seen}) == 4
+    assert len({seen.json["cache_salt"] for seen in reference.generations}) == 4
     assert not any({"cache_salt", "logprob_token_ids"} & seen.json.keys() for seen in candidate.seen)
 
 
@@ -174,7 +174,7 @@ async def test_the_reference_is_never_asked_for_more_than_its_cap(start_lab, sta
     record = await (await start_proxy(await start_lab(), reference, reference_max_tokens=25)).audit(
         completion([300] * 5)
     )
-    assert max(len(seen.json["prompt"]) for seen in reference.seen) == 25
+    assert max(len(seen.json["prompt"]) for seen in reference.generations) == 25
     assert (record.outcome, record.choices[0].tokens, record.choices[0].checked) == ("clean", 32, 20)
 
 

@@ -74,6 +74,11 @@ class Backend:
 
         return remember
 
+    @property
+    def generations(self):
+        """The calls that ran the model, and not only its tokeniser."""
+        return [seen for seen in self.seen if seen.target.endswith("completions")]
+
     def calls(self, with_field):
         return [seen.json for seen in self.seen if with_field in seen.json]
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 
 from driftgate.evidence import ChoiceResult, Finding, Record, Traits
-from driftgate.policy import load_policy
+from driftgate.policy import CHECKS, load_policy
 from driftgate.verdict import Situation, Tally, statement
 
 DEFAULT = load_policy("default")
@@ -17,7 +17,7 @@ NUMBERS = itertools.count()
 def record(outcome="clean", check="kl", gross=False, traits=None, **fields):
     fields = {"fingerprint": str(next(NUMBERS)), "time": 0} | fields
     findings = [Finding(check, "measure", 0, 1, 0.5, gross=gross)] * (outcome == "violation")
-    choices = [ChoiceResult(0, 40, 40, "scoring", {"kl": {}, "drift": {}, "health": {}}, {})]
+    choices = [ChoiceResult(0, 40, 40, "scoring", {name: {} for name in CHECKS if name != "agreement"}, {})]
     return Record(outcome, findings=findings, choices=choices, traits=Traits(**traits or {}), **fields)
 
 

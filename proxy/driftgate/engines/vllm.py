@@ -201,7 +201,7 @@ class Vllm(Engine):
     async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Prober]:
         salt = fresh_salt()
 
-        async def generate(prefix: list[int], token: int, fields: Json) -> tuple[Row, float]:
+        async def generate(prefix: list[int], token: int, salt: str, fields: Json) -> tuple[Row, float]:
             fields |= {"logprobs": top_k, "return_tokens_as_token_ids": True}
             answer = await self._complete(model, prefix, salt, fields)
             with self.connection.reading("a probe"):
@@ -211,11 +211,13 @@ class Vllm(Engine):
 
         async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
             wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
-            row, shortfall = await generate(prefix, token, {"logprob_token_ids": wanted} if exclusive else {})
+            row, shortfall = await generate(
+                prefix, token, salt, {"logprob_token_ids": wanted} if exclusive else {}
+            )
             # A model's generation_config.json can hold a repetition penalty, which no route reveals.
             self.steers = self.steers or shortfall > LOGIT
             if token not in row:  # a bias makes it the sampled token, which is always reported, and raw
-                row |= (await generate(prefix, token, {"logit_bias": {str(token): 100}}))[0]
+                row |= (await generate(prefix, token, fresh_salt(), {"logit_bias": {str(token): 100}}))[0]
             return row
 
         yield probe
