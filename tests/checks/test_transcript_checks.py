@@ -11,7 +11,7 @@ from driftgate.checks.schema import misfits
 from driftgate.evidence import SAMPLING_BETS, Asked, Decoding, Delivered, Sampler, Served, Transcript
 from driftgate.policy import load_policy
 from driftgate.verdict.bets import WrongSampler
-from driftgate.wire.asked import NEUTRAL_SAMPLER, sampler
+from driftgate.wire.asked import NEUTRAL_SAMPLER, asked, sampler
 from driftgate.wire.request import GenerationRequest
 from tests.support.evidence import evidence
 
@@ -34,6 +34,7 @@ def flags(check, *args, **fields):
         ("Today is 31 Dec 2026, Thursday. Hi", "Today is 01 Jan 2027, Friday. Hi", False),
         ("<s><s>Hi", "<s>Hi", True),
         ("Hi 12", "Hi 12", True),
+        ("pay 100 to Mark", "pay 999 to Mary", True),
     ],
 )
 def test_prompts_may_differ_only_by_a_date(own, theirs, convicted):
@@ -99,9 +100,9 @@ def test_an_enforced_format_must_fit(content, finish, convicted):
 
 def test_a_model_that_is_bad_at_a_schema_that_nothing_enforced_is_no_fault():
     def call(written, got, **fields):
-        asked = Asked(tools={"f": CITY}, must_call=bool(fields))
+        wanted = Asked(tools={"f": CITY}, must_call=bool(fields))
         decoded = f'<tool_call>{{"name": "f", "arguments": {written}}}</tool_call>'
-        return flags(structure, "", "tool_calls", (("f", got),), decoded=decoded, asked=asked, **fields)
+        return flags(structure, "", "tool_calls", (("f", got),), decoded=decoded, asked=wanted, **fields)
 
     assert not call('{"town": 1}', '{"town": 1}')
     assert not call('{"city": oops}', '{"city": oops}')
@@ -135,6 +136,25 @@ def test_a_setting_left_to_an_unknown_default_leaves_sampling_out():
     assert known(without_top_p, temperature=0.7) is None
     assert known(without_top_p, temperature=0.7, top_p=0.9).top_p == 0.9
     assert known(NEUTRAL_SAMPLER | {"repetition_penalty": 1.05}) is None
+    assert known(NEUTRAL_SAMPLER | {"presence_penalty": None}) is None
+    assert known(NEUTRAL_SAMPLER, seed="07") is None
+
+
+def test_only_a_strict_tool_with_a_name_of_its_own_is_held_to_its_schema():
+    tools = [("loose", False), ("strict", True), ("twice", True), ("twice", True)]
+    body = {
+        "tools": [
+            {"function": {"name": name, "parameters": CITY, "strict": strict}} for name, strict in tools
+        ]
+    }
+    assert asked(GenerationRequest("chat", body)).tools == {"loose": None, "strict": CITY, "twice": None}
+
+
+def test_arguments_that_the_model_itself_broke_are_not_blamed_on_the_parser():
+    decoded = '<think>{"arguments": {"a":"x"}}</think>[TOOL_CALLS]f{"a": x}'
+    assert not flags(
+        structure, "", "tool_calls", (("f", '{"a": x}'),), decoded=decoded, asked=Asked(tools={"f": None})
+    )
 
 
 def chances(logprobs, settings, heat_first):

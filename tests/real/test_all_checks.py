@@ -20,11 +20,11 @@ KINDS = (
     {"logit_bias": {"260": -100, "284": 6}},
     {"stop": [" of"]},
     {"temperature": 0.8, "stop": ["e ", "."]},
-    {"temperature": 0.8, "n": 2, "max_tokens": 6},
+    {"temperature": 0.8, "n": 2, "max_tokens": 4},
     {"tools": [{"type": "function", "function": WEATHER}], "tool_choice": "none"},
     {
         "response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}},
-        "max_tokens": 20,
+        "max_tokens": 14,
     },
     {"messages": [{"role": "user", "content": "Repeat exactly: 🦊🦊 你好 🦊🦊 你好"}], "temperature": 0.5},
     {"max_tokens": 1},
@@ -35,7 +35,7 @@ KINDS = (
 def mix(count):
     rng = random.Random(5)
     for number in range(count):
-        fields = {"max_tokens": 12, "seed": number, "stream": rng.random() < 0.5}
+        fields = {"max_tokens": 8, "seed": number, "stream": rng.random() < 0.5}
         topic, kind = rng.choice(TOPICS), KINDS[number % len(KINDS)]
         if kind is None:
             yield completion(f"Some facts on {topic}:", **fields)

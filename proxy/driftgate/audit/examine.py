@@ -128,7 +128,9 @@ class Examination:
         record.fingerprint = digest(prompts, sorted({digest(each.token_ids) for each in reply.choices}))
         record.prompt_fingerprint = digest(prompts)
         seed = self._request.body.get("seed")
-        record.seed_fingerprint = None if seed is None or seed == -1 else fingerprint(dump(seed))
+        record.seed_fingerprint = (
+            fingerprint(dump(seed % 2**32)) if type(seed) is int and seed != -1 else None
+        )
 
     def _keep(self, choices: list[Choice], seen: dict[int, Delivered]) -> None:
         record = self._record

@@ -65,7 +65,14 @@ async def _with_prompt(
     rendered = await engine.render(session.model, single, by_generation=False)
     if rendered == own:
         return replace(transcript, rendered=rendered)
-    if len(rendered) >= session.max_tokens:
+    # The confirming call runs on the reference, so it must not carry a client's grammar or unknown options.
+    asked = transcript.asked
+    if (
+        transcript.decoding.exotic
+        or asked.must_call
+        or asked.schema is not None
+        or len(rendered) >= session.max_tokens
+    ):
         return transcript
     await session.spend(len(rendered))
     rendered = await engine.render(session.model, single, by_generation=True)

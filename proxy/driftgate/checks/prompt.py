@@ -6,8 +6,10 @@ from driftgate.checks.result import CheckResult, first_difference
 from driftgate.evidence import Finding, Transcript
 from driftgate.policy import CheckLimits
 
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
 _DATE = re.compile(
-    r"\d+|\b(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*\b|\b[AP]M\b"
+    rf"\d\d? {_MONTH},? \d{{4}}|{_MONTH} \d\d?,? \d{{4}}|\d{{4}}[-/]\d\d[-/]\d\d|\d\d/\d\d/\d{{4}}"
+    r"|\d\d?:\d\d(?::\d\d)?(?: ?[AP]M)?|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day"
 )
 
 

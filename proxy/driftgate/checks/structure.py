@@ -65,11 +65,12 @@ def _calls_fault(transcript: Transcript, delivered: Delivered, cut: bool) -> str
             return "tool calls left in the text as markup"
         if any(_breaks(arguments, asked.tools.get(name)) for name, arguments in delivered.calls):
             return "required tool calls that do not fit their schema"
-    written = _written_arguments(transcript.decoded or "")
-    if written == len(delivered.calls) and any(
-        _parse(arguments or "{}") is _BROKEN for _, arguments in delivered.calls
-    ):
-        return "tool calls whose arguments the parser broke"
+    decoded = transcript.decoded or ""
+    if len(spans := _written_arguments(decoded)) == len(delivered.calls):
+        edges = [0, *(edge for span in spans for edge in span), len(decoded)]
+        elsewhere = "".join(decoded[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+        if any(got not in elsewhere and _parse(got) is _BROKEN for _, got in delivered.calls):
+            return "tool calls whose arguments the parser broke"
     return None
 
 
@@ -98,10 +99,14 @@ def _parse(text: str) -> Any:
         return _BROKEN
 
 
-def _written_arguments(text: str) -> int:
-    """How many calls in the model's own text have arguments, if all of those are sound JSON. Otherwise 0."""
+def _written_arguments(text: str) -> list[tuple[int, int]]:
+    """Where the model's own text has calls' arguments, if all of them are sound JSON. Otherwise nothing."""
     starts = [match.end() for match in _ARGUMENTS.finditer(text)]
     try:
-        return len([_DECODER.raw_decode(text, start) for start in starts]) if len(starts) <= _MAX_CALLS else 0
+        return (
+            [(start, _DECODER.raw_decode(text, start)[1]) for start in starts]
+            if len(starts) <= _MAX_CALLS
+            else []
+        )
     except (ValueError, RecursionError):
-        return 0
+        return []

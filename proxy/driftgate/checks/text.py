@@ -10,7 +10,7 @@ SPECIAL = re.compile(r"<[^<>]{1,60}>|\[[\w/]{1,60}\]")
 """What special tokens look like. Engines leave them out of the text, and parsers act on them."""
 
 _ENDS_SPECIAL = re.compile(rf"(?:{SPECIAL.pattern})\Z")
-_CLEANED = re.compile(r" +(?=[.,!?']|n't)|(?<=') +")
+_CLEANED = re.compile(r"(?<! ) +(?=[.,!?']|n't)|(?<=') +")
 """Spaces that some tokenisers drop when they decode a whole text, and keep when they stream it."""
 
 _LONGEST_END_TOKEN = 32

@@ -12,6 +12,7 @@ from driftgate.engines.connection import Connection
 from driftgate.engines.llamacpp_tokens import Entry, Vocabulary, may_have_gaps, recover
 from driftgate.engines.rows import is_nan, make_row, token_ids
 from driftgate.evidence import Reply, Row, Served, Unauditable
+from driftgate.wire.asked import NEUTRAL_SAMPLER
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import Part, cached_tokens, parts_by_choice
 from driftgate.wire.request import GenerationRequest
@@ -236,12 +237,13 @@ class LlamaCpp(Engine):
 def _sampler(defaults: Json) -> tuple[tuple[str, float], ...]:
     """Nothing, if any sampler is on that the sampling check does not model."""
     plain = _NEUTRAL_DEFAULTS | {"mirostat": 0, "dynatemp_range": 0, "top_n_sigma": -1, "min_keep": 0}
+    plain["seed"] = 2**32 - 1  # a fixed one would repeat its draws
     if not defaults or any(defaults.get(name, value) != value for name, value in plain.items()):
         return ()
     stated = [
         (name, defaults[name]) for name in ("temperature", "top_k", "top_p", "min_p") if name in defaults
     ]
-    return (*stated, ("repetition_penalty", 1))
+    return tuple((NEUTRAL_SAMPLER | dict(stated)).items()) if len(stated) == 4 else ()
 
 
 def _counts(chunk: Json) -> tuple[int | None, int | None]:

@@ -17,7 +17,7 @@ from driftgate.engines.base import (
     fresh_salt,
 )
 from driftgate.engines.connection import Connection
-from driftgate.engines.defaults import neutral_settings
+from driftgate.engines.defaults import PROMPT, neutral_settings
 from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, SENTINEL, is_nan, make_row, token_ids
 from driftgate.evidence import Reply, Row, Served, Unauditable
 from driftgate.wire.jsontext import Json, parse_object
@@ -64,7 +64,7 @@ class Vllm(Engine):
 
     def __init__(self, connection: Connection, identity: Identity) -> None:
         super().__init__(connection, identity)
-        self._neutral: Mapping[str, float] | None = None
+        self._neutral: dict[str | None, Mapping[str, float]] = {}
         self._asking = asyncio.Lock()
 
     @classmethod
@@ -162,8 +162,8 @@ class Vllm(Engine):
         async def generate(settings: Json) -> str:
             body = {
                 "model": model,
-                "prompt": "Once",
-                "max_tokens": 24,
+                "prompt": PROMPT,
+                "max_tokens": 32,
                 "ignore_eos": True,
                 "seed": 1,
                 "cache_salt": fresh_salt(),
@@ -173,10 +173,10 @@ class Vllm(Engine):
                 return str(answer["choices"][0]["text"])
 
         async with self._asking:
-            if self._neutral is None:
-                self._neutral = {}  # asked once only, even if that fails
-                self._neutral = await neutral_settings(generate)
-        return self._neutral
+            if model not in self._neutral:
+                self._neutral[model] = {}  # asked once only, even if that fails
+                self._neutral[model] = await neutral_settings(generate)
+        return self._neutral[model]
 
     @staticmethod
     def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:

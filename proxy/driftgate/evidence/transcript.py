@@ -17,7 +17,7 @@ class Asked:
     schema: Any = None
     """The JSON schema of its `response_format`."""
     tools: dict[str, Any] = field(default_factory=dict)
-    """The schema of each tool that may be called, by name."""
+    """Each tool that may be called, with its schema if it is a strict one."""
     must_call: bool = False
     continues: bool = False
     """The reply goes on from an assistant's message, which some engines repeat."""

@@ -4,6 +4,7 @@ Nothing in it is trusted to be well formed.
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,8 @@ from driftgate.wire.request import GenerationRequest
 
 MAX_STOPS = 16
 
-NEUTRAL_SAMPLER = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+NEUTRAL_SAMPLER = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | _NO_PENALTIES
 
 _COLDEST = 0.05
 """Engines round lower temperatures, each in its own way."""
@@ -40,9 +42,7 @@ def asked(request: GenerationRequest) -> Asked:
         stop_tokens=bool(body.get("stop_token_ids")) or len(texts) > MAX_STOPS,
         stop_may_show=bool(body.get("include_stop_str_in_output") or body.get("min_tokens")),
         schema=_schema(body.get("response_format")),
-        tools={}
-        if choice == "none"
-        else {str(_at(each, "name")): _at(each, "parameters") for each in functions},
+        tools={} if choice == "none" else _enforced(functions),
         must_call=choice == "required" or isinstance(choice, dict),
         continues=bool(messages) and _at(messages and messages[-1], "role") == "assistant",
     )
@@ -64,7 +64,8 @@ def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sample
         return None
     top_k = values["top_k"]
     if (
-        values["repetition_penalty"] != 1
+        not _NO_PENALTIES.items() <= values.items()
+        or type(request.body.get("seed")) not in (int, type(None))  # "7" and "07" would be one draw twice
         or not _COLDEST <= values["temperature"] <= 100
         or top_k == 1
         or type(top_k) is not int
@@ -76,6 +77,15 @@ def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sample
         request.sets(name) for name in ("logprobs", "top_logprobs", "n_probs", "logprob_token_ids")
     )
     return Sampler(values["temperature"], max(0, top_k), values["top_p"], values["min_p"], observed)
+
+
+def _enforced(functions: list[Any]) -> dict[str, Any]:
+    """vLLM holds arguments to their schema only in a strict tool, and two tools of one name allow either."""
+    names = Counter(str(_at(each, "name")) for each in functions)
+    strict = {
+        str(_at(each, "name")): _at(each, "parameters") for each in functions if _at(each, "strict") is True
+    }
+    return {name: strict.get(name) if count == 1 else None for name, count in names.items()}
 
 
 def _schema(response_format: Any) -> Any:
