@@ -111,7 +111,7 @@ async def run(case: Case, seed: int, limit: int = LIMIT) -> Result:
     return Result([audits, *shown], check, tokens)
 
 
-async def main(runs: int = 5, first_seed: int = 1000) -> None:
+async def main(runs: int = 3, first_seed: int = 1000) -> None:
     print("| Candidate | Audits to `fail` | Check named | Reference tokens |", " | ".join(METHODS[1:]), "|")
     print("|---" * 7 + "|")
     medians = {}

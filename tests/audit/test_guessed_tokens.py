@@ -24,7 +24,10 @@ async def test_only_certain_tokens_convict(
 
     async def guessing(request, chunks):
         reply = await read(request, chunks)
-        return replace(reply, choices=[replace(each, guessed_from=guessed_from) for each in reply.choices])
+        return replace(
+            reply,
+            choices=[replace(each, guessed_from=guessed_from, complete=False) for each in reply.choices],
+        )
 
     monkeypatch.setattr(engine, "read", guessing)
     record = await proxy.audit(chat())

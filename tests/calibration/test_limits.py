@@ -74,7 +74,7 @@ def test_a_small_sample_is_refused_and_repeats_do_not_enlarge_it():
 
 
 def test_a_control_that_looks_broken_is_warned_of():
-    nan = Record("violation", findings=[Finding("health", "count of NaN logprobs", 0, 1, 0)])
+    nan = Record("violation", findings=[Finding("health", "count of NaN logprobs", 0, 1, 0, gross=True)])
     outlier = next(as_records(measured("llamacpp-q4_k_m", 5)))
     outlier.fingerprint = "another"
     for calibration, words in (

@@ -198,7 +198,11 @@ def test_record_and_compare_end_in_the_same_verdict_object_and_statuses(run, tmp
 
 async def test_a_replay_that_gives_up_does_not_pass(start_lab, tmp_path, write_policy, monkeypatch):
     async def dying(request, handler):
-        return web.Response(status=500) if len(reference.seen) > 40 else await handler(request)
+        return (
+            web.Response(status=500)
+            if len(reference.calls("prompt_logprobs")) > 40
+            else await handler(request)
+        )
 
     monkeypatch.setattr(driver, "GIVE_UP_AFTER", 3)
     candidate, reference = await start_lab(), await start_lab()

@@ -77,7 +77,9 @@ async def test_a_ledger_that_fails_costs_no_request_and_catches_up(start_lab, st
 async def test_a_bug_on_the_audit_side_costs_no_request(start_lab, start_proxy, monkeypatch):
     lab = await start_lab()
     proxy = await start_proxy(lab, lab)
-    monkeypatch.setattr(proxy.auditor.candidate.engine, "observe", lambda request: {}["a secret prompt"])
+    monkeypatch.setattr(
+        proxy.auditor.candidate.engine, "observe", lambda request, logprobs: {}["a secret prompt"]
+    )
     assert (await proxy.post(chat())).status == 200
     (record,) = await proxy.records(1)
     assert (record.reason, record.detail.split()[0]) == ("internal", "KeyError")

@@ -65,9 +65,9 @@ async def test_each_event_arrives_before_the_next_is_sent(start_mock, start_prox
 async def test_a_line_of_five_mebibytes_arrives_whole_and_is_audited(replaying):
     long = "x" * (5 << 20)
     data, record = await replaying(
-        lambda real: [real.replace(b'"content":""', b'"content":"%s"' % long.encode(), 1)]
+        lambda real: [real.replace(b'"content":""', b'"content":"","note":"%s"' % long.encode(), 1)]
     )
-    assert events(data)[0]["choices"][0]["delta"]["content"] == long
+    assert events(data)[0]["choices"][0]["delta"]["note"] == long
     assert record.outcome == "clean"
 
 
@@ -75,7 +75,7 @@ async def test_characters_cut_at_every_byte_arrive_whole(replaying):
     text = "你好🦊\u2028\u2029\u0085"
 
     def bytewise(real):
-        stream = real.replace(b'"content":""', b'"content":"%s"' % text.encode(), 1)
+        stream = real.replace(b'"content":""', b'"content":"","note":"%s"' % text.encode(), 1)
         return [stream[at : at + 1] for at in range(len(stream))]
 
     data, record = await replaying(bytewise, chat(stream=True, max_tokens=3))
