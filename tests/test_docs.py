@@ -1,0 +1,59 @@
+"""The docs' commands, flags, files and links are real ones."""
+
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import click
+import pytest
+
+from driftgate.cli import main
+from driftgate.policy import load_policy
+from driftgate.recordings import open_recording
+from driftgate.settings import ServeSettings, load_settings
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(language):
+    return [
+        block
+        for page in PAGES
+        for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    ]
+
+
+def test_every_command_parses():
+    lines = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("driftgate ")]
+    for line in lines:
+        _, name, *arguments = shlex.split(line, comments=True)
+        main.commands[name].make_context(name, arguments, parent=click.Context(main))
+    assert len(lines) > 10
+
+
+def test_every_toml_example_and_the_golden_file_load(tmp_path):
+    path = tmp_path / "example"
+    for block in blocks("toml"):
+        path.write_text(block)
+        assert (
+            load_settings(ServeSettings, {}, path)
+            if "candidate" in tomllib.loads(block)
+            else load_policy(path)
+        )
+    path.write_text(next(block for block in blocks("json") if "generated_ids" in block))
+    assert len(open_recording(path)) == 1
+
+
+@each_page
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+        text = (page.parent / target if target else page).read_text()
+        headings = [
+            re.sub(r"[^\w -]", "", each).lower().replace(" ", "-")
+            for each in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        ]
+        assert not anchor or anchor in headings, (target, anchor)
