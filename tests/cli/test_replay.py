@@ -1,6 +1,7 @@
 """The offline commands, as an operator runs them."""
 
 import asyncio
+import functools
 import json
 import signal
 import subprocess
@@ -138,7 +139,9 @@ def test_an_interrupted_replay_resumes_to_the_counts_of_an_unbroken_one(run, tmp
     arguments = ["replay", "log.jsonl", *against("coarse"), "--policy", "tokens-only", "--json"]
     with (tmp_path / "stderr").open("w") as stderr:
         words = [labs.get(word, word) for word in arguments]
-        process = subprocess.Popen([*DRIFTGATE, *words], cwd=tmp_path, stderr=stderr)
+        # A test run in the background inherits an ignored SIGINT.
+        heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        process = subprocess.Popen([*DRIFTGATE, *words], cwd=tmp_path, stderr=stderr, preexec_fn=heed)
     eventually(lambda: (tmp_path / "stderr").read_text().count('"audit"') >= 5)
     process.send_signal(stop)
     assert process.wait() in (-signal.SIGKILL, 130)

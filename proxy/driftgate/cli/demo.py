@@ -68,7 +68,7 @@ def demo(model: str) -> None:
             download()
         except LabError as error:
             raise BadInput(str(error)) from error
-    with logging_to_stderr("console", logging.ERROR), tempfile.TemporaryDirectory() as folder:
+    with logging_to_stderr("console", logging.CRITICAL), tempfile.TemporaryDirectory() as folder:
         as_expected = asyncio.run(_demo(console, model, Path(folder)))
     if not as_expected:
         raise click.ClickException("the demo did not tell the two builds apart")
