@@ -6,11 +6,11 @@ from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass, field
 
 from driftgate.audit.reference import Reference
-from driftgate.checks.divergence import bucketed_kl, top
+from driftgate.checks.kl import bucketed_kl
 from driftgate.config import ConfigError
 from driftgate.engines import Engine, Server
 from driftgate.engines.server import DIALECTS
-from driftgate.evidence import AuditError, Binding, Record, Row, Unauditable
+from driftgate.evidence import STAND_IN, AuditError, Binding, Record, Row, Unauditable, top
 from driftgate.ledger import Ledger, LedgerError
 from driftgate.settings import ExplainSettings
 
@@ -53,6 +53,9 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
         explanation.reference, key=lambda each: _distance(explanation, each), default=None
     )
     prefix, model = kept["prompt_ids"] + kept["token_ids"][: at or 0], record.content["model"]
+    exact = bool(kept["prompt_ids"]) and max(prefix) < STAND_IN
+    if reprobe and not exact:
+        raise ConfigError("--reprobe needs token ids, and neither server told those of this audit")
 
     async with AsyncExitStack() as stack:
         candidate = Server(
@@ -70,6 +73,7 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
                 there = Reference(reference, settings, serves_users=True).model_for(
                     (model,), reference.engine, model
                 )
+        explanation.names = {int(token): name for token, name in kept.get("names", {}).items()}
         for engine, name in ((reference.engine, there), (candidate.engine, model)):
             if engine and not explanation.names:
                 explanation.names = await _names(engine, name, explanation)
@@ -79,8 +83,9 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
             (binding.candidate, binding.candidate_url, model),
             (binding.reference, binding.reference_url, there),
         ):
-            if dialect := DIALECTS.get((identity or "").partition(" ")[0]):
-                path, body = dialect.reproduction(name, prefix, SHOWN_ALTERNATIVES)
+            dialect = DIALECTS.get((identity or "").partition(" ")[0])
+            if dialect and exact and (call := dialect.reproduction(name, prefix, SHOWN_ALTERNATIVES)):
+                path, body = call
                 data = json.dumps(body, separators=(",", ":"))
                 explanation.commands.append(
                     shlex.join(["curl", "-s", url + path, "-H", "Content-Type: application/json", "-d", data])

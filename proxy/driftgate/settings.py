@@ -58,7 +58,7 @@ ServerUrl = Annotated[str, AfterValidator(_server_root)]
 Listener = Annotated[Address, NoDecode, BeforeValidator(parse_address)]
 NameMap = Annotated[dict[str, str], NoDecode, BeforeValidator(_name_map)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
-EngineName = Literal["auto", "vllm", "llamacpp"]
+EngineName = Literal["auto", "vllm", "llamacpp", "sglang", "sparkinfer", "flare", "openai"]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(ge=0, le=1)]
@@ -128,6 +128,9 @@ class AuditSettings(GeneratingSettings):
     reference: ServerUrl = Field(description="URL of the trusted server.")
     candidate_key: Key | None = Field(None, description="API key for driftgate's own calls to the candidate.")
     candidate_engine: EngineName = Field("auto", description="The candidate's dialect.")
+    candidate_logprobs: Literal["auto", "raw", "processed"] = Field(
+        "auto", description="Whether its logprobs come before or after its sampler. auto asks it two tokens."
+    )
     evidence: Literal["logprobs", "ids", "text"] = Field(
         "logprobs", description="What a sampled request asks the candidate for. text leaves it unchanged."
     )

@@ -14,12 +14,13 @@ from driftgate.audit.sample import Sample
 from driftgate.config import ConfigError
 from driftgate.engines import Server
 from driftgate.engines.server import FIRST_TRY_SECONDS
+from driftgate.engines.values import Values
 from driftgate.evidence import Binding, Traits, Unauditable
 from driftgate.ledger import Ledger
 from driftgate.policy import Policy
 from driftgate.settings import MIB, AuditSettings
 from driftgate.verdict import Situation
-from driftgate.wire.request import Endpoint
+from driftgate.wire.request import Api
 
 
 class Auditor:
@@ -50,6 +51,7 @@ class Auditor:
             settings.candidate_key,
             settings.candidate_engine,
             timeout,
+            None if settings.candidate_logprobs == "auto" else Values(settings.candidate_logprobs),
         )
         self.reference = Server(
             "reference",
@@ -95,11 +97,9 @@ class Auditor:
         await self.candidate.close()
         await self.reference.close()
 
-    def open(
-        self, endpoint: Endpoint, request_bytes: int, load: int, drawn: tuple[str, ...] = ("base",)
-    ) -> Sample:
+    def open(self, api: Api, request_bytes: int, load: int, drawn: tuple[str, ...] = ("base",)) -> Sample:
         """Begin an audit. The caller must `submit` or `abandon` the sample."""
-        sample = Sample(self, endpoint, Traits(endpoint, request_bytes, load, drawn))
+        sample = Sample(self, api, Traits(api, request_bytes, load, drawn))
         sample.record.waived = self.policy.waived(self._build(), sample.record.time)
         return sample
 

@@ -4,16 +4,26 @@ import asyncio
 import random
 from dataclasses import replace
 
+from driftgate.audit.comparable import (
+    NOT_LOGPROBS,
+    allowing_for_values,
+    picks_against_its_rows,
+    with_ids,
+    with_prompt,
+)
 from driftgate.audit.conclude import Choice, conclude
 from driftgate.audit.judge import Judge
 from driftgate.audit.reference import Reference, Session
+from driftgate.audit.regenerate import RegeneratingJudge
 from driftgate.audit.retokenize import acquit_other_spellings, from_text
 from driftgate.audit.sample import Sample
 from driftgate.audit.transcribe import transcribe
 from driftgate.checks import NUMERIC_CHECKS, TRANSCRIPT_CHECKS, run_checks
 from driftgate.engines import Engine
+from driftgate.engines.plain import Plain
 from driftgate.engines.rows import NotLogprobs
 from driftgate.evidence import (
+    STAND_IN,
     AuditError,
     Delivered,
     Reply,
@@ -25,14 +35,14 @@ from driftgate.evidence import (
 from driftgate.policy import Policy
 from driftgate.wire.asked import asked
 from driftgate.wire.jsontext import Json, dump, parse_object
-from driftgate.wire.reply import delivered, parts_by_choice
+from driftgate.wire.reply import delivered, parts_by_choice, usage
 from driftgate.wire.request import GenerationRequest
 
 MAX_CHOICES = 16
 """Of a reply with more distinct choices, this many are drawn at random."""
 
-_NEED_IDS = ("prompt", "text", "stop")
-"""From text alone, these would hold the reference's own tokens against the reference."""
+_OF_OWN_TOKENS = ("text", "stop")
+"""These need the candidate's own ids. On ids that were looked up, they would only test the lookup."""
 
 
 class Examination:
@@ -43,10 +53,10 @@ class Examination:
         self._candidate: Engine = sample.engine
         self._reference = reference
         self._rng = rng
-        self._request = GenerationRequest.parse(sample.endpoint, sample.request)
+        self._request = GenerationRequest.parse(sample.api, sample.request)
         self._model = self._candidate.served_model(self._request.model)
         self._from_text = sample.record.evidence == "text"
-        self._policy = policy.without([*sample.record.waived, *(_NEED_IDS if self._from_text else ())])
+        self._policy = policy.without(sample.record.waived)
 
     async def run(self) -> None:
         """Fill in the sample's record. Raises `Unauditable` or `AuditError` where that is the outcome."""
@@ -58,40 +68,86 @@ class Examination:
         choices = []
         problem: Unauditable | AuditError | None = None
         for served in chosen:
+            policy = self._policy_for(served)
             transcript = Transcript(
-                served,
+                _as_reported(served),
                 reply.decoding,
                 asked(self._request),
                 seen[served.index],
                 reply.usage if len(reply.choices) == 1 else None,
-                enforces_calls=self._candidate.enforces_calls,
+                enforces_calls=self._candidate.enforces_calls and self._request.api == "chat",
             )
             choices.append(choice := Choice(served, {}))
             try:
                 if not isinstance(problem, AuditError):
-                    transcript = await self._judge(choice, transcript)
+                    transcript = await self._judge(choice, transcript, policy)
             except (Unauditable, AuditError) as why:
                 problem = why
-            choice.own = await asyncio.to_thread(run_checks, TRANSCRIPT_CHECKS, transcript, self._policy)
+            choice.own = await asyncio.to_thread(run_checks, TRANSCRIPT_CHECKS, transcript, policy)
         record.scoring_fault = self._reference.trust.fault
         try:
             conclude(record, choices, problem, empty=not any(each.text for each in seen.values()))
         finally:
             self._keep(choices, seen)
 
-    async def _judge(self, choice: Choice, transcript: Transcript) -> Transcript:
-        served, policy = choice.served, self._policy
-        if not served.token_ids:
+    def _policy_for(self, served: Served) -> Policy:
+        spelled = served.true_ids is None and any(token >= STAND_IN for token in served.token_ids)
+        looked_up = self._from_text or spelled
+        return self._policy.without(
+            [*_OF_OWN_TOKENS * looked_up, *["prompt"] * (self._from_text or not served.prompt_ids)]
+        )
+
+    async def _judge(self, choice: Choice, transcript: Transcript, policy: Policy) -> Transcript:
+        if not (choice.served.token_ids or choice.served.true_ids):
             return transcript
         session = await self._session()
-        session.fit(served)
+        session.fit(choice.served)
+        doubt = self._doubt(choice.served, session)
+        listed = choice.served if choice.served.names else None
+        served = await with_ids(choice.served, self._candidate, self._model, session)
+        choice.served = served = await with_prompt(served, self._request, session)
+        decoding = transcript.decoding
+        # Engines differ in their defaults, so one's penalty is no fault by the lights of another.
+        if decoding.greedy and not (session.engine.takes_ids and session.engine.name == self._candidate.name):
+            decoding = replace(decoding, steered=decoding.steered or picks_against_its_rows(served))
         if any(policy.action(name) != "off" for name in NUMERIC_CHECKS):
-            await Judge(session, served, transcript.decoding, policy, self._rng, choice.judgement).run()
+            parts = session, served, decoding, policy, self._rng, choice.judgement
+            if session.engine.takes_ids:
+                await Judge(*parts).run()
+            else:
+                await RegeneratingJudge(*parts, (self._candidate, self._model, self._request)).run()
         if self._from_text:
             await acquit_other_spellings(served, choice.judgement, session)
+        if doubt and choice.judgement.confirmed:
+            choice.judgement.confirmed, choice.judgement.flagged = [], True
+            raise doubt
+        transcript = replace(transcript, served=served, listed=listed, decoding=decoding)
         return await transcribe(
             transcript, self._request, self._candidate, session, policy, first=served.index == 0
         )
+
+    def _doubt(self, served: Served, session: Session) -> Unauditable | None:
+        """What, other than a fault, could make this choice's numbers differ from the reference's."""
+        request, candidate = self._request, self._candidate
+        same_rendering = request.portable or (
+            request.api == request.endpoint and candidate.name == session.engine.name != Plain.name
+        )
+        assumed = self._from_text or not (served.prompt_ids and session.engine.takes_ids)
+        if assumed and not (same_rendering and served.prompt_tokens):
+            return Unauditable(
+                "prompt_unknown", "a limit was passed, but the two prompts may not be the same"
+            )
+        if (
+            candidate.values is None
+            and any(served.rows)
+            and (request.body.get("temperature") != 0 or request.penalised)
+        ):
+            return Unauditable(
+                "logprobs_unknown",
+                "a limit was passed, but the candidate's logprobs may not be raw. "
+                "Give --candidate-key, or --candidate-logprobs",
+            )
+        return None
 
     async def _session(self) -> Session:
         return await self._reference.session(self._candidate.identity.models, self._model, self._record.cost)
@@ -103,29 +159,38 @@ class Examination:
         )
         if len(chunks) != len(payloads):
             raise connection.bad_reply("its reply is not JSON")
-        with connection.reading("the request"):
-            seen = await asyncio.to_thread(lambda: delivered(parts_by_choice(chunks)))
-            if self._from_text:
-                return await from_text(self._request, seen, await self._session()), seen
-            try:
-                return await self._candidate.read(self._request, chunks), seen
-            except NotLogprobs:
-                raise Unauditable(
-                    "not_logprobs", "the candidate reports values above 0, such as logits"
-                ) from None
+        request, candidate = self._request, self._candidate
+        if self._record.evidence == "logprobs":
+            await candidate.learn_values(self._model)
+        try:
+            with connection.reading("the request", letting=NotLogprobs):
+                chunks = request.as_chunks(chunks)
+                seen = await asyncio.to_thread(lambda: delivered(parts_by_choice(chunks)))
+                if self._from_text:
+                    decoding = candidate.decoding(request)
+                    return await from_text(
+                        request, decoding, seen, usage(chunks), await self._session()
+                    ), seen
+                reply = await candidate.read(request, chunks)
+        except NotLogprobs:
+            raise Unauditable(*NOT_LOGPROBS) from None
+        has_rows = any(any(each.rows) for each in reply.choices)
+        return allowing_for_values(reply, request, candidate) if has_rows else reply, seen
 
     def _describe(self, reply: Reply) -> None:
         record, traits, model = self._record, self._record.traits, self._model
         traits.model = model if model in self._candidate.identity.models else None
-        traits.prompt_tokens = max(len(each.prompt_ids) for each in reply.choices)
-        traits.reply_tokens = max(len(each.token_ids) for each in reply.choices)
+        traits.prompt_tokens = max(each.prompt_tokens for each in reply.choices)
+        traits.reply_tokens = max(len(each.true_ids or each.token_ids) for each in reply.choices)
         traits.cache_hit = None if reply.cached_tokens is None else bool(reply.cached_tokens)
 
         def digest(*parts: object) -> str:
             return fingerprint(dump([model, *parts]))
 
-        prompts = sorted({digest(each.prompt_ids) for each in reply.choices})
-        record.fingerprint = digest(prompts, sorted({digest(each.token_ids) for each in reply.choices}))
+        bare = self._request.bare(None).body
+        prompts = sorted({digest(each.prompt_ids or bare) for each in reply.choices})
+        replies = sorted({digest(each.true_ids or each.token_ids) for each in reply.choices})
+        record.fingerprint = digest(prompts, replies)
         record.prompt_fingerprint = digest(prompts)
         seed = self._request.body.get("seed")
         record.seed_fingerprint = (
@@ -146,7 +211,8 @@ class Examination:
 
 def _kept(choice: Choice) -> Json:
     kept = {name: getattr(choice.served, name) for name in ("index", "prompt_ids", "token_ids", "rows")}
-    return kept | {"reference_rows": choice.judgement.rows}
+    names = {token: piece.decode(errors="replace") for token, piece in choice.served.names.items()}
+    return kept | {"reference_rows": choice.judgement.rows, "names": names}
 
 
 def _distinct(reply: Reply, seen: dict[int, Delivered], rng: random.Random) -> list[Served]:
@@ -156,3 +222,10 @@ def _distinct(reply: Reply, seen: dict[int, Delivered], rng: random.Random) -> l
         choices = sorted(rng.sample(choices, MAX_CHOICES), key=lambda each: each.index)
     bare = [(replace(each, index=0), seen[each.index]) for each in choices]
     return [each for at, each in enumerate(choices) if bare[at] not in bare[:at]]
+
+
+def _as_reported(served: Served) -> Served:
+    """For the checks that still run if the reference cannot help to place the rows."""
+    if served.true_ids is None:
+        return served
+    return replace(served, token_ids=served.true_ids, rows=[{} for _ in served.true_ids])

@@ -13,6 +13,7 @@ import numpy as np
 
 from driftgate.audit.reference import Session
 from driftgate.checks import REFERENCE_CHECKS, CheckResult, run_checks
+from driftgate.engines import Scoring
 from driftgate.evidence import (
     AuditError,
     Decoding,
@@ -116,11 +117,13 @@ class Judge:
         with suppress(AuditError):
             if 0 not in probed:  # scoring has been seen to break at the first positions alone
                 probed |= await self._session.probe(self._served, [0], {})
-            scoring = await self._session.score(self._served)
-            if fault := scoring.fault or self._contradiction(dict(enumerate(scoring.rows)), probed):
-                self._trust.contradicted(fault)
-            else:
-                self._trust.matched(self.policy.reference.recovery_audits)
+            self._review_trust(await self._session.score(self._served), probed)
+
+    def _review_trust(self, scoring: Scoring, generated: Rows) -> None:
+        if fault := scoring.fault or self._contradiction(dict(enumerate(scoring.rows)), generated):
+            self._trust.contradicted(fault)
+        else:
+            self._trust.matched(self.policy.reference.recovery_audits)
 
     async def _on_probes_alone(self, worst: Rows) -> None:
         """Means come from fresh random positions, since those that the screen found worst are biased."""

@@ -9,6 +9,7 @@ from driftgate.audit.trust import ScoringTrust
 from driftgate.engines import Engine, Scoring, Server
 from driftgate.evidence import Cost, Row, Served, Unauditable
 from driftgate.settings import Settings
+from driftgate.wire.request import GenerationRequest
 
 
 class Throttle:
@@ -34,6 +35,7 @@ class Reference:
 
     async def session(self, served_models: tuple[str, ...], model: str | None, cost: Cost) -> "Session":
         engine = await self.server.require()
+        await engine.learn_routes()
         return Session(self, engine, self.model_for(served_models, engine, model), cost)
 
     def model_for(self, served_models: tuple[str, ...], reference: Engine, model: str | None) -> str | None:
@@ -67,17 +69,33 @@ class Session:
     def fit(self, served: Served) -> Served:
         """As much of the choice as the reference may be asked to score."""
         limit = self.max_tokens
-        if len(served.prompt_ids) >= limit:
-            raise Unauditable(
-                "too_long", f"the prompt has {len(served.prompt_ids)} tokens; the cap is {limit}"
-            )
-        return served.first(limit - len(served.prompt_ids))
+        if served.prompt_tokens >= limit:
+            raise Unauditable("too_long", f"the prompt has {served.prompt_tokens} tokens; the cap is {limit}")
+        return served.first(limit - served.prompt_tokens)
 
     async def score(self, served: Served) -> Scoring:
-        await self.spend(len(served.prompt_ids) + len(served.token_ids))
+        await self.spend(served.prompt_tokens + len(served.token_ids))
         self.cost.scoring_calls += 1
         top_k = self.reference.settings.reference_top_k
         return await self.engine.score(self.model, served.prompt_ids, served.token_ids, top_k)
+
+    async def score_request(self, request: GenerationRequest, served: Served) -> Scoring:
+        await self.spend(served.prompt_tokens + len(served.token_ids))
+        self.cost.scoring_calls += 1
+        return await self.engine.score_request(
+            request, served.token_ids, self.reference.settings.reference_top_k
+        )
+
+    async def regenerate(self, request: GenerationRequest, prompt_tokens: int, length: int) -> Served:
+        """The start of the reference's own greedy reply."""
+        greedy = GenerationRequest(request.endpoint, request.body | {"temperature": 0, "max_tokens": length})
+        if not self.engine.reports_on(greedy):
+            raise Unauditable("no_check_applied", "the reference gives no logprobs for such a request")
+        await self.spend(prompt_tokens + length)
+        self.cost.probes += 1
+        body = self.engine.for_recording(greedy, self.reference.settings.reference_top_k)
+        with self.engine.connection.reading("a request"):
+            return (await self.engine.ask(greedy, body)).choices[0]
 
     async def probe(
         self, served: Served, positions: Iterable[int], screen: Mapping[int, Row]

@@ -4,16 +4,32 @@ A model can spell a text with other tokens than the tokeniser would, so the ids 
 convicts only if no token that the reference prefers, there or before, could have been spelling the same text.
 """
 
+from dataclasses import replace
+
+from driftgate.audit.comparable import require_same_length
 from driftgate.audit.judge import Judgement
 from driftgate.audit.reference import Session
 from driftgate.checks.text import SPECIAL
-from driftgate.evidence import Delivered, Reply, Served, Unauditable
+from driftgate.evidence import Decoding, Delivered, Reply, Served, Unauditable
 from driftgate.wire.request import GenerationRequest
 
+_STOP_TOKENS = 16
+"""Tokens that a stop string may take with it."""
 
-async def from_text(request: GenerationRequest, delivered: dict[int, Delivered], session: Session) -> Reply:
-    if not request.decoding.greedy or request.decoding.steered:
+
+async def from_text(
+    request: GenerationRequest,
+    decoding: Decoding,
+    delivered: dict[int, Delivered],
+    usage: tuple[int, int] | None,
+    session: Session,
+) -> Reply:
+    if not decoding.greedy or decoding.steered:
         raise Unauditable("no_check_applied", "from text alone, only plainly greedy replies can be judged")
+    if not (session.engine.tokenises and session.engine.takes_ids):
+        raise Unauditable("no_check_applied", "from text alone, the reference needs a tokeniser")
+    if request.body.get("include_reasoning") is False:
+        raise Unauditable("hidden_tokens", "the text leaves out the reasoning")
     choices = []
     for index, choice in delivered.items():
         if choice.parsed or "\ufffd" in choice.content:
@@ -25,7 +41,12 @@ async def from_text(request: GenerationRequest, delivered: dict[int, Delivered],
         if not ids:
             raise Unauditable("empty_reply")
         choices.append(Served(index, prompt, ids, [{} for _ in ids], complete=False))
-    return Reply(choices, request.decoding, None)
+    if usage and len(choices) == 1:
+        (served,) = choices
+        require_same_length(usage[0], served.prompt_tokens)
+        if usage[1] > len(served.token_ids) + 1 + _STOP_TOKENS * request.sets("stop"):
+            choices = [replace(served, guessed_from=0)]  # other tokens spelled it, or some left no text
+    return Reply(choices, decoding, None)
 
 
 async def acquit_other_spellings(served: Served, judgement: Judgement, session: Session) -> None:

@@ -9,7 +9,7 @@ from driftgate.engines import Engine, Observation
 from driftgate.evidence import AuditError, Record, Traits, Unauditable, fingerprint
 from driftgate.wire.jsontext import dump, parse_object
 from driftgate.wire.reply import failure
-from driftgate.wire.request import Endpoint, GenerationRequest
+from driftgate.wire.request import Api, GenerationRequest
 
 if TYPE_CHECKING:
     from driftgate.audit.auditor import Auditor
@@ -23,8 +23,8 @@ _OVERHEAD_BYTES = 1024
 class Sample:
     """No method raises: whatever goes wrong ends the audit, and leaves the client's request alone."""
 
-    def __init__(self, auditor: "Auditor", endpoint: Endpoint, traits: Traits) -> None:
-        self.endpoint = endpoint
+    def __init__(self, auditor: "Auditor", api: Api, traits: Traits) -> None:
+        self.api = api
         self.record = Record(traits=traits)
         self.run = auditor.recorder.run
         self.engine: Engine | None = auditor.candidate.engine
@@ -47,24 +47,21 @@ class Sample:
         try:
             if len(body) > MAX_REQUEST_BYTES:
                 raise Unauditable("too_large", "the request is over 8 MiB")
-            request = GenerationRequest.parse(self.endpoint, body)
-            traits = self.record.traits
-            traits.streamed, traits.tools, traits.greedy = (
-                request.streamed,
-                request.tools,
-                request.decoding.greedy,
-            )
+            request = GenerationRequest.parse(self.api, body)
+            traits, engine = self.record.traits, self.engine
+            traits.streamed, traits.tools = request.streamed, request.tools
+            traits.greedy = (engine.decoding(request) if engine else request.decoding).greedy
             request.require_plain_tokens()
-            if self.engine is None:
+            if engine is None:
                 problem = self._auditor.candidate.problem
                 raise Unauditable("engine_unknown", problem.detail if problem else None)
             level = self._auditor.settings.evidence
-            self.record.evidence = level = (
-                "text" if level == "ids" and not self.engine.gives_bare_ids else level
-            )
-            observation = self.engine.observe(request, logprobs=level == "logprobs")
+            if not engine.reports_on(request) or (level == "ids" and not engine.gives_bare_ids):
+                level = "text"
+            self.record.evidence = level
+            observation = engine.observe(request, logprobs=level == "logprobs")
             self._observation = None if level == "text" else observation
-            observed = body if level == "text" else dump(request.body | observation.fields)
+            observed = body if level == "text" else dump(request.sent | observation.fields)
             self.charge(len(body) + _OVERHEAD_BYTES)
         except Exception as error:
             self.abandon(error)
@@ -85,7 +82,7 @@ class Sample:
             return payload
         try:
             chunk = parse_object(payload)
-            if chunk is None or "choices" not in chunk:
+            if chunk is None or (self.api != "responses" and "choices" not in chunk):
                 return payload
             return dump(chunk) if self._observation.hide(chunk) else None
         except Exception:  # the audit meets the same chunk, and reports it

@@ -29,7 +29,7 @@ async def transcribe(
     """`first` says that this is the reply's first choice, the only one whose draws are its seed's own."""
     transcript = bare
     with suppress(AuditError):
-        if policy.action("prompt") != "off":
+        if policy.action("prompt") != "off" and session.engine.takes_ids:
             transcript = await _with_prompt(transcript, request, candidate, session)
     with suppress(AuditError):
         if any(policy.action(check) != "off" for check in ("text", "stop", "structure")):
@@ -43,12 +43,19 @@ async def transcribe(
     if (
         first
         and plain
+        and candidate.values is not None
+        and candidate.samples_as_asked
+        and (request.sets("seed") or not candidate.identity.fixed_seed)
         and policy.action("sampling") != "off"
         and (bare.served.complete or not bare.asked.stops)
     ):
         with suppress(AuditError):
             defaults = await candidate.sampler_defaults(session.engine, session.model)
-            transcript = replace(transcript, sampler=sampler(request, defaults))
+            drawn = sampler(request, defaults)
+            if drawn and candidate.values.mode == "processed":  # the rows have had the temperature already
+                untruncated = (drawn.top_k, drawn.top_p, drawn.min_p) == (0, 1, 0)
+                drawn = replace(drawn, temperature=1) if untruncated else None
+            transcript = replace(transcript, sampler=drawn)
     return transcript
 
 
@@ -59,7 +66,7 @@ async def _with_prompt(
     prompts = request.prompts
     if request.endpoint == "completions" and not all(isinstance(each, str) for each in prompts):
         return transcript
-    if candidate.name != engine.name and not request.portable:
+    if not request.portable and (candidate.name != engine.name or request.translated_from):
         return transcript
     single = request.single(transcript.served.index)
     rendered = await engine.render(session.model, single, by_generation=False)

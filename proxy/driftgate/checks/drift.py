@@ -10,6 +10,8 @@ from driftgate.policy import DriftLimits
 def check(evidence: Evidence, limits: DriftLimits) -> CheckResult:
     if evidence.decoding.masked:
         return CheckResult(left_out="the candidate renormalises its logprobs under a grammar")
+    if evidence.decoding.scale != 1:
+        return CheckResult(left_out="the candidate scales its logprobs by the temperature")
     candidate = np.maximum(evidence.candidate.served, limits.logprob_floor)
     reference = np.maximum(evidence.reference.served, limits.logprob_floor)
     scores = np.abs(candidate - reference)

@@ -1,11 +1,9 @@
 """Are the candidate's logprobs sound in themselves? Has its reply collapsed into a loop?"""
 
-import math
-
 import numpy as np
 
 from driftgate.checks.result import CheckResult, Series
-from driftgate.evidence import Evidence, Finding, Transcript
+from driftgate.evidence import Evidence, Finding, Transcript, mass
 from driftgate.policy import CheckLimits
 
 MAX_MASS = 1.05
@@ -21,7 +19,7 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
     served = transcript.served
     if not served.non_finite and not any(served.rows):
         return CheckResult(left_out="the candidate gave no logprobs")
-    heavy = [at for at, row in enumerate(served.rows) if sum(map(math.exp, row.values())) > MAX_MASS]
+    heavy = [at for at, row in enumerate(served.rows) if mass(row) > MAX_MASS]
     findings = [nan_finding(first, len(served.non_finite)) for first in served.non_finite[:1]]
     for what, positions in (
         ("logprobs given for another token", served.misaligned),

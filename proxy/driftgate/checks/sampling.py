@@ -11,9 +11,8 @@ only if it is so in both orders.
 
 import math
 
-from driftgate.checks.divergence import top
 from driftgate.checks.result import CheckResult
-from driftgate.evidence import SAMPLING_BETS, Finding, Row, Sampler, Transcript
+from driftgate.evidence import SAMPLING_BETS, Finding, Row, Sampler, Transcript, top
 from driftgate.policy import CheckLimits
 
 LISTED = 5
@@ -26,7 +25,7 @@ _WITHOUT_BEST = math.log(0.1)
 
 
 def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
-    served, sampler = transcript.served, transcript.sampler
+    served, sampler = transcript.listed or transcript.served, transcript.sampler
     if sampler is None:
         return CheckResult(
             left_out="the request is greedy or steered, or leaves a setting to an unknown default"

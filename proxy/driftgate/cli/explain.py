@@ -6,12 +6,11 @@ import logging
 import click
 from rich.console import Console
 
-from driftgate.checks.divergence import top
 from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import with_settings
 from driftgate.cli.results import plain_console, table_of
 from driftgate.config import printable
-from driftgate.evidence import Row
+from driftgate.evidence import Row, top
 from driftgate.explain import SHOWN_ALTERNATIVES, Explanation
 from driftgate.explain import explain as find
 from driftgate.settings import ExplainSettings

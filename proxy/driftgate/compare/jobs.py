@@ -8,9 +8,9 @@ from typing import NamedTuple
 from driftgate.audit.judge import Judge, Judgement, Results, Rows
 from driftgate.audit.reference import Session
 from driftgate.checks import REFERENCE_CHECKS, CheckResult, run_checks
-from driftgate.checks.divergence import bucketed_kl, top
+from driftgate.checks.kl import bucketed_kl
 from driftgate.checks.result import first_difference
-from driftgate.evidence import Decoding, Evidence, Finding, Row, Served, Unauditable
+from driftgate.evidence import Decoding, Evidence, Finding, Row, Served, Unauditable, top
 from driftgate.policy import Policy
 from driftgate.recordings import Item
 

@@ -10,6 +10,7 @@ from driftgate.config import ConfigError
 from driftgate.engines import Engine, Server
 from driftgate.engines.connection import Refused
 from driftgate.engines.rows import NotLogprobs
+from driftgate.engines.spelling import with_real_ids
 from driftgate.evidence import AuditError, Progress, Row, Served, Unauditable
 from driftgate.logs import Inputs
 from driftgate.recordings import Item, Origin, RecordingWriter, request_key, unsound
@@ -44,6 +45,11 @@ async def record(
     server = Server("server", settings.server, settings.server_key, settings.server_engine, settings.timeout)
     try:
         engine = await server.require()
+        if not engine.tokenises:
+            raise ConfigError(
+                f"a recording holds token ids, and the {engine.name} dialect has no tokeniser. "
+                "Use replay, with both servers running."
+            )
         recorder = _Recorder(engine, settings, await _depth(engine, settings))
         with RecordingWriter(output, recorder.origin, recorder.result.top_k) as writer:
             await recorder.run(inputs, writer, report)
@@ -122,7 +128,11 @@ class _Recorder:
         """Each distinct prompt once, greedy and unstreamed, so that two servers' replies can be compared."""
         seen: set[str] = set()
         for entry in inputs:
-            logged = GenerationRequest(entry.request.endpoint, entry.request.body)
+            try:
+                logged = GenerationRequest.of(entry.request.endpoint, entry.request.body)
+            except Unauditable as why:
+                self._leave_out(entry.source, why)
+                continue
             body = {name: value for name, value in logged.body.items() if name not in _UNUSED} | {
                 "temperature": 0
             }
@@ -146,14 +156,17 @@ class _Recorder:
         try:
             item = await self._item(source, key, request)
         except (Unauditable, AuditError) as why:
-            refused = isinstance(why, Refused) and why.status < 500 and why.status != 429
-            self.result.failed += isinstance(why, AuditError) and not refused
-            self.result.left_out[why.reason] += 1
-            self.result.examples.setdefault(why.reason, f"{source}: {why.detail or why.reason}")
+            self._leave_out(source, why)
             return None
         if problem := unsound(item):
             raise _not_aligned(source, problem)
         return item
+
+    def _leave_out(self, source: str, why: Unauditable | AuditError) -> None:
+        refused = isinstance(why, Refused) and why.status < 500 and why.status != 429
+        self.result.failed += isinstance(why, AuditError) and not refused
+        self.result.left_out[why.reason] += 1
+        self.result.examples.setdefault(why.reason, f"{source}: {why.detail or why.reason}")
 
     async def _item(self, source: str, key: str, request: GenerationRequest) -> Item:
         engine, top_k = self._engine, self.result.top_k
@@ -174,7 +187,9 @@ class _Recorder:
             seen = delivered(parts_by_choice([answer]))[0]
         text = seen.text.encode(errors="replace").decode()
         self.fingerprints.add(str(answer.get("system_fingerprint")))
-        served = reply.choices[0]
+        served = await with_real_ids(reply.choices[0], engine, request.model)
+        if engine.penalties_show and request.penalised:
+            raise Unauditable("unsupported_option", "this engine's logprobs come after a penalty or a bias")
         if served.misaligned:
             raise _not_aligned(source, f"the logprob at position {served.misaligned[0]} is another token's")
         rows = await self._all_rows(request, served, reply.decoding.steered)

@@ -50,6 +50,10 @@ async def compare(
             stack.push_async_callback(plan.live.close)
             await plan.live.identify()
             _require_same_control(plan)
+            if (engine := plan.live.engine) and not engine.takes_ids:
+                raise ConfigError(
+                    f"compare sends prompts of token ids, which the {engine.name} dialect does not take"
+                )
         ledger = stack.enter_context(closing(Ledger(settings.ledger)))
         try:
             return await _Comparison(settings, policy, plan).run(ledger, resume, report)

@@ -75,12 +75,12 @@ class Connection:
             raise self.bad_reply(f"its reply to {path} is not a JSON object")
         return answer
 
-    async def call_if_offered(self, path: str) -> Json:
-        """Like `call`, but empty if the route is hidden or guarded."""
+    async def call_if_offered(self, path: str, or_else: bool = False) -> Json:
+        """Like `call`, but empty if the route is hidden or guarded, `or_else` fails in any other way."""
         try:
             return await self.call(path)
-        except Refused as refusal:
-            if refusal.status in (401, 403, 404, 405):
+        except AuditError as error:
+            if or_else or (isinstance(error, Refused) and error.status in (401, 403, 404, 405)):
                 return {}
             raise
 
@@ -97,12 +97,17 @@ class Connection:
             raise AuditError(f"{self.role}_unreachable", detail) from error
 
     @contextmanager
-    def reading(self, what: str) -> Iterator[None]:
+    def reading(self, what: str, letting: type[Exception] = AuditError) -> Iterator[None]:
         """Blame the server for a reply that does not have its dialect's shape."""
         try:
             yield
+        except letting:
+            raise
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise self.bad_reply(f"its reply to {what} has an unexpected shape") from error
 
     def bad_reply(self, why: str) -> AuditError:
         return AuditError(f"{self.role}_bad_reply", f"the {self.role} cannot be understood: {why}")
+
+    def lacks(self, what: str) -> AuditError:
+        return AuditError(f"{self.role}_lacks", f"the {self.role}'s dialect does not offer {what}")

@@ -33,6 +33,8 @@ _DEEP_TOP_K = 4096
 
 class LlamaCpp(Engine):
     name = "llamacpp"
+    takes_ids = True
+    tokenises = True
 
     def __init__(self, connection: Connection, identity: Identity) -> None:
         super().__init__(connection, identity)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from driftgate.evidence import Row
+from driftgate.evidence import STAND_IN, Row
 
 SENTINEL = -9999.0
 """At or below this, a logprob means minus infinity or missing. llama.cpp uses about -3.4e38."""
@@ -26,7 +26,7 @@ def is_nan(logprob: Any) -> bool:
 
 
 def token_id(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 1 << 31:
+    if type(value) is not int or not 0 <= value < STAND_IN:
         raise ValueError("not a token id")
     return value
 
@@ -35,10 +35,12 @@ def token_ids(values: Any) -> list[int]:
     return [token_id(value) for value in values]
 
 
+def _key(value: Any) -> int:
+    return value if type(value) is int and STAND_IN <= value < 2 * STAND_IN else token_id(value)
+
+
 def make_row(entries: Iterable[tuple[Any, Any]], served: int) -> Row:
-    row = {
-        token_id(token): float(value) for token, value in entries if not is_nan(value) and value > SENTINEL
-    }
+    row = {_key(token): float(value) for token, value in entries if not is_nan(value) and value > SENTINEL}
     if row and max(row.values()) > LOGIT:
         raise NotLogprobs
     if len(row) > MAX_ALTERNATIVES + 1:

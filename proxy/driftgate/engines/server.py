@@ -8,12 +8,19 @@ from pydantic import SecretStr
 
 from driftgate.engines.base import UNKNOWN, Engine, Identity
 from driftgate.engines.connection import Connection, Role
+from driftgate.engines.flare import Flare
 from driftgate.engines.llamacpp import LlamaCpp
+from driftgate.engines.plain import Plain
+from driftgate.engines.sglang import Sglang
+from driftgate.engines.sparkinfer import Sparkinfer
+from driftgate.engines.values import Values
 from driftgate.engines.vllm import Vllm
 from driftgate.evidence import AuditError
 from driftgate.wire.jsontext import Json
 
-DIALECTS: dict[str, type[Engine]] = {dialect.name: dialect for dialect in (Vllm, LlamaCpp)}
+DIALECTS: dict[str, type[Engine]] = {
+    dialect.name: dialect for dialect in (Vllm, LlamaCpp, Sglang, Sparkinfer, Flare, Plain)
+}
 
 FIRST_TRY_SECONDS = 2
 """Readiness waits for the first try, so it is short."""
@@ -25,7 +32,16 @@ log = structlog.get_logger()
 
 
 class Server:
-    def __init__(self, role: Role, url: str, key: SecretStr | None, dialect: str, timeout: float) -> None:
+    def __init__(
+        self,
+        role: Role,
+        url: str,
+        key: SecretStr | None,
+        dialect: str,
+        timeout: float,
+        values: Values | None = None,
+    ) -> None:
+        """`values` says what its logprobs are, so that it need not be asked."""
         self.connection = Connection(role, url, key.get_secret_value() if key else None, timeout)
         self.engine: Engine | None = None
         """The last engine that answered here. It stays while the server is down."""
@@ -33,6 +49,7 @@ class Server:
         """Why the last try to identify it failed."""
         self.on_change: Callable[[], None] = lambda: None
         self._dialect = dialect
+        self._values = values
 
     async def require(self) -> Engine:
         if self.engine is None:
@@ -58,6 +75,7 @@ class Server:
                 self.engine.identity != identity and not _lost_version(self.engine.identity, identity)
             ):
                 self.engine = DIALECTS[identity.engine](self.connection, identity)
+                self.engine.values = self._values or self.engine.values
                 log.info("identified", role=role, identity=str(identity))
                 self.on_change()
 
@@ -78,10 +96,10 @@ class Server:
             return await DIALECTS[dialect].identify(self.connection, models)
 
     async def _recognise(self, models: list[Json]) -> str:
-        if models and models[0].get("owned_by") in DIALECTS:
-            return str(models[0]["owned_by"])
+        if models:
+            return next(name for name, dialect in DIALECTS.items() if dialect.recognises(models[0]))
         # vLLM guards only /v1 with its key, and nothing else answers /version with just that field.
-        if not models and (await self.connection.call_if_offered("/version")).keys() == {"version"}:
+        if (await self.connection.call_if_offered("/version")).keys() == {"version"}:
             return Vllm.name
         role = self.connection.role
         raise AuditError(

@@ -1,10 +1,9 @@
 """vLLM's dialect. `docs/engines.md` says what each choice here rests on."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Any
 
 from driftgate.engines.base import (
     OBSERVED_TOP_K,
@@ -16,16 +15,16 @@ from driftgate.engines.base import (
     Scoring,
     fresh_salt,
 )
-from driftgate.engines.connection import Connection
+from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.defaults import PROMPT, neutral_settings
-from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, SENTINEL, is_nan, make_row, token_ids
-from driftgate.evidence import Reply, Row, Served, Unauditable
+from driftgate.engines.entries import entries_of
+from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, token_ids
+from driftgate.engines.vllm_replies import row_of, scoring_of, served, served_response
+from driftgate.evidence import Decoding, Reply, Row, Served, Unauditable
+from driftgate.wire import responses
 from driftgate.wire.jsontext import Json, parse_object
-from driftgate.wire.reply import Part, cached_tokens, parts_by_choice, usage
+from driftgate.wire.reply import REFUSALS, Part, cached_tokens, parts_by_choice, usage
 from driftgate.wire.request import PATHS, GenerationRequest
-
-_ID_PREFIX = "token_id:"
-_GRAMMARS = ("response_format", "structured_outputs", "structural_tag", "guided_", "functions")
 
 _FOR_TOKENIZE = (
     "prompt",
@@ -50,15 +49,20 @@ _NOT_FOR_RENDERING = (
     "priority",
     "request_id",
     "kv_transfer_params",
+    "store",
+    "metadata",
 )
 
-_Entry = tuple[str, Any, list[tuple[str, Any]]]
-"""A served token's name and logprob, and its alternatives by name."""
+_LOW_PRIORITY = 1000
+"""A lower number runs earlier, and a request that names none has 0."""
 
 
 class Vllm(Engine):
     name = "vllm"
+    takes_ids = True
+    tokenises = True
     scores = True
+    values_vary = True
     gives_bare_ids = True
     enforces_calls = True
 
@@ -66,6 +70,7 @@ class Vllm(Engine):
         super().__init__(connection, identity)
         self._neutral: dict[str | None, Mapping[str, float]] = {}
         self._asking = asyncio.Lock()
+        self._priority: Json = {"priority": _LOW_PRIORITY}
 
     @classmethod
     async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
@@ -81,12 +86,17 @@ class Vllm(Engine):
             context=int(context) if context else None,
         )
 
+    def reports_on(self, request: GenerationRequest) -> bool:
+        return request.api != "messages"
+
     def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
         body = request.body
         if body.get("use_beam_search"):
             raise Unauditable("unsupported_option", "use_beam_search")
+        if request.api == "responses":
+            return _observe_response(request, logprobs)
         add_ids = not body.get("return_token_ids")
-        own_logprobs = _has_logprob_settings(request)
+        own_logprobs = request.has_logprob_settings
         add_logprobs = logprobs and not own_logprobs
         fields = {"return_token_ids": True} | (
             _logprob_fields(request, OBSERVED_TOP_K) if add_logprobs else {}
@@ -108,12 +118,23 @@ class Vllm(Engine):
         message = error.get("message") if isinstance(error, dict) else None
         return str(message).startswith("Out of range float values are not JSON compliant")
 
+    def decoding(self, request: GenerationRequest) -> Decoding:
+        return replace(request.decoding, masked=request.may_use_grammar)
+
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
-        masked = _may_be_masked(request)
-        choices = await asyncio.to_thread(
-            lambda: [_served(index, parts, masked) for index, parts in parts_by_choice(chunks).items()]
+        truncated = request.may_use_grammar or (self.values or self.usual_values).mode == "processed"
+        hidden = request.body.get("include_reasoning") is False
+
+        def choices() -> list[Served]:
+            if request.api == "responses":
+                return [served_response(chunks[0], truncated)]
+            return [
+                served(index, parts, truncated, hidden) for index, parts in parts_by_choice(chunks).items()
+            ]
+
+        return Reply(
+            await asyncio.to_thread(choices), self.decoding(request), cached_tokens(chunks), usage(chunks)
         )
-        return Reply(choices, replace(request.decoding, masked=masked), cached_tokens(chunks), usage(chunks))
 
     def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
         fields = {"return_token_ids": True, "cache_salt": fresh_salt(), **_logprob_fields(request, top_k)}
@@ -186,28 +207,22 @@ class Vllm(Engine):
     async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
         answer = await self._complete(model, prompt + reply, fresh_salt(), {"prompt_logprobs": top_k})
         with self.connection.reading("a scoring call"):
-            entries = answer["choices"][0]["prompt_logprobs"]
-            rows = [
-                make_row(((int(name), value["logprob"]) for name, value in (entry or {}).items()), token)
-                for entry, token in zip(entries[len(prompt) :], reply, strict=False)
-            ]
-            if len(entries) != len(prompt) + len(reply) or not all(map(dict.__contains__, rows, reply)):
-                return Scoring(rows, "its scores are not aligned with the tokens")
-            return Scoring(
-                rows, "it read its cache despite a fresh salt" if cached_tokens([answer]) else None
-            )
+            return scoring_of(answer, prompt, reply)
 
     @asynccontextmanager
     async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Prober]:
         salt = fresh_salt()
+        await self.learn_values(model)
+        processed = (self.values or self.usual_values).mode == "processed"
 
         async def generate(prefix: list[int], token: int, salt: str, fields: Json) -> tuple[Row, float]:
             fields |= {"logprobs": top_k, "return_tokens_as_token_ids": True}
+            fields |= {"repetition_penalty": 1} if processed else {}
             answer = await self._complete(model, prefix, salt, fields)
             with self.connection.reading("a probe"):
-                ((_, picked, alternatives),) = _entries(answer["choices"][0]["logprobs"])
-                row = make_row(_by_id(alternatives), token)
-                return row, max(row.values()) - float(picked)
+                (entry,) = entries_of([Part(answer, answer["choices"][0])])
+                row = row_of(entry, None)
+                return row, max(row.values()) - float(entry["logprob"])
 
         async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
             wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
@@ -216,7 +231,7 @@ class Vllm(Engine):
             )
             # A model's generation_config.json can hold a repetition penalty, which no route reveals.
             self.steers = self.steers or shortfall > LOGIT
-            if token not in row:  # a bias makes it the sampled token, which is always reported, and raw
+            if token not in row and not processed:  # a bias makes it the sampled token, which is reported raw
                 row |= (await generate(prefix, token, fresh_salt(), {"logit_bias": {str(token): 100}}))[0]
             return row
 
@@ -225,79 +240,34 @@ class Vllm(Engine):
     async def _complete(self, model: str | None, prompt: list[int], salt: str, fields: Json) -> Json:
         body = {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "cache_salt": salt}
         logprobs = len(prompt) * (fields.get("prompt_logprobs", -1) + 1)
-        return await self.connection.call("/v1/completions", body | fields, logprobs)
+        try:
+            return await self.connection.call("/v1/completions", body | fields | self._priority, logprobs)
+        except Refused as refusal:  # older releases refuse a priority unless they schedule by it
+            if refusal.status not in REFUSALS or not self._priority:
+                raise
+        answer = await self.connection.call("/v1/completions", body | fields, logprobs)
+        self._priority = {}
+        return answer
 
 
 def _logprob_fields(request: GenerationRequest, top_k: int) -> Json:
-    depth = {"logprobs": True, "top_logprobs": top_k} if request.endpoint == "chat" else {"logprobs": top_k}
-    return {"return_tokens_as_token_ids": True, **depth}
+    return {"return_tokens_as_token_ids": True, **request.asking_for_logprobs(top_k)}
 
 
-def _has_logprob_settings(request: GenerationRequest) -> bool:
-    """Includes settings that vLLM refuses on their own, since ours would make the request valid."""
-    body = request.body
-    if body.get("logprob_token_ids"):
+def _observe_response(request: GenerationRequest, logprobs: bool) -> Observation:
+    body = request.sent
+    add_ids = not body.get("enable_response_messages")
+    add_logprobs = logprobs and not request.has_logprob_settings
+    fields: Json = {"enable_response_messages": True}
+    if add_logprobs:
+        fields |= request.asking_for_logprobs(OBSERVED_TOP_K)
+
+    def hide(event: Json) -> bool:
+        added = ("input_messages", "output_messages") * add_ids + ("top_logprobs",) * add_logprobs
+        response = event.get("response") or event
+        response.update({name: None for name in added if name in response})
+        if add_logprobs:
+            responses.blank_logprobs(event)
         return True
-    if request.endpoint == "chat":
-        return bool(body.get("logprobs") or body.get("top_logprobs"))
-    return body.get("logprobs") is not None
 
-
-def _may_be_masked(request: GenerationRequest) -> bool:
-    if request.tools and request.body.get("tool_choice") != "none":
-        return True
-    return any(request.sets(name) for name in request.body if name.startswith(_GRAMMARS))
-
-
-def _served(index: int, parts: list[Part], masked: bool) -> Served:
-    prompts = (holder.get("prompt_token_ids") for part in parts for holder in part)
-    prompt = next(filter(None, prompts), None)
-    ids: list[int] = []
-    rows: list[Row] = []
-    non_finite: list[int] = []
-    misaligned: list[int] = []
-    for _, choice in parts:
-        new_ids = token_ids(choice.get("token_ids") or ())
-        entries = _entries(choice.get("logprobs"))
-        if len(entries) != len(new_ids):
-            entries = [("", SENTINEL, [])] * len(new_ids)
-        for token, (name, logprob, alternatives) in zip(new_ids, entries, strict=True):
-            if is_nan(logprob):
-                non_finite.append(len(ids))
-            if name.startswith(_ID_PREFIX) and name != f"{_ID_PREFIX}{token}":
-                misaligned.append(len(ids))
-            # Outside a grammar, a sentinel marks a row that a neighbour's logprob_token_ids overwrote.
-            overwritten = not masked and any(not is_nan(v) and v <= SENTINEL for _, v in alternatives)
-            rows.append({} if overwritten else make_row([*_by_id(alternatives), (token, logprob)], token))
-            ids.append(token)
-    if not prompt or not ids:
-        raise Unauditable("no_token_ids", "the candidate did not report its token ids")
-    return Served(index, token_ids(prompt), ids, rows, tuple(non_finite), misaligned=tuple(misaligned))
-
-
-def _entries(logprobs: Json | None) -> list[_Entry]:
-    if not logprobs:
-        return []
-    if "token_logprobs" in logprobs:
-        values = logprobs["token_logprobs"]
-        tops = logprobs.get("top_logprobs") or [None] * len(values)
-        names = logprobs.get("tokens") or [""] * len(values)
-        return [
-            (name, value, list((top or {}).items()))
-            for name, value, top in zip(names, values, tops, strict=True)
-        ]
-    return [
-        (
-            entry.get("token") or "",
-            entry["logprob"],
-            [(top["token"], top["logprob"]) for top in entry.get("top_logprobs") or ()],
-        )
-        for entry in logprobs.get("content") or ()
-    ]
-
-
-def _by_id(alternatives: list[tuple[str, Any]]) -> Iterator[tuple[int, Any]]:
-    """Alternatives named by their text, as a client's own logprobs are, cannot be matched."""
-    for name, logprob in alternatives:
-        if name.startswith(_ID_PREFIX):
-            yield int(name.removeprefix(_ID_PREFIX)), logprob
+    return Observation(fields, hide)

@@ -19,7 +19,20 @@ from driftgate.evidence.record import (
     Unauditable,
     fingerprint,
 )
-from driftgate.evidence.tokens import Decoding, Evidence, Floats, Reply, Row, Scores, Served
+from driftgate.evidence.tokens import (
+    STAND_IN,
+    Decoding,
+    Evidence,
+    Floats,
+    Ints,
+    Reply,
+    Row,
+    Scores,
+    Served,
+    mass,
+    stand_in,
+    top,
+)
 from driftgate.evidence.transcript import Asked, Delivered, Sampler, Transcript
 
 __all__ = [
@@ -27,6 +40,7 @@ __all__ = [
     "LARGE_REQUEST_BYTES",
     "OUTCOMES",
     "SAMPLING_BETS",
+    "STAND_IN",
     "Asked",
     "AuditError",
     "Binding",
@@ -38,6 +52,7 @@ __all__ = [
     "EvidenceLevel",
     "Finding",
     "Floats",
+    "Ints",
     "Method",
     "Outcome",
     "Progress",
@@ -51,4 +66,7 @@ __all__ = [
     "Transcript",
     "Unauditable",
     "fingerprint",
+    "mass",
+    "stand_in",
+    "top",
 ]

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, get_args
 Outcome = Literal["clean", "violation", "reference_fault", "skipped", "error"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
-Method = Literal["scoring", "probes"]
+Method = Literal["scoring", "probes", "regeneration"]
 
 EvidenceLevel = Literal["logprobs", "ids", "text"]
 

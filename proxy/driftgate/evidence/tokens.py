@@ -1,7 +1,9 @@
 """A served reply's tokens, and each server's logprobs for them."""
 
+import math
+import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Self
 
@@ -13,6 +15,23 @@ Ints = NDArray[np.int64]
 
 Row = dict[int, float]
 """What one server says of one position: finite logprobs by token id. Empty if it said nothing."""
+
+
+def top(row: Row, count: int) -> Row:
+    return dict(sorted(row.items(), key=lambda entry: -entry[1])[:count])
+
+
+def mass(row: Row) -> float:
+    return math.fsum(map(math.exp, row.values()))
+
+
+STAND_IN = 1 << 31
+"""No real token id is this large."""
+
+
+def stand_in(piece: bytes) -> int:
+    """Takes the place of an id, for a token that a server names only by its bytes."""
+    return STAND_IN | zlib.crc32(piece)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +47,8 @@ class Decoding:
     """It has an option that driftgate does not know, which may do anything."""
     temperature: float | None = None
     """If it states one."""
+    scale: float | None = 1.0
+    """What the candidate divided its logits by before it took logprobs. None if that is not known."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +57,7 @@ class Served:
 
     index: int
     prompt_ids: list[int]
+    """Empty if the candidate does not tell."""
     token_ids: list[int]
     rows: list[Row]
     non_finite: tuple[int, ...] = ()
@@ -50,6 +72,16 @@ class Served:
     """Whether these are known to be all the tokens that were generated."""
     elusive: frozenset[int] = frozenset()
     """Alternatives that would have gone unreported, had they been drawn."""
+    names: Mapping[int, bytes] = field(default_factory=dict)
+    """The bytes of each stand-in, and of the other tokens whose bytes came with them."""
+    true_ids: list[int] | None = None
+    """The reply's ids, if they came apart from the rows, which then may cover only some of them."""
+    prompt_count: int = 0
+    """The prompt's length by the candidate's own count, where its ids are missing."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt_ids) or self.prompt_count
 
     @property
     def certain(self) -> int:

@@ -65,6 +65,8 @@ class Transcript:
     delivered: Delivered | None = None
     usage: tuple[int, int] | None = None
     """The prompt's and the reply's tokens, as the client was told."""
+    listed: Served | None = None
+    """The choice before ids were looked up. The lookup loses some alternatives, but never the drawn token."""
     sampler: Sampler | None = None
     enforces_calls: bool = False
     """The candidate's engine holds a required tool call to its schema."""

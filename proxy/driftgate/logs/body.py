@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from driftgate.logs.record import RecordError
 from driftgate.logs.values import embedded, walk
 from driftgate.wire.jsontext import Json
-from driftgate.wire.request import Endpoint
+from driftgate.wire.request import PATHS, Api
 
-NOT_GENERATION = ("not_generation", "The record is not a chat or completions request.")
+NOT_GENERATION = ("not_generation", "The record is not a request for generation.")
 NO_BODY = ("no_body", "The logger did not keep the request's body.")
 
 # Gateways and engines take a host to call, or a key to call it with, from these fields of a body.
@@ -18,17 +18,18 @@ _ROUTING = frozenset(
     provider_specific_header secret_fields vertex_credentials
     """.split()  # noqa: SIM905
 )
+_BY_WHOLE_PATH: tuple[Api, ...] = ("responses", "messages")
 _MEDIA = ("image_url", "audio_url", "video_url")
 
 
 class Request(NamedTuple):
-    endpoint: Endpoint
+    endpoint: Api
     body: Json
     arrival: float | None
     line: int | None = None  # only if the request starts before the record that completes it
 
 
-def request(body: Any, arrival: float | None = None, endpoint: Endpoint | None = None) -> Request:
+def request(body: Any, arrival: float | None = None, endpoint: Api | None = None) -> Request:
     """`body`, an object or its JSON, as a request. With no `endpoint`, the body's fields decide."""
     body = embedded(body)
     if body is None or body == {}:
@@ -37,7 +38,10 @@ def request(body: Any, arrival: float | None = None, endpoint: Endpoint | None =
         raise RecordError(*NOT_GENERATION)
     messages, prompt = body.get("messages"), body.get("prompt")
     endpoint = endpoint or ("completions" if messages is None else "chat")
-    if endpoint == "chat":
+    if endpoint == "responses":
+        if not isinstance(body.get("input"), str | list):
+            raise RecordError(*NOT_GENERATION)
+    elif endpoint in ("chat", "messages"):
         if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
             raise RecordError("not_generation", "The request has no list of messages with roles.")
         if any(map(_links_to_media, messages)):
@@ -65,13 +69,16 @@ def path_of(url: str) -> str:
     return url.partition("?")[0].partition("#")[0].strip().rstrip("/")
 
 
-def endpoint_of(method: Any, url: Any) -> Endpoint | None:
+def endpoint_of(method: Any, url: Any) -> Api | None:
     """The endpoint that a logged call went to, or None if the log does not say."""
     if isinstance(method, str) and method.strip().upper() not in ("POST", ""):
         raise RecordError(*NOT_GENERATION)
     if not isinstance(url, str) or not url:
         return None
     path = "/" + path_of(url)
+    for api in _BY_WHOLE_PATH:
+        if path.endswith(PATHS[api]):
+            return api
     if not path.endswith("/completions"):
         raise RecordError(*NOT_GENERATION)
     return "chat" if path.endswith("/chat/completions") else "completions"

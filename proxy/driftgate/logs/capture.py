@@ -6,12 +6,12 @@ from driftgate.logs.body import NOT_GENERATION, Request, request, without_routin
 from driftgate.logs.record import FileError, RecordError
 from driftgate.logs.times import epoch
 from driftgate.wire.jsontext import Json, dump, parse_object
-from driftgate.wire.request import Endpoint
+from driftgate.wire.request import PATHS, Api
 
 VERSION = 1
 
 
-def capture_line(arrival: float, endpoint: Endpoint, body: bytes) -> bytes:
+def capture_line(arrival: float, endpoint: Api, body: bytes) -> bytes:
     """Holds no header, and no field of the body that carries a key."""
     fields = parse_object(body)
     if fields is None:
@@ -38,6 +38,6 @@ def read(record: Json) -> Iterator[Request]:
         )
     if version != VERSION:
         raise RecordError("malformed", "The capture's version is not one that driftgate has written.")
-    if endpoint not in ("chat", "completions"):
+    if endpoint not in tuple(PATHS):
         raise RecordError(*NOT_GENERATION)
     yield request(record.get("body"), epoch(record.get("time")), endpoint)

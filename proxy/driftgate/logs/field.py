@@ -9,7 +9,7 @@ from driftgate.logs.record import RecordError
 from driftgate.logs.times import arrival_in
 from driftgate.logs.values import embedded
 from driftgate.wire.jsontext import Json
-from driftgate.wire.request import Endpoint
+from driftgate.wire.request import Api
 
 _URL_FIELDS = ("request_path", "request_uri", "uri", "path", "url", "request")
 # A gateway may serve chat under any path, so only these, whose bodies can pass for chat, rule it out.
@@ -57,7 +57,7 @@ def _look_up(value: Any, field: str) -> Any:
     return None if name is None else _look_up(embedded(value[name]), field[len(name) + 1 :])
 
 
-def _endpoint(record: Json) -> Endpoint | None:
+def _endpoint(record: Json) -> Api | None:
     method = record.get("method", record.get("request_method"))
     url = next((record[name] for name in _URL_FIELDS if isinstance(record.get(name), str)), "")
     if url.rpartition(" ")[2].startswith("HTTP/"):

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from driftgate.wire.jsontext import Json
-from driftgate.wire.request import Endpoint
+from driftgate.wire.request import Api
 
 
 @dataclass(frozen=True, slots=True)
 class Logged:
     line: int  # where the record starts, from 1
-    endpoint: Endpoint
+    endpoint: Api
     body: Json
     arrival: float | None  # seconds since the epoch
     progress: float | None  # share of the input read so far; None for a pipe

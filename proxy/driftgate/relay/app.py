@@ -18,7 +18,7 @@ from driftgate.relay.sampler import Sampler
 from driftgate.relay.upstream import Upstream, UpstreamError
 from driftgate.relay.websocket import is_websocket, relay_websocket
 from driftgate.settings import MIB, ServeSettings
-from driftgate.wire.request import ENDPOINTS
+from driftgate.wire.request import APIS
 
 
 class Relay:
@@ -98,13 +98,13 @@ class Relay:
         if (request.content_length or 0) > self._max_body:
             raise web.HTTPRequestEntityTooLarge(self._max_body, request.content_length or 0)
         body = await request.read()
-        endpoint = ENDPOINTS.get(request.path) if request.method == "POST" else None
-        if endpoint and self.capture:
-            self.capture.add(endpoint, body, request.headers.get("Content-Encoding", "identity"))
+        api = APIS.get(request.path) if request.method == "POST" else None
+        if api and self.capture:
+            self.capture.add(api, body, request.headers.get("Content-Encoding", "identity"))
         if self.breaker.diverts(request):
             return await self.breaker.serve(request, body)
-        if endpoint and (drawn := self._sampler.draw(body)):
-            sample = self._auditor.open(endpoint, len(body), self._in_flight - 1, drawn)
+        if api and (drawn := self._sampler.draw(body)):
+            sample = self._auditor.open(api, len(body), self._in_flight - 1, drawn)
             try:
                 return await SampledExchange(request, body, self._candidate, sample).serve(self._hold)
             finally:

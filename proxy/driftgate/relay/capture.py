@@ -14,7 +14,7 @@ from pathlib import Path
 from driftgate.config import ConfigError
 from driftgate.logs.capture import capture_line
 from driftgate.wire.encoding import decoded_body
-from driftgate.wire.request import Endpoint
+from driftgate.wire.request import Api
 
 MAX_WAITING_BYTES = 64 << 20
 FLUSH_SECONDS = 5
@@ -47,7 +47,7 @@ class Capture:
             self._files = _PrivateFiles(path, maxBytes=max_bytes, backupCount=older_files)
         except OSError as error:
             raise ConfigError(f"--capture: {path} cannot be opened: {error.strerror}") from error
-        self._waiting: queue.SimpleQueue[tuple[float, Endpoint, bytes, str] | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[float, Api, bytes, str] | None] = queue.SimpleQueue()
         # Each counter has one thread that writes it, so none needs a lock.
         self._bytes_in = self._bytes_out = self._shed = self._failed = self._written = 0
         self._writer = threading.Thread(target=self._write, name="capture", daemon=True)
@@ -57,13 +57,13 @@ class Capture:
     def state(self) -> dict[str, int]:
         return {"written": self._written, "dropped": self._shed + self._failed}
 
-    def add(self, endpoint: Endpoint, body: bytes, encoding: str) -> None:
+    def add(self, api: Api, body: bytes, encoding: str) -> None:
         size = len(body) + _OVERHEAD_BYTES
         if self._bytes_in - self._bytes_out + size > MAX_WAITING_BYTES:
             self._shed += 1
             return
         self._bytes_in += size
-        self._waiting.put((time.time(), endpoint, body, encoding))
+        self._waiting.put((time.time(), api, body, encoding))
 
     def close(self) -> None:
         """Blocks until what is waiting has been written."""
@@ -72,9 +72,9 @@ class Capture:
 
     def _write(self) -> None:
         while (request := self._waiting.get()) is not None:
-            arrival, endpoint, body, encoding = request
+            arrival, api, body, encoding = request
             try:
-                line = capture_line(arrival, endpoint, decoded_body(body, encoding, MAX_WAITING_BYTES))
+                line = capture_line(arrival, api, decoded_body(body, encoding, MAX_WAITING_BYTES))
                 self._files.emit(logging.makeLogRecord({"msg": line.decode()}))
                 self._written += 1
             except (OSError, ValueError, RecursionError):

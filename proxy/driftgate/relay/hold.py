@@ -16,6 +16,8 @@ from driftgate.relay.upstream import Answer
 _UNAUDITABLE_KINDS = (
     "client_error",
     "multimodal",
+    "stateful",
+    "hidden_tokens",
     "unsupported_option",
     "encoded_request",
     "too_long",

@@ -14,6 +14,7 @@ from driftgate.evidence import AuditError, Unauditable
 from driftgate.relay.downstream import deliver
 from driftgate.relay.hold import Hold, chain
 from driftgate.relay.upstream import Answer, Upstream, UpstreamError
+from driftgate.wire import messages, responses
 from driftgate.wire.encoding import decoded_body
 from driftgate.wire.jsontext import LARGE_BYTES, dump, parse_object
 from driftgate.wire.reply import REFUSALS, Opening, error_body, error_status, failure
@@ -21,6 +22,8 @@ from driftgate.wire.sse import DONE, Event, EventSplitter, data_event
 
 MAX_EDITED_BYTES = 256 << 20
 """A plain reply or an event past this is passed on as it is, with the audit's fields still in it."""
+
+_LAST_EVENTS = (*responses.LAST_EVENTS, *messages.LAST_EVENTS)
 
 
 class SampledExchange:
@@ -149,6 +152,8 @@ class SampledExchange:
             return event.raw
         self._sample.keep(data)
         edited = self._sample.shown(data)
+        if event.name in _LAST_EVENTS:
+            self._sample.submit()
         return b"" if edited is None else event.raw if edited is data else event.with_data(edited)
 
     async def _stream_without_fields(self, refusal: bytes) -> AsyncIterator[bytes]:

@@ -50,7 +50,7 @@ async def _post(
     connection: Connection, sample: Sample, body: bytes, silence_seconds: float
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     async with connection.session.post(
-        connection.url + PATHS[sample.endpoint],
+        connection.url + PATHS[sample.api],
         data=body,
         headers=JSON | {"Connection": "close"},  # llama.cpp hangs up after a stream without saying so
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=silence_seconds),

@@ -20,7 +20,7 @@ class Part(NamedTuple):
 
 def error_status(chunk: Json) -> int | None:
     """The status that an error inside a 200 stands for, or None if the chunk is no error."""
-    error = chunk.get("error")
+    error = chunk if chunk.get("object") == "error" else chunk.get("error")
     if not error:
         return None
     code = error.get("code") if isinstance(error, dict) else None
@@ -80,7 +80,7 @@ def _delivered(choices: list[Json]) -> Delivered:
         return "".join(next(filter(None, map(part.get, names)), "") for part in parts)
 
     return Delivered(
-        content=joined(messages, "content"),
+        content=joined(messages, "content", "text"),
         reasoning=joined(messages, "reasoning", "reasoning_content"),
         calls=tuple((joined(parts, "name"), joined(parts, "arguments")) for parts in calls.values()),
         finish_reason=next(filter(None, (each.get("finish_reason") for each in reversed(choices))), None),
@@ -89,11 +89,9 @@ def _delivered(choices: list[Json]) -> Delivered:
 
 def usage(chunks: list[Json]) -> tuple[int, int] | None:
     told = chunks[-1].get("usage") or {}
-    return (
-        (int(told["prompt_tokens"]), int(told["completion_tokens"]))
-        if told.get("completion_tokens")
-        else None
-    )
+    if not told.get("completion_tokens"):
+        return None
+    return int(told["prompt_tokens"] or 0), int(told["completion_tokens"])
 
 
 def cached_tokens(chunks: list[Json]) -> int | None:

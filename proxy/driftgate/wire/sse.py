@@ -10,6 +10,7 @@ from dataclasses import dataclass
 DONE = b"[DONE]"
 
 _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
+_NAME = re.compile(rb"\s*event: ?([\w.]+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,11 @@ class Event:
         """The event's data lines, joined. None for a comment."""
         lines = [line[5:].removeprefix(b" ") for line in self.raw.splitlines() if line.startswith(b"data:")]
         return b"\n".join(lines) if lines else None
+
+    @property
+    def name(self) -> str | None:
+        named = _NAME.match(self.raw)
+        return named[1].decode() if named else None
 
     def with_data(self, data: bytes) -> bytes:
         """The event's bytes with one line of other data, keeping its other fields and its line endings."""

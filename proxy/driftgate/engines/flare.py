@@ -1,0 +1,188 @@
+"""NVIDIA Flare's dialect. `docs/engines.md` says what each choice here rests on."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from itertools import takewhile
+
+from driftgate.engines.base import OBSERVED_TOP_K, UNKNOWN, Engine, Identity, Observation, Prober, Scoring
+from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.entries import ID_PREFIX, asking_for_usage, counted_choices, entries_of
+from driftgate.engines.plain import MAX_TOP_K
+from driftgate.engines.rows import MAX_ALTERNATIVES, is_nan, token_ids
+from driftgate.engines.vllm_replies import names_another, row_of, scoring_of
+from driftgate.evidence import Decoding, Reply, Row, Served, Unauditable
+from driftgate.wire import responses
+from driftgate.wire.jsontext import Json
+from driftgate.wire.reply import REFUSALS, Part, cached_tokens, parts_by_choice, usage
+from driftgate.wire.request import PATHS, GenerationRequest
+
+_AS_IDS = {"return_tokens_as_token_ids": True}
+
+
+class Flare(Engine):
+    name = "flare"
+    takes_ids = True
+    samples_as_asked = False
+
+    def __init__(self, connection: Connection, identity: Identity) -> None:
+        super().__init__(connection, identity)
+        self.takes_chosen_ids: bool | None = None
+        """Whether its package has `logprob_token_ids`. None until `learn_routes` has found out."""
+
+    @classmethod
+    def recognises(cls, model: Json) -> bool:
+        return isinstance(model.get("flare"), dict)
+
+    @classmethod
+    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
+        names = tuple(str(model["id"]) for model in models)
+        context = models[0].get("max_model_len") if models else None
+        return Identity(cls.name, " ".join([UNKNOWN, *names]), names, int(context) if context else None)
+
+    def served_model(self, requested: str | None) -> str | None:
+        return super().served_model(None)
+
+    def reports_on(self, request: GenerationRequest) -> bool:
+        return request.api != "messages"
+
+    def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
+        add_logprobs = not request.has_logprob_settings
+        fields = request.asking_for_logprobs(OBSERVED_TOP_K) | _AS_IDS if add_logprobs else {}
+        if request.api == "responses":
+            return Observation(fields, _hide_in_response if add_logprobs else lambda event: True)
+        chat, for_usage = request.endpoint == "chat", asking_for_usage(request)
+        add_ids = chat and not request.body.get("return_token_ids")
+        fields |= {"return_token_ids": True} if chat else for_usage
+        added = ["token_ids", "prompt_token_ids", "reused_prompt_tokens"] * add_ids + [
+            "logprobs"
+        ] * add_logprobs
+        added += ["usage"] * bool(for_usage and (add_ids or not chat))
+
+        def hide(chunk: Json) -> bool:
+            choices = chunk["choices"]
+            # Ids and logprobs travel in chunks of their own.
+            ours = request.streamed and any(choice.get(name) for choice in choices for name in added)
+            for holder in (chunk, *choices):
+                for name in added:
+                    holder.pop(name, None)
+            for choice in () if chat else choices:
+                choice.setdefault("logprobs", None)
+            if not choices:
+                return "usage" not in added
+            return not ours or any(
+                each.get(name) for each in choices for name in ("delta", "text", "finish_reason")
+            )
+
+        return Observation(fields, hide)
+
+    def decoding(self, request: GenerationRequest) -> Decoding:
+        """Settings are clamped to the package's ranges, so temperature 0 is not greedy."""
+        return replace(request.decoding, greedy=False, temperature=None, masked=request.may_use_grammar)
+
+    async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
+        choices = await asyncio.to_thread(_chat_choices if request.api == "chat" else counted_choices, chunks)
+        return Reply(choices, self.decoding(request), cached_tokens(chunks), usage(chunks))
+
+    def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
+        return (
+            request.body | self.observe(request).fields | request.asking_for_logprobs(min(top_k, MAX_TOP_K))
+        )
+
+    async def learn_routes(self) -> None:
+        """Both depend on how the package was exported, which its model card does not say."""
+        async with self._learning:
+            if self.takes_chosen_ids is None:
+                self.scores = await self._accepts({"max_tokens": 0, "prompt_logprobs": 1})
+                self.takes_chosen_ids = await self._accepts({"logprobs": 1, "logprob_token_ids": [0]})
+
+    async def _accepts(self, fields: Json) -> bool:
+        try:
+            await self._complete([0, 0], fields)
+        except Refused as refusal:
+            if refusal.status not in REFUSALS:
+                raise
+            return False
+        return True
+
+    async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
+        """It has no tokeniser's route. A chat shows its prompt's ids, and a completion echoes them."""
+        prompt = request.prompts[0]
+        with self.connection.reading("a request to render a prompt"):
+            if request.endpoint == "chat":
+                body = request.bare(model).body | {"max_tokens": 1, "return_token_ids": True}
+                return token_ids((await self.connection.call(PATHS["chat"], body))["prompt_token_ids"])
+            if isinstance(prompt, list):
+                return token_ids(prompt)
+            if not self.scores:
+                raise Unauditable(
+                    "prompt_unknown", "without --prompt-logprobs, Flare cannot tokenise a prompt"
+                )
+            answer = await self._complete(prompt, {"max_tokens": 0, "echo": True, "logprobs": 0} | _AS_IDS)
+            return token_ids(
+                int(name.removeprefix(ID_PREFIX)) for name in answer["choices"][0]["logprobs"]["tokens"]
+            )
+
+    @staticmethod
+    def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:
+        return PATHS["completions"], {
+            "prompt": prefix,
+            "max_tokens": 1,
+            "ignore_eos": True,
+            "logprobs": top_k,
+        }
+
+    async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
+        answer = await self._complete(
+            prompt + reply, {"max_tokens": 0, "prompt_logprobs": min(top_k, MAX_TOP_K)}
+        )
+        with self.connection.reading("a scoring call"):
+            return scoring_of(answer, prompt, reply)
+
+    @asynccontextmanager
+    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Prober]:
+        await self.learn_routes()
+
+        async def generate(prefix: list[int], fields: Json) -> Row:
+            # A token that ends the reply would get no entry.
+            fields |= {"logprobs": min(top_k, MAX_TOP_K), "ignore_eos": True}
+            answer = await self._complete(prefix, fields | _AS_IDS)
+            with self.connection.reading("a probe"):
+                (entry,) = entries_of([Part(answer, answer["choices"][0])])
+                return row_of(entry, None)
+
+        async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
+            # Chosen ids replace the top list, and the token that it appends need not be the best.
+            row = await generate(prefix, {})
+            if token not in row and self.takes_chosen_ids:
+                wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
+                row |= await generate(prefix, {"logprob_token_ids": wanted})
+            return row
+
+        yield probe
+
+    async def _complete(self, prompt: list[int] | str, fields: Json) -> Json:
+        room = len(prompt) * (fields.get("prompt_logprobs", 1) + 1)
+        return await self.connection.call(
+            PATHS["completions"], {"prompt": prompt, "max_tokens": 1} | fields, room
+        )
+
+
+def _hide_in_response(event: Json) -> bool:
+    for holder in (event, *responses.logprob_holders(event)):
+        holder.pop("logprobs", None)
+    return True
+
+
+def _chat_choices(chunks: list[Json]) -> list[Served]:
+    """The last tokens have no entry if they end the reply or are part of a stop string."""
+    (parts,) = parts_by_choice(chunks).values()
+    prompt = next(filter(None, (chunk.get("prompt_token_ids") for chunk in chunks)), None)
+    ids = token_ids(token for part in parts for token in part.choice.get("token_ids") or ())
+    if not prompt or not ids:
+        raise Unauditable("no_token_ids", "the candidate did not report its token ids")
+    pairs = list(takewhile(lambda pair: not names_another(*pair), zip(entries_of(parts), ids, strict=False)))
+    rows = [row_of(entry, token) for entry, token in pairs] + [{} for _ in ids[len(pairs) :]]
+    non_finite = tuple(at for at, (entry, _) in enumerate(pairs) if is_nan(entry["logprob"]))
+    return [Served(0, token_ids(prompt), ids, rows, non_finite)]

@@ -1,0 +1,71 @@
+"""Any OpenAI-compatible server, by standard fields alone, since some refuse any others."""
+
+import asyncio
+from dataclasses import replace
+
+from driftgate.engines.base import OBSERVED_TOP_K, UNKNOWN, Engine, Identity, Observation
+from driftgate.engines.connection import Connection
+from driftgate.engines.entries import asking_for_usage, counted_choices
+from driftgate.evidence import Decoding, Reply
+from driftgate.wire.jsontext import Json
+from driftgate.wire.reply import cached_tokens, usage
+from driftgate.wire.request import GenerationRequest
+
+MAX_TOP_K = 20
+
+_OLLAMA, _TENSORRT = "ollama", "tensorrt_llm"
+
+
+class Plain(Engine):
+    name = "openai"
+    values_vary = True
+
+    @classmethod
+    def recognises(cls, model: Json) -> bool:
+        """It is the last to be asked."""
+        return True
+
+    @classmethod
+    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
+        """Hosted lists come and go, so they are no part of the build."""
+        build = UNKNOWN
+        if models and models[0].get("owned_by") == _TENSORRT:
+            build = f"{(await connection.call_if_offered('/version')).get('version', UNKNOWN)} {_TENSORRT}"
+        elif version := (await connection.call_if_offered("/api/version", or_else=True)).get("version"):
+            build = f"{version} {_OLLAMA}"
+        return Identity(cls.name, build, tuple(sorted(str(model["id"]) for model in models)))
+
+    def reports_on(self, request: GenerationRequest) -> bool:
+        """Of the other routes, some refuse `logprobs`, and some accept it and give none."""
+        return request.api == "chat"
+
+    def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
+        body, maker = request.body, self.identity.build.partition(" ")[2]
+        add_logprobs = not request.has_logprob_settings
+        fields = request.asking_for_logprobs(OBSERVED_TOP_K) if add_logprobs else {}
+        # Given any stream_options, TensorRT-LLM reports usage, and in every chunk.
+        counts = maker == _TENSORRT and body.get("stream_options") is not None
+        for_usage = {} if counts else asking_for_usage(request)
+        omits_nulls = maker == _OLLAMA or (maker == _TENSORRT and request.streamed)
+
+        def hide(chunk: Json) -> bool:
+            for choice in chunk["choices"] if add_logprobs else ():
+                if omits_nulls:
+                    choice.pop("logprobs", None)
+                elif choice.get("logprobs"):
+                    choice["logprobs"] = None
+            if for_usage and chunk["choices"] and (maker == _TENSORRT or not chunk.get("usage")):
+                chunk.pop("usage", None)
+            return bool(chunk["choices"]) or not (for_usage and chunk.get("usage"))
+
+        return Observation(fields | for_usage, hide)
+
+    def decoding(self, request: GenerationRequest) -> Decoding:
+        return replace(request.decoding, masked=request.may_use_grammar)
+
+    async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
+        choices = await asyncio.to_thread(counted_choices, chunks)
+        return Reply(choices, self.decoding(request), cached_tokens(chunks), usage(chunks))
+
+    def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
+        return request.body | request.asking_for_logprobs(min(top_k, MAX_TOP_K))

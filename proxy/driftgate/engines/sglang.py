@@ -1,0 +1,239 @@
+"""SGLang's dialect. `docs/engines.md` says what each choice here rests on."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from driftgate.engines.base import (
+    OBSERVED_TOP_K,
+    UNKNOWN,
+    Engine,
+    Identity,
+    Observation,
+    Prober,
+    Scoring,
+    fresh_salt,
+)
+from driftgate.engines.connection import Connection
+from driftgate.engines.entries import counted_choices, entries_of, served_from
+from driftgate.engines.rows import MAX_ALTERNATIVES, make_row, token_ids
+from driftgate.engines.values import Values
+from driftgate.evidence import Decoding, Reply, Row, Served, Unauditable
+from driftgate.wire import responses
+from driftgate.wire.jsontext import Json
+from driftgate.wire.reply import Part, cached_tokens, parts_by_choice, usage
+from driftgate.wire.request import GenerationRequest
+
+_UNSUPPORTED = ("lora_path", "input_ids", "session_params", "custom_logit_processor")
+_FOR_TOKENIZE = (
+    "prompt",
+    "messages",
+    "tools",
+    "tool_choice",
+    "chat_template_kwargs",
+    "continue_final_message",
+)
+_ID_SWITCHES = {"input_ids": "return_input_ids_in_sglext", "output_ids": "return_output_ids_in_sglext"}
+
+
+class Sglang(Engine):
+    """Its own calls name no priority: on SGLang that ranks last, and any number would outrank the users."""
+
+    name = "sglang"
+    takes_ids = True
+    tokenises = True
+    scores = True
+    gives_bare_ids = True
+    usual_values = Values("processed")
+    values_vary = True
+    processed_are_truncated = False
+    penalties_show = True
+
+    @classmethod
+    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
+        info = await connection.call_if_offered("/server_info")
+        base_first = sorted(models, key=lambda model: bool(model.get("parent")))
+        context = base_first[0].get("max_model_len") if models else None
+        build = [info.get("version", UNKNOWN), info.get("model_path"), info.get("quantization")]
+        return Identity(
+            engine=cls.name,
+            build=" ".join(str(part) for part in build if part),
+            models=tuple(str(model["id"]) for model in base_first),
+            context=int(context) if context else None,
+            fixed_seed=bool(info.get("enable_deterministic_inference")),
+        )
+
+    def served_model(self, requested: str | None) -> str | None:
+        """Only `base:adapter` chooses an adapter. Any other name, an adapter's own too, gets the base."""
+        return super().served_model((requested or "").partition(":")[2] or None)
+
+    def reports_on(self, request: GenerationRequest) -> bool:
+        return request.translated_from is None or (request.api == "responses" and not request.streamed)
+
+    def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
+        body = request.body
+        for name in _UNSUPPORTED:
+            if body.get(name):
+                raise Unauditable("unsupported_option", name)
+        add_logprobs = (logprobs or request.api == "responses") and not request.has_logprob_settings
+        fields = request.asking_for_logprobs(OBSERVED_TOP_K) if add_logprobs else {}
+        if request.api == "responses":
+            return Observation(fields, _hide_in_response if add_logprobs else lambda reply: True)
+        if request.endpoint == "chat":
+            added = [name for name, switch in _ID_SWITCHES.items() if not body.get(switch)]
+            fields |= {_ID_SWITCHES[name]: True for name in added}
+        else:
+            added = [] if body.get("return_token_ids") else ["token_ids", "prompt_token_ids"]
+            fields["return_token_ids"] = True
+
+        def hide(chunk: Json) -> bool:
+            choices, extension = chunk["choices"], chunk.get("sglext")
+            for holder in (extension or {}, *choices):
+                for name in added:
+                    holder.pop(name, None)
+            if extension == {}:
+                del chunk["sglext"]
+            ours = add_logprobs and choices and all(map(_carries_only_logprobs, choices))
+            for choice in choices if add_logprobs else ():
+                choice["logprobs"] = None
+            return not ours and bool(choices or extension != {} or chunk.get("usage"))
+
+        return Observation(fields, hide)
+
+    def decoding(self, request: GenerationRequest) -> Decoding:
+        return replace(request.decoding, masked=request.may_use_grammar)
+
+    async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
+        def choices() -> list[Served]:
+            if request.api == "responses":
+                return counted_choices(chunks)
+            extension = {name: ids for chunk in chunks for name, ids in (chunk.get("sglext") or {}).items()}
+            return [_served(index, parts, extension) for index, parts in parts_by_choice(chunks).items()]
+
+        return Reply(
+            await asyncio.to_thread(choices), self.decoding(request), cached_tokens(chunks), usage(chunks)
+        )
+
+    def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
+        fields = (
+            self.observe(request).fields | request.asking_for_logprobs(top_k) | {"cache_salt": fresh_salt()}
+        )
+        if adapter := self._adapter(request.model):
+            fields["model"] = f"{self.identity.models[0]}:{adapter}"
+        return request.body | {"repetition_penalty": request.body.get("repetition_penalty") or 1} | fields
+
+    async def tokenize(self, model: str | None, text: str) -> list[int]:
+        return await self._tokenized({"prompt": text, "add_special_tokens": False})
+
+    async def detokenize(self, model: str | None, tokens: list[int]) -> str:
+        answer = await self.connection.call("/detokenize", {"tokens": tokens, "skip_special_tokens": False})
+        with self.connection.reading("/detokenize"):
+            return str(answer["text"])
+
+    async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
+        """`/tokenize` runs the code that serves a chat, so there is one way only."""
+        if isinstance(prompt := request.prompts[0], list):
+            return token_ids(prompt)
+        return await self._tokenized(
+            {name: request.body[name] for name in _FOR_TOKENIZE if request.sets(name)}
+        )
+
+    async def _tokenized(self, body: Json) -> list[int]:
+        answer = await self.connection.call("/tokenize", body)
+        with self.connection.reading("/tokenize"):
+            return token_ids(answer["tokens"])
+
+    async def _stops_at(self, model: str | None, token: int) -> bool:
+        forcing = {"max_new_tokens": 2, "logit_bias": {str(token): 100}}
+        meta = await self._generate(model, [token], fresh_salt(), forcing, {})
+        with self.connection.reading("a probe"):
+            return bool(meta["finish_reason"]["type"] == "stop")
+
+    @staticmethod
+    def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:
+        body = {"input_ids": prefix, "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
+        return "/generate", body | {
+            "return_logprob": True,
+            "top_logprobs_num": top_k,
+            "cache_salt": fresh_salt(),
+        }
+
+    async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
+        # The first position that it reports is always null, so it starts one early.
+        fields = {"return_logprob": True, "top_logprobs_num": top_k, "logprob_start_len": len(prompt) - 1}
+        meta = await self._generate(model, prompt + reply, fresh_salt(), {"max_new_tokens": 0}, fields)
+        with self.connection.reading("a scoring call"):
+            own, listed = meta["input_token_logprobs"][1:], meta["input_top_logprobs"][1:]
+            # The vocabulary's last id is reported as 0.
+            if len(own) != len(reply) or any(
+                at[1] not in (token, 0) for at, token in zip(own, reply, strict=True)
+            ):
+                return Scoring([], "its scores are not aligned with the tokens")
+            rows = [
+                _row([*(top or ()), (at[0], token)], token)
+                for at, top, token in zip(own, listed, reply, strict=True)
+            ]
+            return Scoring(
+                rows, "it read its cache despite a fresh salt" if meta.get("cached_tokens") else None
+            )
+
+    @asynccontextmanager
+    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Prober]:
+        salt = fresh_salt()
+
+        async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
+            wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
+            fields = {"return_logprob": True, "top_logprobs_num": top_k, "token_ids_logprob": wanted}
+            meta = await self._generate(model, prefix, salt, {"max_new_tokens": 1}, fields)
+            with self.connection.reading("a probe"):
+                return _row([*meta["output_top_logprobs"][0], *meta["output_token_ids_logprobs"][0]], token)
+
+        yield probe
+
+    async def _generate(
+        self, model: str | None, tokens: list[int], salt: str, sampling: Json, fields: Json
+    ) -> Json:
+        """At temperature 0, and with no penalty, output logprobs are raw."""
+        body: Json = {"input_ids": tokens, "cache_salt": salt, "lora_path": self._adapter(model)}
+        body["sampling_params"] = {"temperature": 0, "repetition_penalty": 1, **sampling}
+        room = len(tokens) * (fields.get("top_logprobs_num", 0) + 1)
+        return (await self.connection.call("/generate", body | fields, room)).get("meta_info") or {}
+
+    def _adapter(self, model: str | None) -> str | None:
+        return model if model in self.identity.models[1:] else None
+
+
+def _hide_in_response(reply: Json) -> bool:
+    responses.blank_logprobs(reply)
+    return True
+
+
+def _carries_only_logprobs(choice: Json) -> bool:
+    delta = choice.get("delta")
+    empty = delta is not None and all(value is None for value in delta.values())
+    return empty and bool(choice.get("logprobs")) and not choice.get("finish_reason")
+
+
+def _served(index: int, parts: list[Part], extension: Json) -> Served:
+    """Entries name tokens by their text, and a stream may lose some, so they are placed later."""
+    if "output_ids" in extension:
+        prompt, ids = extension.get("input_ids"), extension["output_ids"][index]
+    else:
+        prompt = next(filter(None, (part.choice.get("prompt_token_ids") for part in parts)), None)
+        ids = [token for part in parts for token in part.choice.get("token_ids") or ()]
+    if not prompt or not ids:
+        raise Unauditable("no_token_ids", "the candidate did not report its token ids")
+    if not (entries := entries_of(parts)):
+        return Served(index, token_ids(prompt), token_ids(ids), [{} for _ in ids])
+    for entry in (each for own in entries for each in (own, *(own.get("top_logprobs") or ()))):
+        # A completion spells part of a character in Latin-1, which may also be some whole token's text.
+        if "bytes" not in entry and max(entry["token"], default="") <= "\xff":
+            entry["bytes"] = list(entry["token"].encode("latin-1"))
+    listed = served_from(index, entries)
+    return replace(listed, prompt_ids=token_ids(prompt), true_ids=token_ids(ids), complete=True)
+
+
+def _row(triples: list[Any], served: int) -> Row:
+    return make_row(((each[1], each[0]) for each in triples), served)

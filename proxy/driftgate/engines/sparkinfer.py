@@ -1,0 +1,74 @@
+"""sparkinfer's dialect. `docs/engines.md` says what each choice here rests on."""
+
+from driftgate.engines.base import OBSERVED_TOP_K, UNKNOWN, Identity, Observation, Scoring
+from driftgate.engines.connection import Connection
+from driftgate.engines.plain import MAX_TOP_K, Plain
+from driftgate.engines.rows import make_row
+from driftgate.evidence import Row
+from driftgate.wire.jsontext import Json
+from driftgate.wire.request import GenerationRequest
+
+_ROUNDING_NATS = 0.01
+
+
+class Sparkinfer(Plain):
+    name = "sparkinfer"
+    scores = True
+    values_vary = False
+    penalties_show = True
+
+    @classmethod
+    def recognises(cls, model: Json) -> bool:
+        """A stricter form of its model card has no owner."""
+        return model.get("owned_by") == cls.name or ("schema_version" in model and "is_ready" in model)
+
+    @classmethod
+    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
+        """It tells no version: `/api/version` only imitates Ollama."""
+        names = tuple(str(model["id"]) for model in models)
+        context = (await connection.call_if_offered("/v1/info")).get("max_context")
+        return Identity(cls.name, " ".join([UNKNOWN, *names]), names, int(context) if context else None)
+
+    def served_model(self, requested: str | None) -> str | None:
+        return super().served_model(None)
+
+    def reports_on(self, request: GenerationRequest) -> bool:
+        return request.api == request.endpoint and not (request.tools or request.sets("response_format"))
+
+    def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
+        if request.has_logprob_settings:
+            return Observation({}, lambda chunk: True)
+
+        def hide(chunk: Json) -> bool:
+            # Entries that no text came to carry are sent in a chunk of their own.
+            leftovers = any(
+                choice.get("logprobs") and choice.get("delta") in ({"content": ""}, {"text": ""})
+                for choice in chunk["choices"]
+            )
+            for choice in chunk["choices"]:
+                choice["logprobs"] = None
+            return not leftovers
+
+        return Observation(request.asking_for_logprobs(OBSERVED_TOP_K), hide)
+
+    async def score_request(self, request: GenerationRequest, reply: list[int], top_k: int) -> Scoring:
+        depth = min(top_k, MAX_TOP_K)
+        body = request.body | {"completion_token_ids": reply, "top_logprobs": depth}
+        answer = await self.connection.call("/v1/score", body, len(reply) * (depth + 1))
+        with self.connection.reading("a scoring call"):
+            prompt_count = int(answer["usage"]["prompt_tokens"])
+            if answer["token_ids"] != reply:
+                return Scoring([], "its scores are not aligned with the tokens", prompt_count)
+            rows, fault = [], None
+            for token, scalar, listed in zip(reply, answer["logprobs"], answer["top_logprobs"], strict=True):
+                row = make_row(((each["token_id"], each["logprob"]) for each in listed), token)
+                if not _fits(scalar, token, row):
+                    fault = "its scoring gives a token one logprob, and its own top list another"
+                rows.append(make_row([(token, scalar)], token) | row)
+            return Scoring(rows, fault, prompt_count)
+
+
+def _fits(scalar: float | None, token: int, top: Row) -> bool:
+    if scalar is None or not top:
+        return False
+    return (abs(scalar - top[token]) if token in top else scalar - min(top.values())) <= _ROUNDING_NATS

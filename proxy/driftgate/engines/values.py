@@ -1,0 +1,64 @@
+"""Finding out what a server's logprobs are: raw, processed by its sampler, or logits. No route tells."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from driftgate.engines.connection import Refused
+from driftgate.engines.rows import NotLogprobs
+from driftgate.evidence import Row
+from driftgate.wire.jsontext import Json
+
+QUESTION = "Name some animals, and say where each of them lives."
+
+Rows = Callable[[Json], Awaitable[list[Row]]]
+"""Given sampler settings: the rows of the server's answer to `QUESTION`."""
+
+_NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+_RANKS = 4
+"""The fifth of five alternatives can give way to the token that was drawn."""
+_LEAST_BEST = -10.0
+_NOISE_NATS = 0.3
+
+
+@dataclass(frozen=True, slots=True)
+class Values:
+    mode: Literal["raw", "processed", "logits"]
+    penalised: bool = False
+    """They come after penalties, and the server's default settings include one."""
+
+
+async def measure(rows: Rows, penalties_show: bool) -> Values | None:
+    """Halving the temperature doubles the gaps between processed logprobs, and leaves raw ones alone."""
+    try:
+        plain, cool = [await _first_row(rows, temperature) for temperature in (1, 0.5)]
+    except NotLogprobs:
+        return Values("logits")
+    if plain and plain[0] < _LEAST_BEST:
+        return Values("logits")
+    last = min(len(plain), len(cool), _RANKS) - 1
+    if last < 1 or plain[0] == plain[last]:
+        return None
+    ratio = (cool[0] - cool[last]) / (plain[0] - plain[last])
+    if abs(ratio - 1) < 0.3:
+        return Values("raw", penalties_show and await _penalised(rows))
+    return Values("processed", await _penalised(rows)) if abs(ratio - 2) < 0.6 else None
+
+
+async def _first_row(rows: Rows, temperature: float) -> list[float]:
+    (first, *_) = await rows({"temperature": temperature, "top_p": 1, "max_tokens": 1, "seed": 1}) or [{}]
+    return sorted(first.values(), reverse=True)
+
+
+async def _penalised(rows: Rows) -> bool:
+    greedy = {"temperature": 0, "max_tokens": 32}
+    try:
+        as_is, without = await rows(greedy), await rows(greedy | _NO_PENALTIES)
+    except Refused:
+        return False
+    for one, other in zip(as_is, without, strict=False):
+        if any(abs(one[token] - other[token]) > _NOISE_NATS for token in one.keys() & other.keys()):
+            return True
+        if max(one, key=one.__getitem__, default=None) != max(other, key=other.__getitem__, default=None):
+            break
+    return False

@@ -1,0 +1,91 @@
+"""The evidence in vLLM's replies, some of whose shapes Flare shares."""
+
+from dataclasses import replace
+
+from driftgate.engines.base import Scoring
+from driftgate.engines.entries import ID_PREFIX, entries_of, served_from
+from driftgate.engines.rows import SENTINEL, is_nan, make_row, token_ids
+from driftgate.evidence import Row, Served, Unauditable
+from driftgate.wire.jsontext import Json
+from driftgate.wire.reply import Part, cached_tokens
+
+_NO_ENTRY: Json = {"logprob": SENTINEL}
+
+
+def served(index: int, parts: list[Part], truncated: bool, hides_reasoning: bool) -> Served:
+    """`truncated` says that a row may rightly give some tokens no chance."""
+    prompts = (holder.get("prompt_token_ids") for part in parts for holder in part)
+    prompt = next(filter(None, prompts), None)
+    ids: list[int] = []
+    rows: list[Row] = []
+    non_finite: list[int] = []
+    misaligned: list[int] = []
+    for part in parts:
+        new_ids = token_ids(part.choice.get("token_ids") or ())
+        entries = entries_of([part])
+        for token, entry in zip(
+            new_ids, entries if len(entries) == len(new_ids) else [_NO_ENTRY] * len(new_ids), strict=True
+        ):
+            if is_nan(entry["logprob"]):
+                non_finite.append(len(ids))
+            if names_another(entry, token):
+                misaligned.append(len(ids))
+            rows.append(row_of(entry, token) if truncated or not _overwritten(entry) else {})
+            ids.append(token)
+    if not ids and hides_reasoning:
+        raise Unauditable("hidden_tokens", "with include_reasoning false, vLLM reports no ids or logprobs")
+    if not prompt or not ids:
+        raise Unauditable("no_token_ids", "the candidate did not report its token ids")
+    return Served(index, token_ids(prompt), ids, rows, tuple(non_finite), misaligned=tuple(misaligned))
+
+
+def served_response(chunk: Json, truncated: bool) -> Served:
+    """The ids of a Responses reply are among its raw messages, and its logprobs name tokens by their text."""
+    prompts, outputs = (chunk["response"].get(name) or [] for name in ("input_messages", "output_messages"))
+    if len(prompts) != 1 or len(outputs) != 1 or "tokens" not in outputs[0]:
+        raise Unauditable("no_token_ids", "the candidate did not report the token ids of one turn")
+    entries = entries_of([Part(chunk, chunk["choices"][0])])
+    spelled = served_from(0, entries)
+    return replace(
+        spelled,
+        prompt_ids=token_ids(prompts[0]["tokens"]),
+        true_ids=token_ids(outputs[0]["tokens"]),
+        rows=[
+            row if truncated or not _overwritten(entry) else {}
+            for row, entry in zip(spelled.rows, entries, strict=True)
+        ],
+        complete=True,
+    )
+
+
+def row_of(entry: Json, token: int | None) -> Row:
+    """Alternatives named by their text, as a client's own logprobs are, are left out."""
+    listed = [
+        (int(each["token"].removeprefix(ID_PREFIX)), each["logprob"])
+        for each in entry.get("top_logprobs") or ()
+        if each["token"].startswith(ID_PREFIX)
+    ]
+    return make_row(listed if token is None else [*listed, (token, entry["logprob"])], token or 0)
+
+
+def names_another(entry: Json, token: int) -> bool:
+    name = entry.get("token") or ""
+    return name.startswith(ID_PREFIX) and name != f"{ID_PREFIX}{token}"
+
+
+def scoring_of(answer: Json, prompt: list[int], reply: list[int]) -> Scoring:
+    """From the `prompt_logprobs` of the reply's positions."""
+    entries = answer["choices"][0]["prompt_logprobs"]
+    rows = [
+        make_row(((int(name), value["logprob"]) for name, value in (entry or {}).items()), token)
+        for entry, token in zip(entries[len(prompt) :], reply, strict=False)
+    ]
+    if len(entries) != len(prompt) + len(reply) or not all(map(dict.__contains__, rows, reply)):
+        return Scoring(rows, "its scores are not aligned with the tokens")
+    return Scoring(rows, "it read its cache despite a fresh salt" if cached_tokens([answer]) else None)
+
+
+def _overwritten(entry: Json) -> bool:
+    """A sentinel marks a row that a neighbour's logprob_token_ids overwrote."""
+    values = (each["logprob"] for each in entry.get("top_logprobs") or ())
+    return any(not is_nan(value) and value <= SENTINEL for value in values)

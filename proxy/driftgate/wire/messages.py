@@ -1,0 +1,65 @@
+"""The Messages API in chat's terms. It has no logprobs or ids, so only plain text is translated."""
+
+from typing import Any
+
+from driftgate.evidence import AuditError, Unauditable
+from driftgate.wire.jsontext import Json
+from driftgate.wire.reply import error_status, failure
+
+LAST_EVENTS = ("message_stop",)
+
+_TRANSLATED = ("system", "messages", "stop_sequences")
+_PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+
+
+def as_chat(body: Json) -> Json:
+    turns = [{"role": "system", "content": body["system"]}] if body.get("system") else []
+    messages = [
+        {"role": turn["role"], "content": _text(turn["content"])} for turn in turns + body["messages"]
+    ]
+    chat = {name: value for name, value in body.items() if name not in _TRANSLATED}
+    return chat | {"messages": messages} | ({"stop": stops} if (stops := body.get("stop_sequences")) else {})
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if any(block["type"] in ("image", "document", "audio") for block in content):
+        raise Unauditable("multimodal", "text does not hold a request's images or documents")
+    if len(content) != 1 or content[0]["type"] != "text":
+        raise Unauditable(
+            "unsupported_option", "each engine makes its own prompt of several blocks or tool use"
+        )
+    return str(content[0]["text"])
+
+
+def as_chunk(payloads: list[Json]) -> Json:
+    """A whole reply or a stream's events, as one chat completion."""
+    blocks: list[Json] = []
+    usage: Json = {}
+    stop_reason = None
+    for payload in payloads:
+        if status := error_status(payload):
+            raise failure(status)
+        message, delta = payload.get("message") or payload, payload.get("delta") or {}
+        blocks += [*(message.get("content") or ()), payload.get("content_block") or {}, delta]
+        usage |= message.get("usage") or {}
+        stop_reason = delta.get("stop_reason") or message.get("stop_reason") or stop_reason
+    if stop_reason is None:
+        raise AuditError("candidate_broke_off", "the reply ended without finishing")
+    written = {
+        "content": "".join(block.get("text") or "" for block in blocks),
+        "reasoning": "".join(block.get("thinking") or "" for block in blocks),
+        "tool_calls": [
+            {"function": {"name": each["name"]}} for each in blocks if each.get("type") == "tool_use"
+        ],
+    }
+    return {
+        "choices": [
+            {"message": written, "finish_reason": "length" if stop_reason == "max_tokens" else "stop"}
+        ],
+        "usage": {
+            "prompt_tokens": sum(usage.get(name) or 0 for name in _PROMPT_COUNTS),
+            "completion_tokens": usage.get("output_tokens"),
+        },
+    }
