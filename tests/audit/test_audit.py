@@ -59,7 +59,7 @@ async def test_a_clean_audit_costs_one_call_and_a_spot_check_a_few_more(start_la
         record = await (await start_proxy(await start_lab(), reference, policy=policy)).audit(chat())
         assert (record.outcome, record.cost.scoring_calls) == ("clean", 1)
         assert record.cost.probes in probes
-        assert len(reference.generations) == 1 + record.cost.probes
+        assert len(reference.calls("prompt")) == 1 + record.cost.probes
 
 
 async def test_probes_ask_the_exact_prefix_for_both_sides_tokens_under_fresh_salts(start_lab, start_proxy):
@@ -76,7 +76,9 @@ async def test_probes_ask_the_exact_prefix_for_both_sides_tokens_under_fresh_sal
             map(int, kept["rows"][at] | kept["reference_rows"][str(at)])
         )
     await proxy.audit(chat())
-    assert len({seen.json["cache_salt"] for seen in reference.generations}) == 4
+    assert (
+        len({seen.json["cache_salt"] for seen in reference.generations}) == 4 + 2
+    )  # two to learn its logprobs
     assert not any({"cache_salt", "logprob_token_ids"} & seen.json.keys() for seen in candidate.seen)
 
 
@@ -233,7 +235,7 @@ async def test_model_names_are_mapped_and_an_unlisted_adapter_is_not_scored_on_t
 
 async def test_an_unknown_engine_is_relayed_untouched_and_the_flag_is_named(listen, start_proxy):
     async def anything(request):
-        return web.json_response({"data": [{"id": "m", "owned_by": "someone"}], "got": await request.text()})
+        return web.json_response({"data": [], "got": await request.text()})
 
     app = web.Application()
     app.router.add_route("*", "/{path:.*}", anything)

@@ -86,7 +86,9 @@ async def test_one_gpu_reprobes_each_divergence_and_measures_the_noise_floor(sta
         < 0.01
         < failed["largest"]["divergence_kl"]["value"]
     )
-    assert len({seen.json["cache_salt"] for seen in gpu.seen}) == len(gpu.seen) == 6
+    assert (
+        len({seen.json["cache_salt"] for seen in gpu.seen}) == len(gpu.seen) == 6 + 2
+    )  # two to learn its logprobs
     assert (await compared(control, same, reference=gpu, max_kl=0.01))["verdict"] == "pass"
     assert (await compared(control, candidate, reference=gpu))["verdict"] == "fail"
 

@@ -28,7 +28,8 @@ def test_media_is_replayed_only_if_it_is_inline(outcomes):
     ("method", "url", "expected"),
     [
         ("POST", "https://a.example/openai/deployments/x/chat/completions?api-version=1", CHAT),
-        ("POST", "https://a.example/v1/messages", "not_generation"),
+        ("POST", "https://a.example/v1/messages", CHAT),
+        ("POST", "https://a.example/v1/embeddings", "not_generation"),
         ("OPTIONS", "https://a.example/v1/chat/completions", "not_generation"),
     ],
 )
@@ -157,3 +158,22 @@ def test_sglang_dates_a_finished_request_from_its_start(read):
 )
 def test_sglang_records_that_lack_the_whole_request_are_reported(outcomes, record, reason):
     assert outcomes([record]) == [(1, reason)]
+
+
+@pytest.mark.parametrize(
+    ("url", "field", "part"),
+    [
+        ("/v1/responses", "input", {"type": "input_image", "image_url": "https://a.example/x.png"}),
+        ("/v1/responses", "input", {"type": "input_file", "file_url": "https://a.example/x.pdf"}),
+        ("/v1/messages", "messages", {"type": "image", "source": {"url": "https://a.example/x.png"}}),
+        ("/v1/messages", "messages", {"content": [{"source": {"url": "https://a.example/x.png"}}]}),
+    ],
+)
+def test_no_api_is_replayed_with_a_link_that_the_server_would_fetch(outcomes, url, field, part):
+    line = {
+        "custom_id": "a",
+        "method": "POST",
+        "url": url,
+        "body": {field: [{"role": "user", "content": [part]}]},
+    }
+    assert outcomes([line]) == [(1, "remote_media")]

@@ -99,6 +99,7 @@ class Engine(ABC):
     """Whether a server's own settings can make its logprobs other than the usual."""
     processed_are_truncated: ClassVar[bool] = True
     """Whether processed logprobs are renormalised after top-k and top-p."""
+    has_salts: ClassVar[bool] = False
     penalties_show: ClassVar[bool] = False
     """Whether even its raw logprobs come after penalties and a bias."""
 
@@ -173,7 +174,7 @@ class Engine(ABC):
         """As a reference: find out, once, what only a trial can show of `scores` and of its probes."""
 
     async def rows_of_answer(self, model: str | None, settings: Json) -> list[Row]:
-        asked = {"model": model, **settings}
+        asked = {"model": model, **settings} | ({"cache_salt": fresh_salt()} if self.has_salts else {})
         try:
             chat = asked | {"messages": [{"role": "user", "content": QUESTION}]}
             reply = await self.ask(GenerationRequest("chat", chat))

@@ -45,6 +45,7 @@ class Sglang(Engine):
     takes_ids = True
     tokenises = True
     scores = True
+    has_salts = True
     gives_bare_ids = True
     usual_values = Values("processed")
     values_vary = True

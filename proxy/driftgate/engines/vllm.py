@@ -62,6 +62,7 @@ class Vllm(Engine):
     takes_ids = True
     tokenises = True
     scores = True
+    has_salts = True
     values_vary = True
     gives_bare_ids = True
     enforces_calls = True

@@ -19,7 +19,7 @@ _ROUTING = frozenset(
     """.split()  # noqa: SIM905
 )
 _BY_WHOLE_PATH: tuple[Api, ...] = ("responses", "messages")
-_MEDIA = ("image_url", "audio_url", "video_url")
+_MEDIA = ("image_url", "audio_url", "video_url", "file_url", "source")
 
 
 class Request(NamedTuple):
@@ -44,10 +44,10 @@ def request(body: Any, arrival: float | None = None, endpoint: Api | None = None
     elif endpoint in ("chat", "messages"):
         if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
             raise RecordError("not_generation", "The request has no list of messages with roles.")
-        if any(map(_links_to_media, messages)):
-            raise RecordError("remote_media", "Replaying would make the server fetch a URL from the log.")
     elif not isinstance(prompt, str | list):
         raise RecordError(*NOT_GENERATION)
+    if _links_to_media(body.get("input") if endpoint == "responses" else messages):
+        raise RecordError("remote_media", "Replaying would make the server fetch a URL from the log.")
     return Request(endpoint, without_routing(body), arrival)
 
 
@@ -88,12 +88,11 @@ def _is_message(message: Any) -> bool:
     return isinstance(message, dict) and "role" in message
 
 
-def _links_to_media(message: Json) -> bool:
-    parts = message.get("content")
-    return isinstance(parts, list) and any(
-        isinstance(url, str) and "://" in url[:32]
-        for part in parts
-        if isinstance(part, dict)
-        for name in _MEDIA
-        for url in walk(part.get(name))
+def _links_to_media(items: Any, depth: int = 3) -> bool:
+    """In a list of turns, their parts, or the parts of a tool's result."""
+    return isinstance(items, list) and any(
+        any(isinstance(url, str) and "://" in url[:32] for name in _MEDIA for url in walk(item.get(name)))
+        or (depth > 1 and any(_links_to_media(item.get(name), depth - 1) for name in ("content", "output")))
+        for item in items
+        if isinstance(item, dict)
     )

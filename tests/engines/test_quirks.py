@@ -1,0 +1,119 @@
+"""What is particular to one dialect."""
+
+import pytest
+from aiohttp import web
+
+from driftgate.explain import explain
+from driftgate.settings import ExplainSettings
+from tests.doubles import sglang
+from tests.support.servers import chat, rewriting
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_sglangs_scaled_logprobs_are_compared_once_the_temperature_is_undone(
+    start_engine, start_proxy, stream
+):
+    reference = await start_engine("sglang")
+    for faults, outcome in (({}, "clean"), ({"weight_bits": 3}, "violation")):
+        proxy = await start_proxy(
+            await start_engine("sglang", **faults), reference, candidate_logprobs="auto"
+        )
+        record = await proxy.audit(chat(temperature=0.5, seed=1, stream=stream))
+        assert proxy.auditor.candidate.engine.values.mode == "processed"
+        assert record.outcome == outcome
+        assert "kl" in record.choices[0].measures
+
+
+async def test_audits_rank_last_on_sglang_and_on_vllm(start_engine, start_proxy):
+    candidate = await start_engine("vllm", weight_bits=3)
+    on_sglang, on_vllm = (
+        await start_engine("sglang", {"priority_scheduling": True}),
+        await start_engine("vllm"),
+    )
+    for reference in (on_sglang, on_vllm):
+        assert (await (await start_proxy(candidate, reference)).audit(chat())).outcome == "violation"
+    assert {priority for _, priority in on_sglang.engine[sglang.PRIORITIES]} == {sglang.LOWEST_PRIORITY}
+    assert all(
+        call["priority"] > 0 for call in on_vllm.calls("prompt_logprobs") + on_vllm.calls("logprob_token_ids")
+    )
+
+
+async def test_a_vllm_that_refuses_priorities_is_asked_without(start_lab, start_proxy):
+    async def refuse(request, handler):
+        return web.Response(status=400) if "priority" in await request.json() else await handler(request)
+
+    reference = await start_lab()
+    reference.tamper = refuse
+    proxy = await start_proxy(await start_lab(), reference)
+    assert [(await proxy.audit(chat(text))).outcome for text in "ab"] == ["clean", "clean"]
+    assert len(reference.calls("priority")) == 1
+
+
+async def test_an_adapter_on_sglang_is_scored_on_that_adapter(start_engine, start_proxy):
+    reference = await start_engine("sglang", adapter="tuned")
+    for faults, outcome in (({}, "clean"), ({"wrong_adapter": True}, "violation")):
+        candidate = await start_engine("sglang", adapter="tuned", **faults)
+        proxy = await start_proxy(candidate, reference, candidate_logprobs="auto")
+        assert (await proxy.audit(chat(model="lab:tuned"))).outcome == outcome
+        assert (await proxy.audit(chat(model="tuned"))).outcome == "clean"
+
+
+async def test_sparkinfers_broken_scalars_are_blamed_on_it(start_engine, start_proxy):
+    reference = await start_engine("sparkinfer", {"broken_scalars": True})
+    honest = await start_proxy(await start_engine("sparkinfer"), reference)
+    record = await honest.audit(chat())
+    assert (record.outcome, record.choices[0].method) == ("reference_fault", "regeneration")
+    assert "its own top list" in record.detail
+    faulty = await start_proxy(await start_engine("sparkinfer", weight_bits=3), reference)
+    assert "violation" in [(await faulty.audit(chat(text))).outcome for text in ("Sea?", "Sky?", "Dog?")]
+
+
+async def test_temperature_0_is_not_greedy_on_flare(start_engine, start_proxy):
+    proxy = await start_proxy(await start_engine("flare"), await start_engine("vllm"))
+    record = await proxy.audit(chat(temperature=0))
+    assert (record.outcome, record.traits.greedy) == ("clean", False)
+    assert {"agreement", "sampling"} <= record.choices[0].left_out.keys()
+
+
+@pytest.mark.parametrize(("engine", "method"), [("flare", "scoring"), ("flare-old", "probes")])
+async def test_a_flare_package_is_used_as_far_as_it_goes(start_engine, start_proxy, engine, method):
+    reference = await start_engine(engine)
+    proxy = await start_proxy(await start_engine("vllm", rope_base=100), reference, reference_top_k=2)
+    record = await proxy.audit(chat())
+    assert (record.outcome, record.choices[0].method) == ("violation", method)
+    assert (len(reference.calls("logprob_token_ids")) > 1) == (engine == "flare")
+
+
+def each_entry(edit):
+    def edit_reply(reply):
+        for entry in (reply["choices"][0].get("logprobs") or {}).get("content") or ():
+            for each in (entry, *entry["top_logprobs"]):
+                each["logprob"] = edit(each["logprob"])
+
+    return rewriting(edit_reply, when=lambda body: "messages" in body and body.get("logprobs"))
+
+
+async def test_a_vllm_that_reports_logits_is_skipped_and_the_flag_is_named(start_lab, start_proxy):
+    candidate = await start_lab()
+    candidate.tamper = each_entry(lambda logprob: logprob + 14)
+    record = await (await start_proxy(candidate, await start_lab(), candidate_logprobs="auto")).audit(chat())
+    assert (record.reason, "--logprobs-mode" in record.detail) == ("not_logprobs", True)
+
+
+async def test_reasoning_that_vllm_hides_is_skipped_as_such(start_lab, start_proxy):
+    candidate = await start_lab()
+    candidate.tamper = rewriting(lambda reply: reply["choices"][0].update(token_ids=None, logprobs=None))
+    proxy = await start_proxy(candidate, await start_lab())
+    assert (await proxy.audit(chat(include_reasoning=False))).reason == "hidden_tokens"
+
+
+async def test_explain_shows_an_audit_that_has_no_token_ids(start_engine, start_proxy):
+    pair = await start_engine("ollama", weight_bits=3), await start_engine("ollama")
+    proxy = await start_proxy(*pair, keep_content="all")
+    record = await proxy.audit(chat())
+    explained = await explain(ExplainSettings(ledger=proxy.settings.ledger), record.id, reprobe=False)
+    assert (
+        "".join(explained.names[token] for token in explained.token_ids)[:8]
+        == record.content["text"]["0"][:8]
+    )
+    assert explained.commands == []
