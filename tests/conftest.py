@@ -123,6 +123,7 @@ def start_proxy(stack, tmp_path, dead):
         defaults = {"listen": "127.0.0.1:0", "admin": "127.0.0.1:0", "ledger": str(tmp_path / "ledger.db")}
         defaults |= {"sample_rate": 1, "drain_seconds": 0.05, "drain_audit_seconds": 0.01}
         defaults |= {"candidate_logprobs": "raw"}  # so that the candidate sees no call but the test's own
+        defaults |= {"preflight": "off"}
         chosen = ServeSettings(candidate=candidate.url, reference=reference.url, **defaults | options)
         service = await within.enter_async_context(serving(chosen))
         client = aiohttp.ClientSession(

@@ -146,6 +146,9 @@ class ServeSettings(AuditSettings):
     on_fail: Literal["reject", "reference", "continue"] = Field(
         "reject", description="What block mode does with generation requests once the verdict is fail."
     )
+    preflight: Literal["auto", "off"] = Field(
+        "auto", description="auto compares tokenizers and templates in the background, on each new build."
+    )
     admin_token: Key | None = Field(None, description="Bearer token for admin routes that change state.")
     hold_seconds: Positive = Field(30, description="How long block mode waits for a finished reply's audit.")
     on_unfinished: Literal["release", "reject"] = Field(
@@ -215,7 +218,33 @@ class ExplainSettings(Settings):
     candidate_key: Key | None = Field(None, description="API key for the candidate.")
 
 
-_COMMANDS = (ServeSettings, ReplaySettings, CalibrateSettings, RecordSettings, CompareSettings)
+class DoctorSettings(CommandSettings):
+    candidate: ServerUrl = Field(description="URL of the server under test.")
+    reference: ServerUrl = Field(description="URL of the trusted server.")
+    candidate_key: Key | None = Field(None, description="API key for the candidate.")
+    reference_key: Key | None = Field(None, description="API key for the reference.")
+    candidate_engine: EngineName = Field("auto", description="The candidate's dialect.")
+    reference_engine: EngineName = Field("auto", description="The reference's dialect.")
+    model: str | None = Field(None, description="The candidate's model to try, if not the first it lists.")
+    model_map: NameMap = Field({}, description="A model's name on the candidate, and on the reference.")
+    policy: str = Field("default", description="The policy whose limits the trials are held to.")
+    reference_top_k: Annotated[int, Field(ge=1, le=100)] = Field(
+        20, description="Alternatives that audits will ask of the reference."
+    )
+    probe: Literal["token-ids", "top-k"] = Field(
+        "token-ids", description="top-k never sends logprob_token_ids. Use it if the reference serves users."
+    )
+    timeout: Positive = Field(120, description="Seconds that one call may take.")
+
+
+_COMMANDS = (
+    ServeSettings,
+    ReplaySettings,
+    CalibrateSettings,
+    RecordSettings,
+    CompareSettings,
+    DoctorSettings,
+)
 
 S = TypeVar("S", bound=CommandSettings)
 

@@ -21,6 +21,7 @@ from driftgate.audit import Auditor
 from driftgate.cli.logs import LineSink, logging_to_stderr
 from driftgate.cli.options import with_settings
 from driftgate.config import ConfigError
+from driftgate.doctor import Preflight
 from driftgate.policy import load_policy
 from driftgate.relay import Relay
 from driftgate.settings import Address, ServeSettings
@@ -43,6 +44,8 @@ async def serving(settings: ServeSettings, dropped_lines: Callable[[], int] = in
         fails_over = settings.mode == "block" and settings.on_fail == "reference"
         auditor = Auditor(settings, policy, command="serve", resume=True, shared_reference=fails_over)
         await stack.enter_async_context(auditor)
+        preflight = Preflight(settings, auditor.candidate, auditor.reference)
+        await stack.enter_async_context(preflight)
         relay = Relay(settings, auditor)
         stack.push_async_callback(relay.close)
 
@@ -53,6 +56,7 @@ async def serving(settings: ServeSettings, dropped_lines: Callable[[], int] = in
             return auditor.verdict() | {
                 "breaker": relay.breaker.state,
                 "capture": relay.capture and relay.capture.state,
+                "doctor": preflight.report,
                 "log_lines_dropped": dropped_lines(),
             }
 

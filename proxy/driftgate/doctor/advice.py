@@ -1,0 +1,95 @@
+"""From the trials' results: what can be audited on a pair, and the settings to start from."""
+
+from dataclasses import dataclass
+
+from driftgate.doctor.numbers import ROUNDING_NATS
+from driftgate.doctor.result import PAIR, Result
+from driftgate.doctor.subject import Subject
+from driftgate.engines.base import OBSERVED_TOP_K
+from driftgate.wire.jsontext import Json
+
+
+@dataclass(frozen=True, slots=True)
+class Advice:
+    method: str
+    """How the reference screens a reply: `scoring`, `probes` or `regeneration`."""
+    checks: list[str]
+    left_out: dict[str, str]
+    """Why each of the other checks will not apply."""
+    policy: str
+    why: str
+    flags: list[str]
+
+
+def evidence_level(candidate: Subject, results: list[Result]) -> str:
+    """The most that the candidate can be asked for, as a value of `--evidence`."""
+    told = _measured(results, "token_ids", "candidate")
+    refuses = _measured(results, "top_k", "candidate").get("largest", OBSERVED_TOP_K) == 0
+    if told.get("logprobs", not refuses):  # where a trial could not tell, the default stands
+        return "logprobs"
+    return "ids" if told.get("reply") and candidate.engine.gives_bare_ids else "text"
+
+
+def mismatch(candidate: Subject, reference: Subject, results: list[Result]) -> list[Result]:
+    """Each server may be sound, and the two still have no way to speak of the same tokens."""
+    ours, theirs = candidate.engine, reference.engine
+    if evidence_level(candidate, results) == "text":
+        stuck = not (theirs.tokenises and theirs.takes_ids)
+    else:
+        named = _measured(results, "token_ids", "candidate").get("reply") is False
+        stuck = named and theirs.takes_ids and not (theirs.tokenises or ours.tokenises)
+    detail = "the candidate gives no token ids, and the reference has no tokeniser to find them"
+    fix = "Use vLLM, SGLang or llama.cpp as the reference."
+    return [Result("token_ids", PAIR, "unfit", detail, fix)] if stuck else []
+
+
+def advise(candidate: Subject, reference: Subject, results: list[Result]) -> Advice:
+    ours, theirs = candidate.engine, reference.engine
+    level, told = evidence_level(candidate, results), _measured(results, "token_ids", "candidate")
+    penalised = _measured(results, "logprobs", "candidate").get("penalised")
+    numbers = "the candidate's logprobs follow a penalty" if penalised else None
+    numbers = numbers if level == "logprobs" else "the candidate gives no logprobs"
+    ids = None if told.get("reply", True) and level != "text" else "the candidate gives no token ids"
+    greedy = ours.decoding(candidate.request()).greedy and not (penalised or ours.steers or theirs.steers)
+    prompts = told.get("prompt", ours.takes_ids) and level != "text" and theirs.takes_ids
+    obstacles = {
+        "agreement": None if greedy else "a server's own settings keep it from decoding greedily",
+        "drift": numbers,
+        "kl": numbers,
+        "prompt": None if prompts else "both servers must show their prompt's ids",
+        "sampling": numbers
+        or (None if ours.samples_as_asked else "its sampler changes a request's settings"),
+        "text": ids or (None if theirs.tokenises else "the reference has no tokeniser"),
+        "stop": ids,
+        "structure": None,
+        "health": None,
+    }
+    if numbers:
+        policy, why = "near-tie", "only tokens can be judged"
+    elif _repeats_exactly(results):
+        policy, why = "default", "the two matched to rounding here, so the stricter exact may hold too"
+    else:
+        policy, why = "default", "it allows for rounding; driftgate calibrate fits limits to your own pair"
+    flags = ["--policy", policy, *["--evidence", level] * (level != "logprobs")]
+    flags += ["--probe", "top-k"] * any(_forbids_chosen_ids(each) for each in results)
+    return Advice(
+        method="scoring" if theirs.scores else "probes" if theirs.takes_ids else "regeneration",
+        checks=[name for name, obstacle in obstacles.items() if not obstacle],
+        left_out={name: obstacle for name, obstacle in obstacles.items() if obstacle},
+        policy=policy,
+        why=why,
+        flags=flags,
+    )
+
+
+def _forbids_chosen_ids(result: Result) -> bool:
+    return result.trial == "chosen_ids" and bool(result.measured.get("spared"))
+
+
+def _repeats_exactly(results: list[Result]) -> bool:
+    repeating = [each for each in results if each.trial == "determinism" and each.status == "ok"]
+    return len(repeating) == 2 and _measured(results, "closeness", PAIR).get("mean", 1) <= ROUNDING_NATS
+
+
+def _measured(results: list[Result], trial: str, server: str) -> Json:
+    return next((each.measured for each in results if (each.trial, each.server) == (trial, server)), {})

@@ -1,0 +1,96 @@
+"""A server under trial: the model to ask for, and the plain ways of asking it that several trials share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from driftgate.audit.reference import Reference
+from driftgate.doctor.result import Result, Status
+from driftgate.engines import Engine, Server
+from driftgate.engines.entries import entries_of
+from driftgate.engines.rows import MAX_ALTERNATIVES, SENTINEL, is_nan
+from driftgate.engines.values import QUESTION
+from driftgate.evidence import Served, Unauditable
+from driftgate.settings import Settings
+from driftgate.wire.jsontext import Json
+from driftgate.wire.reply import Part
+from driftgate.wire.request import PATHS, Endpoint, GenerationRequest
+
+REPLY_TOKENS = 12
+
+
+@dataclass(slots=True)
+class Subject:
+    engine: Engine
+    model: str | None
+    top_k: int
+    """The alternatives that audits ask of it, lowered to what it turns out to give."""
+    endpoint: Endpoint = "chat"
+    _reply: Served | None = field(default=None, init=False)
+
+    @property
+    def role(self) -> str:
+        return self.engine.connection.role
+
+    @property
+    def is_reference(self) -> bool:
+        return self.role == "reference"
+
+    @property
+    def grave(self) -> Status:
+        """What rules a reference out is, in a candidate, something for audits to find or to do without."""
+        return "unfit" if self.is_reference else "gap"
+
+    def found(
+        self, trial: str, status: Status, detail: str, fix: str | None = None, **measured: Any
+    ) -> Result:
+        return Result(trial, self.role, status, detail, fix, measured)
+
+    def request(self, length: int = 1, text: str = QUESTION) -> GenerationRequest:
+        """A greedy request, of standard fields only."""
+        chat = self.endpoint == "chat"
+        prompt: Json = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
+        settings = {"model": self.model, "max_tokens": length, "temperature": 0, "seed": 1}
+        return GenerationRequest(self.endpoint, prompt | settings)
+
+    async def post(self, body: Json) -> Json:
+        path = PATHS["chat" if "messages" in body else "completions"]
+        return await self.engine.connection.call(path, body, body["max_tokens"] * MAX_ALTERNATIVES)
+
+    async def generate(self) -> Served:
+        """Its greedy reply to the standard question, on as cold a cache as its dialect can ask for."""
+        request = self.request(REPLY_TOKENS)
+        return (await self.engine.ask(request, self.engine.for_recording(request, self.top_k))).choices[0]
+
+    async def reply(self) -> Served:
+        """Like `generate`, but asked once."""
+        self._reply = self._reply or await self.generate()
+        return self._reply
+
+
+def alternatives(answer: Json) -> list[list[Json]]:
+    """At each position of an unstreamed answer, the entries that hold a real logprob."""
+    return [
+        [
+            each
+            for each in entry.get("top_logprobs") or ()
+            if not is_nan(each["logprob"]) and each["logprob"] > SENTINEL
+        ]
+        for entry in entries_of([Part(answer, answer["choices"][0])])
+    ]
+
+
+def choose_models(
+    candidate: Engine, reference: Server, wanted: str | None, model_map: Mapping[str, str]
+) -> tuple[str | None, str | None]:
+    """Its name on each server, by the auditor's rule. Raises `Unauditable` if the reference lacks it."""
+    assert reference.engine is not None
+    rule = Reference(reference, Settings.model_construct(model_map=dict(model_map)), serves_users=True)
+    listed = candidate.identity.models
+    *earlier, last = map(candidate.served_model, [wanted] if wanted or not listed else listed)
+    for model in earlier:
+        try:
+            return model, rule.model_for(listed, reference.engine, model)
+        except Unauditable:
+            continue
+    return last, rule.model_for(listed, reference.engine, last)
