@@ -39,6 +39,8 @@ async def test_a_sampled_response_is_unchanged(start_engine, start_proxy):
     [
         (RESPONSES, response(previous_response_id="resp_1"), "stateful"),
         (RESPONSES, response([{"type": "item_reference", "id": "msg_1"}]), "stateful"),
+        (RESPONSES, response(response_format={"type": "json_object"}), "unsupported_option"),
+        (RESPONSES, response(max_output_tokens=None, max_tokens=2), "unsupported_option"),
         (RESPONSES, response(tools=[{"type": "web_search"}]), "unsupported_option"),
         (
             RESPONSES,

@@ -6,7 +6,7 @@ from aiohttp import web
 from driftgate.explain import explain
 from driftgate.settings import ExplainSettings
 from tests.doubles import sglang
-from tests.support.servers import chat, rewriting
+from tests.support.servers import chat, completion, rewriting
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -22,6 +22,36 @@ async def test_sglangs_scaled_logprobs_are_compared_once_the_temperature_is_undo
         assert proxy.auditor.candidate.engine.values.mode == "processed"
         assert record.outcome == outcome
         assert "kl" in record.choices[0].measures
+
+
+@pytest.mark.parametrize(
+    ("temperature", "reason"), [(0.0001, "no_check_applied"), (0.003, "no_check_applied"), (0.01, None)]
+)
+async def test_logprobs_scaled_by_a_tiny_temperature_do_not_convict(
+    start_engine, start_proxy, temperature, reason
+):
+    pair = await start_engine("sglang"), await start_engine("vllm")
+    proxy = await start_proxy(*pair, candidate_logprobs="auto")
+    record = await proxy.audit(chat("sea 0", temperature=temperature, seed=0))
+    assert (record.findings, record.reason) == ([], reason)
+
+
+async def test_a_plain_server_may_ignore_top_k(start_engine, start_proxy):
+    proxy = await start_proxy(await start_engine("ollama"), await start_engine("vllm"))
+    from_text = await proxy.audit(completion(temperature=1, top_k=1, seed=0))
+    assert (from_text.findings, from_text.reason) == ([], "no_check_applied")
+    stated = {"top_p": 1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+    assert (await proxy.audit(chat("sea 0", temperature=1, top_k=2, seed=0, **stated))).outcome == "clean"
+
+
+async def test_a_token_that_a_regeneration_does_not_list_is_no_fault_of_the_reference(
+    start_engine, start_proxy
+):
+    proxy = await start_proxy(await start_engine("vllm", weight_bits=2), await start_engine("sparkinfer"))
+    records = [await proxy.audit(chat(f"海 {n}", max_tokens=4)) for n in range(8)]
+    assert {(each.outcome, each.detail, each.scoring_fault) for each in records} == {
+        ("violation", None, None)
+    }
 
 
 async def test_audits_rank_last_on_sglang_and_on_vllm(start_engine, start_proxy):

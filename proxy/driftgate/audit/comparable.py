@@ -11,16 +11,21 @@ from driftgate.wire.request import GenerationRequest
 
 NOT_LOGPROBS = "not_logprobs", "the candidate reports logits. On vLLM, set --logprobs-mode raw_logprobs"
 
+_COLDEST = 0.01
+"""Below this temperature, one engine rounds it up, and another uses it as it is or turns greedy."""
+
 
 def allowing_for_values(reply: Reply, request: GenerationRequest, candidate: Engine) -> Reply:
     """Processed logprobs can be compared once the temperature is undone, but not after a penalty."""
     values, decoding = candidate.values or candidate.usual_values, reply.decoding
     if values.mode == "logits":
         raise Unauditable(*NOT_LOGPROBS)
-    raw, cold = values.mode == "raw", request.body.get("temperature") == 0
+    temperature = request.body.get("temperature", 1)
+    raw, cold = values.mode == "raw", temperature == 0
     penalised = (request.penalised or values.penalised) and (candidate.penalties_show or not raw)
     # With a top-k of 1, whether the temperature is applied depends on the rest of the batch.
-    if penalised or (decoding.greedy and not (cold or raw)):
+    scale_unknown = decoding.greedy or (decoding.temperature is not None and temperature < _COLDEST)
+    if penalised or (scale_unknown and not (cold or raw)):
         blank = [replace(each, rows=[{} for _ in each.rows]) for each in reply.choices]
         steered = decoding.steered or values.penalised
         return replace(reply, choices=blank, decoding=replace(decoding, steered=steered))

@@ -39,6 +39,8 @@ class RegeneratingJudge(Judge):
         """`asked` is the candidate, its model and the request that it answered."""
         super().__init__(session, served, decoding, policy, rng, judgement)
         self._candidate, self._model, request = asked
+        self._bounds: dict[int, Row] = {}
+        """For served tokens that a regeneration did not list. The reference never gave these numbers."""
         self._request = request.single(served.index).bare(session.model)
 
     async def run(self) -> None:
@@ -73,7 +75,7 @@ class RegeneratingJudge(Judge):
 
     async def _by_regeneration(self, rows: Rows, screen: Rows | None) -> None:
         """A finding needs a second witness: the reference's scoring, or another regeneration."""
-        findings = self._adopt("regeneration", rows)
+        findings = self._adopt("regeneration", self._with_bounds(rows))
         if not findings:
             return
         witness = screen or await self._regenerated()
@@ -83,7 +85,7 @@ class RegeneratingJudge(Judge):
             return
         repeated = {
             (each.check, each.measure): each.value
-            for result in self._check(again).values()
+            for result in self._check(self._with_bounds(again)).values()
             for each in result.findings
         }
         self._settle(
@@ -131,7 +133,7 @@ class RegeneratingJudge(Judge):
                 row, picked = {renamed[token]: row[token] for token in renamed}, renamed.get(picked, -1)
             if not row:
                 break
-            rows[at] = self._bounded(row, at, theirs)
+            rows[at], self._bounds[at] = row, self._bound(row, at, theirs)
             if picked != served.token_ids[at]:
                 break
         if not rows:
@@ -151,11 +153,14 @@ class RegeneratingJudge(Judge):
                 tokens[name] = token
         return tokens
 
-    def _bounded(self, row: Row, at: int, theirs: Served) -> Row:
+    def _with_bounds(self, rows: Rows) -> Rows:
+        return {at: self._bounds.get(at, {}) | row for at, row in rows.items()}
+
+    def _bound(self, row: Row, at: int, theirs: Served) -> Row:
         """A served token that a full list lacks gets the most that it can have, in the candidate's favour."""
         token = self._served.token_ids[at]
         name = self._served.names.get(token, b"").strip()
         respelled = any(theirs.names.get(each, b"").strip() == name != b"" for each in theirs.rows[at])
-        if token in row or len(row) < _FULL_LIST or respelled:
-            return row
-        return row | {token: min(min(theirs.rows[at].values()), self._served.rows[at].get(token, 0))}
+        if token in row or len(row) < _FULL_LIST or respelled or self._decoding.scale != 1:
+            return {}
+        return {token: min(min(theirs.rows[at].values()), self._served.rows[at].get(token, 0))}

@@ -19,6 +19,8 @@ _OLLAMA, _TENSORRT = "ollama", "tensorrt_llm"
 class Plain(Engine):
     name = "openai"
     values_vary = True
+    samples_as_asked = False
+    """`top_k`, `min_p` and `repetition_penalty` are not standard, and a server may ignore them."""
 
     @classmethod
     def recognises(cls, model: Json) -> bool:
@@ -61,7 +63,9 @@ class Plain(Engine):
         return Observation(fields | for_usage, hide)
 
     def decoding(self, request: GenerationRequest) -> Decoding:
-        return replace(request.decoding, masked=request.may_use_grammar)
+        decoding = replace(request.decoding, masked=request.may_use_grammar)
+        by_top_k_alone = decoding.greedy and request.body.get("temperature") != 0
+        return replace(decoding, steered=True) if by_top_k_alone and not self.samples_as_asked else decoding
 
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
         choices = await asyncio.to_thread(counted_choices, chunks)

@@ -15,6 +15,7 @@ class Sparkinfer(Plain):
     name = "sparkinfer"
     scores = True
     values_vary = False
+    samples_as_asked = True
     penalties_show = True
 
     @classmethod

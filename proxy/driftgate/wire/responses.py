@@ -12,6 +12,7 @@ LOGPROBS = "message.output_text.logprobs"
 LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background", "previous_input_messages")
+_OF_CHAT = ("response_format", "max_tokens", "max_completion_tokens", "n_predict")
 _TRANSLATED = ("input", "instructions", "max_output_tokens", "text", "reasoning", "tools", "tool_choice")
 _WITHOUT_EFFECT = (
     "include",
@@ -28,6 +29,9 @@ def as_chat(body: Json) -> Json:
     for name in _STATEFUL:
         if body.get(name):
             raise Unauditable("stateful", f"with {name}, the prompt or the reply is kept on the server")
+    for name in _OF_CHAT:
+        if body.get(name) is not None:
+            raise Unauditable("unsupported_option", f"{name} is not a Responses field, and may be ignored")
     chat = {
         name: value for name, value in body.items() if name not in _STATEFUL + _TRANSLATED + _WITHOUT_EFFECT
     }
