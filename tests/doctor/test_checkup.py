@@ -222,6 +222,8 @@ async def test_keys_and_model_names_reach_the_right_server(examine, start_lab):
     keys = {"candidate_key": "one", "reference_key": "two"}
     assert not (await examine(candidate, reference)).whole["fit"]
     assert (await examine(candidate, reference, **keys)).having("unfit") == {("model", "pair")}
+    mistyped = await examine(candidate, reference, model="tunde", **keys)
+    assert mistyped["model", "pair"]["detail"] == "neither server lists the model"
     report = await examine(candidate, reference, model="tuned", model_map={"tuned": "other"}, **keys)
     assert report.whole["fit"]
     assert [report["generation", role]["detail"] for role in ("candidate", "reference")] == [

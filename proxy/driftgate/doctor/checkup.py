@@ -58,9 +58,11 @@ class _Checkup:
             return None
         try:
             models = choose_models(ours.engine, theirs, self._settings.model, self._settings.model_map)
-        except Unauditable as why:
+        except Unauditable:
+            listed = self._settings.model in (None, *ours.engine.identity.models)
+            detail = "the reference does not list the model" if listed else "neither server lists the model"
             fix = "Give --model, or --model-map CANDIDATE_NAME=REFERENCE_NAME."
-            self.results.append(Result("model", PAIR, "unfit", str(why), fix))
+            self.results.append(Result("model", PAIR, "unfit", detail, fix))
             return None
         candidate = Subject(ours.engine, models[0], OBSERVED_TOP_K)
         reference = Subject(theirs.engine, models[1], self._settings.reference_top_k)
