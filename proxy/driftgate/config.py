@@ -34,11 +34,11 @@ def read_toml(file: Traversable) -> dict[str, Any]:
         raise ConfigError(f"{file}: values are nested too deeply") from error
 
 
-def require_writable(path: Path, replace: bool = True, spare: Iterable[str | Path] = ()) -> None:
+def require_writable(path: Path, replace: bool = True, spare: Iterable[str | Path | None] = ()) -> None:
     """Refuse an output before the work that would fill it."""
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise ConfigError(f"{path}: cannot be written. Give a file's name, in a folder that exists.")
-    if path.resolve() in {Path(each).resolve() for each in spare}:
+    if path.resolve() in {Path(each).resolve() for each in spare if each}:
         raise ConfigError(f"{path}: this command also reads that file. Choose another name for the output.")
     if path.exists() and not replace:
         raise ConfigError(f"{path} exists. Choose another --output, or give --force.")

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 
 from driftgate.audit.reference import Reference
@@ -11,7 +11,7 @@ from driftgate.config import ConfigError
 from driftgate.engines import Engine, Server
 from driftgate.engines.server import DIALECTS
 from driftgate.evidence import STAND_IN, AuditError, Binding, Record, Row, Unauditable, top
-from driftgate.ledger import Ledger, LedgerError
+from driftgate.ledger.history import existing
 from driftgate.settings import ExplainSettings
 
 SHOWN_ALTERNATIVES = 5
@@ -75,8 +75,9 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
                 )
         explanation.names = {int(token): name for token, name in kept.get("names", {}).items()}
         for engine, name in ((reference.engine, there), (candidate.engine, model)):
-            if engine and not explanation.names:
-                explanation.names = await _names(engine, name, explanation)
+            if engine and (names := await _names(engine, name, explanation)):
+                explanation.names = names
+                break
         if at is None:
             return explanation
         for identity, url, name in (
@@ -96,14 +97,11 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
 
 
 def _find(location: str, audit_id: str) -> tuple[Record, Binding]:
-    with closing(Ledger(location)) as ledger:
-        try:
-            found = ledger.find(audit_id) if ledger.path.exists() else []
-        except LedgerError as error:
-            raise ConfigError(f"the ledger cannot be read: {error}") from error
+    with existing(location) as ledger:
+        found = ledger.find(audit_id)
     if len(found) != 1:
         problem = "several audits whose ids start" if found else "no audit whose id starts"
-        raise ConfigError(f"{ledger.path} has {problem} with {audit_id!r}")
+        raise ConfigError(f"{ledger.name} has {problem} with {audit_id!r}")
     return found[0]
 
 

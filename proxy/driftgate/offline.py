@@ -2,15 +2,15 @@
 alike."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from driftgate import compare as comparing
 from driftgate.audit import Auditor
-from driftgate.config import ConfigError, require_writable
+from driftgate.config import require_writable
 from driftgate.evidence import Progress, Record
-from driftgate.ledger import Ledger, LedgerError
+from driftgate.ledger import Ledger
+from driftgate.ledger.history import existing
 from driftgate.logs import Inputs
 from driftgate.policy import Policy, load_policy
 from driftgate.recordings import open_recording
@@ -74,8 +74,5 @@ def _comparison_policy(settings: CompareSettings, two_runs: bool) -> Policy:
 
 
 def stored_records(location: str, run_id: str) -> Iterator[Record]:
-    try:
-        with closing(Ledger(location)) as ledger:
-            yield from ledger.records(run_id)
-    except LedgerError as error:
-        raise ConfigError(f"the ledger cannot be read: {error}") from error
+    with existing(location) as ledger:
+        yield from ledger.records(run_id)

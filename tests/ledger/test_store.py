@@ -50,7 +50,7 @@ def test_a_later_format_is_refused_and_left_alone(ledger):
     ledger.prepare()
     with sqlite3.connect(ledger.path) as db:
         db.execute("UPDATE driftgate_format SET version = 99")
-    with pytest.raises(LedgerError, match="has format 99, and this release reads up to 1"):
+    with pytest.raises(LedgerError, match="has format 99, and this release reads up to 2"):
         Ledger(str(ledger.path)).prepare()
 
 

@@ -38,11 +38,7 @@ class Auditor:
     ) -> None:
         """`shared_reference` says that the reference may also be serving clients."""
         self.settings = settings
-        self.policy = policy
-        if policy.action("divergence") != "off":
-            raise ConfigError(
-                "the divergence check needs 20 logprobs from each side, so it works only in compare"
-            )
+        self.policy = _usable(policy)
         ledger = Ledger(settings.ledger)
         timeout = settings.reference_timeout
         self.candidate = Server(
@@ -60,7 +56,9 @@ class Auditor:
             settings.reference_engine,
             timeout,
         )
-        self.candidate.on_change = self.reference.on_change = lambda: self.recorder.bind(self._binding())
+        self.candidate.on_change = self.reference.on_change = lambda: self.recorder.bind(
+            self._binding(), self.policy
+        )
         self.identified = asyncio.Event()
         """Set when the first try to identify both servers has ended, however it went."""
         self.free_bytes = int(settings.queue_mib * MIB)
@@ -103,6 +101,11 @@ class Auditor:
         sample.record.waived = self.policy.waived(self._build(), sample.record.time)
         return sample
 
+    def use_policy(self, policy: Policy) -> None:
+        """Other rules mean another run. Audits that have begun end under the old ones."""
+        self.policy = _usable(policy)
+        self.recorder.bind(self._binding(), policy)
+
     def enqueue(self, sample: Sample) -> None:
         self._queue.put_nowait(sample)
 
@@ -135,7 +138,7 @@ class Auditor:
             sample = await self._queue.get()
             why: Exception | None = Unauditable("shutdown")
             try:
-                await Examination(sample, self.scorer, self.policy, self._rng).run()
+                await Examination(sample, self.scorer, sample.run.policy, self._rng).run()
                 if sample.record.findings:  # make sure that they are this build's
                     await self.candidate.identify(FIRST_TRY_SECONDS)
                 why = None
@@ -163,3 +166,11 @@ class Auditor:
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.append(asyncio.create_task(work))
+
+
+def _usable(policy: Policy) -> Policy:
+    if policy.action("divergence") != "off":
+        raise ConfigError(
+            "the divergence check needs 20 logprobs from each side, so it works only in compare"
+        )
+    return policy

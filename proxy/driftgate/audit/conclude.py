@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from driftgate.audit.judge import Judgement
 from driftgate.checks import NUMERIC_CHECKS, CheckResult
 from driftgate.evidence import AuditError, ChoiceResult, Record, Served, Unauditable
@@ -56,5 +58,17 @@ def _add(record: Record, choice: Choice) -> None:
             measures={name: result.measures for name, result in results.items() if not result.left_out},
             left_out={name: result.left_out for name, result in results.items() if result.left_out},
             self_diff=judgement.self_diff,
+            drift_by_position=_by_position(sorted(judgement.rows), results.get("drift")),
         )
+    )
+
+
+def _by_position(positions: list[int], drift: CheckResult | None) -> tuple[float | None, ...]:
+    if drift is None or drift.left_out:
+        return ()
+    known = ~np.isnan(drift.scores)
+    spans = np.frexp(positions)[1][known]
+    sums, counts = np.bincount(spans, drift.scores[known]), np.bincount(spans)
+    return tuple(
+        float(f"{total / count:.3g}") if count else None for total, count in zip(sums, counts, strict=True)
     )

@@ -36,6 +36,8 @@ def log_audit(record: Record, run_id: str | None) -> None:
         "checked_tokens": sum(choice.checked for choice in record.choices) or None,
         **headline_measures(record),
         "source": record.source,
+        "traceparent": record.traceparent,
+        "request_id": record.request_id,
         "id": record.id,
         "run": run_id,
     }

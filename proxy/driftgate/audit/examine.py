@@ -4,6 +4,7 @@ import asyncio
 import random
 from dataclasses import replace
 
+from driftgate.audit import keep
 from driftgate.audit.comparable import (
     NOT_LOGPROBS,
     allowing_for_values,
@@ -53,6 +54,7 @@ class Examination:
         self._candidate: Engine = sample.engine
         self._reference = reference
         self._rng = rng
+        self._speller: Session | None = None
         self._request = GenerationRequest.parse(sample.api, sample.request)
         self._model = self._candidate.served_model(self._request.model)
         self._from_text = sample.record.evidence == "text"
@@ -88,7 +90,7 @@ class Examination:
         try:
             conclude(record, choices, problem, empty=not any(each.text for each in seen.values()))
         finally:
-            self._keep(choices, seen)
+            await self._keep(choices, seen, ask=not isinstance(problem, AuditError))
 
     def _policy_for(self, served: Served) -> Policy:
         spelled = served.true_ids is None and any(token >= STAND_IN for token in served.token_ids)
@@ -101,6 +103,7 @@ class Examination:
         if not (choice.served.token_ids or choice.served.true_ids):
             return transcript
         session = await self._session()
+        self._speller = session if session.engine.tokenises else None
         session.fit(choice.served)
         doubt = self._doubt(choice.served, session)
         listed = choice.served if choice.served.names else None
@@ -197,22 +200,17 @@ class Examination:
             fingerprint(dump(seed % 2**32)) if type(seed) is int and seed != -1 else None
         )
 
-    def _keep(self, choices: list[Choice], seen: dict[int, Delivered]) -> None:
-        record = self._record
-        keep = self._sample.keep_content
-        if keep == "all" or (keep == "violations" and record.findings):
-            record.content = {
-                "request": self._sample.request.decode(errors="replace"),
-                "model": (self._model or "").encode(errors="replace").decode(),
-                "text": {index: each.text.encode(errors="replace").decode() for index, each in seen.items()},
-                "choices": [_kept(each) for each in choices],
-            }
-
-
-def _kept(choice: Choice) -> Json:
-    kept = {name: getattr(choice.served, name) for name in ("index", "prompt_ids", "token_ids", "rows")}
-    names = {token: piece.decode(errors="replace") for token, piece in choice.served.names.items()}
-    return kept | {"reference_rows": choice.judgement.rows, "names": names}
+    async def _keep(self, choices: list[Choice], seen: dict[int, Delivered], ask: bool) -> None:
+        record, wanted = self._record, self._sample.keep_content
+        if not (wanted == "all" or (wanted == "violations" and record.findings)):
+            return
+        record.content = keep.content(self._sample.request, self._model, choices, seen)
+        if not ask or self._speller is None:
+            return
+        shown = record.findings[0].choice if record.findings else choices[0].served.index
+        suspects = {at for each in record.findings for at in (each.position, *each.suspects)}
+        kept = next(each for each in record.content["choices"] if each["index"] == shown)
+        await keep.name_tokens(kept, suspects, self._speller.engine, self._speller.model)
 
 
 def _distinct(reply: Reply, seen: dict[int, Delivered], rng: random.Random) -> list[Served]:

@@ -1,4 +1,4 @@
-"""Where records go: into the ledger, then the log, then their run's tally.
+"""Where records go: into the ledger, then their run's fold and the log.
 
 Storing comes first, so that what was reported survives a crash. But a ledger that fails holds nothing up:
 its records are reported all the same, and wait in a bounded backlog until it works again.
@@ -6,57 +6,41 @@ its records are reported all the same, and wait in a bounded backlog until it wo
 
 import asyncio
 import time
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import structlog
 
 from driftgate.audit.events import log_audit
+from driftgate.audit.run import MAX_BACKLOG, Run
 from driftgate.config import ConfigError
 from driftgate.evidence import Binding, Record
-from driftgate.ledger import Ledger, LedgerError, StoredRun
+from driftgate.ledger import Ledger, LedgerError, OtherBuild
 from driftgate.policy import Policy
-from driftgate.verdict import Situation, Tally, statement
+from driftgate.verdict import Situation, statement
 
-MAX_BACKLOG = 10_000
-RETRY_SECONDS = 2
+RETRY_SECONDS = 1
+POLL_SECONDS = 0.5
+"""How often the ledger is asked what other proxies have added."""
+SILENCE_SECONDS = 10
+"""A ledger that has not answered for this long may hold violations, so nothing passes."""
 START_SECONDS = 1
 """How long starting waits for a resumed run's history. A longer one goes on loading behind the traffic."""
 
 log = structlog.get_logger()
 
 
-@dataclass(eq=False, slots=True)
-class Run:
-    binding: Binding
-    tally: Tally
-    resume: bool
-    stored: StoredRun | None = None
-    """None until the ledger has found or created the run."""
-    loaded: bool = False
-    """Whether the tally includes what the ledger held."""
-    fresh: list[tuple[Record, asyncio.Event]] = field(default_factory=list)
-    backlog: deque[Record] = field(default_factory=lambda: deque(maxlen=MAX_BACKLOG))
-    """Reported, but not yet stored."""
-
-    @property
-    def tripped(self) -> bool:
-        """Whether checks that may block have failed the run.
-
-        The ledger knows before the history has loaded.
-        """
-        return self.tally.enforced.failed or (self.stored is not None and self.stored.tripped is not None)
-
-
 class Recorder:
     def __init__(self, ledger: Ledger, policy: Policy, binding: Binding, resume: bool) -> None:
-        self.run = Run(binding, Tally(policy), resume)
+        self.ledger = ledger
+        self.run = Run(binding, policy, resume)
         self.problem: str | None = None
         self.lost = 0
-        self._ledger = ledger
-        self._policy = policy
+        self.on_record: Callable[[Record], None] = lambda record: None
+        """Told of each record of this process."""
         self._resume = resume
         self._known = binding
         self._unsettled: dict[Run, None] = {}
@@ -66,52 +50,67 @@ class Recorder:
         self._writer: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Open the run. A ledger that can never work is the operator's error; a full or locked one is not."""
+        """Open the run. A ledger that can never work is the operator's error; one that is away is not."""
         try:
-            await self._open(self.run)
+            await self.run.open(self.ledger)
         except LedgerError as error:
             if not error.passing:
                 raise ConfigError(f"the ledger cannot be opened: {error}") from error
         self._writer = asyncio.create_task(self._write())
-        await self._settle_soon()
+        await self.settle()
 
     async def close(self) -> None:
         self._closing = True
         self._wake.set()
         if self._writer:
             await self._writer
-        if unsaved := sum(len(run.backlog) for run in self._unsettled):
-            log.error("records lost", count=unsaved, detail=self.problem)
-        await asyncio.to_thread(self._ledger.close)
+        if self.unsaved:
+            log.error("records lost", count=self.unsaved, detail=self.problem)
+        await asyncio.to_thread(self.ledger.close)
 
-    def bind(self, binding: Binding) -> None:
-        """Take note of the servers' identities. Another build means another run."""
+    @property
+    def unsaved(self) -> int:
+        return sum(len(run.backlog) for run in {self.run, *self._unsettled})
+
+    def bind(self, binding: Binding, policy: Policy) -> None:
+        """Take note of the servers' identities and the policy. Another of either means another run."""
         self._known = binding
         if merged := self.run.binding.merged(binding, any_reference=self.run.tripped):
             self.run.binding = merged
         else:
-            self.run = Run(binding, Tally(self._policy), self._resume)
+            self.run = Run(binding, policy, self._resume)
         self._touch(self.run)
 
     def add(self, run: Run, record: Record, recorded: asyncio.Event) -> None:
         run.fresh.append((record, recorded))
         self._touch(run)
 
-    async def start_afresh(self) -> None:
-        """Leave the run as it is, and begin a new one that a restart will resume."""
-        self.run = Run(self._known, Tally(self._policy), resume=False)
-        await self._settle_soon()
+    async def start_afresh(self, revision: str | None = None) -> None:
+        """Leave the run as it is, and begin one that its other proxies move to, and a restart resumes."""
+        old = self.run
+        self.run = Run(self._known, old.policy, False, old.replaces or old, revision or old.revision)
+        await self.settle()
+
+    async def settle(self) -> None:
+        """Wait, briefly, until the run has been in step with the ledger."""
+        asked = time.monotonic()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(START_SECONDS):
+                while self.run.heard < asked:
+                    self._settled.clear()
+                    self._touch(self.run)
+                    await self._settled.wait()
+                    if self.problem:
+                        return
 
     async def items_done(self) -> Counter[str | None]:
         """How often each logged request has been audited in this run."""
         while not self.run.loaded:
             if self.problem:
                 raise ConfigError(f"the run cannot be resumed: {self.problem}")
-            await self._settle_soon()
-        assert self.run.stored is not None
-        return await asyncio.to_thread(
-            Counter, (record.item for record in self._ledger.records(self.run.stored.id))
-        )
+            await self.settle()
+        assert self.run.id is not None
+        return await asyncio.to_thread(Counter, (record.item for record in self.ledger.records(self.run.id)))
 
     def verdict(self, situation: Situation) -> dict[str, Any]:
         run = self.run
@@ -119,17 +118,12 @@ class Recorder:
             situation = replace(situation, unsure="The run's history is still loading from the ledger.")
         elif (run.resume and not run.loaded) or (run.tripped and not run.tally.fail.failed):
             situation = replace(situation, doubt="Part of the run's history cannot be read from the ledger.")
-        ledger = {"problem": self.problem, "unsaved": len(run.backlog), "lost": self.lost}
-        about = {"id": run.stored.id if run.stored else None, **asdict(run.binding)}
+        elif self.problem or time.monotonic() - run.heard > SILENCE_SECONDS:
+            doubt = "The ledger does not answer, so what other proxies have found is not known."
+            situation = replace(situation, doubt=doubt)
+        ledger = {"problem": self.problem, "unsaved": self.unsaved, "lost": self.lost}
+        about = {"id": run.id, "revision": run.revision, **asdict(run.binding)}
         return statement(run.tally, situation) | {"run": about, "ledger": ledger}
-
-    async def _settle_soon(self) -> None:
-        self._touch(self.run)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(START_SECONDS):
-                while not self.run.loaded and self.problem is None:
-                    self._settled.clear()
-                    await self._settled.wait()
 
     def _touch(self, run: Run) -> None:
         self._unsettled[run] = None
@@ -139,68 +133,51 @@ class Recorder:
         while True:
             self._wake.clear()
             last = self._closing
-            for run in list(self._unsettled):
-                del self._unsettled[run]
-                if not await self._settle(run):
+            for run in [*(each for each in self._unsettled if each is not self.run), self.run]:
+                await self._settle(run)
+                if run.fresh or run.backlog or (run.has_news and (run.stored or run is self.run)):
                     self._unsettled[run] = None
+                else:
+                    self._unsettled.pop(run, None)
+            await self._follow()
             self._settled.set()
             if last:
                 return
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), RETRY_SECONDS if self._unsettled else None)
+            if self.problem or not self._unsettled:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), RETRY_SECONDS if self.problem else POLL_SECONDS)
 
-    async def _settle(self, run: Run) -> bool:
-        """Store and report the run's fresh records. Says whether the ledger took them."""
+    async def _settle(self, run: Run) -> None:
+        """Store and report the run's fresh records."""
         fresh, run.fresh = run.fresh, []
         records = [record for record, _ in fresh]
         try:
-            await self._store(run, records)
+            await run.exchange(self.ledger, records)
         except Exception as error:
             if self.problem is None:
                 log.error("ledger unavailable", detail=str(error))
             self.problem = str(error)
             self.lost += max(0, len(run.backlog) + len(records) - MAX_BACKLOG)
             run.backlog.extend(replace(record, content=None) for record in records)
+            run.hold(records)
         else:
             if self.problem is not None:
                 log.info("ledger available again")
             self.problem = None
-        run_id = run.stored.id if run.stored else None
         for record, recorded in fresh:
-            log_audit(record, run_id)
-            failed = run.tally.fail.failed
-            run.tally.add(record)
-            if run.tally.fail.failed and not failed:
-                reason = statement(run.tally, Situation(record.time))["reasons"][0]
-                log.error("verdict", verdict="fail", **reason, run=run_id)
+            log_audit(record, run.id)
+            self.on_record(record)
             recorded.set()
-        if run.tripped and run.stored and run.stored.tripped is None:
-            run.stored = replace(run.stored, tripped=time.time())
-            self._touch(run)
-        return self.problem is None
+        with suppress(LedgerError, OtherBuild):  # the records are all there, and the next one makes up for it
+            await run.checkpoint(self.ledger)
 
-    async def _store(self, run: Run, records: list[Record]) -> None:
-        stored = await self._open(run)
-        if not run.loaded:
-            run.tally = await asyncio.to_thread(self._fold, stored.id, list(run.backlog))
-            run.loaded = True
-        await asyncio.to_thread(
-            self._ledger.append, replace(stored, binding=run.binding), [*run.backlog, *records]
-        )
-        run.backlog.clear()
-
-    async def _open(self, run: Run) -> StoredRun:
-        if run.stored is None:
-            run.stored = await asyncio.to_thread(self._ledger.open_run, run.binding, self._policy, run.resume)
-            run.binding = run.stored.binding
-            log.info("run", id=run.stored.id, ledger=str(self._ledger.path))
-            if run is self.run:
-                self.bind(self._known)  # a server may have answered meanwhile, or not be the stored one
-        return run.stored
-
-    def _fold(self, run_id: str, backlog: list[Record]) -> Tally:
-        tally = Tally(self._policy)
-        for records in (self._ledger.records(run_id), backlog):
-            for record in records:
-                tally.add(record)
-        return tally
+    async def _follow(self) -> None:
+        """Move to the run that another proxy has started in this one's place."""
+        run = self.run
+        if run.stored and run.stored.successor and not self.problem:
+            with suppress(LedgerError, OtherBuild):
+                stored = await asyncio.to_thread(self.ledger.run, run.stored.successor)
+                if self.run is run:
+                    self.run = Run(self._known, run.policy, True, revision=stored.revision, stored=stored)
+                    self._touch(self.run)
+                    log.info("run", id=stored.id, ledger=self.ledger.name)

@@ -90,7 +90,7 @@ class Sample:
 
     def refused(self, refusal: bytes, original_status: int) -> None:
         """End a sample whose observed request was refused, now that the original has been tried too."""
-        policy, record = self._auditor.policy, self.record
+        policy, record = self.run.policy, self.record
         if original_status != 200:
             self.abandon(failure(original_status))
         elif record.traits.streamed or not (self.engine and self.engine.refused_for_nan(refusal)):

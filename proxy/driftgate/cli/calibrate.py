@@ -63,9 +63,9 @@ def _measure(settings: CalibrateSettings, logs: tuple[str, ...]) -> tuple[Stored
 def _live_run(settings: CalibrateSettings) -> tuple[StoredRun, Policy]:
     """Its measures were taken under its own policy, so that is the one to refit."""
     with closing(Ledger(settings.ledger)) as ledger:
-        if not ledger.path.exists():
+        if ledger.missing:
             raise ConfigError(
-                f"give a LOG to calibrate on, or the --ledger of a live run: {ledger.path} does not exist"
+                f"give a LOG to calibrate on, or the --ledger of a live run: {ledger.name} does not exist"
             )
         try:
             found = ledger.latest_run("serve", settings.run)
@@ -73,5 +73,5 @@ def _live_run(settings: CalibrateSettings) -> tuple[StoredRun, Policy]:
             raise ConfigError(f"the ledger cannot be read: {error}") from error
     if found is None:
         named = f" named {settings.run!r}" if settings.run else ""
-        raise ConfigError(f"{ledger.path} holds no audits from a run of serve{named}")
+        raise ConfigError(f"{ledger.name} holds no audits from a run of serve{named}")
     return found

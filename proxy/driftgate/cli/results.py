@@ -111,9 +111,7 @@ def show_problems(console: Console, records: Iterable[Record]) -> None:
     for record in records:
         if record.findings:
             finding = record.findings[0]
-            heapq.heappush(
-                worst, (finding.value / (finding.limit or 1e-3), f"{record.source}: {finding.message}")
-            )
+            heapq.heappush(worst, (finding.severity, f"{record.source}: {finding.message}"))
             if len(worst) > _WORST_SHOWN:
                 heapq.heappop(worst)
         elif record.outcome != "clean":

@@ -70,6 +70,10 @@ class Finding:
     gross: bool = False
 
     @property
+    def severity(self) -> float:
+        return self.value / (self.limit or 1e-3)
+
+    @property
     def message(self) -> str:
         where = f"position {self.position}" + (f" of choice {self.choice}" if self.choice else "")
         return (
@@ -93,6 +97,8 @@ class ChoiceResult:
     """Why each of the other checks did not apply."""
     self_diff: float | None = None
     """The largest difference between the reference's scoring and its probes, where both were taken."""
+    drift_by_position: tuple[float | None, ...] = ()
+    """Mean drift at position 0, at 1, at 2 to 3, at 4 to 7, and so on. None where it was not measured."""
 
 
 @dataclass(slots=True)
@@ -138,6 +144,9 @@ class Record:
     """For a replayed request, its file and line."""
     item: str | None = None
     """Names the logged request or the recorded item, so that a resumed run can pass over it."""
+    traceparent: str | None = None
+    request_id: str | None = None
+    """The request's `X-Request-Id`, or else the reply's."""
     traits: Traits = field(default_factory=Traits)
     findings: list[Finding] = field(default_factory=list)
     choices: list[ChoiceResult] = field(default_factory=list)

@@ -1,5 +1,11 @@
-"""The ledger: runs and their audits, in SQLite. Every call blocks, so make them off the event loop."""
+"""The ledger: runs and their audits, in SQLite or PostgreSQL. Every call blocks, so make it in a thread.
 
-from driftgate.ledger.store import Ledger, LedgerError, StoredRun
+Each record gets the next position in its run, under the run's lock. Every process that folds a run in that
+order has the same verdict.
+"""
 
-__all__ = ["Ledger", "LedgerError", "StoredRun"]
+from driftgate.ledger.database import LedgerError
+from driftgate.ledger.runs import OtherBuild, StoredRun
+from driftgate.ledger.store import Ledger
+
+__all__ = ["Ledger", "LedgerError", "OtherBuild", "StoredRun"]

@@ -1,8 +1,19 @@
 """The ledger's tables. A release that changes them raises `VERSION` and migrates the older ones."""
 
-from sqlalchemy import BigInteger, Column, Double, ForeignKey, Index, Integer, MetaData, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
 
-VERSION = 1
+VERSION = 2
 
 metadata = MetaData()
 
@@ -27,6 +38,10 @@ runs = Table(
     Column("inputs", Text, nullable=False),
     Column("policy", Text, nullable=False),
     Column("tripped", Double),
+    Column("size", BigInteger, nullable=False, server_default="0"),
+    Column("revision", Text),
+    Column("successor", Text),
+    Column("announced", Text),
 )
 
 audits = Table(
@@ -39,5 +54,22 @@ audits = Table(
     Column("outcome", Text, nullable=False),
     Column("reason", Text),
     Column("record", Text, nullable=False),
-    Index("audits_by_run", "run", "seq"),
+    Column("position", BigInteger, nullable=False),
+    Index("audits_by_position", "run", "position", unique=True),
+    Index("audits_by_time", "time"),
+)
+
+checkpoints = Table(
+    "checkpoints",
+    metadata,
+    Column("run", Text, ForeignKey("runs.id"), primary_key=True),
+    Column("position", BigInteger, nullable=False),
+    Column("state", LargeBinary, nullable=False),
+)
+
+finished_shards = Table(
+    "finished_shards",
+    metadata,
+    Column("run", Text, ForeignKey("runs.id"), primary_key=True),
+    Column("shard", Integer, primary_key=True),
 )

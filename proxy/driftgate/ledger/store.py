@@ -1,75 +1,43 @@
 """Reading and writing runs and records."""
 
 import time
-import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
+from dataclasses import asdict, replace
 
 import orjson
 import sqlalchemy as sql
 from pydantic import TypeAdapter, ValidationError
 
-from driftgate.config import ConfigError
 from driftgate.evidence import Binding, Record
-from driftgate.ledger.schema import VERSION, audits, format_table, metadata, runs
+from driftgate.ledger import runs as run_rows
+from driftgate.ledger.database import Database
+from driftgate.ledger.migrations import migrate
+from driftgate.ledger.runs import OtherBuild, StoredRun
+from driftgate.ledger.schema import audits, finished_shards, runs
 from driftgate.policy import Policy
 
+PAGE = 200
+
 _RECORD = TypeAdapter(Record)
-_PASSING_FAULTS = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR")
-
-
-class LedgerError(Exception):
-    """The ledger cannot be used just now."""
-
-    def __init__(self, message: str, passing: bool = False) -> None:
-        super().__init__(message)
-        self.passing = passing
-        """A lock or a full disk, which may clear by itself."""
-
-
-@dataclass(frozen=True, slots=True)
-class StoredRun:
-    id: str
-    binding: Binding
-    tripped: float | None = None
-    resumed: float = field(default_factory=time.time)
 
 
 class Ledger:
     def __init__(self, location: str) -> None:
-        """`location` is a file's path, or its `sqlite:///` URL."""
-        if "://" in location and not location.startswith("sqlite:///"):
-            raise ConfigError("--ledger should be a file, or a sqlite:/// URL")
-        self.path = Path(location.removeprefix("sqlite:///")).expanduser().absolute()
-        self._engine = sql.create_engine(
-            sql.URL.create("sqlite", database=str(self.path)),
-            connect_args={"timeout": 1},
-            hide_parameters=True,
-        )
-        sql.event.listen(self._engine, "connect", _tune)
+        """`location` is a file's path, or a `sqlite:///` or `postgresql://` URL."""
+        self.database = Database(location)
+        self.path, self.name = self.database.path, self.database.name
         self._prepared = False
 
+    @property
+    def missing(self) -> bool:
+        """Whether it is a file that is not there. Using it would create it."""
+        return self.path is not None and not self.path.exists()
+
     def prepare(self) -> None:
-        """Create the tables, or make sure that those present are ones this release can read."""
-        if self._prepared:
-            return
-        with self._transaction() as db:
-            tables = set(sql.inspect(db).get_table_names())
-            if tables and format_table.name not in tables:
-                raise LedgerError(f"{self.path} is a database, but not a driftgate ledger")
-            if not tables:
-                db.exec_driver_sql("PRAGMA journal_mode = WAL")
-                db.exec_driver_sql("BEGIN IMMEDIATE")
-                metadata.create_all(db)
-            version = db.scalar(sql.select(sql.func.max(format_table.c.version)))
-            if version is None:
-                db.execute(format_table.insert().values(version=VERSION))
-            elif version > VERSION:
-                raise LedgerError(f"{self.path} has format {version}, and this release reads up to {VERSION}")
-        self._prepared = True
+        if not self._prepared:
+            migrate(self.database)
+            self._prepared = True
 
     def open_run(self, binding: Binding, policy: Policy, resume: bool) -> StoredRun:
         """The last-used run that `binding` can belong to if `resume`, or else a new one.
@@ -77,81 +45,126 @@ class Ledger:
         Resuming only reads, so a tripped breaker is found even in a ledger that is locked or full.
         """
         self.prepare()
-        now = time.time()
-        with self._transaction() as db:
-            latest = (
-                runs.select().where(runs.c.policy_hash == binding.policy_hash).order_by(runs.c.resumed.desc())
-            )
-            for row in db.execute(latest).all() if resume else ():
-                if merged := _binding(row).merged(binding, any_reference=row.tripped is not None):
-                    return StoredRun(row.id, merged, row.tripped)
-            run = StoredRun(uuid.uuid4().hex[:12], binding)
-            values = {"id": run.id, "started": now, "resumed": now, "policy": policy.model_dump_json()}
-            db.execute(runs.insert().values(**values, **asdict(binding)))
-            return run
+        with self.database.reading() as db:
+            found = run_rows.matching(db, binding) if resume else None
+        if found is None:
+            with self.database.writing(alone=True) as db:
+                found = (resume and run_rows.matching(db, binding)) or run_rows.create(db, binding, policy)
+        return replace(found, binding=found.binding.merged(binding, found.tripped is not None) or binding)
 
-    def latest_run(self, command: str, name: str) -> tuple[StoredRun, Policy] | None:
-        """The last-used run of a command that has audits, with its policy.
-
-        A `name` narrows it to that build or id.
-        """
+    def succeed(
+        self, run_id: str | None, binding: Binding, policy: Policy, revision: str | None
+    ) -> StoredRun:
+        """A new run, to which every proxy on `run_id`, or else on the run that it would resume, moves."""
         self.prepare()
-        query = runs.select().where(runs.c.command == command, sql.exists().where(audits.c.run == runs.c.id))
+        with self.database.writing(alone=True) as db:
+            if run_id is None and (found := run_rows.matching(db, binding)):
+                if revision is not None and found.revision == revision:
+                    return found
+                run_id = found.id
+            with suppress(OtherBuild):
+                if run_id:
+                    return run_rows.succeed(db, run_id, binding, policy, revision)
+            return run_rows.create(db, binding, policy, revision)
+
+    def run(self, run_id: str) -> StoredRun:
+        with self.database.reading() as db:
+            return run_rows.by_id(db, run_id)
+
+    def latest_run(self, command: str | None, name: str) -> tuple[StoredRun, Policy] | None:
+        """The last-used run that has audits, with its policy. A `name` narrows it to that build or id."""
+        return next(iter(self.runs(command, name)), None)
+
+    def runs(self, command: str | None = None, name: str = "") -> Iterator[tuple[StoredRun, Policy]]:
+        """Those that have audits, the last-used first."""
+        self.prepare()
+        query = runs.select().where(runs.c.size > 0).order_by(runs.c.resumed.desc())
+        if command:
+            query = query.where(runs.c.command == command)
         if name:
             query = query.where((runs.c.name == name) | (runs.c.id == name))
-        with self._transaction() as db:
-            row = db.execute(query.order_by(runs.c.resumed.desc())).first()
-        if row is None:
-            return None
-        return StoredRun(row.id, _binding(row), row.tripped), Policy.model_validate_json(row.policy)
+        with self.database.reading() as db:
+            rows = db.execute(query).all()
+        return ((run_rows.stored(row), Policy.model_validate_json(row.policy)) for row in rows)
 
-    def append(self, run: StoredRun, records: Sequence[Record]) -> None:
-        """Store the records, and what is now known of their run, all or nothing."""
-        rows = [
-            {"id": each.id, "run": run.id, "time": each.time, "outcome": each.outcome, "reason": each.reason}
-            | {"record": orjson.dumps(each, option=orjson.OPT_NON_STR_KEYS).decode()}
-            for each in records
-        ]
-        with self._transaction() as db:
-            db.execute(
-                runs.update()
-                .where(runs.c.id == run.id)
-                .values(tripped=run.tripped, resumed=run.resumed, **asdict(run.binding))
+    def append(self, run: StoredRun, records: Sequence[Record]) -> StoredRun:
+        """Store the records, and what is now known of their run, all or nothing.
+
+        A record that is there already is passed over, so a call whose outcome is in doubt can be repeated.
+        """
+        texts = {each.id: orjson.dumps(each, option=orjson.OPT_NON_STR_KEYS).decode() for each in records}
+        with self.database.writing() as db:
+            was = run_rows.by_id(db, run.id, lock=True)
+            tripped = was.tripped or run.tripped
+            binding = was.binding.merged(run.binding, any_reference=tripped is not None)
+            if binding is None:
+                raise OtherBuild
+            known = set(db.scalars(sql.select(audits.c.id).where(audits.c.id.in_(texts))))
+            rows = [
+                {"id": each.id, "run": run.id, "position": position, "time": each.time}
+                | {"outcome": each.outcome, "reason": each.reason, "record": texts[each.id]}
+                for position, each in enumerate(
+                    (each for each in records if each.id not in known), was.size + 1
+                )
+            ]
+            now = replace(
+                was, binding=binding, tripped=tripped, resumed=time.time(), size=was.size + len(rows)
             )
+            changed = {"tripped": tripped, "resumed": now.resumed, "size": now.size, **asdict(binding)}
+            db.execute(runs.update().where(runs.c.id == run.id).values(**changed))
             if rows:
                 db.execute(audits.insert(), rows)
+            return now
+
+    def page(self, run_id: str, after: int) -> list[tuple[int, Record]]:
+        """The next few records, each with its position. Positions start at 1."""
+        query = sql.select(audits.c.position, audits.c.id, audits.c.record).order_by(audits.c.position)
+        with self.database.reading() as db:
+            rows = db.execute(
+                query.where(audits.c.run == run_id, audits.c.position > after).limit(PAGE)
+            ).all()
+        return [(position, _record(audit_id, text)) for position, audit_id, text in rows]
+
+    def positioned(self, run_id: str, after: int = 0) -> Iterator[tuple[int, Record]]:
+        self.prepare()
+        while page := self.page(run_id, after):
+            yield from page
+            after = page[-1][0]
 
     def records(self, run_id: str) -> Iterator[Record]:
-        """A run's records, in the order in which they were added."""
-        query = sql.select(audits.c.id, audits.c.record).where(audits.c.run == run_id).order_by(audits.c.seq)
-        with self._transaction() as db:
-            for audit_id, text in db.execution_options(yield_per=500).execute(query):
-                yield _record(audit_id, text)
+        """A run's records that were not pruned, in order."""
+        return (record for _, record in self.positioned(run_id))
 
     def find(self, id_prefix: str) -> list[tuple[Record, Binding]]:
         """Up to two audits whose id starts so, each with its run's binding."""
         self.prepare()
-        starts = audits.c.id.between(id_prefix, id_prefix + "~")
-        with self._transaction() as db:
-            rows = db.execute(
-                sql.select(runs, audits.c.id.label("audit"), audits.c.record)
-                .join(audits)
-                .where(starts)
-                .limit(2)
-            ).all()
-        return [(_record(row.audit, row.record), _binding(row)) for row in rows]
+        if not id_prefix.isalnum():
+            return []
+        query = sql.select(runs, audits.c.id.label("audit"), audits.c.record).join(audits)
+        starts = audits.c.id.between(id_prefix, id_prefix + "z" * 32)
+        with self.database.reading() as db:
+            rows = db.execute(query.where(starts).limit(2)).all()
+        return [(_record(row.audit, row.record), run_rows.stored(row).binding) for row in rows]
+
+    def announce(self, run_id: str, verdict: str) -> bool:
+        """Whether the caller is the first of the run's proxies to come to this verdict since the last."""
+        news = runs.c.announced.is_distinct_from(verdict)
+        with self.database.writing() as db:
+            return (
+                db.execute(runs.update().where(runs.c.id == run_id, news).values(announced=verdict)).rowcount
+                > 0
+            )
+
+    def finish_shard(self, run_id: str, shard: int) -> set[int]:
+        """Note that a shard has stored all its records. Returns every shard that has."""
+        with self.database.writing(alone=True) as db:
+            done = set(db.scalars(sql.select(finished_shards.c.shard).where(finished_shards.c.run == run_id)))
+            if shard not in done:
+                db.execute(finished_shards.insert().values(run=run_id, shard=shard))
+            return done | {shard}
 
     def close(self) -> None:
-        self._engine.dispose()
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sql.Connection]:
-        try:
-            with self._engine.begin() as db:
-                yield db
-        except sql.exc.DBAPIError as error:
-            passing = str(getattr(error.orig, "sqlite_errorname", "")).startswith(_PASSING_FAULTS)
-            raise LedgerError(f"{self.path}: {error.orig}", passing) from error
+        self.database.close()
 
 
 def _record(audit_id: str, text: str) -> Record:
@@ -159,12 +172,3 @@ def _record(audit_id: str, text: str) -> Record:
         return _RECORD.validate_json(text)
     except ValidationError:  # it may have been a violation, so it counts against a pass
         return Record("error", "damaged_record", id=audit_id, flagged=True)
-
-
-def _binding(row: sql.Row[Any]) -> Binding:
-    return Binding(**{each.name: getattr(row, each.name) for each in fields(Binding)})
-
-
-def _tune(connection: Any, _: object) -> None:
-    """With a write-ahead log, this survives a killed process without waiting for the disk on each commit."""
-    connection.execute("PRAGMA synchronous = NORMAL")

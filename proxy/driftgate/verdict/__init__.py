@@ -14,14 +14,17 @@ The unit is the request, since the tokens and choices of one are dependent.
 
 bets        the bets
 slices      which tests a record goes to
-tally       the fold
+tally       what the verdict rests on
+overview    what a report shows beside the verdict
+fold        both together, and their checkpoint
 statement   the verdict object, and its words
 diagnosis   the kind of fault that a failure suggests
 fixed       the simpler verdict on a fixed set of items
 """
 
 from driftgate.verdict.fixed import FixedSet
+from driftgate.verdict.fold import Fold
 from driftgate.verdict.statement import Situation, statement
 from driftgate.verdict.tally import Tally
 
-__all__ = ["FixedSet", "Situation", "Tally", "statement"]
+__all__ = ["FixedSet", "Fold", "Situation", "Tally", "statement"]

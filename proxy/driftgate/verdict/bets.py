@@ -50,6 +50,10 @@ class OverBudget:
         return self.shown_at is not None
 
     @property
+    def wealth(self) -> float:
+        return sum(self._wealth) / _HIGHER_RATES
+
+    @property
     def rate(self) -> float:
         return self.violations / self.audits if self.audits else 0.0
 
@@ -91,9 +95,17 @@ class WrongSampler:
                 self.shown = max(self._total, key=self._total.__getitem__)
         return self.shown is not None
 
+    @property
+    def wealth(self) -> float:
+        return sum(self._wealth.values()) / len(SAMPLING_BETS)
+
 
 def under_budget(audits: float, violations: float, budget: float, alpha: float) -> bool:
     """Whether a bet that the rate is below the budget has paid."""
+    return wealth_under_budget(audits, violations, budget) >= 1 / alpha
+
+
+def wealth_under_budget(audits: float, violations: float, budget: float) -> float:
     clean = audits - violations
     wealth = 0.0
     for fraction, stake in _LOWER_RATES:
@@ -102,7 +114,7 @@ def under_budget(audits: float, violations: float, budget: float, alpha: float) 
                 fraction or 1
             )
             wealth += stake * math.exp(min(gain, 700))
-    return wealth >= 1 / alpha
+    return wealth
 
 
 def audits_until(enough: Callable[[int], bool]) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from driftgate.evidence import CANDIDATE_FAILURES, OUTCOMES, Finding, Record
 from driftgate.policy import CHECKS, Policy
-from driftgate.verdict.bets import OverBudget, WrongSampler, under_budget
+from driftgate.verdict.bets import OverBudget, WrongSampler, under_budget, wealth_under_budget
 from driftgate.verdict.slices import MAX_MODELS, MODEL, REPEATED, WORDS, slices_of
 
 TESTS = len(WORDS) + MAX_MODELS + 2
@@ -33,16 +33,16 @@ class FailTests:
     def add(self, names: list[str], findings: Sequence[Finding], base: bool) -> None:
         check = findings[0].check if findings else None
         for name in names:
-            if (test := self.slices.get(name) or self._model_test(name)) and test.add(check):
+            if (test := self.test_for(name)) and test.add(check):
                 self.failed = True
         if base and self.gross.add(
             next((each.check for each in findings if each.gross), None) if check else None
         ):
             self.failed = True
 
-    def _model_test(self, name: str) -> OverBudget | None:
-        assert name.startswith(MODEL)
-        if len(self.slices) < len(WORDS) + MAX_MODELS:
+    def test_for(self, name: str) -> OverBudget | None:
+        if name not in self.slices and len(self.slices) < len(WORDS) + MAX_MODELS:
+            assert name.startswith(MODEL)
             self.slices[name] = OverBudget(self._rules.budget, self._threshold)
         return self.slices.get(name)
 
@@ -160,6 +160,13 @@ class Tally:
         return audits >= rules.min_audits and under_budget(
             audits, self.against + rate * more, rules.budget, rules.alpha
         )
+
+    @property
+    def wealth(self) -> tuple[float, float]:
+        """Of the best bet on `fail`, which pays at `TESTS / alpha`, and that on `pass`, at `1 / alpha`."""
+        tests = (*self.fail.slices.values(), self.fail.gross)
+        against = max(self.sampler.wealth, *(test.wealth for test in tests))
+        return against, wealth_under_budget(self.evidence, self.against, self.policy.verdict.budget)
 
     def _note(self, record: Record) -> None:
         """What even a repeat tells."""

@@ -1,0 +1,145 @@
+"""One run in one process, kept in step with the ledger, which other proxies may be writing too."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import structlog
+
+from driftgate.evidence import Binding, Record
+from driftgate.ledger import Ledger, OtherBuild, StoredRun, history
+from driftgate.policy import Policy
+from driftgate.verdict import Fold, Situation, Tally, statement
+
+MAX_BACKLOG = 10_000
+CHECKPOINT_RECORDS = 4000
+_APPENDED_AT_ONCE = 500
+
+log = structlog.get_logger()
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    binding: Binding
+    policy: Policy
+    resume: bool
+    replaces: "Run | None" = None
+    """Until it is opened: the run that it was started in place of."""
+    revision: str | None = None
+    stored: StoredRun | None = None
+    """None until the ledger has found or created the run."""
+    fold: Fold = field(init=False)
+    loaded: bool = False
+    """Whether the fold includes what the ledger held."""
+    ahead: bool = False
+    """Whether the fold includes records that the ledger has not yet given their place."""
+    heard: float = 0
+    """When the fold last caught up with the ledger, by the monotonic clock."""
+    fresh: list[tuple[Record, asyncio.Event]] = field(default_factory=list)
+    backlog: deque[Record] = field(default_factory=lambda: deque(maxlen=MAX_BACKLOG))
+    """Reported, but not yet stored."""
+    _checkpointed: int = 0
+    _was_tripped: bool = False
+
+    def __post_init__(self) -> None:
+        self.fold = Fold(self.policy)
+
+    @property
+    def tally(self) -> Tally:
+        return self.fold.tally
+
+    @property
+    def id(self) -> str | None:
+        return self.stored.id if self.stored else None
+
+    @property
+    def tripped(self) -> bool:
+        """Whether checks that may block have failed it. The ledger knows before the history has loaded."""
+        in_ledger = self.stored is not None and self.stored.tripped is not None
+        return self.fold.tally.enforced.failed or self._was_tripped or in_ledger
+
+    @property
+    def has_news(self) -> bool:
+        """Whether it knows something of the run that the ledger does not."""
+        stored = self.stored
+        return stored is None or self.binding != stored.binding or (self.tripped and stored.tripped is None)
+
+    async def open(self, ledger: Ledger) -> StoredRun:
+        if self.stored is None:
+            if self.replaces:
+                parts = self.replaces.id, self.binding, self.policy, self.revision
+                opened = await asyncio.to_thread(ledger.succeed, *parts)
+            else:
+                opened = await asyncio.to_thread(ledger.open_run, self.binding, self.policy, self.resume)
+            self.stored, self.replaces, self.revision = opened, None, opened.revision
+            # A server may have answered meanwhile. If it is not the stored one, `exchange` finds that out.
+            self.binding = opened.binding.merged(self.binding, self.tripped) or self.binding
+            log.info("run", id=opened.id, ledger=ledger.name)
+        return self.stored
+
+    async def exchange(self, ledger: Ledger, records: Sequence[Record]) -> None:
+        """Store the backlog and `records`, then fold whatever the ledger has that is new."""
+        while True:
+            try:
+                return await self._exchange(ledger, records)
+            except OtherBuild:
+                self.stored, self.loaded, self.resume, self.fold = None, False, True, Fold(self.policy)
+
+    async def _exchange(self, ledger: Ledger, records: Sequence[Record]) -> None:
+        first = not self.loaded
+        stored = await self.open(ledger)
+        if first:
+            await self._load(ledger, stored.id)
+            self.hold(self.backlog)
+        waiting = [*self.backlog, *records]
+        if waiting or first or self.has_news:
+            mine = replace(stored, binding=self.binding, tripped=time.time() if self.tripped else None)
+            for start in range(0, len(waiting) or 1, _APPENDED_AT_ONCE):
+                stored = await asyncio.to_thread(
+                    ledger.append, mine, waiting[start : start + _APPENDED_AT_ONCE]
+                )
+            self.backlog.clear()
+        else:
+            stored = await asyncio.to_thread(ledger.run, stored.id)
+        if (merged := stored.binding.merged(self.binding, self.tripped or bool(stored.tripped))) is None:
+            raise OtherBuild
+        self.stored, self.binding = stored, merged
+        await self._catch_up(ledger, stored)
+        self.heard = time.monotonic()
+
+    async def _catch_up(self, ledger: Ledger, stored: StoredRun) -> None:
+        while not self.ahead and self.fold.size < stored.size:
+            page = (await asyncio.to_thread(ledger.page, stored.id, self.fold.size))[
+                : stored.size - self.fold.size
+            ]
+            if not page or page[-1][0] != self.fold.size + len(page):  # pruned while this proxy was away
+                break
+            for _, record in page:
+                self._add(record)
+        if self.ahead or self.fold.size != stored.size:
+            await self._load(ledger, stored.id)
+
+    async def _load(self, ledger: Ledger, run_id: str) -> None:
+        self._was_tripped = self.tripped
+        self.fold = await asyncio.to_thread(history.load, ledger, run_id, self.policy)
+        self.loaded, self.ahead = True, False
+
+    async def checkpoint(self, ledger: Ledger) -> None:
+        if self.id and not self.ahead and self.fold.size >= self._checkpointed + CHECKPOINT_RECORDS:
+            self._checkpointed = self.fold.size
+            await asyncio.to_thread(history.save, ledger, self.id, self.fold, CHECKPOINT_RECORDS)
+
+    def hold(self, records: Sequence[Record]) -> None:
+        """Count records that the ledger could not take. They are folded anew, in its order, once it has."""
+        for record in records:
+            self.ahead = True
+            self._add(record)
+
+    def _add(self, record: Record) -> None:
+        failed = self.tally.fail.failed
+        self.fold.add(record)
+        if self.tally.fail.failed and not failed:
+            reason = statement(self.tally, Situation(record.time))["reasons"][0]
+            log.error("verdict", verdict="fail", **reason, run=self.id)

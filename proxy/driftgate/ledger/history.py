@@ -1,0 +1,93 @@
+"""A run's fold from its checkpoint and the records after it, and pruning the records before it."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import sqlalchemy as sql
+import structlog
+
+from driftgate.config import ConfigError
+from driftgate.ledger.database import LedgerError
+from driftgate.ledger.runs import by_id
+from driftgate.ledger.schema import audits, checkpoints
+from driftgate.ledger.store import Ledger
+from driftgate.policy import Policy
+from driftgate.verdict import Fold
+
+_PRUNED_AT_ONCE = 1000
+
+log = structlog.get_logger()
+
+
+@contextmanager
+def existing(location: str) -> Iterator[Ledger]:
+    """A ledger for a command that only reads. Its faults are the operator's to mend."""
+    with closing(Ledger(location)) as ledger:
+        if ledger.missing:
+            raise ConfigError(f"there is no ledger at {ledger.name}. Name it with --ledger.")
+        try:
+            yield ledger
+        except LedgerError as error:
+            raise ConfigError(f"the ledger cannot be read: {error}") from error
+
+
+def load(ledger: Ledger, run_id: str, policy: Policy) -> Fold:
+    for _ in range(2):  # another proxy may move the checkpoint on and prune, between the two reads
+        size = ledger.run(run_id).size
+        fold = _checkpoint(ledger, run_id, policy)
+        for position, record in ledger.positioned(run_id, fold.size):
+            if position != fold.size + 1:
+                break
+            fold.add(record)
+        if fold.size >= size:
+            return fold
+    raise LedgerError(
+        f"{ledger.name}: run {run_id} lacks record {fold.size + 1}, and no checkpoint covers it"
+    )
+
+
+def _checkpoint(ledger: Ledger, run_id: str, policy: Policy) -> Fold:
+    with ledger.database.reading() as db:
+        state = db.scalar(sql.select(checkpoints.c.state).where(checkpoints.c.run == run_id))
+    try:
+        return Fold.resumed(policy, state) if state else Fold(policy)
+    except ValueError as error:
+        log.warning("checkpoint not used", run=run_id, detail=str(error).partition("\n")[0])
+        return Fold(policy)
+
+
+def save(ledger: Ledger, run_id: str, fold: Fold, unless_within: int = 1) -> None:
+    """Store the fold, unless the stored one is fewer than `unless_within` records behind it."""
+    mine = checkpoints.c.run == run_id
+    recent = sql.select(checkpoints.c.position).where(
+        mine, checkpoints.c.position > fold.size - unless_within
+    )
+    with ledger.database.reading() as db:
+        if db.scalar(recent) is not None:
+            return
+    state = fold.checkpoint()
+    with ledger.database.writing() as db:
+        by_id(db, run_id, lock=True)
+        if db.scalar(recent) is None:
+            db.execute(checkpoints.delete().where(mine))
+            db.execute(checkpoints.insert().values(run=run_id, position=fold.size, state=state))
+
+
+def prune(ledger: Ledger, before: float) -> Iterator[int]:
+    """Delete the records of live traffic that arrived before then, and yield the size of each batch.
+
+    Offline runs keep theirs, since resuming one needs them.
+    """
+    for run, policy in ledger.runs("serve"):
+        old = sql.select(audits.c.seq).where(audits.c.run == run.id, audits.c.time < before)
+        with ledger.database.reading() as db:
+            if db.scalar(old.limit(1)) is None:
+                continue
+        fold = load(ledger, run.id, policy)
+        save(ledger, run.id, fold, unless_within=0)
+        batch = old.where(audits.c.position <= fold.size).limit(_PRUNED_AT_ONCE)
+        deleted = _PRUNED_AT_ONCE
+        while deleted == _PRUNED_AT_ONCE:
+            with ledger.database.writing() as db:
+                deleted = db.execute(audits.delete().where(audits.c.seq.in_(batch))).rowcount
+            yield deleted

@@ -1,0 +1,97 @@
+"""What a report shows of a run beside its verdict. Its size does not grow with the run."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from driftgate.evidence import Cost, Record
+from driftgate.verdict.tally import Tally
+
+MAX_MOMENTS = 400
+MAX_WORST = 20
+BINS_PER_DECADE = 4
+LEAST_BIN = -9 * BINS_PER_DECADE
+"""Everything under 1e-9 is counted here."""
+
+MEASURES = {"kl": ("kl", "mean"), "drift": ("drift", "mean")}
+
+
+class Moment(NamedTuple):
+    """The two bets after some number of audits. See `Tally.wealth`."""
+
+    audits: int
+    time: float
+    toward_fail: float
+    toward_pass: float
+
+
+class Worst(NamedTuple):
+    severity: float
+    """How many times its limit the value is. A limit of 0 counts as 0.001."""
+    id: str
+    time: float
+    message: str
+    has_content: bool
+
+
+@dataclass(slots=True)
+class Overview:
+    audits: int = 0
+    moments: list[Moment] = field(default_factory=list)
+    """One in every `stride` audits. `latest` follows them."""
+    stride: int = 1
+    latest: float = 0
+    """When the last audited request arrived."""
+    bins: dict[str, Counter[int]] = field(default_factory=lambda: {name: Counter() for name in MEASURES})
+    """For each of `MEASURES`, the choices in each bin. Bin b starts at 10 ** (b / BINS_PER_DECADE)."""
+    drift_by_position: list[tuple[float, int]] = field(default_factory=list)
+    """For each span of `ChoiceResult.drift_by_position`: the sum of the choices' means, and their count."""
+    worst: list[Worst] = field(default_factory=list)
+    details: dict[str, str] = field(default_factory=dict)
+    """For each reason to skip or to err, its latest explanation."""
+    cost: Cost = field(default_factory=Cost)
+    self_checks: int = 0
+    """Choices on which the reference's scoring was held against its own probes."""
+    largest_self_diff: float = 0
+
+    def add(self, record: Record, tally: Tally) -> None:
+        """`tally` already includes the record."""
+        self.audits += 1
+        self.latest = max(self.latest, record.time)
+        if self.audits % self.stride == 0:
+            self.moments.append(Moment(self.audits, self.latest, *tally.wealth))
+        if len(self.moments) == MAX_MOMENTS:
+            self.moments, self.stride = self.moments[1::2], 2 * self.stride
+        self.cost.scoring_calls += record.cost.scoring_calls
+        self.cost.probes += record.cost.probes
+        self.cost.tokens += record.cost.tokens
+        if record.detail:
+            self.details[record.reason or record.outcome] = record.detail
+        if not record.build_changed:
+            self._measures(record)
+            self._rank(record)
+
+    def _measures(self, record: Record) -> None:
+        for choice in record.choices:
+            for name, (check, measure) in MEASURES.items():
+                if (value := choice.measures.get(check, {}).get(measure)) is not None:
+                    self.bins[name][_bin(value)] += 1
+            spans = self.drift_by_position
+            spans += [(0.0, 0)] * (len(choice.drift_by_position) - len(spans))
+            for at, mean in enumerate(choice.drift_by_position):
+                if mean is not None:
+                    spans[at] = spans[at][0] + mean, spans[at][1] + 1
+            if choice.self_diff is not None:
+                self.self_checks += 1
+                self.largest_self_diff = max(self.largest_self_diff, choice.self_diff)
+
+    def _rank(self, record: Record) -> None:
+        if record.findings:
+            finding = max(record.findings, key=lambda each: each.severity)
+            entry = Worst(finding.severity, record.id, record.time, finding.message, bool(record.content))
+            self.worst = sorted([*self.worst, entry], reverse=True)[:MAX_WORST]
+
+
+def _bin(value: float) -> int:
+    return math.floor(BINS_PER_DECADE * math.log10(min(value, 1e9))) if value > 1e-9 else LEAST_BIN
