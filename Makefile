@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-install test-llamacpp test-vllm bench-detection
+.PHONY: demo test lint test-install test-services test-llamacpp test-vllm bench-detection
 
 demo: $(READY)
 	$(BIN)/driftgate demo
@@ -19,6 +19,9 @@ lint: $(READY)
 
 test-install: $(READY)
 	$(BIN)/pytest -q -m install
+
+test-services: $(READY)
+	$(BIN)/pytest -q -m services
 
 test-llamacpp: $(READY)
 	$(BIN)/pytest -v -s -m llamacpp

@@ -1,7 +1,9 @@
 """Reading TOML files, and saying what is wrong in one: the file, the key and the fix."""
 
 import difflib
+import functools
 import os
+import ssl
 import tomllib
 from collections.abc import Iterable
 from importlib.resources.abc import Traversable
@@ -63,3 +65,17 @@ def bad_value(error: ErrorDetails) -> str:
 def printable(text: str) -> str:
     """`text` as it can safely be shown on a terminal."""
     return text if text.isprintable() else repr(text)
+
+
+@functools.cache
+def tls_context(ca_file: Path | None) -> ssl.SSLContext:
+    """Trusts the system's authorities, and those in `ca_file`."""
+    context = ssl.create_default_context()
+    try:
+        if ca_file:
+            context.load_verify_locations(ca_file)
+    except ssl.SSLError as error:
+        raise ConfigError(f"--ca-file {ca_file}: holds no certificate in PEM form") from error
+    except OSError as error:
+        raise ConfigError(f"--ca-file {ca_file}: cannot be read: {error.strerror}") from error
+    return context

@@ -58,12 +58,8 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
         raise ConfigError("--reprobe needs token ids, and neither server told those of this audit")
 
     async with AsyncExitStack() as stack:
-        candidate = Server(
-            "candidate", binding.candidate_url, settings.candidate_key, "auto", settings.reference_timeout
-        )
-        reference = Server(
-            "reference", binding.reference_url, settings.reference_key, "auto", settings.reference_timeout
-        )
+        candidate = Server("candidate", settings, settings.reference_timeout, binding.candidate_url)
+        reference = Server("reference", settings, settings.reference_timeout, binding.reference_url)
         for server in (candidate, reference):
             stack.push_async_callback(server.close)
             await server.identify(2)

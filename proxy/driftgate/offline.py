@@ -7,7 +7,7 @@ from typing import Any
 
 from driftgate import compare as comparing
 from driftgate.audit import Auditor
-from driftgate.config import require_writable
+from driftgate.config import ConfigError, require_writable
 from driftgate.evidence import Progress, Record
 from driftgate.ledger import Ledger
 from driftgate.ledger.history import existing
@@ -31,13 +31,15 @@ async def replay(
     _clear_junit(settings, logs)
     policy = policy or load_policy(settings.policy)
     inputs = Inputs(logs, settings.body_field, settings.limit)
-    async with Auditor(
-        settings,
-        policy,
-        command=command,
-        resume=settings.resume,
-        inputs=f"{inputs.names} {settings.model} {settings.model_map} {settings.body_field}",
-    ) as auditor:
+    about = f"{inputs.names} {settings.model} {settings.model_map} {settings.body_field}"
+    if settings.shard:
+        if not settings.run:
+            raise ConfigError(
+                "--shard needs --run, with a name that this job's shards share and no other has"
+            )
+        about += f" in {settings.shard.of} shards"
+        settings = settings.model_copy(update={"resume": True})
+    async with Auditor(settings, policy, command=command, resume=settings.resume, inputs=about) as auditor:
         verdict = await Replay(auditor, settings, inputs).run(report)
     if settings.junit:
         write_junit(settings.junit, verdict)

@@ -38,6 +38,29 @@ def _server_root(value: str) -> str:
     return str(url).rstrip("/").removesuffix("/v1")
 
 
+def _webhook(value: SecretStr) -> SecretStr:
+    url = URL(value.get_secret_value().strip())
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError("should be an http or https URL")
+    return SecretStr(str(url))
+
+
+class Shard(NamedTuple):
+    number: int
+    of: int
+
+    def holds(self, item: str) -> bool:
+        """By the request's fingerprint, so that equal requests go to one shard."""
+        return int(item, 16) % self.of == self.number
+
+
+def _shard(value: object) -> Shard:
+    number, _, of = str(value).partition("/")
+    if not (number.isdecimal() and of.isdecimal() and int(number) < int(of) <= 10_000):
+        raise ValueError(f"should be I/N, with I from 0 to N-1 and N up to 10,000, not {value!r}")
+    return Shard(int(number), int(of))
+
+
 def _name_map(value: object) -> object:
     pairs = value.split(",") if isinstance(value, str) else value
     if not isinstance(pairs, list | tuple):
@@ -58,7 +81,9 @@ ServerUrl = Annotated[str, AfterValidator(_server_root)]
 Listener = Annotated[Address, NoDecode, BeforeValidator(parse_address)]
 NameMap = Annotated[dict[str, str], NoDecode, BeforeValidator(_name_map)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
+Webhook = Annotated[SecretStr, AfterValidator(_webhook)]
 EngineName = Literal["auto", "vllm", "llamacpp", "sglang", "sparkinfer", "flare", "openai"]
+Mode = Literal["log", "block"]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(ge=0, le=1)]
@@ -68,6 +93,7 @@ class CommandSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="DRIFTGATE_", env_ignore_empty=True, frozen=True)
 
     run: str = Field("", description="Names the build under test, such as by its image digest.")
+    ca_file: Path | None = Field(None, description="PEM file of a private CA, trusted for https servers.")
     log_format: Literal["auto", "json", "console"] = Field(
         "auto", description="auto is console on a terminal, and JSON elsewhere."
     )
@@ -88,14 +114,17 @@ class OfflineSettings(CommandSettings):
     junit: Path | None = Field(None, description="Also write the result to this file, as JUnit XML.")
 
 
-class Settings(CommandSettings):
+class LedgerSettings(CommandSettings):
+    ledger: str = Field("driftgate.db", min_length=1, description="SQLite file, or a postgresql:// URL.")
+
+
+class Settings(LedgerSettings):
     """What every command that audits needs, apart from the two servers' URLs."""
 
     reference_key: Key | None = Field(None, description="API key for driftgate's calls to the reference.")
     reference_engine: EngineName = Field("auto", description="The reference's dialect.")
     model_map: NameMap = Field({}, description="A model's name on the candidate, and on the reference.")
     policy: str = Field("default", description="A shipped policy's name, or a TOML file.")
-    ledger: str = Field("driftgate.db", min_length=1, description="SQLite file, or its sqlite:/// URL.")
     reference_concurrency: Count = Field(4, description="Audits that may use the reference at once.")
     reference_tokens_per_second: Positive = Field(
         20_000, description="Prompt tokens sent to the reference per second, at most."
@@ -142,14 +171,18 @@ class ServeSettings(AuditSettings):
     sample_rate: Rate = Field(0.05, description="Share of generation requests that is audited.")
     large_sample_rate: Rate = Field(0, description="A heavier rate for requests of 4,096 bytes or more.")
     tools_sample_rate: Rate = Field(0, description="A heavier rate for requests with tools.")
-    mode: Literal["log", "block"] = Field("log", description="block holds each sampled reply for its audit.")
+    mode: Mode = Field("log", description="block holds each sampled reply for its audit.")
     on_fail: Literal["reject", "reference", "continue"] = Field(
         "reject", description="What block mode does with generation requests once the verdict is fail."
     )
     preflight: Literal["auto", "off"] = Field(
         "auto", description="auto compares tokenizers and templates in the background, on each new build."
     )
-    admin_token: Key | None = Field(None, description="Bearer token for admin routes that change state.")
+    admin_token: Key | None = Field(
+        None, description="Guards admin routes that change state or show content."
+    )
+    webhook: Webhook | None = Field(None, description="URL to POST to when the verdict changes.")
+    keep_days: Positive | None = Field(None, description="Delete older audits. The verdict stays as it is.")
     hold_seconds: Positive = Field(30, description="How long block mode waits for a finished reply's audit.")
     on_unfinished: Literal["release", "reject"] = Field(
         "release", description="What block mode does with a reply whose audit cannot finish."
@@ -168,6 +201,12 @@ class ServeSettings(AuditSettings):
 
 class ReplaySettings(AuditSettings, LogSettings, OfflineSettings):
     speed: Positive | None = Field(None, description="Keep the logged pacing, this many times as fast.")
+    shard: Annotated[Annotated[Shard, BeforeValidator(_shard)] | None, NoDecode] = Field(
+        None, description="Replay only this part of the logs. The shards share --ledger and --run."
+    )
+    shard_wait: Annotated[float, Field(ge=0, allow_inf_nan=False)] = Field(
+        3600, description="Seconds that a shard waits for the others, so that its verdict is the whole log's."
+    )
     until_decided: bool = Field(False, description="Stop at the first pass or fail.")
     concurrency: Count = Field(4, description="Requests sent to the candidate at once.")
 
@@ -269,7 +308,10 @@ def load_settings(kind: type[S], flags: dict[str, Any], config: Path | None = No
                 source = flag(name)
             else:
                 source = f"DRIFTGATE_{name.upper()}" if name in in_env else f"{config}: {name}"
-            problem = "should be a line of text" if name.endswith(("_key", "_token")) else bad_value(each)
+            secret = name.endswith(("_key", "_token")) or (
+                name == "webhook" and each["type"] != "value_error"
+            )
+            problem = "should be a line of text" if secret else bad_value(each)
             lines.append(f"{source} {problem}")
         raise ConfigError("\n".join(lines)) from None
 

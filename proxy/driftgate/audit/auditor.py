@@ -14,7 +14,6 @@ from driftgate.audit.sample import Sample
 from driftgate.config import ConfigError
 from driftgate.engines import Server
 from driftgate.engines.server import FIRST_TRY_SECONDS
-from driftgate.engines.values import Values
 from driftgate.evidence import Binding, Traits, Unauditable
 from driftgate.ledger import Ledger
 from driftgate.policy import Policy
@@ -33,29 +32,14 @@ class Auditor:
         *,
         command: str,
         resume: bool,
-        shared_reference: bool = False,
         inputs: str = "",
     ) -> None:
-        """`shared_reference` says that the reference may also be serving clients."""
         self.settings = settings
         self.policy = _usable(policy)
         ledger = Ledger(settings.ledger)
         timeout = settings.reference_timeout
-        self.candidate = Server(
-            "candidate",
-            settings.candidate,
-            settings.candidate_key,
-            settings.candidate_engine,
-            timeout,
-            None if settings.candidate_logprobs == "auto" else Values(settings.candidate_logprobs),
-        )
-        self.reference = Server(
-            "reference",
-            settings.reference,
-            settings.reference_key,
-            settings.reference_engine,
-            timeout,
-        )
+        self.candidate = Server("candidate", settings, timeout)
+        self.reference = Server("reference", settings, timeout)
         self.candidate.on_change = self.reference.on_change = lambda: self.recorder.bind(
             self._binding(), self.policy
         )
@@ -66,8 +50,7 @@ class Auditor:
         self._command = command
         self._inputs = inputs
         self.recorder = Recorder(ledger, policy, self._binding(), resume)
-        serves_users = shared_reference or settings.reference == settings.candidate
-        self.scorer = Reference(self.reference, settings, serves_users)
+        self.scorer = Reference(self.reference, settings, settings.reference == settings.candidate)
         self._queue: asyncio.Queue[Sample] = asyncio.Queue()
         self._rng = random.SystemRandom()
         self._tasks: list[asyncio.Task[None]] = []
@@ -114,20 +97,31 @@ class Auditor:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._queue.join(), seconds)
 
-    def verdict(self, doubt: str | None = None) -> dict[str, Any]:
-        """`doubt` is the caller's own reason to hold a pass back."""
-        queue = {
-            "waiting": self._queue.qsize(),
-            "bytes": int(self.settings.queue_mib * MIB) - self.free_bytes,
-        }
-        problem, unsure = self.candidate.problem, None
+    @property
+    def queue(self) -> dict[str, int]:
+        return {"waiting": self._queue.qsize(), "bytes": int(self.settings.queue_mib * MIB) - self.free_bytes}
+
+    def verdict(self, doubt: str | None = None, unsure: str | None = None) -> dict[str, Any]:
+        """The caller's own reason to hold back a pass (`doubt`), or any decision (`unsure`)."""
+        problem = self.candidate.problem
         if self.candidate.engine is None:  # a resumed run may be that of the build before it
             unsure = (
                 f"The candidate's build is not known: {problem.detail if problem else 'it has not answered'}"
             )
         elif problem and problem.reason != "candidate_timeout":  # a busy server is slow, not gone
             doubt = f"The candidate is down, or is being replaced: {problem.detail}"
-        return self.recorder.verdict(Situation(time.time(), self._build(), unsure, doubt)) | {"queue": queue}
+        servers = {
+            each.connection.role: each.problem.detail
+            if each.problem
+            else None
+            if each.engine
+            else "not asked yet"
+            for each in (self.candidate, self.reference)
+        }
+        return self.recorder.verdict(Situation(time.time(), self._build(), unsure, doubt)) | {
+            "queue": self.queue,
+            "servers": servers,
+        }
 
     def _build(self) -> tuple[str, ...]:
         engine = self.candidate.engine

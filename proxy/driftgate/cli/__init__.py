@@ -6,6 +6,7 @@ from driftgate.cli.calibrate import calibrate
 from driftgate.cli.demo import demo
 from driftgate.cli.doctor import doctor
 from driftgate.cli.explain import explain
+from driftgate.cli.export import export
 from driftgate.cli.lab import lab
 from driftgate.cli.recordings import compare, record
 from driftgate.cli.replay import replay
@@ -13,7 +14,7 @@ from driftgate.cli.serve import serve
 
 
 @click.group(
-    commands=[serve, replay, calibrate, record, compare, doctor, explain, demo, lab],
+    commands=[serve, replay, calibrate, record, compare, doctor, explain, export, demo, lab],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="driftgate")

@@ -32,6 +32,9 @@ _METAVARS = {
     "body_field": "KEY",
     "capture": "FILE",
     "junit": "FILE",
+    "ca_file": "FILE",
+    "shard": "I/N",
+    "webhook": "ADDRESS",
     "stands_in_for": "TEXT",
 }
 

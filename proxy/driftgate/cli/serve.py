@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,8 @@ import structlog
 import uvloop
 from aiohttp import web
 
-from driftgate.admin import admin_app
+from driftgate.admin import Proxy, admin_app
+from driftgate.admin.chores import announce_changes, prune_hourly
 from driftgate.audit import Auditor
 from driftgate.cli.logs import LineSink, logging_to_stderr
 from driftgate.cli.options import with_settings
@@ -33,7 +34,11 @@ log = structlog.get_logger()
 class Service:
     url: str
     admin_url: str
-    auditor: Auditor
+    proxy: Proxy
+
+    @property
+    def auditor(self) -> Auditor:
+        return self.proxy.auditor
 
 
 @asynccontextmanager
@@ -41,26 +46,19 @@ async def serving(settings: ServeSettings, dropped_lines: Callable[[], int] = in
     """Run the proxy. Leaving the block drains it: open requests, then queued audits, then the ledger."""
     policy = load_policy(settings.policy)
     async with AsyncExitStack() as stack:
-        fails_over = settings.mode == "block" and settings.on_fail == "reference"
-        auditor = Auditor(settings, policy, command="serve", resume=True, shared_reference=fails_over)
-        await stack.enter_async_context(auditor)
+        auditor = await stack.enter_async_context(Auditor(settings, policy, command="serve", resume=True))
         preflight = Preflight(settings, auditor.candidate, auditor.reference)
         await stack.enter_async_context(preflight)
         relay = Relay(settings, auditor)
         stack.push_async_callback(relay.close)
-
-        def not_ready() -> str | None:
-            return "draining" if relay.draining else None if auditor.identified.is_set() else "starting"
-
-        def verdict() -> dict[str, Any]:
-            return auditor.verdict() | {
-                "breaker": relay.breaker.state,
-                "capture": relay.capture and relay.capture.state,
-                "doctor": preflight.report,
-                "log_lines_dropped": dropped_lines(),
-            }
-
-        app = admin_app(settings, verdict, not_ready, relay.breaker.reset)
+        proxy = Proxy(
+            auditor, relay, lambda: {"doctor": preflight.report, "log_lines_dropped": dropped_lines()}
+        )
+        if settings.webhook:
+            _in_background(stack, announce_changes(proxy, settings.webhook.get_secret_value()))
+        if settings.keep_days:
+            _in_background(stack, prune_hourly(proxy, settings.keep_days))
+        app = admin_app(proxy)
         traffic, url = await _listen(stack, relay.runner(), settings.listen, "--listen")
         _, admin_url = await _listen(stack, web.AppRunner(app, access_log=None), settings.admin, "--admin")
         log.info(
@@ -72,11 +70,24 @@ async def serving(settings: ServeSettings, dropped_lines: Callable[[], int] = in
             policy=settings.policy,
         )
         try:
-            yield Service(url, admin_url, auditor)
+            yield Service(url, admin_url, proxy)
         finally:
             await traffic.stop()
             await relay.drain(settings.drain_seconds)
             await auditor.finish(settings.drain_audit_seconds)
+
+
+def _in_background(stack: AsyncExitStack, work: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.create_task(work)
+    stack.push_async_callback(asyncio.wait, [task])
+    stack.callback(task.cancel)
+
+
+async def _reload(proxy: Proxy) -> None:
+    try:
+        await proxy.reload_policy()
+    except ConfigError as error:
+        log.error("policy not reloaded", detail=str(error))
 
 
 async def _listen(
@@ -106,7 +117,11 @@ async def _until_signalled(settings: ServeSettings, sink: LineSink) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled)
     with suppress(asyncio.CancelledError):
-        async with serving(settings, lambda: sink.dropped):
+        async with serving(settings, lambda: sink.dropped) as service:
+            reloads: list[asyncio.Task[None]] = []
+            asyncio.get_running_loop().add_signal_handler(
+                signal.SIGHUP, lambda: reloads.append(asyncio.create_task(_reload(service.proxy)))
+            )
             await stop.wait()
             log.info("draining", detail="a second signal stops at once")
     log.info("stopped")

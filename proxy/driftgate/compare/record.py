@@ -42,7 +42,7 @@ class Recorded:
 async def record(
     settings: RecordSettings, inputs: Inputs, output: Path, report: Callable[[Progress], None]
 ) -> Recorded:
-    server = Server("server", settings.server, settings.server_key, settings.server_engine, settings.timeout)
+    server = Server("server", settings, settings.timeout)
     try:
         engine = await server.require()
         if not engine.tokenises:

@@ -74,13 +74,11 @@ def _plan(settings: CompareSettings, recordings: Sequence[Recording]) -> _Plan:
     if paired:
         _require_same_requests(*recordings)
     if settings.candidate:
-        live = Server(
-            "candidate", settings.candidate, settings.candidate_key, settings.candidate_engine, timeout
-        )
+        live = Server("candidate", settings, timeout)
         return _Plan("golden rows", jobs.golden_rows, recordings, live)
     if not settings.reference:
         return _Plan("two runs", jobs.two_runs, recordings, None)
-    live = Server("reference", settings.reference, settings.reference_key, settings.reference_engine, timeout)
+    live = Server("reference", settings, timeout)
     if paired:
         return _Plan("control, candidate, control", jobs.control_candidate_control, recordings, live)
     return _Plan("recorded candidate", jobs.on_live_reference, recordings, live)

@@ -26,10 +26,8 @@ TRIALS = (
 async def check_up(settings: DoctorSettings, starting: Callable[[str], object] = str) -> Json:
     """The object that `--json` prints. `starting` is told of each trial as it begins."""
     policy, timeout = load_policy(settings.policy), settings.timeout
-    ours = Server("candidate", settings.candidate, settings.candidate_key, settings.candidate_engine, timeout)
-    theirs = Server(
-        "reference", settings.reference, settings.reference_key, settings.reference_engine, timeout
-    )
+    ours = Server("candidate", settings, timeout)
+    theirs = Server("reference", settings, timeout)
     checkup = _Checkup(settings, policy, starting)
     try:
         advice = await checkup.run(ours, theirs)

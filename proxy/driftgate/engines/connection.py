@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -36,13 +37,13 @@ class Refused(AuditError):
 
 
 class Connection:
-    def __init__(self, role: Role, url: str, key: str | None, timeout: float) -> None:
+    def __init__(self, role: Role, url: str, key: str | None, timeout: float, tls: ssl.SSLContext) -> None:
         self.role = role
         self.url = url
         self._timeout = timeout
         self.session = aiohttp.ClientSession(
             # Engines drop idle connections after 5 s, and reusing one just then would fail the call.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1, ssl=tls),
             headers={"Authorization": f"Bearer {key}"} if key else None,
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=timeout),
@@ -92,6 +93,9 @@ class Connection:
         except TimeoutError as error:
             detail = f"the {self.role} did not answer {path} within {self._timeout:g} s"
             raise AuditError(f"{self.role}_timeout", detail) from error
+        except aiohttp.ClientConnectorCertificateError as error:
+            detail = f"the certificate of the {self.role} at {self.url} is not trusted. See --ca-file"
+            raise AuditError(f"{self.role}_unreachable", detail) from error
         except aiohttp.ClientError as error:
             detail = f"the {self.role} at {self.url} did not answer {path} ({type(error).__name__})"
             raise AuditError(f"{self.role}_unreachable", detail) from error

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import structlog
 from pydantic import SecretStr
 
+from driftgate.config import tls_context
 from driftgate.engines.base import UNKNOWN, Engine, Identity
 from driftgate.engines.connection import Connection, Role
 from driftgate.engines.flare import Flare
@@ -16,6 +17,7 @@ from driftgate.engines.sparkinfer import Sparkinfer
 from driftgate.engines.values import Values
 from driftgate.engines.vllm import Vllm
 from driftgate.evidence import AuditError
+from driftgate.settings import CommandSettings
 from driftgate.wire.jsontext import Json
 
 DIALECTS: dict[str, type[Engine]] = {
@@ -32,24 +34,19 @@ log = structlog.get_logger()
 
 
 class Server:
-    def __init__(
-        self,
-        role: Role,
-        url: str,
-        key: SecretStr | None,
-        dialect: str,
-        timeout: float,
-        values: Values | None = None,
-    ) -> None:
-        """`values` says what its logprobs are, so that it need not be asked."""
-        self.connection = Connection(role, url, key.get_secret_value() if key else None, timeout)
+    def __init__(self, role: Role, settings: CommandSettings, timeout: float, url: str | None = None) -> None:
+        """Its URL, key, dialect and kind of logprobs are the settings that start with its role."""
+        key: SecretStr | None = getattr(settings, f"{role}_key")
+        url, secret = url or getattr(settings, role), key.get_secret_value() if key else None
+        self.connection = Connection(role, url, secret, timeout, tls_context(settings.ca_file))
         self.engine: Engine | None = None
         """The last engine that answered here. It stays while the server is down."""
         self.problem: AuditError | None = None
         """Why the last try to identify it failed."""
         self.on_change: Callable[[], None] = lambda: None
-        self._dialect = dialect
-        self._values = values
+        self._dialect: str = getattr(settings, f"{role}_engine", "auto")
+        stated = getattr(settings, f"{role}_logprobs", None)
+        self._values = Values(stated) if stated in ("raw", "processed") else None
 
     async def require(self) -> Engine:
         if self.engine is None:

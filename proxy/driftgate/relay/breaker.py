@@ -26,12 +26,17 @@ log = structlog.get_logger()
 class Breaker:
     def __init__(self, settings: ServeSettings, auditor: Auditor) -> None:
         self._auditor = auditor
+        self._reference = Upstream(settings.reference, settings)
+        self.use(settings)
+
+    def use(self, settings: ServeSettings) -> None:
         self._action = settings.on_fail if settings.mode == "block" else "continue"
-        self.fallback = (
-            Upstream(settings.reference, settings.candidate_timeout, settings.candidate_keepalive)
-            if self._action == "reference"
-            else None
-        )
+        self.fallback = self._reference if self._action == "reference" else None
+        if self.fallback:  # it may come to serve clients
+            self._auditor.scorer.exclusive = False
+
+    async def close(self) -> None:
+        await self._reference.session.close()
 
     @property
     def state(self) -> dict[str, object]:

@@ -33,12 +33,11 @@ _COUNTED_SECONDS = 0.25
 
 @dataclass(frozen=True, slots=True)
 class Hold:
-    policy: Policy
     seconds: float
     reject_unfinished: bool
 
-    def withholds(self, record: Record) -> bool:
-        if self._blocking_checks(record):
+    def withholds(self, policy: Policy, record: Record) -> bool:
+        if _blocking_checks(policy, record):
             return True
         # The client is owed the candidate's own errors as they came.
         excused = record.reason in (None, *_UNAUDITABLE_KINDS, *CANDIDATE_FAILURES)
@@ -63,16 +62,17 @@ class Hold:
         if sample.collecting or not (record.withheld if ended else self.reject_unfinished):
             return None
         headers = {"X-Driftgate-Audit": record.id}
-        if ended and (checks := self._blocking_checks(record)):
+        if ended and (checks := _blocking_checks(sample.run.policy, record)):
             message = f"The reply failed its audit ({', '.join(checks)}) and was withheld. Audit {record.id}."
             # The OpenAI SDKs retry a 502, and would most likely get the same reply, unsampled.
             return refusal(502, "policy_violation", message, headers | {"X-Should-Retry": "false"})
         message = f"The reply's audit could not finish, so it was withheld. Audit {record.id}."
         return refusal(503, "audit_unfinished", message, headers)
 
-    def _blocking_checks(self, record: Record) -> list[str]:
-        checks = dict.fromkeys(finding.check for finding in record.findings)
-        return [check for check in checks if self.policy.action(check) == "block"]
+
+def _blocking_checks(policy: Policy, record: Record) -> list[str]:
+    checks = dict.fromkeys(finding.check for finding in record.findings)
+    return [check for check in checks if policy.action(check) == "block"]
 
 
 async def chain(first: Iterable[bytes], then: AsyncIterator[bytes] | None = None) -> AsyncIterator[bytes]:

@@ -5,6 +5,7 @@ import gzip
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 
 from aiohttp import web
 
@@ -12,6 +13,7 @@ from driftgate.audit import Sample
 from driftgate.audit.sample import MAX_REQUEST_BYTES
 from driftgate.evidence import AuditError, Unauditable
 from driftgate.relay.downstream import deliver
+from driftgate.relay.headers import identifier
 from driftgate.relay.hold import Hold, chain
 from driftgate.relay.upstream import Answer, Upstream, UpstreamError
 from driftgate.wire import messages, responses
@@ -36,8 +38,10 @@ class SampledExchange:
 
     async def serve(self, hold: Hold | None) -> web.StreamResponse:
         sample = self._sample
+        sample.record.traceparent = identifier(self._request.headers, "traceparent")
+        sample.record.request_id = identifier(self._request.headers, "X-Request-Id")
         if hold:
-            sample.withholds = hold.withholds
+            sample.withholds = partial(hold.withholds, sample.run.policy)
         try:
             async with self._open:
                 observed = self._observed()
@@ -71,6 +75,8 @@ class SampledExchange:
         answer = await self._open.enter_async_context(
             self._upstream.send(self._request, observed, decoded=True)
         )
+        record = self._sample.record
+        record.request_id = record.request_id or identifier(answer.headers, "X-Request-Id")
         if answer.status in REFUSALS and self._sample.record.evidence != "text":
             return await self._without_fields(b"".join([chunk async for chunk in answer.body]))
         if answer.status != 200:

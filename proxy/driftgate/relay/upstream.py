@@ -2,6 +2,7 @@
 
 import io
 import re
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,12 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
+from driftgate.config import tls_context
 from driftgate.relay.headers import MAX_HEADER_BYTES, end_to_end
+from driftgate.settings import ServeSettings
+
+BEGUN = web.RequestKey("begun", float)
+"""When the request had been read, moved on by the time spent waiting for the server."""
 
 _CONNECT_SECONDS = 10
 _STREAMS = re.compile(rb'"stream"\s*:\s*true')
@@ -41,12 +47,14 @@ class Answer:
 
 
 class Upstream:
-    def __init__(self, root: str, silence_seconds: float, keepalive_seconds: float) -> None:
+    def __init__(self, root: str, settings: ServeSettings) -> None:
+        silence_seconds, keepalive_seconds = settings.candidate_timeout, settings.candidate_keepalive
+        tls = tls_context(settings.ca_file)
         self._root = root
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=keepalive_seconds)
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=keepalive_seconds, ssl=tls)
             if keepalive_seconds
-            else aiohttp.TCPConnector(limit=0, force_close=True),
+            else aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls),
             timeout=aiohttp.ClientTimeout(
                 total=None, sock_connect=_CONNECT_SECONDS, sock_read=silence_seconds
             ),
@@ -73,6 +81,7 @@ class Upstream:
         if _STREAMS.search(body):
             # llama.cpp hangs up after a stream without saying that it will, so the connection is not kept.
             headers["Connection"] = "close"
+        sent = time.monotonic()
         with reaching():
             reply = await self.session.request(
                 request.method,
@@ -82,6 +91,7 @@ class Upstream:
                 allow_redirects=False,
                 auto_decompress=decoded,
             )
+        request[BEGUN] += time.monotonic() - sent
         try:
             yield Answer(reply.status, reply.reason, self._reply_headers(reply, decoded), _chunks(reply))
         finally:

@@ -11,6 +11,7 @@ from driftgate.config import ConfigError
 from driftgate.evidence import Progress, Record, Unauditable, fingerprint
 from driftgate.logs import Entry, Inputs
 from driftgate.replay.generate import generate
+from driftgate.replay.shards import wait_for_other_shards
 from driftgate.settings import ReplaySettings
 from driftgate.wire.jsontext import dump
 
@@ -64,6 +65,7 @@ class Replay:
                 await server.identify()
         try:
             done = await self._auditor.recorder.items_done() if self._settings.resume else Counter()
+            done = Counter({item: count for item, count in done.items() if self._is_mine(item)})
             await self._feed(done, report)
             await asyncio.gather(*self._tasks)
         finally:
@@ -74,6 +76,8 @@ class Replay:
         doubt = f"The replay gave up: {self._stopped}" if self._gave_up else None
         if done.total() > self._resumed:
             doubt = "Most of the resumed run's requests are not in these logs. Replay them without --resume."
+        if (shard := self._settings.shard) and doubt is None:
+            doubt = await wait_for_other_shards(self._auditor.recorder, shard, self._settings.shard_wait)
         return self._auditor.verdict(doubt) | {"input": account}
 
     async def _feed(self, done: Counter[str | None], report: Callable[[Progress], None]) -> None:
@@ -81,6 +85,8 @@ class Replay:
         while (entry := await asyncio.to_thread(next, entries, None)) is not None:
             # Equal requests stand in for each other, so counting them is enough, even if the log has grown.
             item = fingerprint(dump([entry.request.endpoint, entry.request.body, self._settings.model]))
+            if not self._is_mine(item):
+                continue
             if done[item]:
                 done[item] -= 1
                 self._resumed += 1
@@ -93,6 +99,10 @@ class Replay:
                 return
             self._tasks.add(task := asyncio.create_task(self._replay(entry, item, report)))
             task.add_done_callback(self._tasks.discard)
+
+    def _is_mine(self, item: str | None) -> bool:
+        shard = self._settings.shard
+        return shard is None or (item is not None and shard.holds(item))
 
     async def _should_stop(self) -> bool:
         if self._settings.until_decided and self._decided():

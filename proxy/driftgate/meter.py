@@ -1,0 +1,20 @@
+"""Counting for the metrics: cheap on the traffic's path, and easy to add up over processes."""
+
+from bisect import bisect_left
+from collections import defaultdict
+
+SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120)
+NATS = (1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3)
+
+Key = tuple[str, ...]
+"""A metric's name and its labels' values, which are never a client's or a server's own text."""
+
+
+class Meter(defaultdict[Key, float]):
+    def __init__(self) -> None:
+        super().__init__(float)
+
+    def observe(self, key: Key, value: float, edges: tuple[float, ...]) -> None:
+        """A histogram's keys go on with the number of a bucket, or with `sum`."""
+        self[*key, str(bisect_left(edges, value))] += 1
+        self[*key, "sum"] += value
