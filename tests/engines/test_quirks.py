@@ -1,12 +1,14 @@
 """What is particular to one dialect."""
 
+import json
+
 import pytest
 from aiohttp import web
 
 from driftgate.explain import explain
 from driftgate.settings import ExplainSettings
-from tests.doubles import sglang
-from tests.support.servers import chat, completion, rewriting
+from tests.doubles import plain, sglang
+from tests.support.servers import Backend, chat, completion, rewriting
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -147,3 +149,27 @@ async def test_explain_shows_an_audit_that_has_no_token_ids(start_engine, start_
         == record.content["text"]["0"][:8]
     )
     assert explained.commands == []
+
+
+async def test_a_default_penalty_is_no_fault_where_only_text_shows_it(start_lab, listen, start_proxy):
+    async def penalise(request, handler):
+        request._read_bytes = json.dumps(await request.json() | {"repetition_penalty": 1.1}).encode()
+        return await handler(request)
+
+    lab = await start_lab()
+    lab.tamper = penalise
+    proxy = await start_proxy(Backend(await listen(plain.create_app(lab.url))), await start_lab())
+    records = [await proxy.audit(completion(f"The sea of {number}")) for number in range(8)]
+    assert "violation" not in {each.outcome for each in records}
+    assert "defaults_unknown" in {each.reason for each in records}
+
+
+async def test_a_candidate_that_ignores_temperature_0_is_caught_by_another_engine(start_engine, start_proxy):
+    async def heat(request, handler):
+        request._read_bytes = json.dumps(await request.json() | {"temperature": 1, "seed": 1}).encode()
+        return await handler(request)
+
+    candidate = await start_engine("vllm")
+    candidate.tamper = heat
+    record = await (await start_proxy(candidate, await start_engine("sglang"))).audit(chat())
+    assert {finding.check for finding in record.findings} == {"agreement"}

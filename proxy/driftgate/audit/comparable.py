@@ -1,7 +1,10 @@
 """Bringing what the candidate reported into terms that the reference's rows can be held against."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 
+from driftgate.audit.judge import Judgement
 from driftgate.audit.reference import Session
 from driftgate.engines import Engine
 from driftgate.engines.rows import LOGIT
@@ -35,12 +38,41 @@ def allowing_for_values(reply: Reply, request: GenerationRequest, candidate: Eng
     return replace(reply, decoding=replace(decoding, masked=masked, scale=decoding.temperature))
 
 
-def picks_against_its_rows(served: Served) -> bool:
-    """For a greedy reply, this shows a default penalty, or a server that has no greedy mode."""
-    return any(
-        token in row and max(row.values()) - row[token] > LOGIT
-        for token, row in zip(served.token_ids, served.rows, strict=True)
-    )
+def shows_own_defaults(served: Served, candidate: Engine) -> bool:
+    """Whether a greedy reply picks against its own rows in a way that is no fault."""
+    passed_over = {
+        at: best
+        for at, (token, row) in enumerate(zip(served.token_ids, served.rows, strict=True))
+        if token in row and row[best := max(row, key=row.__getitem__)] - row[token] > LOGIT
+    }
+    return bool(passed_over) and (not candidate.samples_as_asked or penalty_explains(served, passed_over))
+
+
+def penalty_explains(served: Served, passed_over: Mapping[int, int]) -> bool:
+    """A penalty can only hold back a token that has come before."""
+    if not served.prompt_ids or served.guessed_from is not None:
+        return True
+    first = {token: at for at, token in reversed(list(enumerate(served.token_ids)))}
+    first |= dict.fromkeys(served.prompt_ids, -1)
+    return all(first.get(token, at) < at for at, token in passed_over.items())
+
+
+def acquit_default_penalty(served: Served, judgement: Judgement) -> None:
+    """With no logprobs of its own, a reply shows a default penalty only by disagreeing."""
+    if not judgement.confirmed or any(served.rows):
+        return
+    least = min(finding.limit for finding in judgement.confirmed)
+    passed_over = {
+        at: best
+        for at, row in judgement.rows.items()
+        if row
+        and row[best := max(row, key=row.__getitem__)] - row.get(served.token_ids[at], -math.inf) > least
+    }
+    if penalty_explains(served, passed_over):
+        judgement.confirmed, judgement.flagged = [], True
+        raise Unauditable(
+            "defaults_unknown", "a penalty among the candidate's defaults could explain the reply"
+        )
 
 
 async def with_ids(served: Served, candidate: Engine, model: str | None, session: Session) -> Served:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from driftgate.audit import keep
 from driftgate.audit.comparable import (
     NOT_LOGPROBS,
+    acquit_default_penalty,
     allowing_for_values,
-    picks_against_its_rows,
+    shows_own_defaults,
     with_ids,
     with_prompt,
 )
@@ -111,8 +112,13 @@ class Examination:
         choice.served = served = await with_prompt(served, self._request, session)
         decoding = transcript.decoding
         # Engines differ in their defaults, so one's penalty is no fault by the lights of another.
-        if decoding.greedy and not (session.engine.takes_ids and session.engine.name == self._candidate.name):
-            decoding = replace(decoding, steered=decoding.steered or picks_against_its_rows(served))
+        foreign = not (session.engine.takes_ids and session.engine.name == self._candidate.name)
+        if (
+            decoding.greedy
+            and foreign
+            and (self._candidate.steers or shows_own_defaults(served, self._candidate))
+        ):
+            decoding = replace(decoding, steered=True)
         if any(policy.action(name) != "off" for name in NUMERIC_CHECKS):
             parts = session, served, decoding, policy, self._rng, choice.judgement
             if session.engine.takes_ids:
@@ -121,6 +127,8 @@ class Examination:
                 await RegeneratingJudge(*parts, (self._candidate, self._model, self._request)).run()
         if self._from_text:
             await acquit_other_spellings(served, choice.judgement, session)
+        if foreign and not self._candidate.identity.sampler:
+            acquit_default_penalty(served, choice.judgement)
         if doubt and choice.judgement.confirmed:
             choice.judgement.confirmed, choice.judgement.flagged = [], True
             raise doubt

@@ -58,7 +58,7 @@ def advise(candidate: Subject, reference: Subject, results: list[Result]) -> Adv
         "kl": numbers,
         "prompt": None if prompts else "both servers must show their prompt's ids",
         "sampling": numbers
-        or (None if ours.samples_as_asked else "its sampler changes a request's settings"),
+        or (None if ours.samples_as_asked else "its sampler may not follow a request's settings"),
         "text": ids or (None if theirs.tokenises else "the reference has no tokeniser"),
         "stop": ids,
         "structure": None,
