@@ -1,10 +1,12 @@
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
 from driftgate.evidence import Binding, Finding, Record
-from driftgate.ledger import Ledger, LedgerError
+from driftgate.ledger import Ledger, LedgerError, OtherBuild
 from driftgate.policy import load_policy
 
 POLICY = load_policy("default")
@@ -12,8 +14,8 @@ BINDING = Binding("serve", "", POLICY.hash, "http://c", "http://r", "vllm 1", "v
 
 
 @pytest.fixture
-def ledger(tmp_path):
-    ledger = Ledger(f"sqlite:///{tmp_path}/a ledger?.db")
+def ledger(location):
+    ledger = Ledger(location)
     yield ledger
     ledger.close()
 
@@ -46,12 +48,45 @@ def test_a_run_is_resumed_unless_something_known_about_it_differs(ledger, change
     assert (ledger.open_run(replace(BINDING, **change), POLICY, resume=True).id == first.id) == same
 
 
-def test_a_later_format_is_refused_and_left_alone(ledger):
+def test_a_later_format_is_refused_and_left_alone(ledger, location):
     ledger.prepare()
-    with sqlite3.connect(ledger.path) as db:
-        db.execute("UPDATE driftgate_format SET version = 99")
+    with ledger.database.writing() as db:
+        db.exec_driver_sql("UPDATE driftgate_format SET version = 99")
     with pytest.raises(LedgerError, match="has format 99, and this release reads up to 2"):
-        Ledger(str(ledger.path)).prepare()
+        Ledger(location).prepare()
+
+
+def test_a_record_that_is_sent_twice_is_stored_once(ledger):
+    run, records = ledger.open_run(BINDING, POLICY, resume=True), [Record("clean") for _ in range(3)]
+    ledger.append(run, records[:2])
+    assert ledger.append(run, records).size == 3
+    assert list(ledger.positioned(run.id)) == list(enumerate(records, 1))
+    assert [record for record, _ in ledger.find(records[0].id[:12])] == records[:1]
+
+
+def test_proxies_that_start_and_write_at_once_share_one_run(location):
+    def write(_):
+        with closing(Ledger(location)) as ledger:
+            run = ledger.open_run(BINDING, POLICY, resume=True)
+            return run.id, max(ledger.append(run, [Record("clean")]).size for _ in range(10))
+
+    with ThreadPoolExecutor(4) as pool:
+        ids, sizes = zip(*pool.map(write, range(4)), strict=True)
+    assert (len(set(ids)), max(sizes)) == (1, 40)
+
+
+def test_two_builds_cannot_both_claim_a_run_that_began_before_either_answered(ledger):
+    run = ledger.open_run(replace(BINDING, candidate=None), POLICY, resume=True)
+    ledger.append(replace(run, binding=BINDING), [])
+    with pytest.raises(OtherBuild):
+        ledger.append(replace(run, binding=replace(BINDING, candidate="vllm 2")), [Record("clean")])
+
+
+def test_proxies_that_hear_of_one_revision_start_one_run(ledger):
+    old = ledger.open_run(BINDING, POLICY, resume=True)
+    first, second, third = (ledger.succeed(old.id, BINDING, POLICY, revision) for revision in "aab")
+    assert old.id != first.id == second.id != third.id
+    assert ledger.open_run(BINDING, POLICY, resume=True).id == third.id
 
 
 def test_another_programs_file_is_refused_and_left_alone(tmp_path):
