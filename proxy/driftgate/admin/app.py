@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from driftgate.admin import control, flagger
+from driftgate.admin import control, dashboard, flagger
 from driftgate.admin.metrics import exposition
 from driftgate.admin.proxy import Proxy
 
@@ -30,6 +30,6 @@ def admin_app(proxy: Proxy) -> web.Application:
     app = web.Application(client_max_size=MAX_BODY_BYTES)
     app.on_response_prepare.append(guard_headers)
     app.add_routes(web.get(f"/{each.__name__}", each) for each in (healthz, readyz, verdict, metrics))
-    for part in (control, flagger):
+    for part in (control, dashboard, flagger):
         app.add_routes(part.routes(proxy))
     return app

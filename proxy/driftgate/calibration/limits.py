@@ -111,7 +111,8 @@ def calibrate(noise: Noise, base: Policy, yardstick: Policy) -> Calibration:
             "max_self_diff": _round_up(max(MIN_SELF_DIFF, 2 * PEAK_MARGIN * max(noise.self_diffs)))
         }
     fitted = {(table, key) for table, values in tables.items() for key in values}
-    return Calibration(noise, base.changed(**tables), base, fitted, cuts, _warnings(noise, base, yardstick))
+    policy = base.changed(**tables).model_copy(update={"noise": noise.table()})
+    return Calibration(noise, policy, base, fitted, cuts, _warnings(noise, base, yardstick))
 
 
 def _require_enough(noise: Noise) -> None:

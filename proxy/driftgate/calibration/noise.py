@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from driftgate.evidence import Floats, Record
+from driftgate.policy import MeasuredNoise, Spread
 
 MEASURES = {
     "Mean KL": ("kl", "mean"),
@@ -60,6 +61,16 @@ class Noise:
             )
             for label, values in taken.items()
         }
+
+    def table(self) -> MeasuredNoise:
+        """The summary as a policy holds it."""
+        spreads = {
+            label.lower().replace(" ", "_").replace("-", "_"): {
+                name: float(f"{value:.3g}") for name, value in zip(Spread.model_fields, row, strict=True)
+            }
+            for label, row in self.summary().items()
+        }
+        return MeasuredNoise.model_validate({"replies": self.replies, **spreads})
 
     def _add(self, record: Record) -> None:
         self.replies += 1

@@ -57,14 +57,15 @@ def policy_text(calibration: Calibration, binding: Binding) -> str:
     for table, values in tables.items():
         lines += ["", f"[{table}]"]
         for key, value in values.items():
-            was = getattr(getattr(calibration.base, table), key)
-            lines.append(
-                _pair(key, value) + (f"  # fitted; was {was:g}" if (table, key) in calibration.fitted else "")
-            )
+            lines.append(_pair(key, value))
+            if (table, key) in calibration.fitted:
+                lines[-1] += f"  # fitted; was {getattr(getattr(calibration.base, table), key):g}"
     for waiver in calibration.policy.waivers:
         lines += ["", "[[waivers]]", *(_pair(key, value) for key, value in waiver)]
     return "\n".join(lines) + "\n"
 
 
-def _pair(key: str, value: str | float | date) -> str:
+def _pair(key: str, value: str | float | date | dict[str, float]) -> str:
+    if isinstance(value, dict):
+        return f"{key} = {{ {', '.join(_pair(*each) for each in value.items())} }}"
     return f"{key} = {json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"

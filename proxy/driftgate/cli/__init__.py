@@ -10,11 +10,12 @@ from driftgate.cli.export import export
 from driftgate.cli.lab import lab
 from driftgate.cli.recordings import compare, record
 from driftgate.cli.replay import replay
+from driftgate.cli.report import report
 from driftgate.cli.serve import serve
 
 
 @click.group(
-    commands=[serve, replay, calibrate, record, compare, doctor, explain, export, demo, lab],
+    commands=[serve, replay, calibrate, record, compare, doctor, report, explain, export, demo, lab],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="driftgate")

@@ -22,11 +22,14 @@ from rich.text import Text
 from driftgate.audit.events import headline_measures
 from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import BadInput
+from driftgate.cli.report import write_report
 from driftgate.cli.serve import serving
+from driftgate.config import ConfigError
 from driftgate.evidence import Record
 from driftgate.lab import LabError, download
 from driftgate.lab.config import MODELS
 from driftgate.ledger import Ledger
+from driftgate.report import require_page_path
 from driftgate.settings import Address, ServeSettings
 
 PROMPTS = (
@@ -40,18 +43,25 @@ PROMPTS = (
     "Tell a story about a fox.",
 )
 REPLY_TOKENS = 40
+LEDGER = "demo.db"
 
 
 @dataclass(frozen=True, slots=True)
 class Build:
+    name: str
     title: str
     flags: tuple[str, ...]
     honest: bool
 
 
 BUILDS = (
-    Build("Honest build: the same weights in bfloat16", ("--dtype", "bfloat16"), honest=True),
-    Build("Faulty build: its KV cache is rounded to 4 bits", ("--fault", "kv-bits=4"), honest=False),
+    Build("bfloat16", "Honest build: the same weights in bfloat16", ("--dtype", "bfloat16"), honest=True),
+    Build(
+        "4-bit-kv-cache",
+        "Faulty build: its KV cache is rounded to 4 bits",
+        ("--fault", "kv-bits=4"),
+        honest=False,
+    ),
 )
 
 
@@ -59,20 +69,33 @@ BUILDS = (
 @click.option(
     "--model", type=click.Choice(MODELS), default="smollm2", show_default=True, help="tiny needs no download."
 )
-def demo(model: str) -> None:
+@click.option(
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Where to write the faulty build's report.  [default: a new temporary folder]",
+)
+def demo(model: str, output: Path | None) -> None:
     """Watch an honest build come out clean, and a faulty one be caught and blocked."""
     console = Console(highlight=False)
-    if model == "smollm2":
-        console.print("Fetching HuggingFaceTB/SmolLM2-135M-Instruct (270 MB, the first time only)")
-        try:
+    try:
+        if output:
+            require_page_path(output)
+        if model == "smollm2":
+            console.print("Fetching HuggingFaceTB/SmolLM2-135M-Instruct (270 MB, the first time only)")
             download()
-        except LabError as error:
-            raise BadInput(str(error)) from error
-    with logging_to_stderr("console", logging.CRITICAL), tempfile.TemporaryDirectory() as folder:
-        as_expected = asyncio.run(_demo(console, model, Path(folder)))
+        with logging_to_stderr("console", logging.CRITICAL), tempfile.TemporaryDirectory() as folder:
+            as_expected = asyncio.run(_demo(console, model, Path(folder)))
+            output = output or Path(tempfile.mkdtemp(prefix="driftgate-demo-")) / "report.html"
+            write_report(str(Path(folder) / LEDGER), BUILDS[-1].name, output)
+    except (LabError, ConfigError) as error:
+        raise BadInput(str(error)) from error
     if not as_expected:
         raise click.ClickException("the demo did not tell the two builds apart")
     console.print("To audit a server of your own: [bold]driftgate serve --candidate URL --reference URL")
+    console.print(
+        f"See why the faulty build failed: {output.resolve().as_uri()}", soft_wrap=True, markup=False
+    )
 
 
 async def _demo(console: Console, model: str, folder: Path) -> bool:
@@ -93,7 +116,9 @@ async def _demo(console: Console, model: str, folder: Path) -> bool:
                 mode="block",
                 on_fail="continue",
                 hold_seconds=120,
-                ledger=str(folder / "demo.db"),
+                ledger=str(folder / LEDGER),
+                run=build.name,
+                keep_content="violations",
             )
             results.append(await _try_build(console, build, settings))
         return all(results)

@@ -9,7 +9,9 @@ from driftgate.policy.model import (
     DriftLimits,
     EqualityLimits,
     KlLimits,
+    MeasuredNoise,
     Policy,
+    Spread,
 )
 
 __all__ = [
@@ -20,7 +22,9 @@ __all__ = [
     "DriftLimits",
     "EqualityLimits",
     "KlLimits",
+    "MeasuredNoise",
     "Policy",
+    "Spread",
     "load_policy",
     "shipped_policies",
 ]

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from driftgate.config import ConfigError, bad_value, printable, read_toml, unknown_key
-from driftgate.policy.model import Policy
+from driftgate.policy.model import Policy, Spread
 
 
 def shipped_policies() -> dict[str, Traversable]:
@@ -58,6 +58,8 @@ def _explain(error: ErrorDetails) -> str:
     if error["type"] != "extra_forbidden":
         return f"{key}: {bad_value(error)}"
     name = str(error["loc"][-1])
+    if error["loc"][0] == "noise" and len(error["loc"]) > 2:
+        return f"{key}: {unknown_key(name, Spread.model_fields)}"
     tables = _tables()
     if homes := [f"[{table}]" for table, keys in tables.items() if name in keys]:
         return f"{key}: unknown key here. Put it under {' or '.join(homes)}."

@@ -119,6 +119,28 @@ class Waiver(Table):
         return "active" if self.build in build else "for another build"
 
 
+class Spread(Table):
+    """One measure over a sample of replies, in nats."""
+
+    mean: Slack
+    median: Slack
+    p99: Slack
+    largest: Slack
+
+
+class MeasuredNoise(Table):
+    """What `calibrate` saw on a known-good server. Reports show it, and no rule reads it."""
+
+    replies: Count
+    mean_kl: Spread | None = None
+    largest_kl: Spread | None = None
+    mean_drift: Spread | None = None
+    worst_window_drift: Spread | None = None
+    largest_drift: Spread | None = None
+    mean_greedy_gap: Spread | None = None
+    largest_greedy_gap: Spread | None = None
+
+
 class Policy(Table):
     version: Literal[1]
     description: str
@@ -136,6 +158,7 @@ class Policy(Table):
     reference: ReferenceRules
     verdict: VerdictRules
     waivers: list[Waiver] = []
+    noise: MeasuredNoise | None = None
 
     def action(self, check: str) -> Action:
         limits: CheckLimits = getattr(self, check)
@@ -159,5 +182,6 @@ class Policy(Table):
 
     @property
     def hash(self) -> str:
-        """Changes with the rules, and not with comments, layout or the description."""
-        return hashlib.sha256(self.model_dump_json(exclude={"description"}).encode()).hexdigest()[:16]
+        """Changes with the rules, and not with comments, layout, the description or the measured noise."""
+        rules = self.model_dump_json(exclude={"description", "noise"})
+        return hashlib.sha256(rules.encode()).hexdigest()[:16]

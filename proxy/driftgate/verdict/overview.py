@@ -14,7 +14,7 @@ BINS_PER_DECADE = 4
 LEAST_BIN = -9 * BINS_PER_DECADE
 """Everything under 1e-9 is counted here."""
 
-MEASURES = {"kl": ("kl", "mean"), "drift": ("drift", "mean")}
+MEASURES = {"kl": ("kl", "mean"), "drift": ("drift", "mean"), "peak": ("drift", "max")}
 
 
 class Moment(NamedTuple):
@@ -36,6 +36,21 @@ class Worst(NamedTuple):
 
 
 @dataclass(slots=True)
+class Totals:
+    """What bins cannot tell exactly."""
+
+    count: int = 0
+    total: float = 0
+    largest: float = 0
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        self.total += value
+        if value > self.largest:
+            self.largest = value
+
+
+@dataclass(slots=True)
 class Overview:
     audits: int = 0
     moments: list[Moment] = field(default_factory=list)
@@ -45,8 +60,11 @@ class Overview:
     """When the last audited request arrived."""
     bins: dict[str, Counter[int]] = field(default_factory=lambda: {name: Counter() for name in MEASURES})
     """For each of `MEASURES`, the choices in each bin. Bin b starts at 10 ** (b / BINS_PER_DECADE)."""
+    totals: dict[str, Totals] = field(default_factory=lambda: {name: Totals() for name in MEASURES})
     drift_by_position: list[tuple[float, int]] = field(default_factory=list)
     """For each span of `ChoiceResult.drift_by_position`: the sum of the choices' means, and their count."""
+    largest_by_position: dict[int, float] = field(default_factory=dict)
+    """For each of those spans, the largest of the choices' means."""
     worst: list[Worst] = field(default_factory=list)
     details: dict[str, str] = field(default_factory=dict)
     """For each reason to skip or to err, its latest explanation."""
@@ -54,6 +72,11 @@ class Overview:
     self_checks: int = 0
     """Choices on which the reference's scoring was held against its own probes."""
     largest_self_diff: float = 0
+    failures_in_a_row: int = 0
+    """How many of the latest audits could not finish. A replay gives up after many."""
+
+    def __post_init__(self) -> None:
+        self.bins = {name: self.bins.get(name, Counter()) for name in MEASURES}
 
     def add(self, record: Record, tally: Tally) -> None:
         """`tally` already includes the record."""
@@ -66,6 +89,8 @@ class Overview:
         self.cost.scoring_calls += record.cost.scoring_calls
         self.cost.probes += record.cost.probes
         self.cost.tokens += record.cost.tokens
+        failed = record.outcome == "error" or record.reason == "engine_unknown"
+        self.failures_in_a_row = self.failures_in_a_row + 1 if failed else 0
         if record.detail:
             self.details[record.reason or record.outcome] = record.detail
         if not record.build_changed:
@@ -77,11 +102,14 @@ class Overview:
             for name, (check, measure) in MEASURES.items():
                 if (value := choice.measures.get(check, {}).get(measure)) is not None:
                     self.bins[name][_bin(value)] += 1
+                    self.totals[name].add(min(value, 1e9) if value > 0 else 0)
             spans = self.drift_by_position
             spans += [(0.0, 0)] * (len(choice.drift_by_position) - len(spans))
             for at, mean in enumerate(choice.drift_by_position):
                 if mean is not None:
                     spans[at] = spans[at][0] + mean, spans[at][1] + 1
+                    if mean > self.largest_by_position.get(at, 0):
+                        self.largest_by_position[at] = mean
             if choice.self_diff is not None:
                 self.self_checks += 1
                 self.largest_self_diff = max(self.largest_self_diff, choice.self_diff)

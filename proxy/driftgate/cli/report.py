@@ -1,0 +1,45 @@
+"""`driftgate report`: a run in the ledger as one HTML file."""
+
+import logging
+from pathlib import Path
+
+import click
+
+from driftgate.cli.logs import logging_to_stderr
+from driftgate.cli.options import with_settings
+from driftgate.ledger.history import existing
+from driftgate.replay.driver import GIVE_UP_AFTER
+from driftgate.report import View, require_page_path, stored_view, write_page
+from driftgate.settings import LedgerSettings
+
+
+@click.command()
+@click.option(
+    "--output",
+    type=click.Path(path_type=Path),
+    default="driftgate-report.html",
+    show_default=True,
+    metavar="FILE",
+    help="The file to write, or to replace.",
+)
+@click.option("--no-content", is_flag=True, help="Leave out the prompts and replies that were kept.")
+@with_settings(LedgerSettings)
+def report(settings: LedgerSettings, output: Path, no_content: bool) -> None:
+    """Write the latest run's dashboard as one HTML file. --run picks another, by its name or its id."""
+    with logging_to_stderr(settings.log_format, logging.WARNING):
+        view = write_report(settings.ledger, settings.run, output, with_content=not no_content)
+    verdict = view.verdict
+    click.echo(f"Wrote {output}: run {verdict['run']['id']}, verdict {verdict['verdict']}.")
+    if view.holds_content:
+        click.echo("It holds prompts and replies. To leave them out, give --no-content.")
+
+
+def write_report(location: str, run: str, output: Path, with_content: bool = True) -> View:
+    with existing(location) as ledger:
+        require_page_path(
+            output, spare=[f"{ledger.path}{end}" for end in ("", "-wal", "-shm") if ledger.path]
+        )
+        view = stored_view(ledger, run, GIVE_UP_AFTER)
+    view.show_content = with_content
+    write_page(output, view)
+    return view

@@ -1,0 +1,48 @@
+"""What a page is drawn from. It shares nothing that changes with its fold, so a thread may draw it."""
+
+import copy
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from driftgate.policy import Policy
+from driftgate.report.audits import Audit
+from driftgate.verdict import Fold
+from driftgate.verdict.overview import Moment, Overview, Worst
+
+SHOWN_AUDITS = 10
+
+
+@dataclass(slots=True)
+class View:
+    verdict: dict[str, Any]
+    """The verdict object. A live one has more keys."""
+    policy: Policy
+    overview: Overview
+    """Its moments end with the present one."""
+    applied: dict[str, int]
+    time: float
+    """The moment that the verdict is stated for."""
+    live: bool = False
+    note: str | None = None
+    """What the reader should know about that moment."""
+    audits: dict[str, Audit] = field(default_factory=dict)
+    """By id, those of the worst audits that the ledger still has."""
+    ledger_answered: bool = True
+    show_content: bool = False
+
+    @classmethod
+    def of(cls, fold: Fold, verdict: dict[str, Any], time: float) -> Self:
+        source = fold.overview
+        overview = copy.deepcopy(replace(source, moments=[]))
+        overview.moments = [each for each in source.moments if each.audits < source.audits]
+        if source.audits:
+            overview.moments.append(Moment(source.audits, source.latest, *fold.tally.wealth))
+        return cls(verdict, fold.tally.policy, overview, dict(fold.tally.applied.most_common()), time)
+
+    @property
+    def worst(self) -> list[Worst]:
+        return self.overview.worst[:SHOWN_AUDITS]
+
+    @property
+    def holds_content(self) -> bool:
+        return self.show_content and any(audit.content for audit in self.audits.values())
