@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-install test-services test-llamacpp test-vllm bench-detection
+.PHONY: demo test lint test-install test-services test-llamacpp test-vllm bench bench-reference bench-detection soak
 
 demo: $(READY)
 	$(BIN)/driftgate demo
@@ -29,8 +29,17 @@ test-llamacpp: $(READY)
 test-vllm: $(READY)
 	$(BIN)/pytest -v -s -m vllm
 
+bench: $(READY)
+	$(BIN)/python -m bench.relay
+
+bench-reference: $(READY)
+	$(BIN)/python -m bench.reference_cost
+
 bench-detection: $(READY)
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m bench.detection
+
+soak: $(READY)
+	$(BIN)/python -m bench.soak
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("driftgate needs Python 3.11 or later. Try: make PYTHON=python3.11")'
