@@ -2,7 +2,7 @@
 
 Real audits of the lab's tiny model are copied, as distinct replies, until the ledger is full. One in 200 is a
 violation with its content. The checkpoint is as far behind as `serve` ever leaves it. A million audits take
-about 2 GB in the temporary folder, and are deleted.
+2.6 GB in the temporary folder, and are deleted.
 """
 
 import statistics

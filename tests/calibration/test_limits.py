@@ -99,3 +99,10 @@ def test_the_written_policy_loads_as_fitted_and_keeps_what_its_base_lifts(tmp_pa
         base == "moe",
         base == "near-tie",
     )
+
+
+def test_the_policy_carries_the_noise_that_it_was_fitted_to():
+    calibration = fitted("vllm-bf16")
+    noise, kls = calibration.policy.noise, calibration.noise.values("kl", "mean")
+    assert noise.replies == len(kls)
+    assert (noise.mean_kl.mean, noise.mean_kl.largest) == pytest.approx((kls.mean(), kls.max()), rel=0.01)

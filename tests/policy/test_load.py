@@ -71,3 +71,13 @@ def test_a_file_saved_on_windows_is_the_same_policy(tmp_path):
     path.write_text("[kl]\n", encoding="utf-16")
     with pytest.raises(ConfigError, match="Save it as UTF-8"):
         load_policy(path)
+
+
+def test_measured_noise_is_checked_but_left_out_of_the_hash(tmp_path):
+    path, spread = tmp_path / "fit.toml", "mean = 1, median = 1, p99 = 2, largest = 3"
+    path.write_text(f"[noise]\nreplies = 60\nmean_kl = {{ {spread} }}")
+    policy = load_policy(path)
+    assert (policy.noise.mean_kl.largest, policy.hash) == (3, load_policy("default").hash)
+    path.write_text(path.read_text().replace("median", "medain"))
+    with pytest.raises(ConfigError, match=r"noise\.mean_kl\.medain: unknown key\. Did you mean median"):
+        load_policy(path)

@@ -18,6 +18,7 @@ THRESHOLD_HEIGHT = 38
 """How far from the middle of the evidence chart each threshold lies."""
 _OVERSHOOT = 1.25
 _MOST_TICKS = 5
+_THINNEST_BAR = 2.5
 
 _MEASURES = {
     "kl": ("Mean KL of a reply", "kl", "max_mean_kl", "mean_kl"),
@@ -129,7 +130,7 @@ def _histogram(
     """Both axes are logarithmic, so that one outlier among a million replies can be seen."""
     marks = [*([] if limit is None else [limit]), *((noise.median, noise.largest) if noise else ())]
     decades = [min(bins) / BINS_PER_DECADE, (max(bins) + 1) / BINS_PER_DECADE, *map(_decade, marks)]
-    first, last = math.floor(min(decades) - 0.1), math.ceil(max(decades) + 0.1)
+    first, last = math.floor(min(decades) - 0.2), math.ceil(max(decades) + 0.1)
 
     def at(decade: float) -> float:
         return 100 * (decade - first) / (last - first)
@@ -138,10 +139,11 @@ def _histogram(
     for index, count in sorted(bins.items()):
         low = 0 if index == LEAST_BIN else 10 ** (index / BINS_PER_DECADE)
         high = 10 ** ((index + 1) / BINS_PER_DECADE)
-        width, over = 100 / (last - first) / BINS_PER_DECADE, limit is not None and low > limit
-        bars.append(
-            Bar(at(index / BINS_PER_DECADE), width, 100 * math.log1p(count) / tallest, count, low, high, over)
-        )
+        # The last bar ends at the largest value, so that it crosses the limit only if a reply did.
+        right = at(_decade(min(high, totals.largest) if low else high))
+        left = min(at(index / BINS_PER_DECADE), right - _THINNEST_BAR)
+        over = limit is not None and low > limit
+        bars.append(Bar(left, right - left, 100 * math.log1p(count) / tallest, count, low, high, over))
     so_far = list(zip(accumulate(bar.choices for bar in bars), bars, strict=True))
     step = math.ceil((last - first + 1) / _MOST_TICKS)
     return Histogram(
