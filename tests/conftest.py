@@ -11,8 +11,8 @@ import pytest
 from aiohttp import web
 from hypothesis import settings
 
-from driftgate.cli.serve import serving
 from driftgate.lab import ENGINE, Faults, LabConfig, create_app
+from driftgate.service import serving
 from driftgate.settings import ServeSettings
 from tests.support.servers import Backend, Proxy
 

@@ -168,6 +168,7 @@ class AuditSettings(GeneratingSettings):
 class ServeSettings(AuditSettings):
     listen: Listener = Field(Address("127.0.0.1", 8400), description="Where clients connect.")
     admin: Listener = Field(Address("127.0.0.1", 8401), description="Where the verdict is served.")
+    workers: Annotated[int, Field(ge=1, le=64)] = Field(1, description="Processes that relay traffic.")
     sample_rate: Rate = Field(0.05, description="Share of generation requests that is audited.")
     large_sample_rate: Rate = Field(0, description="A heavier rate for requests of 4,096 bytes or more.")
     tools_sample_rate: Rate = Field(0, description="A heavier rate for requests with tools.")

@@ -93,7 +93,7 @@ async def test_a_change_needs_the_token_and_never_comes_from_a_page(start_proxy,
     assert [await status(guarded), await status(guarded, Authorization="Bearer no")] == [403, 403]
     assert [await status(guarded, **bearer), await status(guarded, **bearer, Origin="null")] == [200, 403]
     exposed = plain.settings.model_copy(update={"admin": plain.settings.admin._replace(host="192.0.2.1")})
-    plain.service.proxy.relay.use(exposed)
+    plain.service.proxy.hub.use(exposed)
     assert await status(plain) == 403
 
 

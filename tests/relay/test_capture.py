@@ -42,7 +42,7 @@ def write(path, numbers, max_bytes=1 << 20):
     for number in numbers:
         files.add("completions", json.dumps(completion(f"{number:0100}")).encode(), "identity")
     files.close()
-    return files.state
+    return files.state()
 
 
 def test_it_rotates_between_whole_lines_and_keeps_the_newest_files(tmp_path):
@@ -71,7 +71,7 @@ def test_a_stuck_disk_holds_bounded_memory(tmp_path, monkeypatch):
     files = capture.Capture(tmp_path / "c", 1 << 20, 1)
     for _ in range(100):
         files.add("chat", b'{"a": "%s"}' % (b"x" * 1000), "identity")
-    assert files.state == {"written": 0, "dropped": 93}
+    assert files.state() == {"written": 0, "dropped": 93}
     unstuck.set()
     files.close()
 

@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from driftgate.ledger import Ledger
+from driftgate.relay import app
 from tests.support.servers import CHAT, Backend, chat, open_stream, until
 
 
@@ -31,7 +32,7 @@ async def test_a_client_that_leaves_closes_the_candidates_connection(start_mock,
     asking.cancel()
     await until(closed.is_set)
     assert [record.reason for record in await proxy.records(rate)] == ["client_left"] * rate
-    assert proxy.auditor.verdict()["queue"]["bytes"] == 0
+    assert (await proxy.service.proxy.meter())["queue_bytes",] == 0
 
 
 async def test_five_hundred_streams_are_open_at_once_and_the_limit_is_explicit(start_mock, start_proxy):
@@ -114,10 +115,24 @@ async def test_a_connection_is_not_reused_once_the_candidate_may_have_dropped_it
         await asyncio.sleep(0.03)
 
 
-async def test_a_connection_is_not_reused_after_a_stream(start_mock, start_proxy):
-    candidate = await start_mock(open_stream)
-    await (await start_proxy(candidate, sample_rate=0)).post(chat(stream=True))
-    assert candidate.seen[0].headers["Connection"] == "close"
+@pytest.mark.parametrize(("engine", "connections"), [("vllm", 1), ("llamacpp", 2)])
+async def test_a_connection_is_reused_after_a_stream_only_where_the_engine_keeps_it(
+    start_mock, start_proxy, engine, connections
+):
+    peers = set()
+
+    async def stream(request):
+        if request.path == CHAT:
+            peers.add(request.transport)
+            return await open_stream(request)
+        return web.Response(status=404)
+
+    proxy = await start_proxy(
+        await start_mock(stream), sample_rate=0, candidate_engine=engine, candidate_keepalive=60
+    )
+    for _ in range(2):
+        await proxy.post(chat(stream=True))
+    assert len(peers) == connections
 
 
 @pytest.mark.parametrize("method", ["POST", "GET", "DELETE"])
@@ -169,3 +184,78 @@ async def test_a_drain_that_runs_out_of_time_still_accounts_for_every_sample(
     with pytest.raises(aiohttp.ClientError):
         await asking
     assert sorted(record.reason for record in await proxy.records(7)) == ["shutdown"] * 7
+
+
+OK = b"HTTP/1.1 200 OK\r\n"
+
+
+@pytest.mark.parametrize(
+    ("reply", "status", "body"),
+    [
+        (OK + b"\r\nuntil the end", 200, b"until the end"),
+        (b"HTTP/1.1 103 Early Hints\r\nLink: x\r\n\r\n" + OK + b"Content-Length: 2\r\n\r\nhi", 200, b"hi"),
+        (OK + b"Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\nTrailer: x\r\n\r\n", 200, b"hi"),
+        (OK + b"Content-Length: 2\r\n\r\nhi" + OK + b"Content-Length: 5\r\n\r\nextra", 200, b"hi"),
+        (b"HTTP/1.1 204 No Content\r\n\r\n", 204, b""),
+        (b"not HTTP at all", 502, None),
+        (OK + b"Content-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\nhi", 502, None),
+        (OK + b"X: " + b"y" * (1 << 20) + b"\r\n\r\n", 502, None),
+        (b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: x\r\nConnection: upgrade\r\n\r\n", 502, None),
+    ],
+    ids=[
+        "no length",
+        "1xx",
+        "trailer",
+        "two replies",
+        "204",
+        "garbage",
+        "two lengths",
+        "huge head",
+        "unasked 101",
+    ],
+)
+async def test_each_way_of_framing_a_reply(start_raw, start_proxy, reply, status, body):
+    proxy = await start_proxy(await start_raw(reply), sample_rate=0)
+    for _ in range(2):
+        async with proxy.client.get(proxy.url + "/x") as got:
+            assert got.status == status
+            assert body is None or await got.read() == body
+
+
+@pytest.mark.parametrize(
+    "framing", [b"Content-Length: 9\r\n\r\nhi", b"Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\nzz"]
+)
+async def test_a_body_that_breaks_off_never_looks_whole(start_raw, start_proxy, framing):
+    proxy = await start_proxy(await start_raw(OK + framing), sample_rate=0)
+    with pytest.raises(aiohttp.ClientPayloadError):
+        async with proxy.client.get(proxy.url + "/x") as got:
+            await got.read()
+
+
+async def test_a_reader_that_stops_stops_the_candidate_and_is_dropped_in_the_end(
+    start_mock, start_proxy, rate
+):
+    written, dropped = [0], asyncio.Event()
+
+    async def endless(request):
+        response = await open_stream(request)
+        try:
+            while True:
+                await response.write(b": " + b"x" * 60_000 + b"\n\n")
+                written[0] += 60_000
+                await asyncio.sleep(0)
+        finally:
+            dropped.set()
+
+    proxy = await start_proxy(await start_mock(endless), sample_rate=rate, candidate_timeout=1)
+    async with proxy.client.post(proxy.url + CHAT, json=chat(stream=True)):
+        await until(dropped.is_set)
+    assert 0 < written[0] < 64 << 20  # what the kernel's buffers hold
+
+
+async def test_an_upload_that_stops_gets_a_408(start_mock, start_proxy, monkeypatch):
+    monkeypatch.setattr(app, "UPLOAD_SILENCE_SECONDS", 0.05)
+    candidate = await start_mock(open_stream)
+    proxy = await start_proxy(candidate)
+    async with proxy.client.post(proxy.url + CHAT, headers={"Content-Length": "9"}, data=b"x") as reply:
+        assert (reply.status, candidate.seen) == (408, [])

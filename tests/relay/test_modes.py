@@ -54,7 +54,7 @@ async def test_with_a_hung_reference_replies_come_while_the_queue_sheds(start_la
     await proxy.records(5)
     verdict = proxy.auditor.verdict()
     assert verdict["unaudited"].keys() == {"queue_full"}
-    assert 0 < verdict["queue"]["bytes"] <= 0.1 * 2**20
+    assert 0 < (await proxy.service.proxy.meter())["queue_bytes",] <= 0.1 * 2**20
 
 
 async def test_a_ledger_that_fails_costs_no_request_and_catches_up(start_lab, start_proxy, monkeypatch):
@@ -78,7 +78,7 @@ async def test_a_bug_on_the_audit_side_costs_no_request(start_lab, start_proxy, 
     lab = await start_lab()
     proxy = await start_proxy(lab, lab)
     monkeypatch.setattr(
-        proxy.auditor.candidate.engine, "observe", lambda request, logprobs: {}["a secret prompt"]
+        type(proxy.auditor.candidate.engine), "observe", lambda self, request, logprobs: {}["a secret prompt"]
     )
     assert (await proxy.post(chat())).status == 200
     (record,) = await proxy.records(1)

@@ -1,6 +1,7 @@
 """The admin routes."""
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from driftgate.admin import control, dashboard, flagger
 from driftgate.admin.metrics import exposition
@@ -27,7 +28,14 @@ def admin_app(proxy: Proxy) -> web.Application:
     async def guard_headers(request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
 
-    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    @web.middleware
+    async def tell_the_relays(request: web.Request, handler: Handler) -> web.StreamResponse:
+        response = await handler(request)
+        if request.method != "GET":
+            await proxy.hub.sync()
+        return response
+
+    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[tell_the_relays])
     app.on_response_prepare.append(guard_headers)
     app.add_routes(web.get(f"/{each.__name__}", each) for each in (healthz, readyz, verdict, metrics))
     for part in (control, dashboard, flagger):

@@ -57,7 +57,7 @@ async def _deliver(proxy: Proxy, session: aiohttp.ClientSession, url: str, messa
                 problem = f"it answered {reply.status}"
         except (aiohttp.ClientError, TimeoutError) as error:  # the error's words hold the URL, often a secret
             problem = type(error).__name__
-    proxy.relay.meter["webhook_failures",] += 1
+    proxy.hub.meter["webhook_failures",] += 1
     log.error("webhook failed", detail=problem)
 
 

@@ -40,7 +40,7 @@ def routes(proxy: Proxy) -> list[web.RouteDef]:
 
     async def reset_breaker(request: web.Request) -> web.Response:
         require_right_to_change(request, proxy.settings)
-        return answer(reset=await proxy.relay.breaker.reset())
+        return answer(reset=await proxy.reset_breaker())
 
     return [
         web.patch("/settings", adjust),

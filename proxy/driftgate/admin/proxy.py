@@ -8,10 +8,9 @@ import structlog
 from pydantic import BaseModel, ConfigDict
 
 from driftgate.admin.metrics import count_audit
-from driftgate.audit import Auditor
+from driftgate.link import Hub
 from driftgate.meter import Meter
 from driftgate.policy import load_policy
-from driftgate.relay import Relay
 from driftgate.settings import Mode, Rate, ServeSettings
 
 log = structlog.get_logger()
@@ -29,16 +28,17 @@ class Adjustable(BaseModel):
 
 
 class Proxy:
-    def __init__(self, auditor: Auditor, relay: Relay, extras: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, hub: Hub, extras: Callable[[], dict[str, Any]]) -> None:
         """`extras` gives further keys of the verdict object."""
-        self.auditor = auditor
-        self.relay = relay
+        self.hub = hub
+        self.auditor = hub.auditor
+        self.draining = False
         self._extras = extras
-        auditor.recorder.on_record = lambda record: count_audit(relay.meter, record)
+        self.auditor.recorder.on_record = lambda record: count_audit(hub.meter, record)
 
     @property
     def settings(self) -> ServeSettings:
-        return self.relay.settings
+        return self.hub.settings
 
     @property
     def adjustable(self) -> dict[str, Any]:
@@ -46,29 +46,56 @@ class Proxy:
 
     def not_ready(self) -> str | None:
         """The reason, or None when it should get traffic."""
-        return "draining" if self.relay.draining else None if self.auditor.identified.is_set() else "starting"
+        started = self.auditor.identified.is_set() and self.hub.relays
+        return "draining" if self.draining else None if started else "starting"
 
     def verdict(self, name: str | None = None) -> dict[str, Any]:
         """`name` is the `--run` that the asker means."""
-        relay, unsure = self.relay, None
-        if name is not None and name != self.settings.run:
+        settings, gauges, unsure = self.settings, self.hub.gauges, None
+        if name is not None and name != settings.run:
             unsure = "This proxy audits another build than the one that was asked about."
-        state = {"breaker": relay.breaker.state, "capture": relay.capture and relay.capture.state}
-        return self.auditor.verdict(unsure=unsure) | state | {"settings": self.adjustable} | self._extras()
+        stated = self.auditor.verdict(unsure=unsure)
+        stated["queue"]["bytes"] = gauges["queue_bytes"]
+        stated["ledger"]["lost"] += int(self.hub.meter["ledger_lost_records",])
+        action = settings.on_fail if settings.mode == "block" else "continue"
+        return stated | {
+            "breaker": {
+                "tripped": action != "continue" and self.auditor.recorder.run.tripped,
+                "on_fail": action,
+            },
+            "relay": {
+                "workers": self.hub.relays,
+                "requests": gauges["requests_in_flight"],
+                "tasks": gauges["tasks"],
+            },
+            "settings": self.adjustable,
+            **self._extras(),
+        }
 
     async def meter(self) -> Meter:
         """The counts so far, with the present size of each queue."""
-        meter, recorder, queue = Meter(), self.auditor.recorder, self.auditor.queue
-        meter.update(self.relay.meter)
-        meter["requests_in_flight",] = self.relay.in_flight
-        meter["queue_audits",], meter["queue_bytes",] = queue["waiting"], queue["bytes"]
-        meter["ledger_unsaved_records",], meter["ledger_lost_records",] = recorder.unsaved, recorder.lost
+        await self.hub.sync()
+        meter, recorder = Meter(), self.auditor.recorder
+        meter.update(self.hub.meter)
+        meter.update({(name,): value for name, value in self.hub.gauges.items()})
+        meter["queue_audits",] = self.auditor.queue["waiting"]
+        meter["ledger_unsaved_records",] = recorder.unsaved
+        meter["ledger_lost_records",] += recorder.lost
         return meter
+
+    async def reset_breaker(self) -> bool:
+        """A failed run stays failed, so a reset begins a new one. Says whether there was one to leave."""
+        recorder = self.auditor.recorder
+        if not (recorder.run.tripped or recorder.run.tally.fail.failed):
+            return False
+        log.warning("breaker reset")
+        await recorder.start_afresh()
+        return True
 
     async def adjust(self, changes: dict[str, Any]) -> None:
         """Raises `ValidationError`, and then changes nothing."""
         chosen = Adjustable.model_validate(self.adjustable | changes).model_dump()
-        self.relay.use(self.settings.model_copy(update=chosen))
+        self.hub.use(self.settings.model_copy(update=chosen))
         log.warning("settings changed", **chosen)
 
     async def reload_policy(self) -> bool:

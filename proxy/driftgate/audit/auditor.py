@@ -7,6 +7,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, Self
 
+from driftgate.audit.collector import Budget
 from driftgate.audit.examine import Examination
 from driftgate.audit.recorder import Recorder
 from driftgate.audit.reference import Reference
@@ -14,7 +15,7 @@ from driftgate.audit.sample import Sample
 from driftgate.config import ConfigError
 from driftgate.engines import Server
 from driftgate.engines.server import FIRST_TRY_SECONDS
-from driftgate.evidence import Binding, Traits, Unauditable
+from driftgate.evidence import Binding, Record, Traits, Unauditable
 from driftgate.ledger import Ledger
 from driftgate.policy import Policy
 from driftgate.settings import MIB, AuditSettings
@@ -45,8 +46,7 @@ class Auditor:
         )
         self.identified = asyncio.Event()
         """Set when the first try to identify both servers has ended, however it went."""
-        self.free_bytes = int(settings.queue_mib * MIB)
-        self.max_reply_bytes = int(settings.max_reply_mib * MIB)
+        self.budget = Budget(int(settings.queue_mib * MIB), int(settings.max_reply_mib * MIB))
         self._command = command
         self._inputs = inputs
         self.recorder = Recorder(ledger, policy, self._binding(), resume)
@@ -78,11 +78,13 @@ class Auditor:
         await self.candidate.close()
         await self.reference.close()
 
-    def open(self, api: Api, request_bytes: int, load: int, drawn: tuple[str, ...] = ("base",)) -> Sample:
+    def open(self, api: Api, request_bytes: int, load: int) -> Sample:
         """Begin an audit. The caller must `submit` or `abandon` the sample."""
-        sample = Sample(self, api, Traits(api, request_bytes, load, drawn))
-        sample.record.waived = self.policy.waived(self._build(), sample.record.time)
-        return sample
+        return Sample(self, api, Record(traits=Traits(api, request_bytes, load), waived=self.waived))
+
+    @property
+    def waived(self) -> tuple[str, ...]:
+        return self.policy.waived(self._build(), time.time())
 
     def use_policy(self, policy: Policy) -> None:
         """Other rules mean another run. Audits that have begun end under the old ones."""
@@ -99,7 +101,7 @@ class Auditor:
 
     @property
     def queue(self) -> dict[str, int]:
-        return {"waiting": self._queue.qsize(), "bytes": int(self.settings.queue_mib * MIB) - self.free_bytes}
+        return {"waiting": self._queue.qsize(), "bytes": self.budget.used}
 
     def verdict(self, doubt: str | None = None, unsure: str | None = None) -> dict[str, Any]:
         """The caller's own reason to hold back a pass (`doubt`), or any decision (`unsure`)."""
@@ -110,14 +112,7 @@ class Auditor:
             )
         elif problem and problem.reason != "candidate_timeout":  # a busy server is slow, not gone
             doubt = f"The candidate is down, or is being replaced: {problem.detail}"
-        servers = {
-            each.connection.role: each.problem.detail
-            if each.problem
-            else None
-            if each.engine
-            else "not asked yet"
-            for each in (self.candidate, self.reference)
-        }
+        servers = {each.connection.role: each.trouble for each in (self.candidate, self.reference)}
         return self.recorder.verdict(Situation(time.time(), self._build(), unsure, doubt)) | {
             "queue": self.queue,
             "servers": servers,

@@ -39,17 +39,21 @@ class Reference:
         return Session(self, engine, self.model_for(served_models, engine, model), cost)
 
     def model_for(self, served_models: tuple[str, ...], reference: Engine, model: str | None) -> str | None:
-        """Scoring an adapter's reply on the base model would convict it, so only a plain pair is guessed."""
-        listed = reference.identity.models
-        if model in self.settings.model_map:
-            return self.settings.model_map[model]
-        if model in listed or not listed:
-            return model
-        if len(listed) == 1 and served_models == (model,):
-            return listed[0]
-        raise Unauditable(
-            "model_unmapped", f"the {self.server.connection.role} does not list the model. Use --model-map."
-        )
+        role = self.server.connection.role
+        return model_there(model, served_models, reference.identity.models, self.settings.model_map, role)
+
+
+def model_there(
+    model: str | None, served: tuple[str, ...], listed: tuple[str, ...], mapped: Mapping[str, str], role: str
+) -> str | None:
+    """Scoring an adapter's reply on the base model would convict it, so only a plain pair is guessed."""
+    if model and model in mapped:
+        return mapped[model]
+    if model in listed or not listed:
+        return model
+    if len(listed) == 1 and served == (model,):
+        return listed[0]
+    raise Unauditable("model_unmapped", f"the {role} does not list the model. Use --model-map.")
 
 
 @dataclass(frozen=True, slots=True)

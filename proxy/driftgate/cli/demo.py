@@ -23,13 +23,13 @@ from driftgate.audit.events import headline_measures
 from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import BadInput
 from driftgate.cli.report import write_report
-from driftgate.cli.serve import serving
 from driftgate.config import ConfigError
 from driftgate.evidence import Record
 from driftgate.lab import LabError, download
 from driftgate.lab.config import MODELS
 from driftgate.ledger import Ledger
 from driftgate.report import require_page_path
+from driftgate.service import serving
 from driftgate.settings import Address, ServeSettings
 
 PROMPTS = (

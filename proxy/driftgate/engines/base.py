@@ -99,6 +99,7 @@ class Engine(ABC):
     """Whether a server's own settings can make its logprobs other than the usual."""
     processed_are_truncated: ClassVar[bool] = True
     """Whether processed logprobs are renormalised after top-k and top-p."""
+    keeps_alive_after_stream: ClassVar[bool] = False
     has_salts: ClassVar[bool] = False
     penalties_show: ClassVar[bool] = False
     """Whether even its raw logprobs come after penalties and a bias."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import cast
 
 import structlog
 from pydantic import SecretStr
@@ -47,6 +48,11 @@ class Server:
         self._dialect: str = getattr(settings, f"{role}_engine", "auto")
         stated = getattr(settings, f"{role}_logprobs", None)
         self._values = Values(stated) if stated in ("raw", "processed") else None
+
+    @property
+    def trouble(self) -> str | None:
+        """Why it is not known to be up, if it is not."""
+        return self.problem.detail if self.problem else None if self.engine else "it has not answered"
 
     async def require(self) -> Engine:
         if self.engine is None:
@@ -113,3 +119,8 @@ class Server:
 
 def _lost_version(before: Identity, now: Identity) -> bool:
     return now.version == UNKNOWN != before.version and now.models == before.models
+
+
+def unconnected(identity: Identity) -> Engine:
+    """For a process that only edits requests and replies, and so never calls the server."""
+    return DIALECTS[identity.engine](cast(Connection, None), identity)

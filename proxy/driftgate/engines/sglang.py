@@ -46,6 +46,7 @@ class Sglang(Engine):
     tokenises = True
     scores = True
     has_salts = True
+    keeps_alive_after_stream = True
     gives_bare_ids = True
     usual_values = Values("processed")
     values_vary = True

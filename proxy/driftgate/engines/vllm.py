@@ -63,6 +63,7 @@ class Vllm(Engine):
     tokenises = True
     scores = True
     has_salts = True
+    keeps_alive_after_stream = True
     values_vary = True
     gives_bare_ids = True
     enforces_calls = True

@@ -1,137 +1,171 @@
 """The traffic port. It has no routes of its own: every method and path belongs to the candidate."""
 
 import asyncio
-import time
+import math
 from contextlib import suppress
 
-from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp import HttpVersion11, web
+from aiohttp.http import HttpProcessingError
 
-from driftgate.audit import Auditor
-from driftgate.evidence import Unauditable
-from driftgate.meter import SECONDS, Meter
-from driftgate.relay.breaker import Breaker, tripped
-from driftgate.relay.capture import Capture
-from driftgate.relay.downstream import Relayed, deliver, refusal
+from driftgate.evidence import Traits, Unauditable
+from driftgate.link import Desk
+from driftgate.link.editor import Editor, joined
+from driftgate.meter import SECONDS
+from driftgate.relay.breaker import Breaker
+from driftgate.relay.connection import UpstreamError
+from driftgate.relay.exchange import Exchange, Written, refusal
 from driftgate.relay.headers import MAX_HEADER_BYTES
 from driftgate.relay.hold import Hold
 from driftgate.relay.sampled import SampledExchange
 from driftgate.relay.sampler import Sampler
-from driftgate.relay.upstream import BEGUN, Upstream, UpstreamError
-from driftgate.relay.websocket import is_websocket, relay_websocket
-from driftgate.settings import MIB, ServeSettings
-from driftgate.wire.request import APIS
+from driftgate.relay.upstream import Answer, Upstream
+from driftgate.relay.websocket import is_websocket, open_tunnel
+from driftgate.settings import MIB
+from driftgate.wire.request import APIS, Api
 
-_SAMPLED = web.RequestKey("sampled", bool)
+UPLOAD_SILENCE_SECONDS = 60
+
 _CLASSES = {hundreds: f"{hundreds}xx" for hundreds in range(1, 6)}
 
 
 class Relay:
-    def __init__(self, settings: ServeSettings, auditor: Auditor) -> None:
-        self.draining = False
-        self.capture = settings.capture and Capture(
-            settings.capture, int(settings.capture_mib * MIB), settings.capture_files
-        )
-        self.breaker = Breaker(settings, auditor)
-        self.meter = Meter()
-        self._auditor = auditor
+    def __init__(self, desk: Desk, editor: Editor) -> None:
+        settings = desk.standing.settings
+        self._desk = desk
+        self._editor = editor
         self._max_body = int(settings.max_body_mib * MIB)
+        self._max_requests = math.ceil(settings.max_requests / settings.workers)
         self._candidate = Upstream(settings.candidate, settings)
-        self.use(settings)
-        self._drained = False
-        self.in_flight = 0
+        self._breaker = Breaker(desk)
+        self._written = Written(False), Written(True)
+        self._draining = self._drained = False
+        self._open: set[Exchange] = set()
         self._idle = asyncio.Event()
+        desk.on_standing = self._take_up_standing
+        desk.gauges = lambda: {"requests_in_flight": len(self._open), "tasks": len(asyncio.all_tasks())}
+        self._take_up_standing()
 
-    def use(self, settings: ServeSettings) -> None:
-        """Take up other sampling rates or another mode. Requests in flight go on as they began."""
-        self.settings = settings
+    def _take_up_standing(self) -> None:
+        """Requests in flight go on as they began."""
+        self._settings = settings = self._desk.standing.settings
         reject = settings.on_unfinished == "reject"
         self._hold = Hold(settings.hold_seconds, reject) if settings.mode == "block" else None
         self._sampler = Sampler(settings)
-        self.breaker.use(settings)
+        self._tripped = (
+            settings.mode == "block" and settings.on_fail != "continue" and self._desk.standing.tripped
+        )
+        engine = self._desk.candidate
+        self._candidate.reuses_after_stream = engine is not None and engine.keeps_alive_after_stream
 
-    def runner(self) -> web.AppRunner:
-        @web.middleware
-        async def everything(request: web.Request, handler: Handler) -> web.StreamResponse:
-            return await self._admit(request)
-
-        app = web.Application(middlewares=[everything], client_max_size=self._max_body + 1)
-        app.on_response_prepare.append(self._before_headers)
-        return web.AppRunner(
-            app,
+    def runner(self) -> web.BaseRunner:
+        server = web.Server(
+            self._handle,
             access_log=None,
             handler_cancellation=True,  # so that a client's leaving closes the connection to the candidate
             auto_decompress=False,
             max_line_size=MAX_HEADER_BYTES,
             max_field_size=MAX_HEADER_BYTES,
-            shutdown_timeout=0.1,  # `drain` has done the waiting
         )
+        return web.ServerRunner(server, shutdown_timeout=0.1)  # `drain` has done the waiting
 
     async def drain(self, seconds: float) -> None:
         """Wait for the requests in flight, for at most `seconds`."""
-        self.draining = True
+        self._draining = True
+        for exchange in self._open:
+            exchange.keep_alive = False
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self.in_flight:
+                while self._open:
                     self._idle.clear()
                     await self._idle.wait()
         self._drained = True
 
-    async def close(self) -> None:
-        await self._candidate.session.close()
-        await self.breaker.close()
-        if self.capture:
-            await asyncio.to_thread(self.capture.close)
+    def close(self) -> None:
+        self._candidate.close()
+        self._breaker.reference.close()
 
-    async def _admit(self, request: web.Request) -> web.StreamResponse:
-        if self.in_flight >= self.settings.max_requests:
-            message = f"The proxy is at its limit of {self.settings.max_requests} requests in flight."
-            return refusal(503, "too_many_requests", message, {"Retry-After": "1"})
-        self.in_flight += 1
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.transport is None:
+            return self._written[False]
+        exchange, api = Exchange(request, self._settings.candidate_timeout), APIS.get(request.path)
+        if self._draining:
+            exchange.keep_alive = False
+        self._open.add(exchange)
         try:
-            return await self._route(request)
-        except UpstreamError as error:
-            return refusal(error.status, error.code, str(error))
-        except web.HTTPRequestEntityTooLarge:
-            message = f"The request body is over the proxy's limit of {self.settings.max_body_mib:g} MiB."
-            return refusal(413, "request_too_large", message)
+            try:
+                answer = await self._route(exchange, api if request.method == "POST" else None)
+            except UpstreamError as error:
+                answer = refusal(error.status, error.code, str(error))
+            if answer is not None:
+                await exchange.deliver(answer)
+            return self._written[exchange.keep_alive]
         finally:
-            self.in_flight -= 1
-            if not self.in_flight:
+            exchange.close()
+            self._open.remove(exchange)
+            self._count(exchange, api)
+            if self._draining:
                 self._idle.set()
 
-    async def _route(self, request: web.Request) -> web.StreamResponse:
-        if is_websocket(request) and request.method == "GET":
-            upstream = self.breaker.fallback if self.breaker.diverts(request) else self._candidate
-            return await relay_websocket(request, upstream, self._max_body) if upstream else tripped()
-        if (request.content_length or 0) > self._max_body:
-            raise web.HTTPRequestEntityTooLarge(self._max_body, request.content_length or 0)
-        body = await request.read()
-        request[BEGUN] = time.monotonic()
-        api = APIS.get(request.path) if request.method == "POST" else None
-        if api and self.capture:
-            self.capture.add(api, body, request.headers.get("Content-Encoding", "identity"))
-        if self.breaker.diverts(request):
-            return await self.breaker.serve(request, body)
-        if api and (drawn := self._sampler.draw(body)):
-            sample = self._auditor.open(api, len(body), self.in_flight - 1, drawn)
-            request[_SAMPLED] = True
-            try:
-                return await SampledExchange(request, body, self._candidate, sample).serve(self._hold)
-            finally:
-                sample.abandon(Unauditable("shutdown" if self._drained else "client_left"))
-        async with self._candidate.send(request, body) as answer:
-            return await deliver(request, answer)
+    def _count(self, exchange: Exchange, api: Api | None) -> None:
+        meter = self._desk.meter
+        if exchange.status:
+            meter["requests", api or "other", _CLASSES.get(exchange.status // 100, "5xx")] += 1
+        if exchange.added_seconds is not None:
+            key = "added_latency_seconds", "true" if exchange.sampled else "false"
+            meter.observe(key, exchange.added_seconds, SECONDS)
 
-    async def _before_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        self.meter[
-            "requests", APIS.get(request.path, "other"), _CLASSES.get(response.status // 100, "5xx")
-        ] += 1
-        if isinstance(response, Relayed):
-            sampled = "true" if _SAMPLED in request else "false"
-            self.meter.observe(("added_latency_seconds", sampled), time.monotonic() - request[BEGUN], SECONDS)
-        if isinstance(response, Relayed) and not response.typed:
-            response.headers.popall("Content-Type", None)
-        if self.draining and response.status != 101:
-            response.headers["Connection"] = "close"
-            response.force_close()
+    async def _route(self, exchange: Exchange, api: Api | None) -> Answer | None:
+        """The answer to deliver, or None if that has been done."""
+        request = exchange.request
+        if len(self._open) > self._max_requests:
+            message = f"The proxy is at its limit of {self._settings.max_requests} requests in flight."
+            return refusal(503, "too_many_requests", message, [(b"Retry-After", b"1")])
+        diverted = self._tripped and self._breaker.applies(request)
+        if is_websocket(request):
+            return await (
+                self._breaker.serve(exchange, None) if diverted else open_tunnel(exchange, self._candidate)
+            )
+        content = request.content
+        small = content.is_eof() and content.total_bytes <= self._max_body
+        body = content.read_nowait() if small else await self._upload(exchange)
+        if isinstance(body, Answer):
+            return body
+        exchange.begin()
+        if api and self._settings.capture:
+            self._desk.capture(api, body, request.headers.get("Content-Encoding", "identity"))
+        if diverted:
+            return await self._breaker.serve(exchange, body)
+        if not (api and (drawn := self._sampler.draw(body))):
+            return await exchange.send(self._candidate, body)
+        exchange.sampled = True
+        sample = self._desk.open(api, Traits(api, len(body), len(self._open) - 1, drawn))
+        try:
+            await SampledExchange(exchange, body, self._candidate, sample, self._editor).serve(self._hold)
+        finally:
+            sample.abandon(Unauditable("shutdown" if self._drained else "client_left"))
+        return None
+
+    async def _upload(self, exchange: Exchange) -> bytes | Answer:
+        """The whole body, or the refusal of it."""
+        request, parts, size = exchange.request, [], 0
+        try:
+            if (request.content_length or 0) <= self._max_body:
+                if (
+                    request.version >= HttpVersion11
+                    and request.headers.get("Expect", "").lower() == "100-continue"
+                ):
+                    await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                while size <= self._max_body:
+                    async with asyncio.timeout(UPLOAD_SILENCE_SECONDS):
+                        parts.append(await request.content.readany())
+                    if not parts[-1]:
+                        return await joined(parts)
+                    size += len(parts[-1])
+            limit = f"{self._settings.max_body_mib:g} MiB"
+            refused = 413, "request_too_large", f"The request body is over the proxy's limit of {limit}."
+        except TimeoutError:
+            refused = 408, "request_timeout", f"The request body stopped for {UPLOAD_SILENCE_SECONDS} s."
+        except (HttpProcessingError, web.RequestPayloadError):
+            refused = 400, "bad_request", "The request body is not valid HTTP."
+        exchange.keep_alive = False
+        return refusal(*refused)

@@ -53,9 +53,8 @@ class Capture:
         self._writer = threading.Thread(target=self._write, name="capture", daemon=True)
         self._writer.start()
 
-    @property
-    def state(self) -> dict[str, int]:
-        return {"written": self._written, "dropped": self._shed + self._failed}
+    def state(self, dropped_before: int = 0) -> dict[str, int]:
+        return {"written": self._written, "dropped": dropped_before + self._shed + self._failed}
 
     def add(self, api: Api, body: bytes, encoding: str) -> None:
         size = len(body) + _OVERHEAD_BYTES

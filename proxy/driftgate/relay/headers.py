@@ -1,39 +1,39 @@
-"""Which headers cross the proxy."""
+"""Which headers cross the proxy. They stay the bytes that they came as."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable
 
-from multidict import CIMultiDict, CIMultiDictProxy
+Fields = list[tuple[bytes, bytes]]
 
-_HOP_BY_HOP = frozenset(
-    ("connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade")
-)
-
-_IDENTIFIER = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
-_UNDECODED = {0xDC00 + byte: byte for byte in range(128, 256)}
+HOP_BY_HOP = frozenset(b"connection keep-alive proxy-connection te trailer transfer-encoding upgrade".split())
 
 MAX_HEADER_BYTES = 64 << 10
 """aiohttp's own limit of 8 KiB is less than some bearer tokens."""
 
-
-def end_to_end(headers: CIMultiDictProxy[str], *also_drop: str) -> CIMultiDict[str]:
-    """A copy, in order and with repeats, of the headers that are not about one connection."""
-    named = {name.strip().lower() for value in headers.getall("Connection", ()) for name in value.split(",")}
-    dropped = _HOP_BY_HOP.union(named, also_drop)
-    return CIMultiDict(
-        (name, _writable(value)) for name, value in headers.items() if name.lower() not in dropped
-    )
+_IDENTIFIER = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 
 
-def identifier(headers: Mapping[str, str], name: str) -> str | None:
+def hop_by_hop(connection: Iterable[bytes]) -> frozenset[bytes]:
+    """The names that are about one connection, given the values of its `Connection` headers."""
+    return HOP_BY_HOP.union(name.strip().lower() for value in connection for name in value.split(b","))
+
+
+def end_to_end(fields: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]) -> Fields:
+    """In order, and with repeats."""
+    kept, connection = [], []
+    for field in fields:
+        name = field[0].lower()
+        if name not in dropped:
+            kept.append(field)
+        elif name == b"connection" and field[1].lower() not in (b"keep-alive", b"close"):
+            connection.append(field[1])
+    return end_to_end(kept, hop_by_hop(connection)) if connection else kept
+
+
+def head(first_line: bytes, fields: Fields) -> bytes:
+    return b"\r\n".join([first_line, *map(b": ".join, fields), b"\r\n"])
+
+
+def identifier(value: str | None) -> str | None:
     """A header's value, if it looks like an id. Anything else could be text that is not to be stored."""
-    value = headers.get(name, "")
-    return value if _IDENTIFIER.fullmatch(value) else None
-
-
-def _writable(value: str) -> str:
-    """aiohttp writes only UTF-8, and would drop any other byte.
-
-    Those are passed on as their Latin-1 letters.
-    """
-    return value if value.isascii() else value.translate(_UNDECODED)
+    return value if value and _IDENTIFIER.fullmatch(value) else None

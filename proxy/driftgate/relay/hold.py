@@ -1,16 +1,14 @@
 """Block mode: keeping a sampled reply back until its audit ends."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
-from aiohttp import web
-
-from driftgate.audit import Sample
 from driftgate.evidence import CANDIDATE_FAILURES, Record
+from driftgate.link import LinkedSample
 from driftgate.policy import Policy
-from driftgate.relay.downstream import refusal
+from driftgate.relay.exchange import chain, refusal
 from driftgate.relay.upstream import Answer
 
 _UNAUDITABLE_KINDS = (
@@ -43,29 +41,29 @@ class Hold:
         excused = record.reason in (None, *_UNAUDITABLE_KINDS, *CANDIDATE_FAILURES)
         return self.reject_unfinished and (record.flagged or not excused)
 
-    async def wait(self, answer: Answer, sample: Sample) -> Answer:
+    async def wait(self, answer: Answer, sample: LinkedSample) -> Answer:
         """Read the reply and wait for its audit. What is held counts against the audit queue's bytes."""
         held = []
-        while sample.collecting and (chunk := await anext(answer.body, None)) is not None:
+        while sample.collecting and (chunk := await anext(answer.chunks(), None)) is not None:
             held.append(chunk)
         with suppress(TimeoutError):
             await asyncio.wait_for(sample.ended.wait(), self.seconds)
             if sample.record.withheld:
                 await asyncio.wait_for(sample.recorded.wait(), _COUNTED_SECONDS)
         if not sample.ended.is_set():
-            sample.withholds = lambda record: self.reject_unfinished
-        return replace(answer, body=chain(held, answer.body))
+            sample.overdue(partial(_whatever_it_finds, self.reject_unfinished))
+        return replace(answer, body=chain(held, answer.chunks()))
 
-    def refusal(self, sample: Sample) -> web.Response | None:
+    def refusal(self, sample: LinkedSample) -> Answer | None:
         """What the client gets in place of the reply, if anything."""
         record, ended = sample.record, sample.ended.is_set()
         if sample.collecting or not (record.withheld if ended else self.reject_unfinished):
             return None
-        headers = {"X-Driftgate-Audit": record.id}
-        if ended and (checks := _blocking_checks(sample.run.policy, record)):
+        headers = [(b"X-Driftgate-Audit", record.id.encode())]
+        if ended and (checks := _blocking_checks(sample.policy, record)):
             message = f"The reply failed its audit ({', '.join(checks)}) and was withheld. Audit {record.id}."
             # The OpenAI SDKs retry a 502, and would most likely get the same reply, unsampled.
-            return refusal(502, "policy_violation", message, headers | {"X-Should-Retry": "false"})
+            return refusal(502, "policy_violation", message, [*headers, (b"X-Should-Retry", b"false")])
         message = f"The reply's audit could not finish, so it was withheld. Audit {record.id}."
         return refusal(503, "audit_unfinished", message, headers)
 
@@ -75,9 +73,5 @@ def _blocking_checks(policy: Policy, record: Record) -> list[str]:
     return [check for check in checks if policy.action(check) == "block"]
 
 
-async def chain(first: Iterable[bytes], then: AsyncIterator[bytes] | None = None) -> AsyncIterator[bytes]:
-    for chunk in first:
-        yield chunk
-    if then is not None:
-        async for chunk in then:
-            yield chunk
+def _whatever_it_finds(withheld: bool, record: Record) -> bool:
+    return withheld

@@ -1,21 +1,20 @@
 """A sampled request: sent with the audit's fields, and answered as if it had not been."""
 
-import asyncio
 import gzip
+import zlib
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 
-from aiohttp import web
-
-from driftgate.audit import Sample
-from driftgate.audit.sample import MAX_REQUEST_BYTES
+from driftgate.audit.collector import MAX_REQUEST_BYTES
 from driftgate.evidence import AuditError, Unauditable
-from driftgate.relay.downstream import deliver
+from driftgate.link import LinkedSample
+from driftgate.link.editor import Editor, joined
+from driftgate.relay.connection import UpstreamError, failed
+from driftgate.relay.exchange import Exchange, chain
 from driftgate.relay.headers import identifier
-from driftgate.relay.hold import Hold, chain
-from driftgate.relay.upstream import Answer, Upstream, UpstreamError
+from driftgate.relay.hold import Hold
+from driftgate.relay.upstream import Answer, Upstream
 from driftgate.wire import messages, responses
 from driftgate.wire.encoding import decoded_body
 from driftgate.wire.jsontext import LARGE_BYTES, dump, parse_object
@@ -26,70 +25,83 @@ MAX_EDITED_BYTES = 256 << 20
 """A plain reply or an event past this is passed on as it is, with the audit's fields still in it."""
 
 _LAST_EVENTS = (*responses.LAST_EVENTS, *messages.LAST_EVENTS)
+_ERROR_BYTES = 1 << 20
+_INFLATED_AT_ONCE = 64 << 10
 
 
 class SampledExchange:
-    def __init__(self, request: web.BaseRequest, body: bytes, upstream: Upstream, sample: Sample) -> None:
-        self._request = request
-        self._body = body
+    def __init__(
+        self, exchange: Exchange, body: bytes, upstream: Upstream, sample: LinkedSample, editor: Editor
+    ) -> None:
+        self._exchange = exchange
+        self._headers = exchange.request.headers
+        self._body = self._decoded = body
         self._upstream = upstream
         self._sample = sample
-        self._open = AsyncExitStack()
+        self._editor = editor
 
-    async def serve(self, hold: Hold | None) -> web.StreamResponse:
+    async def serve(self, hold: Hold | None) -> None:
         sample = self._sample
-        sample.record.traceparent = identifier(self._request.headers, "traceparent")
-        sample.record.request_id = identifier(self._request.headers, "X-Request-Id")
+        sample.record.traceparent = identifier(self._headers.get("traceparent"))
+        sample.record.request_id = identifier(self._headers.get("X-Request-Id"))
         if hold:
-            sample.withholds = partial(hold.withholds, sample.run.policy)
+            sample.withholds = partial(hold.withholds, sample.policy)
+            sample.record.withheld = sample.ended.is_set() and sample.withholds(sample.record)
         try:
-            async with self._open:
-                observed = self._observed()
-                if hold and (refusal := hold.refusal(sample)):
-                    return refusal
-                answer = await (self._original() if observed is None else self._audited(observed))
+            observed = self._observed()
+            answer = hold and hold.refusal(sample)
+            if not answer:
+                answer = await (self._send(self._body) if observed is None else self._audited(observed))
                 if hold:
                     answer = await hold.wait(answer, sample)
-                    if refusal := hold.refusal(sample):
-                        return refusal
-                return await deliver(self._request, answer)
+                    answer = hold.refusal(sample) or answer
         except UpstreamError as error:
             self._broke(error)
             raise
+        await self._exchange.deliver(answer)
 
     def _observed(self) -> bytes | None:
-        encoding = self._request.headers.get("Content-Encoding", "identity").lower()
+        encoding = self._headers.get("Content-Encoding", "identity").lower()
         try:
-            observed = self._sample.observe(decoded_body(self._body, encoding, MAX_REQUEST_BYTES + 1))
+            self._decoded = decoded_body(self._body, encoding, MAX_REQUEST_BYTES + 1)
         except ValueError as error:
             self._sample.abandon(Unauditable("encoded_request", str(error)))
             return None
+        observed = self._sample.observed(self._decoded)
         return gzip.compress(observed, compresslevel=1) if observed and encoding != "identity" else observed
 
-    async def _original(self, decoded: bool = False) -> Answer:
-        return await self._open.enter_async_context(
-            self._upstream.send(self._request, self._body, decoded=decoded)
+    async def _send(self, body: bytes, decoded: bool = False) -> Answer:
+        plain = (
+            [(b"Accept-Encoding", b"identity")] if decoded and "Accept-Encoding" in self._headers else None
         )
+        answer = await self._exchange.send(self._upstream, body, plain)
+        if decoded and answer.named.get(b"content-encoding", b"").lower() in (b"gzip", b"deflate"):
+            answer.set(b"Content-Encoding", None)
+            answer.set(b"Content-Length", None)
+            answer.body = _inflated(answer.chunks())
+        return answer
 
     async def _audited(self, observed: bytes) -> Answer:
-        answer = await self._open.enter_async_context(
-            self._upstream.send(self._request, observed, decoded=True)
+        answer, record = await self._send(observed, decoded=True), self._sample.record
+        record.request_id = record.request_id or identifier(
+            answer.named.get(b"x-request-id", b"").decode("latin-1")
         )
-        record = self._sample.record
-        record.request_id = record.request_id or identifier(answer.headers, "X-Request-Id")
-        if answer.status in REFUSALS and self._sample.record.evidence != "text":
-            return await self._without_fields(b"".join([chunk async for chunk in answer.body]))
+        if answer.status in REFUSALS and record.evidence != "text":
+            return await self._without_fields(await _error_in(answer))
         if answer.status != 200:
             self._sample.abandon(failure(answer.status))
             return answer
-        answer.headers.popall("Content-Length", None)
-        return (
-            replace(answer, body=self._events(answer.body)) if answer.streamed else await self._plain(answer)
-        )
+        if answer.named.get(b"content-encoding", b"identity").lower() != b"identity":
+            self._sample.abandon(Unauditable("encoded_request", "the reply is compressed, but not by gzip"))
+            return answer
+        answer.set(b"Content-Length", None)
+        if answer.streamed:
+            return replace(answer, body=self._events(answer.chunks()))
+        return await self._plain(answer)
 
     async def _without_fields(self, refusal: bytes) -> Answer:
         """The candidate refused, perhaps because of the audit's fields, so the original gets a turn."""
-        answer = await self._original(decoded=bool(self._sample.record.traits.streamed))
+        answer = await self._send(self._body, decoded=bool(self._sample.record.traits.streamed))
         if answer.status != 200 or not answer.streamed:
             self._sample.refused(refusal, answer.status)
             return answer
@@ -102,23 +114,23 @@ class SampledExchange:
                 yield chunk
             self._sample.refused(refusal, 200)
 
-        return replace(answer, body=watched(answer.body))
+        return replace(answer, body=watched(answer.chunks()))
 
     async def _plain(self, answer: Answer) -> Answer:
-        body = bytearray()
-        async for chunk in answer.body:
-            body += chunk
-            if len(body) > MAX_EDITED_BYTES:
-                self._sample.abandon(Unauditable("too_large"))
-                return replace(answer, body=chain([bytes(body)], answer.body))
-        whole, sample = bytes(body), self._sample
-        shown = (
-            await asyncio.to_thread(sample.shown, whole) if len(whole) > LARGE_BYTES else sample.shown(whole)
-        ) or whole
+        parts, size, sample = [], 0, self._sample
+        async for chunk in answer.chunks():
+            parts.append(chunk)
+            if (size := size + len(chunk)) > MAX_EDITED_BYTES:
+                sample.abandon(Unauditable("too_large"))
+                return replace(answer, body=chain(parts, answer.chunks()))
+        whole = await joined(parts)
+        del parts
+        shown = await self._editor.shown(sample, self._decoded, whole) or whole
         sample.keep(whole)
         sample.submit()
-        answer.headers["Content-Length"] = str(len(shown))
-        return replace(answer, body=chain([shown]))
+        answer.set(b"Content-Length", b"%d" % len(shown))
+        pieces = (shown[start : start + LARGE_BYTES] for start in range(0, len(shown), LARGE_BYTES))
+        return replace(answer, body=chain(pieces))
 
     async def _events(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         splitter = EventSplitter()
@@ -133,7 +145,7 @@ class SampledExchange:
                             yield again
                         return
                     begun = begun or bool(data)
-                    shown.append(self._shown(event, data))
+                    shown.append(await self._shown(event, data))
                 if len(splitter.rest) > MAX_EDITED_BYTES:
                     self._sample.abandon(Unauditable("too_large"))
                     shown.append(bytes(splitter.rest))
@@ -144,12 +156,12 @@ class SampledExchange:
             self._broke(error)
             raise
         unended = Event(bytes(splitter.rest))
-        last = self._shown(unended, unended.data)
+        last = await self._shown(unended, unended.data)
         self._sample.submit()
         if last:
             yield last
 
-    def _shown(self, event: Event, data: bytes | None) -> bytes:
+    async def _shown(self, event: Event, data: bytes | None) -> bytes:
         if not data:
             self._sample.charge(len(event.raw))
             return event.raw
@@ -157,7 +169,7 @@ class SampledExchange:
             self._sample.submit()  # now, since clients hang up on reading it
             return event.raw
         self._sample.keep(data)
-        edited = self._sample.shown(data)
+        edited = await self._editor.shown(self._sample, self._decoded, data)
         if event.name in _LAST_EVENTS:
             self._sample.submit()
         return b"" if edited is None else event.raw if edited is data else event.with_data(edited)
@@ -166,10 +178,10 @@ class SampledExchange:
         """vLLM refuses a stream with a 200 whose first event is the error. That 200 is already on its way."""
         answer = await self._without_fields(refusal)
         if answer.streamed:
-            async for chunk in answer.body:
+            async for chunk in answer.chunks():
                 yield chunk
         else:
-            error = parse_object(b"".join([chunk async for chunk in answer.body]))
+            error = parse_object(await _error_in(answer))
             message = f"The model server answered {answer.status}."
             yield data_event(
                 dump(error) if error and error_status(error) else error_body("upstream_failed", message)
@@ -177,3 +189,23 @@ class SampledExchange:
 
     def _broke(self, error: UpstreamError) -> None:
         self._sample.abandon(AuditError("candidate_broke_off", str(error)))
+
+
+async def _error_in(answer: Answer) -> bytes:
+    body = bytearray()
+    while len(body) < _ERROR_BYTES and (chunk := await anext(answer.chunks(), None)) is not None:
+        body += chunk
+    return bytes(body)
+
+
+async def _inflated(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    try:
+        async for chunk in chunks:
+            while part := inflater.decompress(chunk, _INFLATED_AT_ONCE):
+                yield part
+                chunk = inflater.unconsumed_tail
+    except zlib.error as error:
+        raise failed() from error
+    if not inflater.eof:
+        raise failed()

@@ -1,35 +1,21 @@
-"""The one path to the server that answers clients. Each setting here undoes a default of aiohttp's client."""
+"""The one path to the server that answers clients: a pool of connections. No request is ever sent twice."""
 
-import io
-import re
+import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-import aiohttp
 from aiohttp import web
-from multidict import CIMultiDict
 from yarl import URL
 
 from driftgate.config import tls_context
-from driftgate.relay.headers import MAX_HEADER_BYTES, end_to_end
+from driftgate.relay.connection import ServerConnection, failed, silent
+from driftgate.relay.headers import HOP_BY_HOP, Fields, end_to_end, head
 from driftgate.settings import ServeSettings
 
-BEGUN = web.RequestKey("begun", float)
-"""When the request had been read, moved on by the time spent waiting for the server."""
-
 _CONNECT_SECONDS = 10
-_STREAMS = re.compile(rb'"stream"\s*:\s*true')
-
-
-class UpstreamError(Exception):
-    """The server did not answer, or stopped midway."""
-
-    def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-        self.code = code
+_LONGEST_TICK_SECONDS = 0.5
+_REWRITTEN = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
 
 
 @dataclass(slots=True)
@@ -37,103 +23,123 @@ class Answer:
     """A reply on its way to the client. Its body has not been read yet."""
 
     status: int
-    reason: str | None
-    headers: CIMultiDict[str]
-    body: AsyncIterator[bytes]
+    reason: bytes
+    fields: Fields
+    named: dict[bytes, bytes]
+    """The same, by name in lower case."""
+    body: AsyncIterator[bytes] | ServerConnection
+    """A connection, for as long as nobody has looked at the body."""
 
     @property
     def streamed(self) -> bool:
-        return self.headers.get("Content-Type", "").lower().startswith("text/event-stream")
+        return self.named.get(b"content-type", b"")[:17].lower() == b"text/event-stream"
+
+    def chunks(self) -> AsyncIterator[bytes]:
+        if isinstance(self.body, ServerConnection):
+            self.body = self.body.chunks()
+        return self.body
+
+    def set(self, name: bytes, value: bytes | None) -> None:
+        key = name.lower()
+        if self.named.pop(key, None) is not None:
+            self.fields = [field for field in self.fields if field[0].lower() != key]
+        if value is not None:
+            self.fields.append((name, value))
+            self.named[key] = value
 
 
 class Upstream:
     def __init__(self, root: str, settings: ServeSettings) -> None:
-        silence_seconds, keepalive_seconds = settings.candidate_timeout, settings.candidate_keepalive
-        tls = tls_context(settings.ca_file)
-        self._root = root
-        self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=keepalive_seconds, ssl=tls)
-            if keepalive_seconds
-            else aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls),
-            timeout=aiohttp.ClientTimeout(
-                total=None, sock_connect=_CONNECT_SECONDS, sock_read=silence_seconds
-            ),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-            max_line_size=MAX_HEADER_BYTES,
-            max_field_size=MAX_HEADER_BYTES,
-            middlewares=(_send_once,),
-        )
+        url = URL(root)
+        self.reuses_after_stream = False
+        """llama.cpp hangs up after a stream without saying that it will."""
+        self._root = root.encode() + b"/"
+        self._address = url.raw_host, url.port
+        self._host = b"Host", (url.host_port_subcomponent or "").encode()
+        self._prefix = url.raw_path.rstrip("/").encode()
+        self._tls = tls_context(settings.ca_file) if url.scheme == "https" else None
+        self._silence, self._keepalive = settings.candidate_timeout, settings.candidate_keepalive
+        self._tick = min(self._silence / 4, _LONGEST_TICK_SECONDS)
+        self._loop = asyncio.get_running_loop()
+        self._all: set[ServerConnection] = set()
+        self._idle: dict[ServerConnection, None] = {}
+        self._clock: asyncio.TimerHandle | None = None
 
-    def url(self, request: web.BaseRequest) -> URL:
-        """The request's target, exactly as the client quoted it, on this server and no other."""
-        target = request.raw_path if request.raw_path.startswith("/") else request.rel_url.raw_path_qs
-        return URL(f"{self._root}/{target.removeprefix('/')}", encoded=True)
+    def reuse(self) -> ServerConnection | None:
+        """The connection that was used last, unless the server may be about to drop it."""
+        while self._idle:
+            connection, _ = self._idle.popitem()
+            if connection.reusable and time.monotonic() - connection.idle_since < self._keepalive:
+                return connection
+            connection.transport.close()
+        return None
 
-    @asynccontextmanager
-    async def send(
-        self, request: web.BaseRequest, body: bytes, *, decoded: bool = False
-    ) -> AsyncIterator[Answer]:
-        """Leaving the block closes a connection whose reply is unfinished, which stops the generation."""
-        headers = end_to_end(request.headers, "host", "content-length", "expect")
-        if decoded and "Accept-Encoding" in headers:
-            headers["Accept-Encoding"] = "identity"
-        if _STREAMS.search(body):
-            # llama.cpp hangs up after a stream without saying that it will, so the connection is not kept.
-            headers["Connection"] = "close"
-        sent = time.monotonic()
-        with reaching():
-            reply = await self.session.request(
-                request.method,
-                self.url(request),
-                headers=headers,
-                data=io.BytesIO(body) if body else None,
-                allow_redirects=False,
-                auto_decompress=decoded,
-            )
-        request[BEGUN] += time.monotonic() - sent
+    async def connect(self) -> ServerConnection:
+        host, port = self._address
         try:
-            yield Answer(reply.status, reply.reason, self._reply_headers(reply, decoded), _chunks(reply))
-        finally:
-            reply.close()
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                _, connection = await self._loop.create_connection(
+                    lambda: ServerConnection(self._forget), host or "", port or 0, ssl=self._tls
+                )
+        except TimeoutError as error:
+            raise silent() from error
+        except OSError as error:
+            raise failed() from error
+        if not connection.transport.is_closing():
+            self._all.add(connection)
+        self._clock = self._clock or self._loop.call_later(self._tick, self._look_round)
+        return connection
 
-    def _reply_headers(self, reply: aiohttp.ClientResponse, decoded: bool) -> CIMultiDict[str]:
-        inflated = decoded and reply.headers.get("Content-Encoding", "").lower() in (
-            "gzip",
-            "deflate",
-            "br",
-            "zstd",
-        )
-        headers = end_to_end(reply.headers, *(("content-encoding", "content-length") if inflated else ()))
-        if headers.get("Location", "").startswith(self._root + "/"):
+    def release(self, connection: ServerConnection, streamed: bool) -> None:
+        """A connection whose reply is unfinished is closed, which stops the generation."""
+        connection.take()
+        wanted = self._keepalive and (self.reuses_after_stream or not streamed)
+        if wanted and connection.reusable and not connection.transport.get_write_buffer_size():
+            connection.idle_since = time.monotonic()
+            connection.resume()
+            self._idle[connection] = None
+        elif not connection.transport.is_closing():
+            connection.transport.abort()
+
+    def request_head(self, request: web.BaseRequest, size: int, replaced: Fields | None) -> bytes:
+        """The target is exactly as the client quoted it, on this server and no other."""
+        target = request.raw_path
+        if target[:1] != "/":
+            target = "/" + request.rel_url.raw_path_qs.removeprefix("/")
+        dropped = _REWRITTEN.union(name.lower() for name, _ in replaced) if replaced else _REWRITTEN
+        fields = [self._host, *end_to_end(request.raw_headers, dropped), *(replaced or ())]
+        if size or request.method in request.POST_METHODS:
+            fields.append((b"Content-Length", b"%d" % size))
+        parts = request.method.encode(), self._prefix, target.encode(errors="surrogateescape")
+        return head(b"%b %b%b HTTP/1.1" % parts, fields)
+
+    def answer(self, connection: ServerConnection) -> Answer:
+        fields = end_to_end(connection.fields, HOP_BY_HOP)
+        named = {name.lower(): value for name, value in fields}
+        answer = Answer(connection.status, connection.reason, fields, named, connection)
+        if b"location" in named and named[b"location"].startswith(self._root):
             # The server built it from our Host header. The client may not be able to reach that address.
-            headers["Location"] = "/" + headers["Location"].removeprefix(self._root).lstrip("/")
-        return headers
+            answer.set(b"Location", b"/" + named[b"location"].removeprefix(self._root).lstrip(b"/"))
+        return answer
 
+    def close(self) -> None:
+        if self._clock:
+            self._clock.cancel()
+        for connection in list(self._all):
+            connection.transport.abort()
 
-@contextmanager
-def reaching() -> Iterator[None]:
-    try:
-        yield
-    except TimeoutError as error:
-        raise UpstreamError(
-            504, "upstream_timeout", "The model server stayed silent for too long."
-        ) from error
-    except aiohttp.ClientError as error:
-        raise UpstreamError(502, "upstream_failed", "The connection to the model server failed.") from error
+    def _forget(self, connection: ServerConnection) -> None:
+        self._all.discard(connection)
+        self._idle.pop(connection, None)
 
-
-async def _chunks(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    with reaching():
-        async for chunk in reply.content.iter_any():
-            yield chunk
-
-
-async def _send_once(
-    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-) -> aiohttp.ClientResponse:
-    """aiohttp would repeat a GET, PUT or DELETE after these, though the server may have acted on it."""
-    try:
-        return await send(request)
-    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
-        raise aiohttp.ClientConnectionError from error
+    def _look_round(self) -> None:
+        """One clock for all, since a timer for each request or event would cost more than relaying it."""
+        stale = time.monotonic() - self._keepalive
+        for connection in [each for each in self._idle if each.idle_since < stale]:
+            del self._idle[connection]
+            connection.transport.close()
+        for connection in [each for each in self._all if each.awaited]:
+            connection.quiet += 1
+            if (connection.quiet - 1) * self._tick >= self._silence:
+                connection.fail(silent())
+        self._clock = self._loop.call_later(self._tick, self._look_round) if self._all else None

@@ -16,7 +16,7 @@ from driftgate.wire.sse import DONE, Event, EventSplitter
 
 async def generate(connection: Connection, sample: Sample, body: bytes, silence_seconds: float) -> None:
     """Leaves the sample submitted or ended."""
-    observed = sample.observe(body)
+    observed = sample.observed(body)
     if observed is None:
         return
     try:

@@ -12,6 +12,8 @@ Json = dict[str, Any]
 LARGE_BYTES = 1 << 17
 """Parsing more than this takes milliseconds, so it belongs in a thread."""
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
+
 
 def parse_object(data: bytes) -> Json | None:
     """The JSON object in `data`, or None if it holds anything else."""
@@ -24,4 +26,4 @@ def parse_object(data: bytes) -> Json | None:
 
 
 def dump(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+    return _ENCODER.encode(value).encode(errors="backslashreplace")

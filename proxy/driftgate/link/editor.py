@@ -1,0 +1,74 @@
+"""Taking the audit's fields out of a reply, without holding up the other streams.
+
+Writing and freeing a large JSON value keeps the GIL throughout, so a thread is not enough for the largest.
+Each of those gets a process of its own, which owes nothing to the auditor.
+"""
+
+import asyncio
+import pickle
+import socket
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from driftgate.audit.collector import Collector, shown
+from driftgate.engines.server import unconnected
+from driftgate.wire.jsontext import LARGE_BYTES
+from driftgate.wire.request import GenerationRequest
+
+HUGE_BYTES = 1 << 20
+_AT_ONCE = 2
+_SECONDS = 120
+_LENGTH_BYTES = 8
+_READ_BYTES = 1 << 18
+
+
+class Editor:
+    def __init__(self, connect: Callable[[], socket.socket] | None) -> None:
+        """`connect` gives a socket to a new process that runs `edit_one`."""
+        self._connect = connect
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def shown(self, sample: Collector, request: bytes, payload: bytes) -> bytes | None:
+        if len(payload) <= LARGE_BYTES or sample.record.evidence == "text":
+            return sample.shown(payload)
+        if len(payload) > HUGE_BYTES and self._connect:
+            with suppress(OSError, EOFError):
+                async with self._turns, asyncio.timeout(_SECONDS):
+                    return await _ask(self._connect(), sample, request, payload)
+        return await asyncio.to_thread(sample.shown, payload)
+
+
+async def _ask(end: socket.socket, sample: Collector, request: bytes, payload: bytes) -> bytes | None:
+    assert sample.engine is not None
+    reader, writer = await asyncio.open_unix_connection(sock=end)
+    with closing(writer):
+        job = (
+            sample.engine.identity,
+            sample.api,
+            sample.record.evidence == "logprobs",
+            len(request),
+            len(payload),
+        )
+        writer.writelines([pickle.dumps(job), request, payload])
+        size, parts = int.from_bytes(await reader.readexactly(_LENGTH_BYTES)), []
+        while size:
+            parts.append(await reader.readexactly(min(size, _READ_BYTES)))
+            size -= len(parts[-1])
+    return await joined(parts) or None
+
+
+async def joined(parts: list[bytes]) -> bytes:
+    """A large join lets go of the GIL."""
+    large = sum(map(len, parts)) > HUGE_BYTES
+    return await asyncio.to_thread(b"".join, parts) if large else b"".join(parts)
+
+
+def edit_one(end: socket.socket) -> None:
+    end.setblocking(True)
+    with suppress(OSError, EOFError), end.makefile("rwb") as file:
+        identity, api, logprobs, request_size, payload_size = pickle.load(file)
+        observation = unconnected(identity).observe(
+            GenerationRequest.parse(api, file.read(request_size)), logprobs
+        )
+        edited = shown(api, observation, file.read(payload_size)) or b""
+        file.writelines([len(edited).to_bytes(_LENGTH_BYTES), edited])

@@ -1,0 +1,165 @@
+"""The auditor's end of the links: it takes the relays' samples, and tells them how things stand."""
+
+import asyncio
+import socket
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from driftgate.audit import Auditor, Sample
+from driftgate.evidence import AuditError, Unauditable
+from driftgate.link.channel import Channel
+from driftgate.link.messages import (
+    Captured,
+    Counted,
+    Ended,
+    Judged,
+    Opened,
+    Overdue,
+    Report,
+    Standing,
+    Submitted,
+    Sync,
+)
+from driftgate.meter import Meter
+from driftgate.settings import ServeSettings
+from driftgate.wire.request import Api
+
+SYNC_SECONDS = 0.25
+_PATIENCE_SECONDS = 1
+
+
+@dataclass(eq=False, slots=True)
+class _Link:
+    channel: Channel
+    told: Standing | None = None
+    reported: int = 0
+    gauges: dict[str, int] = field(default_factory=dict)
+    samples: dict[str, Sample] = field(default_factory=dict)
+
+
+class Hub:
+    def __init__(self, settings: ServeSettings, auditor: Auditor) -> None:
+        self.meter = Meter()
+        """The relays' counts, added up."""
+        self.on_capture: Callable[[Api, bytes, str], None] = lambda api, body, encoding: None
+        self.auditor = auditor
+        self.use(settings)
+        self._links: set[_Link] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._syncs = 0
+        self._heard = asyncio.Event()
+        self._spawn(self._keep_in_step())
+
+    def use(self, settings: ServeSettings) -> None:
+        self.settings = settings
+        if settings.mode == "block" and settings.on_fail == "reference":  # it may come to serve clients
+            self.auditor.scorer.exclusive = False
+
+    @property
+    def relays(self) -> int:
+        """How many have answered."""
+        return sum(link.reported > 0 for link in self._links)
+
+    @property
+    def gauges(self) -> Counter[str]:
+        return sum((Counter(link.gauges) for link in self._links), Counter())
+
+    def accept(self, end: socket.socket) -> None:
+        self._spawn(self._serve(end))
+
+    async def sync(self) -> None:
+        """Wait, briefly, until each relay knows the standing and has reported its counts."""
+        number = self._tell()
+        await self._until(lambda: all(link.reported >= number for link in self._links), _PATIENCE_SECONDS)
+
+    async def relays_gone(self, seconds: float) -> None:
+        await self._until(lambda: not self._links, seconds)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    self._heard.clear()
+                    await self._heard.wait()
+
+    async def _keep_in_step(self) -> None:
+        while True:
+            await self.sync()
+            await asyncio.sleep(SYNC_SECONDS)
+
+    def _tell(self, only_news: bool = False) -> int:
+        auditor = self.auditor
+        candidate, reference = (
+            each.engine.identity if each.engine else None for each in (auditor.candidate, auditor.reference)
+        )
+        unknown = None if candidate else auditor.candidate.trouble
+        tripped = auditor.recorder.run.tripped
+        now = Standing(self.settings, auditor.policy, auditor.waived, tripped, candidate, reference, unknown)
+        self._syncs += 1
+        for link in self._links:
+            news, link.told = link.told != now, now
+            if news or not only_news:
+                link.channel.send(Sync(self._syncs, now if news else None))
+        return self._syncs
+
+    async def _serve(self, end: socket.socket) -> None:
+        self._links.add(link := _Link(await Channel.on(end)))
+        why: Exception = Unauditable("shutdown")
+        try:
+            self._tell(only_news=True)
+            async for message, blobs in link.channel.messages():
+                self._hear(link, message, blobs)
+                del blobs
+            why = AuditError("internal", "the relay's process ended before the reply did")
+        finally:
+            self._links.remove(link)
+            self._heard.set()
+            for sample in link.samples.values():
+                sample.abandon(why)
+            await link.channel.close()
+
+    def _hear(self, link: _Link, message: object, blobs: list[bytes]) -> None:
+        match message:
+            case Opened(api, record):
+                link.samples[record.id] = Sample(self.auditor, api, record)
+            case Submitted(record, observed_as, withholds):
+                sample = link.samples[record.id]
+                sample.record, sample.withholds = record, withholds
+                sample.request, sample.payloads = blobs[0], blobs[1:]
+                if sample.engine is None or sample.engine.identity != observed_as:
+                    record.build_changed = True
+                    sample.abandon(Unauditable("engine_unknown", "the candidate had just been replaced"))
+                sample.submit()
+                self._spawn(self._answer(link, sample, held=withholds is not None))
+            case Overdue(audit_id, withholds) if audit_id in link.samples:
+                link.samples[audit_id].withholds = withholds
+            case Ended(record):
+                self.auditor.recorder.add(link.samples.pop(record.id).run, record, asyncio.Event())
+            case Captured(api, encoding):
+                self.on_capture(api, blobs[0], encoding)
+            case Report(number, counts, gauges):
+                link.reported, link.gauges = max(link.reported, number), gauges
+                for key, count in counts.items():
+                    self.meter[key] += count
+                self._heard.set()
+
+    async def _answer(self, link: _Link, sample: Sample, held: bool) -> None:
+        await sample.ended.wait()
+        record = link.samples.pop(sample.record.id).record
+        link.channel.send(Judged(record.id, replace(record, content=None) if held else None))
+        await sample.recorded.wait()
+        self._tell(only_news=True)
+        if held:
+            link.channel.send(Counted(record.id))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,86 @@
+"""What a relay and the auditor tell each other."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from driftgate.engines import Identity
+from driftgate.evidence import Record
+from driftgate.meter import Key
+from driftgate.policy import Policy
+from driftgate.settings import ServeSettings
+from driftgate.wire.request import Api
+
+Withholds = Callable[[Record], bool]
+
+
+class Standing(NamedTuple):
+    """All that a relay needs to know of the audits."""
+
+    settings: ServeSettings
+    policy: Policy
+    waived: tuple[str, ...] = ()
+    tripped: bool = False
+    candidate: Identity | None = None
+    reference: Identity | None = None
+    unknown: str | None = None
+    """Why there is no candidate."""
+
+
+class Sync(NamedTuple):
+    """Asks for a `Report`. It has a standing only if that has changed."""
+
+    number: int
+    standing: Standing | None
+
+
+class Judged(NamedTuple):
+    """The audit has ended. It has the record only if the reply is being held."""
+
+    id: str
+    record: Record | None
+
+
+class Counted(NamedTuple):
+    """The verdict includes a held reply's audit."""
+
+    id: str
+
+
+class Report(NamedTuple):
+    number: int
+    counts: dict[Key, float]
+    """Since the last report."""
+    gauges: dict[str, int]
+
+
+class Opened(NamedTuple):
+    """Ties an audit to the run of that moment, and lets it be counted even if the relay dies."""
+
+    api: Api
+    record: Record
+
+
+class Submitted(NamedTuple):
+    """Its blobs are the request and the reply's payloads."""
+
+    record: Record
+    observed_as: Identity | None
+    withholds: Withholds | None
+
+
+class Overdue(NamedTuple):
+    """A held reply has been dealt with, without its audit."""
+
+    id: str
+    withholds: Withholds
+
+
+class Ended(NamedTuple):
+    record: Record
+
+
+class Captured(NamedTuple):
+    """Its blob is the request's body."""
+
+    api: Api
+    encoding: str

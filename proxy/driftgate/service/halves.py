@@ -1,0 +1,143 @@
+"""The half that relays, and the half that audits and answers the operator. Each is taken down in order."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from aiohttp import web
+
+from driftgate.admin import Proxy, admin_app
+from driftgate.admin.chores import announce_changes, prune_hourly
+from driftgate.audit import Auditor
+from driftgate.config import ConfigError
+from driftgate.doctor import Preflight
+from driftgate.link import Desk, Hub
+from driftgate.link.editor import Editor
+from driftgate.policy import Policy, load_policy
+from driftgate.relay import Relay
+from driftgate.relay.capture import Capture
+from driftgate.settings import MIB, Address, ServeSettings
+
+BACKLOG = 4096
+_INFORMED_SECONDS = 10
+"""How long a new relay waits to hear whether the breaker is tripped."""
+_HAND_OVER_SECONDS = 5
+
+Connect = Callable[[], socket.socket]
+
+
+def listener(address: Address, flag: str) -> socket.socket:
+    try:
+        family, *_, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(where, family=family, backlog=BACKLOG)
+    except OSError as error:
+        why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise ConfigError(f"{flag}: cannot listen on {address}: {why}") from error
+
+
+def url_of(listening: socket.socket) -> str:
+    return f"http://{Address(*listening.getsockname()[:2])}"
+
+
+@asynccontextmanager
+async def relaying(
+    settings: ServeSettings,
+    policy: Policy,
+    traffic: socket.socket,
+    to_auditor: Connect,
+    to_editor: Connect | None,
+) -> AsyncIterator[None]:
+    """Leaving the block closes the port, and waits for the open requests."""
+    async with AsyncExitStack() as stack:
+        desk = Desk(settings, policy, to_auditor)
+        stack.push_async_callback(desk.close, _HAND_OVER_SECONDS)
+        relay = Relay(desk, Editor(to_editor))
+        stack.callback(relay.close)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(desk.informed.wait(), _INFORMED_SECONDS)
+        site = await _site(stack, relay.runner(), traffic)
+        try:
+            yield
+        finally:
+            await site.stop()
+            await relay.drain(settings.drain_seconds)
+
+
+@asynccontextmanager
+async def auditing(
+    settings: ServeSettings, policy: Policy, admin: socket.socket, dropped_lines: Callable[[], int]
+) -> AsyncIterator[Proxy]:
+    """Leaving the block waits for the relays to end, then for the queued audits, and flushes the ledger."""
+    async with AsyncExitStack() as stack:
+        auditor = await stack.enter_async_context(Auditor(settings, policy, command="serve", resume=True))
+        preflight = await stack.enter_async_context(Preflight(settings, auditor.candidate, auditor.reference))
+        capture = settings.capture and Capture(
+            settings.capture, int(settings.capture_mib * MIB), settings.capture_files
+        )
+        hub = Hub(settings, auditor)
+        if capture:
+            stack.push_async_callback(asyncio.to_thread, capture.close)
+            hub.on_capture = capture.add
+        stack.push_async_callback(hub.close)
+
+        def extras() -> dict[str, Any]:
+            captured = capture and capture.state(int(hub.meter["capture_dropped",]))
+            return {"capture": captured, "doctor": preflight.report, "log_lines_dropped": dropped_lines()}
+
+        proxy = Proxy(hub, extras)
+        if settings.webhook:
+            _in_background(stack, announce_changes(proxy, settings.webhook.get_secret_value()))
+        if settings.keep_days:
+            _in_background(stack, prune_hourly(proxy, settings.keep_days))
+        await _site(stack, web.AppRunner(admin_app(proxy), access_log=None, shutdown_timeout=1), admin)
+        yield proxy
+        proxy.draining = True
+        await hub.relays_gone(settings.drain_seconds + 2 * _HAND_OVER_SECONDS)
+        await auditor.finish(settings.drain_audit_seconds)
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    url: str
+    admin_url: str
+    proxy: Proxy
+
+    @property
+    def auditor(self) -> Auditor:
+        return self.proxy.auditor
+
+
+@asynccontextmanager
+async def serving(settings: ServeSettings) -> AsyncIterator[Service]:
+    """Both halves in the caller's own event loop."""
+    policy = load_policy(settings.policy)
+    with listener(settings.listen, "--listen") as traffic, listener(settings.admin, "--admin") as admin:
+        async with auditing(settings, policy, admin, int) as proxy:
+
+            def to_auditor() -> socket.socket:
+                ours, theirs = socket.socketpair()
+                proxy.hub.accept(theirs)
+                return ours
+
+            async with relaying(settings, policy, traffic, to_auditor, None):
+                await proxy.hub.sync()
+                yield Service(url_of(traffic), url_of(admin), proxy)
+                proxy.draining = True
+
+
+async def _site(stack: AsyncExitStack, runner: web.BaseRunner, listening: socket.socket) -> web.SockSite:
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    site = web.SockSite(runner, listening, backlog=BACKLOG)
+    await site.start()
+    return site
+
+
+def _in_background(stack: AsyncExitStack, work: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.create_task(work)
+    stack.push_async_callback(asyncio.wait, [task])
+    stack.callback(task.cancel)

@@ -1,0 +1,189 @@
+"""The process that `serve` starts. It holds the ports, forks the others, and replaces any that dies.
+
+It has no thread and no event loop, so forking is safe, and its children share the memory of its imports.
+"""
+
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+import uvloop
+
+from driftgate.config import ConfigError, tls_context
+from driftgate.link.editor import edit_one
+from driftgate.policy import load_policy
+from driftgate.service import children
+from driftgate.service.door import Door
+from driftgate.service.halves import listener, url_of
+from driftgate.settings import ServeSettings
+
+RESTART_SECONDS = 1
+"""The least time between two starts of a child."""
+BAD_INPUT = 2
+
+_AUDIT_NICENESS = 10
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
+
+Logging = Callable[[], AbstractContextManager[Callable[[], int]]]
+"""Sets a process's log up, and gives its count of dropped lines."""
+
+log = structlog.get_logger()
+
+
+@dataclass(slots=True)
+class _Child:
+    name: str
+    pid: int = 0
+    """0 while it is not running."""
+    pipe: int = -1
+    started: float = -RESTART_SECONDS
+    last_status: int | None = None
+
+
+class Supervisor:
+    def __init__(self, settings: ServeSettings, logging: Logging) -> None:
+        self._settings = settings
+        self._logging = logging
+        self._policy = load_policy(settings.policy)
+        tls_context(settings.ca_file)
+        self._traffic, self._admin = (
+            listener(settings.listen, "--listen"),
+            listener(settings.admin, "--admin"),
+        )
+        self._urls = {"url": url_of(self._traffic), "admin": url_of(self._admin)}
+        self._to_auditor, self._to_editor = Door(), Door()
+        self._signals, self._alarm = socket.socketpair()
+        self._children = [_Child("dg-audit"), *(_Child("dg-relay") for _ in range(settings.workers))]
+        self._stopping = False
+        self._status = 0
+
+    def run(self) -> int:
+        """Returns the exit status."""
+        # A thread hands over the GIL sooner, and the collector, which cannot be interrupted, seldom runs, has
+        # less to walk, and leaves shared pages alone.
+        sys.setswitchinterval(0.0005)
+        gc.freeze()
+        gc.set_threshold(50_000, 50, 100)
+        self._alarm.setblocking(False)
+        signal.set_wakeup_fd(self._alarm.fileno())
+        for watched in _SIGNALS:
+            signal.signal(watched, lambda number, frame: None)
+        while not self._stopping or any(child.pid for child in self._children):
+            for child in self._children:
+                if not (child.pid or self._stopping) and time.monotonic() >= child.started + RESTART_SECONDS:
+                    self._start(child)
+            readable = select.select([self._signals, self._to_editor.inside], [], [], RESTART_SECONDS)[0]
+            for number in self._signals.recv(64) if self._signals in readable else ():
+                self._signalled(number)
+            if self._to_editor.inside in readable and (end := self._to_editor.accept()):
+                with end, suppress(OSError):
+                    self._fork("dg-edit", partial(self._edit, end))
+            self._reap()
+        return self._status
+
+    def _signalled(self, number: int) -> None:
+        if number == signal.SIGHUP:
+            self._order(children.RELOAD)
+        elif number != signal.SIGCHLD:
+            self._stop(children.STOP if self._stopping else children.DRAIN)
+
+    def _stop(self, order: bytes) -> None:
+        self._stopping = True
+        self._traffic.close()
+        self._order(order)
+
+    def _order(self, order: bytes) -> None:
+        for child in self._children:
+            if child.pid:
+                with suppress(BrokenPipeError):
+                    os.write(child.pipe, order)
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                status = os.waitstatus_to_exitcode(ended[1])
+                for child in (each for each in self._children if each.pid == ended[0]):
+                    os.close(child.pipe)
+                    first, child.pid, child.last_status = child.last_status is None, 0, status
+                    if first and status == BAD_INPUT:
+                        self._stop(children.STOP)
+                    if self._stopping and status:
+                        self._status = self._status or (status if status > 0 else 128 - status)
+
+    def _start(self, child: _Child) -> None:
+        child.started = time.monotonic()
+        theirs, child.pipe = os.pipe()
+        try:
+            child.pid = self._fork(child.name, partial(self._live, child, theirs))
+        except OSError:  # out of memory or processes, for now
+            os.close(child.pipe)
+        os.close(theirs)
+
+    def _fork(self, name: str, work: Callable[[], None]) -> int:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        try:
+            return os.fork() or self._as_child(name, work)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _as_child(self, name: str, work: Callable[[], None]) -> NoReturn:
+        """Signals stay blocked: a terminal or systemd sends one to every process, and it counts once."""
+        status = 1
+        try:
+            signal.set_wakeup_fd(-1)
+            for child in self._children:
+                if child.pid:
+                    os.close(child.pipe)
+            with suppress(OSError):
+                Path("/proc/self/comm").write_text(name)
+            work()
+            status = 0
+        except ConfigError as error:
+            print(f"Error: {error}", file=sys.stderr, flush=True)
+            status = BAD_INPUT
+        except BaseException as error:  # its message could quote a prompt
+            print(
+                *traceback.format_tb(error.__traceback__), type(error).__name__, file=sys.stderr, flush=True
+            )
+        finally:
+            os._exit(status)
+
+    def _edit(self, end: socket.socket) -> None:
+        self._traffic.close()
+        self._admin.close()
+        os.nice(_AUDIT_NICENESS)
+        edit_one(end)
+
+    def _live(self, child: _Child, pipe: int) -> None:
+        os.close(child.pipe)
+        settings, policy = self._settings, self._policy
+        with self._logging() as dropped:
+            if child.last_status is not None:
+                log.error("process restarted", process=child.name, status=child.last_status)
+            if child.name == "dg-relay":
+                self._admin.close()
+                doors = self._to_auditor, self._to_editor
+                uvloop.run(children.relay(settings, policy, self._traffic, doors, pipe))
+                return
+            self._traffic.close()
+            os.nice(_AUDIT_NICENESS)
+            if child.last_status is not None:
+                with suppress(ConfigError):  # it may have been reloaded since
+                    policy = load_policy(settings.policy)
+            about = settings.model_dump(include={"mode", "sample_rate", "policy", "workers"})
+            started = partial(log.info, "listening", **self._urls, **about)
+            uvloop.run(
+                children.audit(settings, policy, self._admin, self._to_auditor, pipe, dropped, started)
+            )
