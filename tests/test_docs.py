@@ -3,6 +3,7 @@
 import re
 import shlex
 import tomllib
+from itertools import takewhile
 from pathlib import Path
 
 import click
@@ -28,9 +29,10 @@ def blocks(language):
 
 
 def test_every_command_parses():
-    lines = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("driftgate ")]
+    lines = re.findall(r"^driftgate .*", "".join(blocks("sh")).replace("\\\n", ""), re.MULTILINE)
     for line in lines:
-        _, name, *arguments = shlex.split(line, comments=True)
+        words = shlex.split(line, comments=True)
+        _, name, *arguments = takewhile(lambda word: word not in ("&", "|", ">"), words)
         main.commands[name].make_context(name, arguments, parent=click.Context(main))
     assert len(lines) > 10
 
