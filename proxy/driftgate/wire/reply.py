@@ -1,7 +1,7 @@
 """The parts of an OpenAI reply that every engine shares. A plain reply is a stream of one chunk."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from driftgate.evidence import AuditError, Delivered, Unauditable
 from driftgate.wire.jsontext import Json, dump, parse_object
@@ -9,6 +9,8 @@ from driftgate.wire.sse import EventSplitter
 
 REFUSALS = (400, 422)
 """The only statuses after which a request is sent again without the audit's fields."""
+
+_MAX_COUNT = 2**31
 
 
 class Part(NamedTuple):
@@ -48,6 +50,13 @@ def failure(status: int) -> Unauditable | AuditError:
     return AuditError("candidate_error", detail) if status >= 500 else Unauditable("client_error", detail)
 
 
+def count(value: Any) -> int:
+    """A count or an index that a server gave. JSON's integers have no bound, and a record's have."""
+    if not 0 <= (number := int(value)) < _MAX_COUNT:
+        raise ValueError("not a count")
+    return number
+
+
 def parts_by_choice(chunks: list[Json]) -> dict[int, list[Part]]:
     """Untangle interleaved choices. Raises unless each of them ran to its end."""
     choices: dict[int, list[Part]] = defaultdict(list)
@@ -55,11 +64,13 @@ def parts_by_choice(chunks: list[Json]) -> dict[int, list[Part]]:
         if status := error_status(chunk):
             raise failure(status)
         for choice in chunk.get("choices") or ():
-            choices[int(choice.get("index", 0))].append(Part(chunk, choice))
+            choices[count(choice.get("index", 0))].append(Part(chunk, choice))
     if not choices:
         raise AuditError("candidate_bad_reply", "the reply has no choices")
     for parts in choices.values():
         reasons = [part.choice.get("finish_reason") for part in parts]
+        if not all(isinstance(reason, str) for reason in reasons if reason):
+            raise AuditError("candidate_bad_reply", "a finish reason is not a string")
         if not any(reasons) or "error" in reasons or "abort" in reasons:
             raise AuditError("candidate_broke_off", "the reply ended without finishing")
     return dict(sorted(choices.items()))
@@ -91,7 +102,7 @@ def usage(chunks: list[Json]) -> tuple[int, int] | None:
     told = chunks[-1].get("usage") or {}
     if not told.get("completion_tokens"):
         return None
-    return int(told["prompt_tokens"] or 0), int(told["completion_tokens"])
+    return count(told["prompt_tokens"] or 0), count(told["completion_tokens"])
 
 
 def cached_tokens(chunks: list[Json]) -> int | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 DONE = b"[DONE]"
 
 _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
-_NAME = re.compile(rb"\s*event: ?([\w.]+)")
+_DATA = (b"data:", b"data\r", b"data\n")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,21 +20,32 @@ class Event:
     @property
     def data(self) -> bytes | None:
         """The event's data lines, joined. None for a comment."""
-        lines = [line[5:].removeprefix(b" ") for line in self.raw.splitlines() if line.startswith(b"data:")]
+        lines = self._values(b"data")
         return b"\n".join(lines) if lines else None
 
     @property
     def name(self) -> str | None:
-        named = _NAME.match(self.raw)
-        return named[1].decode() if named else None
+        """The value of its last `event` field, wherever that stands."""
+        names = self._values(b"event") if b"event" in self.raw else None
+        return names[-1].decode(errors="replace") or None if names else None
+
+    def _values(self, field: bytes) -> list[bytes]:
+        """A line with no colon is a field with an empty value."""
+        values = []
+        for line in self.raw.splitlines():
+            name, _, value = line.partition(b":")
+            if name == field:
+                values.append(value.removeprefix(b" "))
+        return values
 
     def with_data(self, data: bytes) -> bytes:
         """The event's bytes with one line of other data, keeping its other fields and its line endings."""
         lines = self.raw.splitlines(keepends=True)
-        first, *others = (at for at, line in enumerate(lines) if line.startswith(b"data:"))
-        line = lines[first]
+        # The last one stays. Without it, a CR before it and the blank line's LF would make one line ending.
+        *others, last = (at for at, line in enumerate(lines) if line.startswith(_DATA) or line == b"data")
+        line = lines[last]
         name = b"data: " if line.startswith(b"data: ") else b"data:"
-        lines[first] = name + data + line[len(line.rstrip(b"\r\n")) :]
+        lines[last] = name + data + line[len(line.rstrip(b"\r\n")) :]
         for at in others:
             lines[at] = b""
         return b"".join(lines)
