@@ -54,8 +54,8 @@ async def run(rig: Rig) -> list[Target]:
 
 def _counts(rig: Rig, name: str) -> tuple[int, int]:
     """Short requests and streams in a round. At 5% there are more streams, to even out the draw."""
-    short = 150 if name == ALL_SAMPLED else 5000
-    streams = {SAMPLED: 12, ALL_SAMPLED: 2}.get(name, 3)
+    short = {SAMPLED: 3000, ALL_SAMPLED: 64}.get(name, 5000)
+    streams = {SAMPLED: 12, ALL_SAMPLED: 1}.get(name, 3)
     return rig.size((short, streams * CONNECTIONS), (short // 4, max(1, streams // 4) * CONNECTIONS))
 
 

@@ -7,7 +7,7 @@ from bench.relay import audits, tree
 from bench.relay.client import Client
 from bench.relay.load import connections
 from bench.relay.relays import ALL_SAMPLED, SAMPLED, UNSAMPLED, Relay
-from bench.relay.rig import Rig
+from bench.relay.rig import Rig, until_idle
 from bench.relay.tables import Target, at_most, cell, show
 from bench.relay.traffic import Chat
 
@@ -69,7 +69,9 @@ async def stopped_reader(rig: Rig) -> list[Target]:
                 while client.first_token is None and not reply.done():
                     await asyncio.sleep(0.001)
                 client.transport.pause_reading()
-                for _ in range(3):
+                await until_idle(relay, 0.5, at_most=10)
+                sizes.append(tree.megabytes(relay.pid).whole)
+                for _ in range(2):
                     await asyncio.sleep(seconds)
                     sizes.append(tree.megabytes(relay.pid).whole)
                 if reply.done():
@@ -77,13 +79,14 @@ async def stopped_reader(rig: Rig) -> list[Target]:
             await rig.settle(relay)
             outcomes = await audits.outcomes(relay, expected="client_left")
         rows.append([relay.title, *(cell(size, 1) for size in sizes), outcomes])
-        what = f"MB gained behind a stopped reader after its first {seconds} s, {relay.title}"
+        what = f"MB gained in {2 * seconds} s behind a stopped reader, {relay.title}"
         targets.append(at_most(4, what, sizes[-1] - sizes[1], 2, audits.sound(outcomes)))
     if rows:
         show(
             "A reader that stops",
-            "MB of PSS, while a client does not read an endless stream that comes as fast as it is taken.",
-            ["Relay", "Before", *(f"After {seconds * step} s" for step in (1, 2, 3)), "Audits"],
+            "MB of PSS, while a client does not read an endless stream that comes as fast as it is taken. "
+            "The buffers count as full when the relay goes idle, or after 10 s.",
+            ["Relay", "Before", "Buffers full", f"{seconds} s later", f"{2 * seconds} s later", "Audits"],
             rows,
         )
     return targets

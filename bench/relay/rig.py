@@ -11,11 +11,12 @@ from bench.relay.client import get
 from bench.relay.load import CONNECTIONS, closed_loop
 from bench.relay.processes import free_ports, module, running, url
 from bench.relay.relays import ALL_SAMPLED, Relay
-from bench.relay.traffic import SHORT, Chat
+from bench.relay.traffic import Chat
 
 Size = TypeVar("Size")
 
-_IDLE_SHARE = 0.05
+_IDLE_SHARE = 0.02
+_WARM_UP = Chat(16, words=100), Chat(20, gap_ms=2, words=100)
 
 
 class Server(NamedTuple):
@@ -28,6 +29,16 @@ def mock() -> Iterator[Server]:
     (port,) = free_ports(1)
     with running(module("mock", port), port) as pid:
         yield Server(pid, port)
+
+
+async def until_idle(relay: Relay, seconds: float, at_most: float) -> None:
+    """Wait for a span of `seconds` in which it hardly runs."""
+    pids = tree.members(relay.pid)
+    for _ in range(round(at_most / seconds)):
+        before = sum(map(tree.process_seconds, pids))
+        await asyncio.sleep(seconds)
+        if sum(map(tree.process_seconds, pids)) - before < seconds * _IDLE_SHARE:
+            return
 
 
 @dataclass(frozen=True)
@@ -68,11 +79,7 @@ class Rig:
     async def settle(self, relay: Relay) -> int:
         """Like `audited`, and then wait for what follows them, such as the ledger's writes."""
         count = await self.audited(relay)
-        for _ in range(20):
-            before = tree.cpu_seconds(relay.pid)
-            await asyncio.sleep(0.1)
-            if tree.cpu_seconds(relay.pid).since(before).whole < 0.1 * _IDLE_SHARE:
-                break
+        await until_idle(relay, 0.1, at_most=2)
         return count
 
     def _start(self, name: str, flags: Sequence[str]) -> AbstractContextManager[Relay]:
@@ -83,6 +90,6 @@ class Rig:
 
     async def _warm_up(self, relay: Relay) -> None:
         few = relay.name == ALL_SAMPLED
-        for chat in (SHORT, Chat(20, gap_ms=2)):
+        for chat in _WARM_UP:
             await closed_loop(relay.port, chat, 8 if few else 3 * CONNECTIONS)
         await self.settle(relay)

@@ -44,7 +44,7 @@ class Cost(NamedTuple):
 async def run(rig: Rig) -> list[Target]:
     if RATES.keys().isdisjoint(rig.names):
         return []
-    tokens = rig.size(100_000, 50_000)
+    tokens = rig.size(100_000, 20_000)
     stalls: dict[str, Stall] = {}
     costs: dict[str, tuple[Cost, Cost]] = {}
     async with rig.relay(UNSAMPLED, *_FLAGS) as relay, receiver(relay.port) as fetch:
