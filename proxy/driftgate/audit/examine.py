@@ -1,9 +1,9 @@
 """From a collected sample to its record: read the reply, and have each of its choices judged."""
 
-import asyncio
 import random
 from dataclasses import replace
 
+from driftgate.aside import aside
 from driftgate.audit import keep
 from driftgate.audit.comparable import (
     NOT_LOGPROBS,
@@ -36,7 +36,7 @@ from driftgate.evidence import (
 )
 from driftgate.policy import Policy
 from driftgate.wire.asked import asked
-from driftgate.wire.jsontext import Json, dump, parse_object
+from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
 from driftgate.wire.reply import delivered, parts_by_choice, usage
 from driftgate.wire.request import GenerationRequest
 
@@ -55,6 +55,7 @@ class Examination:
         self._candidate: Engine = sample.engine
         self._reference = reference
         self._rng = rng
+        self._long = sum(map(len, sample.payloads)) > 2 * LARGE_BYTES
         self._speller: Session | None = None
         self._request = GenerationRequest.parse(sample.api, sample.request)
         self._model = self._candidate.served_model(self._request.model)
@@ -86,7 +87,7 @@ class Examination:
                     transcript = await self._judge(choice, transcript, policy)
             except (Unauditable, AuditError) as why:
                 problem = why
-            choice.own = await asyncio.to_thread(run_checks, TRANSCRIPT_CHECKS, transcript, policy)
+            choice.own = await aside(self._long, run_checks, TRANSCRIPT_CHECKS, transcript, policy)
         record.scoring_fault = self._reference.trust.fault
         try:
             conclude(record, choices, problem, empty=not any(each.text for each in seen.values()))
@@ -165,8 +166,8 @@ class Examination:
 
     async def _read(self) -> tuple[Reply, dict[int, Delivered]]:
         payloads, connection = self._sample.payloads, self._candidate.connection
-        chunks: list[Json] = await asyncio.to_thread(
-            lambda: [each for each in map(parse_object, payloads) if each is not None]
+        chunks: list[Json] = await aside(
+            self._long, lambda: [each for each in map(parse_object, payloads) if each is not None]
         )
         if len(chunks) != len(payloads):
             raise connection.bad_reply("its reply is not JSON")
@@ -176,7 +177,7 @@ class Examination:
         try:
             with connection.reading("the request", letting=NotLogprobs):
                 chunks = request.as_chunks(chunks)
-                seen = await asyncio.to_thread(lambda: delivered(parts_by_choice(chunks)))
+                seen = await aside(self._long, lambda: delivered(parts_by_choice(chunks)))
                 if self._from_text:
                     decoding = candidate.decoding(request)
                     return await from_text(

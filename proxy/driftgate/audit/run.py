@@ -94,22 +94,27 @@ class Run:
             await self._load(ledger, stored.id)
             self.hold(self.backlog)
         waiting = [*self.backlog, *records]
+        mine_alone = False
         if waiting or first or self.has_news:
             mine = replace(stored, binding=self.binding, tripped=time.time() if self.tripped else None)
             for start in range(0, len(waiting) or 1, _APPENDED_AT_ONCE):
                 stored = await asyncio.to_thread(
                     ledger.append, mine, waiting[start : start + _APPENDED_AT_ONCE]
                 )
+            mine_alone = not (self.ahead or first) and stored.size == self.fold.size + len(records)
             self.backlog.clear()
         else:
             stored = await asyncio.to_thread(ledger.run, stored.id)
         if (merged := stored.binding.merged(self.binding, self.tripped or bool(stored.tripped))) is None:
             raise OtherBuild
         self.stored, self.binding = stored, merged
-        await self._catch_up(ledger, stored)
+        await self._catch_up(ledger, stored, records if mine_alone else ())
         self.heard = time.monotonic()
 
-    async def _catch_up(self, ledger: Ledger, stored: StoredRun) -> None:
+    async def _catch_up(self, ledger: Ledger, stored: StoredRun, in_hand: Sequence[Record]) -> None:
+        """`in_hand` is all that is new, if that is known without reading."""
+        for record in in_hand:
+            self._add(record)
         while not self.ahead and self.fold.size < stored.size:
             page = (await asyncio.to_thread(ledger.page, stored.id, self.fold.size))[
                 : stored.size - self.fold.size

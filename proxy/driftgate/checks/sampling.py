@@ -65,6 +65,8 @@ def _inside(row: Row, sampler: Sampler) -> list[int]:
     values = [row[token] for token in ranked]
     allowed = values[: sampler.top_k or LISTED]
     floor = values[min(len(allowed), len(values) - 1)]
+    if sampler.top_p >= 1 and not sampler.min_p:
+        return [token for token in ranked if row[token] > floor]
     inside = []
     for token in ranked:
         orders = [_weights(allowed, row[token], values[0], heat) for heat in (sampler.temperature, 1)]
@@ -104,17 +106,16 @@ def _outside(token: int, row: Row, sampler: Sampler) -> bool:
 def _log_ratios(token: int, inside: Row, temperature: float) -> dict[str, float]:
     best = max(inside, key=inside.__getitem__)
 
-    def logprob(heat: float, handicap: float = 0) -> float:
-        logits = {
-            each: (value - inside[best]) / (temperature * heat) + handicap * (each == best)
-            for each, value in inside.items()
-        }
-        return logits[token] - math.log(sum(map(math.exp, logits.values())))
-
-    honest = logprob(1)
-    return {name: logprob(heat) - honest for name, heat in _HEAT.items()} | {
-        "missing_best": logprob(1, _WITHOUT_BEST) - honest
+    gaps = [(value - inside[best]) / temperature for value in inside.values()]
+    own = (inside[token] - inside[best]) / temperature
+    total = sum(map(math.exp, gaps))
+    honest = own - math.log(total)
+    ratios = {
+        name: own / heat - math.log(sum([math.exp(gap / heat) for gap in gaps])) - honest
+        for name, heat in _HEAT.items()
     }
+    without_best = own + _WITHOUT_BEST * (token == best) - math.log(total - 1 + math.exp(_WITHOUT_BEST))
+    return ratios | {"missing_best": without_best - honest}
 
 
 def _tail_log_ratio(token: int, row: Row, temperature: float, heat: float) -> float:

@@ -1,6 +1,5 @@
 """driftgate's own JSON calls to one server, on a pool and under a key that no client shares."""
 
-import asyncio
 import io
 import ssl
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from typing import Literal
 
 import aiohttp
 
+from driftgate.aside import aside
 from driftgate.evidence import AuditError
 from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
 
@@ -45,36 +45,38 @@ class Connection:
             # Engines drop idle connections after 5 s, and reusing one just then would fail the call.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1, ssl=tls),
             headers={"Authorization": f"Bearer {key}"} if key else None,
+            read_bufsize=1 << 20,
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=timeout),
         )
 
     async def call(self, path: str, body: Json | None = None, logprobs: int = 0) -> Json:
         """GET `path`, or POST `body` to it. A reply far larger than the `logprobs` asked for is refused."""
+        whole = await self.call_unparsed(path, body, logprobs)
+        answer = await aside(len(whole) > LARGE_BYTES, parse_object, whole)
+        if answer is None:
+            raise self.bad_reply(f"its reply to {path} is not a JSON object")
+        return answer
+
+    async def call_unparsed(self, path: str, body: Json | None, logprobs: int) -> bytes:
         sent = None if body is None else dump(body)
         limit = SMALL_REPLY_BYTES + 8 * len(sent or b"") + BYTES_PER_LOGPROB * logprobs
         with self.reaching(path):
             async with self.session.request(
                 "GET" if body is None else "POST",
                 self.url + path,
-                data=sent and io.BytesIO(sent),
+                data=io.BytesIO(sent) if sent and len(sent) > LARGE_BYTES else sent,
                 headers=JSON if sent else None,
                 allow_redirects=False,
             ) as reply:
                 if reply.status != 200:
                     raise Refused(self.role, path, reply.status)
-                data = bytearray()
-                async for chunk in reply.content.iter_any():
-                    data += chunk
-                    if len(data) > limit:
+                parts = []
+                async for chunk, _ in reply.content.iter_chunks():
+                    parts.append(chunk)
+                    if reply.content.total_bytes > limit:
                         raise self.bad_reply(f"its reply to {path} is far larger than what was asked for")
-        whole = bytes(data)
-        answer = (
-            await asyncio.to_thread(parse_object, whole) if len(whole) > LARGE_BYTES else parse_object(whole)
-        )
-        if answer is None:
-            raise self.bad_reply(f"its reply to {path} is not a JSON object")
-        return answer
+        return b"".join(parts)
 
     async def call_if_offered(self, path: str, or_else: bool = False) -> Json:
         """Like `call`, but empty if the route is hidden or guarded, `or_else` fails in any other way."""

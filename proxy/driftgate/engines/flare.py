@@ -134,11 +134,12 @@ class Flare(Engine):
         }
 
     async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
-        answer = await self._complete(
-            prompt + reply, {"max_tokens": 0, "prompt_logprobs": min(top_k, MAX_TOP_K)}
-        )
+        depth = min(top_k, MAX_TOP_K)
+        body = {"prompt": prompt + reply, "max_tokens": 0, "prompt_logprobs": depth}
+        room = (len(prompt) + len(reply)) * (depth + 1)
+        answer = await self.connection.call_unparsed(PATHS["completions"], body, room)
         with self.connection.reading("a scoring call"):
-            return scoring_of(answer, prompt, reply)
+            return await asyncio.to_thread(scoring_of, answer, prompt, reply)
 
     @asynccontextmanager
     async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Prober]:
@@ -163,7 +164,7 @@ class Flare(Engine):
         yield probe
 
     async def _complete(self, prompt: list[int] | str, fields: Json) -> Json:
-        room = len(prompt) * (fields.get("prompt_logprobs", 1) + 1)
+        room = 2 * len(prompt)  # an echo has entries
         return await self.connection.call(
             PATHS["completions"], {"prompt": prompt, "max_tokens": 1} | fields, room
         )

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from driftgate.evidence import STAND_IN, Row
@@ -32,15 +32,25 @@ def token_id(value: Any) -> int:
 
 
 def token_ids(values: Any) -> list[int]:
-    return [token_id(value) for value in values]
+    ids = list(values)
+    _require_ids(ids, STAND_IN)
+    return ids
 
 
-def _key(value: Any) -> int:
-    return value if type(value) is int and STAND_IN <= value < 2 * STAND_IN else token_id(value)
+def _require_ids(ids: Collection[Any], limit: int) -> None:
+    if ids and not (set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < limit):
+        raise ValueError("not a token id")
 
 
 def make_row(entries: Iterable[tuple[Any, Any]], served: int) -> Row:
-    row = {_key(token): float(value) for token, value in entries if not is_nan(value) and value > SENTINEL}
+    return sound_row({token: float(value) for token, value in entries if value is not None}, served)
+
+
+def sound_row(listed: Mapping[int, float | None], served: int) -> Row:
+    _require_ids(listed, 2 * STAND_IN)
+    row = {
+        token: value for token, value in listed.items() if value is not None and value > SENTINEL
+    }  # nor NaN
     if row and max(row.values()) > LOGIT:
         raise NotLogprobs
     if len(row) > MAX_ALTERNATIVES + 1:

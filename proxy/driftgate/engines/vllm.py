@@ -1,10 +1,12 @@
 """vLLM's dialect. `docs/engines.md` says what each choice here rests on."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import TypeVar
 
+from driftgate.aside import MANY_TOKENS, aside
 from driftgate.engines.base import (
     OBSERVED_TOP_K,
     UNKNOWN,
@@ -25,6 +27,8 @@ from driftgate.wire import responses
 from driftgate.wire.jsontext import Json, parse_object
 from driftgate.wire.reply import REFUSALS, Part, cached_tokens, parts_by_choice, usage
 from driftgate.wire.request import PATHS, GenerationRequest
+
+T = TypeVar("T")
 
 _FOR_TOKENIZE = (
     "prompt",
@@ -135,7 +139,10 @@ class Vllm(Engine):
             ]
 
         return Reply(
-            await asyncio.to_thread(choices), self.decoding(request), cached_tokens(chunks), usage(chunks)
+            await aside(not 1 < len(chunks) <= MANY_TOKENS, choices),
+            self.decoding(request),
+            cached_tokens(chunks),
+            usage(chunks),
         )
 
     def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
@@ -207,9 +214,10 @@ class Vllm(Engine):
         return "/v1/completions", body | {"cache_salt": fresh_salt()}
 
     async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
-        answer = await self._complete(model, prompt + reply, fresh_salt(), {"prompt_logprobs": top_k})
+        fields = {"prompt_logprobs": top_k}
+        body = await self._call(self.connection.call_unparsed, model, prompt + reply, fresh_salt(), fields)
         with self.connection.reading("a scoring call"):
-            return scoring_of(answer, prompt, reply)
+            return await aside(len(reply) > MANY_TOKENS, scoring_of, body, prompt, reply)
 
     @asynccontextmanager
     async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Prober]:
@@ -240,14 +248,24 @@ class Vllm(Engine):
         yield probe
 
     async def _complete(self, model: str | None, prompt: list[int], salt: str, fields: Json) -> Json:
+        return await self._call(self.connection.call, model, prompt, salt, fields)
+
+    async def _call(
+        self,
+        call: Callable[[str, Json, int], Awaitable[T]],
+        model: str | None,
+        prompt: list[int],
+        salt: str,
+        fields: Json,
+    ) -> T:
         body = {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "cache_salt": salt}
         logprobs = len(prompt) * (fields.get("prompt_logprobs", -1) + 1)
         try:
-            return await self.connection.call("/v1/completions", body | fields | self._priority, logprobs)
+            return await call("/v1/completions", body | fields | self._priority, logprobs)
         except Refused as refusal:  # older releases refuse a priority unless they schedule by it
             if refusal.status not in REFUSALS or not self._priority:
                 raise
-        answer = await self.connection.call("/v1/completions", body | fields, logprobs)
+        answer = await call("/v1/completions", body | fields, logprobs)
         self._priority = {}
         return answer
 

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import msgspec
+
 from driftgate.engines.base import Scoring
 from driftgate.engines.entries import ID_PREFIX, entries_of, served_from
-from driftgate.engines.rows import SENTINEL, is_nan, make_row, token_ids
+from driftgate.engines.rows import SENTINEL, is_nan, make_row, sound_row, token_ids
 from driftgate.evidence import Row, Served, Unauditable
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import Part, cached_tokens
@@ -73,19 +75,38 @@ def names_another(entry: Json, token: int) -> bool:
     return name.startswith(ID_PREFIX) and name != f"{ID_PREFIX}{token}"
 
 
-def scoring_of(answer: Json, prompt: list[int], reply: list[int]) -> Scoring:
-    """From the `prompt_logprobs` of the reply's positions."""
-    entries = answer["choices"][0]["prompt_logprobs"]
+class _Score(msgspec.Struct, gc=False):
+    logprob: float | None
+
+
+class _ScoredChoice(msgspec.Struct):
+    prompt_logprobs: list[msgspec.Raw]
+
+
+class _Scored(msgspec.Struct):
+    choices: list[_ScoredChoice]
+    usage: Json | None = None
+
+
+_SCORED = msgspec.json.Decoder(_Scored)
+_SCORES = msgspec.json.Decoder(dict[int, _Score] | None)
+
+
+def scoring_of(reply_body: bytes, prompt: list[int], reply: list[int]) -> Scoring:
+    """Most of `prompt_logprobs` is about the prompt, and is passed over unparsed."""
+    answer = _SCORED.decode(reply_body)
+    entries = answer.choices[0].prompt_logprobs
     rows = [
-        make_row(((int(name), value["logprob"]) for name, value in (entry or {}).items()), token)
-        for entry, token in zip(entries[len(prompt) :], reply, strict=False)
+        sound_row({token: each.logprob for token, each in (_SCORES.decode(entry) or {}).items()}, served)
+        for entry, served in zip(entries[len(prompt) :], reply, strict=False)
     ]
     if len(entries) != len(prompt) + len(reply) or not all(map(dict.__contains__, rows, reply)):
         return Scoring(rows, "its scores are not aligned with the tokens")
-    return Scoring(rows, "it read its cache despite a fresh salt" if cached_tokens([answer]) else None)
+    warm = cached_tokens([{"usage": answer.usage}])
+    return Scoring(rows, "it read its cache despite a fresh salt" if warm else None)
 
 
 def _overwritten(entry: Json) -> bool:
     """A sentinel marks a row that a neighbour's logprob_token_ids overwrote."""
-    values = (each["logprob"] for each in entry.get("top_logprobs") or ())
-    return any(not is_nan(value) and value <= SENTINEL for value in values)
+    values = [each["logprob"] for each in entry.get("top_logprobs") or ()]
+    return any(value <= SENTINEL for value in values if value is not None)
