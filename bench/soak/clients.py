@@ -71,12 +71,13 @@ class Client:
         stage, connection = self._rng.choice(_STAGES), Connection(self._port)
         self._findings.done["Aborts"][stage] += 1
         order = self._order(("none", "silent", "refuses_fields") if stage == "unanswered" else ("none",))
-        order.excused = True
+        order.excused, began = True, time.monotonic()
         await connection.send(order.request[: {"in_head": 40, "in_body": -10}.get(stage)])
         if stage in ("in_reply", "at_end"):
             got, size = Got(), len(b"".join(order.pieces()))
             await connection.receive(got, up_to=size if stage == "at_end" else self._rng.randrange(1, size))
-            judge_reply(self._findings, order, got)
+            if got.status != 502 or not self._candidate.was_down(began):  # half a refusal cannot be judged
+                judge_reply(self._findings, order, got)
         else:
             await asyncio.sleep(self._rng.choice([0, 0.002, 0.02]))
         connection.close(reset=self._rng.random() < 0.5)
