@@ -26,7 +26,7 @@ class Saturation(NamedTuple):
 
 
 async def run(rig: Rig) -> list[Target]:
-    rounds, seconds = rig.size((3, 3.5), (1, 2))
+    rounds, seconds = rig.size((2, 5), (1, 2))
     async with rig.all_relays() as relays:
         judged = [each for each in relays if each.name in (ROUTER, SAMPLED)] or relays[:1]
         saturation = min([await _saturation(rig, each) for each in judged])
@@ -34,10 +34,10 @@ async def run(rig: Rig) -> list[Target]:
         direct: list[float] = []
         waits: dict[str, list[float]] = {relay.name: [] for relay in relays}
         for turn in range(rounds):
-            direct += await _offer(rig.candidate.port, rate, seconds, turn)
+            direct += await _steady(rig.candidate.port, rate, seconds, turn)
             for relay in relays[::-1] if turn % 2 else relays:
                 if relay.name != ALL_SAMPLED or not turn:  # its audits outlast the load by far
-                    waits[relay.name] += await _offer(relay.port, rate, seconds, turn)
+                    waits[relay.name] += await _steady(relay.port, rate, seconds, turn)
                     await rig.settle(relay)
         outcomes = {relay.name: await audits.outcomes(relay) for relay in relays}
     base = _percentiles(direct)
@@ -53,7 +53,7 @@ async def run(rig: Rig) -> list[Target]:
         "Time to first token",
         f"Every row gets the same seeded Poisson arrivals of {rate:.0f} streams a second, each of "
         f"{STREAM.tokens} events, {STREAM.gap_ms} ms apart. That is half of saturation: the rate at which, "
-        f"going by the CPU used per stream, {saturation.limit}.",
+        f"going by the CPU used per stream, {saturation.limit}. Each round's first second is left out.",
         ["Relay", "Streams", "p50, ms", "p99, ms", "Added at p50", "Added at p99", "Audits"],
         [row("No relay", direct, [None, None], "")]
         + [row(each.title, waits[each.name], added[each.name], outcomes[each.name]) for each in relays],
@@ -69,6 +69,11 @@ async def run(rig: Rig) -> list[Target]:
 
 async def _offer(port: int, rate: float, seconds: float, seed: int) -> list[float]:
     return await open_loop(port, STREAM, arrivals(rate, seconds, seed), spare=round(1.5 * rate))
+
+
+async def _steady(port: int, rate: float, seconds: float, seed: int) -> list[float]:
+    """A stream lasts a second, so those of the first second meet less than the full load."""
+    return (await _offer(port, rate, seconds, seed))[round(rate) :]
 
 
 def _percentiles(seconds: list[float]) -> tuple[float, float]:
