@@ -60,7 +60,7 @@ class Client:
             order.excused |= self._candidate.was_down(began)
 
     async def slow_read(self) -> None:
-        """More than the sockets hold, and at times unread for longer than the candidate may be silent."""
+        """More than the sockets hold. A reader that stops for the proxy's whole timeout may be cut off."""
         order, began = self._order(), time.monotonic()
         order.padding = (6 << 20) // order.tokens
         with closing(Connection(self._port, small_buffer=True)) as connection:
@@ -123,7 +123,7 @@ class Client:
 
     async def _receive(self, connection: Connection, order: Order, began: float, stall: float = 0) -> Got:
         await connection.receive(got := Got(), stall=stall)
-        order.excused = self._candidate.was_down(began)
+        order.excused = stall > SILENCE_SECONDS or self._candidate.was_down(began)
         self._findings.done["Candidate's faults"][order.fault] += 1
         judge_reply(self._findings, order, got)
         return got

@@ -55,7 +55,7 @@ class Order:
     sampled: bool = False
     """It reached the candidate with the audit's fields."""
     excused: bool = False
-    """Its client left or the candidate was down, so it may never have arrived."""
+    """Its client left or stopped reading, or the candidate was down. It may fail, or never arrive."""
 
     @classmethod
     def draw(cls, rng: random.Random, name: str, faults: tuple[str, ...] = ("none",)) -> "Order":
