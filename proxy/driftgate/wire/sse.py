@@ -10,6 +10,8 @@ from dataclasses import dataclass
 DONE = b"[DONE]"
 
 _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
+_USUAL_BLANK_LINE = re.compile(rb"\n\n")
+"""The same where there is no CR, and much faster."""
 _DATA = (b"data:", b"data\r", b"data\n")
 
 
@@ -60,7 +62,8 @@ class EventSplitter:
         unsearched = max(0, len(self.rest) - 3)
         self.rest += chunk
         events, start = [], 0
-        while blank := _BLANK_LINE.search(self.rest, max(start, unsearched)):
+        blank_line = _BLANK_LINE if self.rest.find(b"\r", unsearched) >= 0 else _USUAL_BLANK_LINE
+        while blank := blank_line.search(self.rest, max(start, unsearched)):
             events.append(Event(bytes(self.rest[start : blank.end()])))
             start = blank.end()
         del self.rest[:start]
