@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from driftgate.aside import MANY_TOKENS, aside
 from driftgate.audit.reference import Session
 from driftgate.checks import REFERENCE_CHECKS, CheckResult, run_checks
 from driftgate.engines import Scoring
@@ -86,7 +87,7 @@ class Judge:
             await self._despite_scoring(scoring.fault, {})
             return
         screen = dict(enumerate(scoring.rows))
-        findings = self._adopt("scoring", screen)
+        findings = await self._adopt("scoring", screen)
         if not findings and self._rng.random() >= self.policy.reference.spot_check_rate:
             return
         positions = self._suspects(findings) or {0, self._rng.choice(list(self.judgement.rows))}
@@ -99,7 +100,7 @@ class Judge:
 
     async def _by_probes(self) -> None:
         screen = await self._session.probe(self._served, self._random_positions(), {})
-        if findings := self._adopt("probes", screen):
+        if findings := await self._adopt("probes", screen):
             probed = await self._session.probe(self._served, self._suspects(findings), screen)
             if self._contradiction(screen, probed):
                 self.judgement.reference_fault = "it gave two answers to the same probe"
@@ -129,20 +130,21 @@ class Judge:
         """Means come from fresh random positions, since those that the screen found worst are biased."""
         self.judgement.flagged = True
         drawn = await self._session.probe(self._served, self._random_positions(), {})
-        means = [self._graded(each, each.value) for each in self._adopt("probes", drawn) if each.pooled]
-        self._settle(means + self._single_findings({**worst, **drawn}))
+        means = [self._graded(each, each.value) for each in await self._adopt("probes", drawn) if each.pooled]
+        await self._settle(means + self._single_findings({**worst, **drawn}))
 
-    def _adopt(self, method: Method, rows: Rows) -> list[Finding]:
+    async def _adopt(self, method: Method, rows: Rows) -> list[Finding]:
         """Make `rows` the evidence, and return the findings that may convict if probes confirm them."""
         judgement = self.judgement
-        judgement.method, judgement.rows, judgement.results = method, rows, self._check(rows)
+        judgement.results = await aside(len(rows) > MANY_TOKENS, self._check, rows)
+        judgement.method, judgement.rows = method, rows
         findings = _findings(judgement.results)
         judgement.flagged = bool(findings)
         if not findings or self._served.guessed_from is None:
             return findings
         self._served = self._served.first(self._served.certain)
         certain = {at: row for at, row in rows.items() if at < self._served.certain}
-        if certain and (findings := self._adopt(method, certain)):
+        if certain and (findings := await self._adopt(method, certain)):
             return findings
         judgement.flagged = True
         raise Unauditable(
@@ -166,7 +168,7 @@ class Judge:
         if means and not confirmed:
             await self._on_probes_alone(probed)
         else:
-            self._settle(confirmed)
+            await self._settle(confirmed)
 
     def _graded(self, finding: Finding, value: float) -> Finding:
         return replace(finding, gross=self.policy.verdict.is_gross(value, finding.limit))
@@ -175,11 +177,13 @@ class Judge:
         certain = {at: row for at, row in probed.items() if at < self._served.certain}
         return [self._graded(each, each.value) for each in _findings(self._check(certain)) if not each.pooled]
 
-    def _settle(self, confirmed: list[Finding]) -> None:
+    async def _settle(self, confirmed: list[Finding]) -> None:
         order = list(REFERENCE_CHECKS)
-        self.judgement.confirmed = sorted(confirmed, key=lambda finding: order.index(finding.check))
-        self.judgement.results = self._check(self.judgement.rows)  # a probe may have shown default steering
-        self.judgement.flagged = False
+        judgement, rows = self.judgement, self.judgement.rows
+        if self._session.engine.steers:  # a probe may just have shown that
+            judgement.results = await aside(len(rows) > MANY_TOKENS, self._check, rows)
+        judgement.confirmed = sorted(confirmed, key=lambda finding: order.index(finding.check))
+        judgement.flagged = False
 
     def _contradiction(self, screen: Rows, probed: Rows) -> str | None:
         worst, at = _largest_difference(screen, probed)

@@ -51,7 +51,7 @@ class RegeneratingJudge(Judge):
         can_score = self._session.engine.scores and not has_stand_ins(self._served)
         trusted = can_score and self._trust.fault is None
         screen = await self._scored() if trusted else None
-        suspect = screen is not None and bool(self._adopt("scoring", screen))
+        suspect = screen is not None and bool(await self._adopt("scoring", screen))
         if screen is not None and not suspect and self._rng.random() >= self.policy.reference.spot_check_rate:
             return
         rows = await self._regenerated()
@@ -75,7 +75,7 @@ class RegeneratingJudge(Judge):
 
     async def _by_regeneration(self, rows: Rows, screen: Rows | None) -> None:
         """A finding needs a second witness: the reference's scoring, or another regeneration."""
-        findings = self._adopt("regeneration", self._with_bounds(rows))
+        findings = await self._adopt("regeneration", self._with_bounds(rows))
         if not findings:
             return
         witness = screen or await self._regenerated()
@@ -88,7 +88,7 @@ class RegeneratingJudge(Judge):
             for result in self._check(self._with_bounds(again)).values()
             for each in result.findings
         }
-        self._settle(
+        await self._settle(
             [
                 self._graded(each, min(each.value, repeated[each.check, each.measure]))
                 for each in findings
