@@ -118,6 +118,8 @@ class Relay:
         """The answer to deliver, or None if that has been done."""
         request = exchange.request
         if len(self._open) > self._max_requests:
+            if not request.content.is_eof():  # a body that is never sent would take the next request's bytes
+                exchange.keep_alive = False
             message = f"The proxy is at its limit of {self._settings.max_requests} requests in flight."
             return refusal(503, "too_many_requests", message, [(b"Retry-After", b"1")])
         diverted = self._tripped and self._breaker.applies(request)

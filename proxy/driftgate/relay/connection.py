@@ -5,6 +5,7 @@ task to wake for each event. Either way, reading stops while the client is behin
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import cast
 
@@ -76,7 +77,7 @@ class ServerConnection(asyncio.Protocol):
 
     def take(self) -> bytes:
         """What has come of the body."""
-        body = b"".join(self._parts)
+        body = b"" if self._bodiless else b"".join(self._parts)
         self._parts.clear()
         self._unused = 0
         return body
@@ -197,5 +198,5 @@ class ServerConnection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         if self.status >= 200:
-            self.ended = True
+            self.ended, self.idle_since = True, time.monotonic()
             self.reusable = self._parser.should_keep_alive()

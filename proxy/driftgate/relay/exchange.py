@@ -6,6 +6,8 @@ not gain or lose a header, and since each layer between two sockets is paid for 
 
 import asyncio
 import functools
+import socket
+import struct
 import time
 from collections.abc import AsyncIterator, Iterable
 from email.utils import formatdate
@@ -32,6 +34,7 @@ class Exchange:
         "_client",
         "_connection",
         "_head",
+        "_open_ended",
         "_patience",
         "_tail",
         "_transport",
@@ -59,7 +62,7 @@ class Exchange:
         self._upstream: Upstream | None = None
         self._connection: ServerConnection | None = None
         self._answer: Answer | None = None
-        self._chunked = False
+        self._chunked = self._open_ended = False
         self._head = b""
         self._tail = b"\n\n"
 
@@ -112,6 +115,8 @@ class Exchange:
             if self._write(last, b"0\r\n\r\n" if self._chunked else b""):
                 self.close()
                 await self._drained()
+            if self._open_ended:
+                self._reset_on_close(False)
         except UpstreamError as error:
             editable = not (b"content-encoding" in answer.named or b"content-length" in answer.named)
             between_events = answer.streamed and editable and self._tail.endswith(_EVENT_ENDS)
@@ -120,6 +125,16 @@ class Exchange:
         except (ConnectionError, TimeoutError):
             self.keep_alive = False
             self._transport.abort()
+        except Exception:
+            self._transport.abort()  # or aiohttp would write its 500 into this reply
+            raise
+
+    def _reset_on_close(self, on: bool) -> None:
+        """HTTP/1.0 ends a body by closing, so only a reset can say that it is incomplete."""
+        self._open_ended = on
+        if not self._transport.is_closing():
+            client = self._transport.get_extra_info("socket")
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", on, 0))
 
     def _head_for(self, answer: Answer) -> bytes:
         request, named, status = self.request, answer.named, answer.status
@@ -129,7 +144,10 @@ class Exchange:
         if b"content-length" not in named and status not in _BODILESS and request.method != "HEAD":
             self._chunked = modern
             self.keep_alive = self.keep_alive and modern
-            added += [(b"Transfer-Encoding", b"chunked")] * modern
+            if modern:
+                added.append((b"Transfer-Encoding", b"chunked"))
+            else:
+                self._reset_on_close(True)
         if answer.streamed and b"x-accel-buffering" not in named:
             added.append((b"X-Accel-Buffering", b"no"))
         if self.keep_alive != modern and status != 101:

@@ -27,6 +27,7 @@ MAX_EDITED_BYTES = 256 << 20
 _LAST_EVENTS = (*responses.LAST_EVENTS, *messages.LAST_EVENTS)
 _ERROR_BYTES = 1 << 20
 _INFLATED_AT_ONCE = 64 << 10
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 class SampledExchange:
@@ -199,12 +200,16 @@ async def _error_in(answer: Answer) -> bytes:
 
 
 async def _inflated(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
     try:
         async for chunk in chunks:
-            while part := inflater.decompress(chunk, _INFLATED_AT_ONCE):
-                yield part
-                chunk = inflater.unconsumed_tail
+            part = b""
+            while chunk or len(part) == _INFLATED_AT_ONCE:
+                if inflater.eof and chunk:  # gzip may have several members
+                    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+                if part := inflater.decompress(chunk, _INFLATED_AT_ONCE):
+                    yield part
+                chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
     except zlib.error as error:
         raise failed() from error
     if not inflater.eof:

@@ -69,7 +69,8 @@ class Upstream:
         """The connection that was used last, unless the server may be about to drop it."""
         while self._idle:
             connection, _ = self._idle.popitem()
-            if connection.reusable and time.monotonic() - connection.idle_since < self._keepalive:
+            fresh = time.monotonic() - connection.idle_since < self._keepalive
+            if fresh and connection.reusable and not connection.transport.is_closing():
                 return connection
             connection.transport.close()
         return None
@@ -95,7 +96,6 @@ class Upstream:
         connection.take()
         wanted = self._keepalive and (self.reuses_after_stream or not streamed)
         if wanted and connection.reusable and not connection.transport.get_write_buffer_size():
-            connection.idle_since = time.monotonic()
             connection.resume()
             self._idle[connection] = None
         elif not connection.transport.is_closing():

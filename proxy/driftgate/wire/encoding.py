@@ -1,5 +1,7 @@
 """A request body's content encoding."""
 
+import gzip
+import io
 import zlib
 
 
@@ -8,6 +10,6 @@ def decoded_body(body: bytes, encoding: str, limit: int) -> bytes:
     if encoding.lower() == "identity":
         return body
     try:
-        return zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(body, limit)
-    except zlib.error as error:
+        return gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit)
+    except (OSError, EOFError, zlib.error) as error:
         raise ValueError("the request is compressed, but not by gzip") from error
