@@ -1,4 +1,7 @@
+import asyncio
 import errno
+import json
+import math
 import os
 import re
 import sqlite3
@@ -8,11 +11,14 @@ from datetime import date
 
 import pytest
 
+from driftgate import offline
 from driftgate.evidence import Record
 from driftgate.ledger import Ledger, history
 from driftgate.policy import load_policy
 from driftgate.replay.driver import GIVE_UP_AFTER
+from driftgate.settings import ReplaySettings
 from tests.report.pages import audit, clean, content, report, run_report, section, store
+from tests.support.servers import chat
 
 DAY = 86_400
 
@@ -56,6 +62,8 @@ def test_extreme_values_and_lifted_limits_can_be_drawn(ledger, name):
 
 def test_an_old_replay_keeps_its_pass_and_an_old_live_run_does_not(ledger):
     replay = store(ledger, clean(300, age=DAY), "replay")
+    with closing(Ledger(str(ledger))) as opened:
+        opened.finish_shard(replay, 0)
     store(ledger, clean(300, age=DAY), name="canary")
     assert "Undecided The last clean audit is" in section(report(ledger), "verdict")
     assert re.match("✓ Pass .* as of its last audit", section(report(ledger, "--run", replay), "verdict"))
@@ -77,6 +85,29 @@ def test_a_sharded_replay_passes_only_when_every_shard_has_finished(ledger):
         assert "Undecided Only 1 of the 2 shards" in section(report(ledger), "verdict")
         opened.finish_shard(run, 2)
     assert section(report(ledger), "verdict").startswith("✓ Pass")
+
+
+async def test_an_interrupted_replay_is_no_pass_until_it_is_resumed(
+    ledger, tmp_path, start_lab, write_policy
+):
+    log, url = tmp_path / "log.jsonl", (await start_lab()).url
+    policy = write_policy("verdict.budget = 0.5")
+    settings = ReplaySettings(candidate=url, reference=url, ledger=str(ledger), policy=policy, resume=True)
+
+    async def replayed(requests, interrupt_at=None):
+        def progress(now):
+            if sum(now.counts.values()) >= (interrupt_at or math.inf):
+                task.cancel()
+
+        log.write_text("".join(json.dumps(chat(f"Story {n}", max_tokens=6)) + "\n" for n in range(requests)))
+        task = asyncio.create_task(offline.replay(settings, [log], progress))
+        await asyncio.wait([task])
+        assert task.cancelled() == bool(interrupt_at)
+        return section(await asyncio.to_thread(report, ledger), "verdict")
+
+    assert "Undecided The replay has not finished" in await replayed(100, interrupt_at=40)
+    assert (await replayed(100)).startswith("✓ Pass")
+    assert "Undecided The replay has not finished" in await replayed(200, interrupt_at=110)
 
 
 def test_a_replay_that_gave_up_is_no_pass(ledger):

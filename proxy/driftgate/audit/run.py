@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import structlog
 
 from driftgate.evidence import Binding, Record
-from driftgate.ledger import Ledger, OtherBuild, StoredRun, history
+from driftgate.ledger import Ledger, OtherBuild, RunGone, StoredRun, history
 from driftgate.policy import Policy
 from driftgate.verdict import Fold, Situation, Tally, statement
 
@@ -84,7 +84,9 @@ class Run:
         while True:
             try:
                 return await self._exchange(ledger, records)
-            except OtherBuild:
+            except OtherBuild as error:
+                # A trip outlives the ledger's memory of it, but another build's is not this one's.
+                self._was_tripped = isinstance(error, RunGone) and self.tripped
                 self.stored, self.loaded, self.resume, self.fold = None, False, True, Fold(self.policy)
 
     async def _exchange(self, ledger: Ledger, records: Sequence[Record]) -> None:

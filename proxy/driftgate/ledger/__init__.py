@@ -5,7 +5,7 @@ order has the same verdict.
 """
 
 from driftgate.ledger.database import LedgerError
-from driftgate.ledger.runs import OtherBuild, StoredRun
+from driftgate.ledger.runs import OtherBuild, RunGone, StoredRun
 from driftgate.ledger.store import Ledger
 
-__all__ = ["Ledger", "LedgerError", "OtherBuild", "StoredRun"]
+__all__ = ["Ledger", "LedgerError", "OtherBuild", "RunGone", "StoredRun"]

@@ -1,5 +1,6 @@
 """What differs between SQLite and PostgreSQL: connecting, locking, and which errors pass."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,10 @@ from driftgate.config import ConfigError
 _POSTGRES = ("postgresql://", "postgres://")
 _PASSING_FAULTS = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR")
 _PATIENCE = {"connect_timeout": "3", "tcp_user_timeout": "10000", "keepalives_idle": "5"}
+_KEYWORDS = re.compile(r"(^|\s)(host|dbname|password)\s*=")
+"""libpq's other way to name a database, which would be taken for a file, and shown."""
+_STRAY_AT = re.compile(r"@.*@|\?\w+=.*@")
+"""What follows it would be taken for the host, and shown."""
 _LEDGER_LOCK = int.from_bytes(b"driftgat")
 
 
@@ -30,7 +35,7 @@ class Database:
         """None for PostgreSQL."""
         if location.startswith(_POSTGRES):
             self.name, self._engine = _postgres(location)
-        elif "://" in location and not location.startswith("sqlite:///"):
+        elif ("://" in location or _KEYWORDS.search(location)) and not location.startswith("sqlite:///"):
             raise ConfigError("--ledger should be a file, or a sqlite:/// or postgresql:// URL")
         else:
             self.path = Path(location.removeprefix("sqlite:///")).expanduser().absolute()
@@ -71,7 +76,11 @@ class Database:
 
 def _postgres(location: str) -> tuple[str, sql.Engine]:
     """Its name leaves out the user, the password and the query, which may hold another."""
+    if _STRAY_AT.search(location):
+        raise ConfigError("--ledger may have one @, before the host. Write any other as %40.")
     try:
+        from driftgate.ledger.postgres import Connection
+
         url = sql.make_url(location).set(drivername="postgresql+psycopg")
         url = url.set(query=_PATIENCE | dict(url.query))
         engine = sql.create_engine(url, pool_pre_ping=True, pool_size=2, hide_parameters=True)
@@ -79,6 +88,7 @@ def _postgres(location: str) -> tuple[str, sql.Engine]:
         raise ConfigError("--ledger should look like postgresql://USER:PASSWORD@HOST:PORT/DATABASE") from None
     except ImportError:
         raise ConfigError("a PostgreSQL ledger needs the postgres extra: pip install '.[postgres]'") from None
+    sql.event.listen(engine, "do_connect", lambda _, __, args, options: Connection.connect(*args, **options))
     return str(sql.URL.create("postgresql", host=url.host, port=url.port, database=url.database)), engine
 
 

@@ -16,6 +16,10 @@ class OtherBuild(Exception):
     """Another proxy has tied the run to other servers than these."""
 
 
+class RunGone(OtherBuild):
+    """The ledger was replaced, or restored from a backup, and no longer has the run."""
+
+
 @dataclass(frozen=True, slots=True)
 class StoredRun:
     id: str
@@ -38,8 +42,8 @@ def stored(row: sql.Row[Any]) -> StoredRun:
 def by_id(db: sql.Connection, run_id: str, lock: bool = False) -> StoredRun:
     query = runs.select().where(runs.c.id == run_id)
     row = db.execute(query.with_for_update() if lock else query).first()
-    if row is None:  # the ledger was replaced
-        raise OtherBuild
+    if row is None:
+        raise RunGone
     return stored(row)
 
 

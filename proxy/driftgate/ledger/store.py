@@ -163,6 +163,12 @@ class Ledger:
                 db.execute(finished_shards.insert().values(run=run_id, shard=shard))
             return done | {shard}
 
+    def reopen_shard(self, run_id: str, shard: int) -> None:
+        """Note that a shard is at work again."""
+        mine = finished_shards.c.run == run_id, finished_shards.c.shard == shard
+        with self.database.writing(alone=True) as db:
+            db.execute(finished_shards.delete().where(*mine))
+
     def close(self) -> None:
         self.database.close()
 

@@ -11,7 +11,7 @@ from driftgate.config import ConfigError
 from driftgate.evidence import Progress, Record, Unauditable, fingerprint
 from driftgate.logs import Entry, Inputs
 from driftgate.replay.generate import generate
-from driftgate.replay.shards import wait_for_other_shards
+from driftgate.replay.shards import WHOLE, finish, reopen, wait_for_other_shards
 from driftgate.settings import ReplaySettings
 from driftgate.wire.jsontext import dump
 
@@ -66,6 +66,8 @@ class Replay:
         try:
             done = await self._auditor.recorder.items_done() if self._settings.resume else Counter()
             done = Counter({item: count for item, count in done.items() if self._is_mine(item)})
+            if self._settings.resume:
+                await reopen(self._auditor.recorder, self._settings.shard or WHOLE)
             await self._feed(done, report)
             await asyncio.gather(*self._tasks)
         finally:
@@ -78,6 +80,8 @@ class Replay:
             doubt = "Most of the resumed run's requests are not in these logs. Replay them without --resume."
         if (shard := self._settings.shard) and doubt is None:
             doubt = await wait_for_other_shards(self._auditor.recorder, shard, self._settings.shard_wait)
+        elif doubt is None:
+            await finish(self._auditor.recorder, WHOLE)
         return self._auditor.verdict(doubt) | {"input": account}
 
     async def _feed(self, done: Counter[str | None], report: Callable[[Progress], None]) -> None:

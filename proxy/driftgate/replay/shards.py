@@ -1,21 +1,42 @@
-"""The end of one shard of a replay. A part of a log must not pass for the whole."""
+"""The start and the end of one shard of a replay. A part of a log must not pass for the whole.
+
+The ledger notes which shards have finished. A replay that is not sharded is shard 0 of 1.
+"""
 
 import asyncio
 import time
 from contextlib import suppress
 
 from driftgate.audit.recorder import POLL_SECONDS, Recorder
+from driftgate.config import ConfigError
 from driftgate.ledger import LedgerError
 from driftgate.settings import Shard
+
+WHOLE = Shard(0, 1)
+
+
+async def reopen(recorder: Recorder, shard: Shard) -> None:
+    """A resumed shard may have finished before, on logs that have since grown."""
+    assert recorder.run.id is not None
+    try:
+        await asyncio.to_thread(recorder.ledger.reopen_shard, recorder.run.id, shard.number)
+    except LedgerError as error:
+        raise ConfigError(f"the run cannot be resumed: {error}") from error
+
+
+async def finish(recorder: Recorder, shard: Shard) -> set[int]:
+    """Returns the shards that have finished, or none unless this one's records are all stored."""
+    with suppress(LedgerError):
+        if recorder.run.id and not (recorder.unsaved or recorder.lost):
+            return await asyncio.to_thread(recorder.ledger.finish_shard, recorder.run.id, shard.number)
+    return set()
 
 
 async def wait_for_other_shards(recorder: Recorder, shard: Shard, seconds: float) -> str | None:
     """Returns what still holds a pass back, if anything. A fail is final, so it ends the wait."""
     deadline, done = time.monotonic() + seconds, set[int]()
     while True:
-        with suppress(LedgerError):
-            if recorder.run.id and not (recorder.unsaved or recorder.lost):
-                done = await asyncio.to_thread(recorder.ledger.finish_shard, recorder.run.id, shard.number)
+        done = await finish(recorder, shard) or done
         asked = time.monotonic()
         await recorder.settle()
         if recorder.run.tally.fail.failed or (len(done) == shard.of and recorder.run.heard >= asked):

@@ -34,7 +34,7 @@ def stored_view(ledger: Ledger, name: str, give_up_after: int) -> View:
         raise ConfigError(
             f"run {run.id} is from {binding.command}, {why}, or name a run of serve or replay with --run."
         )
-    doubt = _unfinished_shards(ledger, run)  # first, so that a shard counted as finished is all in the fold
+    doubt = _unfinished(ledger, run)  # first, so that a shard counted as finished is all in the fold
     fold = history.load(ledger, run.id, policy)
     offline, failures = binding.command != "serve", fold.overview.failures_in_a_row
     if offline and failures >= give_up_after:
@@ -52,11 +52,13 @@ def stored_view(ledger: Ledger, name: str, give_up_after: int) -> View:
     return view
 
 
-def _unfinished_shards(ledger: Ledger, run: StoredRun) -> str | None:
-    if not (sharded := re.search(r" in (\d+) shards$", run.binding.inputs)):
+def _unfinished(ledger: Ledger, run: StoredRun) -> str | None:
+    if run.binding.command != "replay":
         return None
     with ledger.database.reading() as db:
         done = len(
             db.scalars(sql.select(finished_shards.c.shard).where(finished_shards.c.run == run.id)).all()
         )
+    if not (sharded := re.search(r" in (\d+) shards$", run.binding.inputs)):
+        return None if done else "The replay has not finished. If it was interrupted, give it --resume."
     return None if done >= int(sharded[1]) else f"Only {done} of the {sharded[1]} shards have finished."
