@@ -3,12 +3,16 @@
 import json
 import os
 import signal
+import socket
+import sqlite3
 import subprocess
 import urllib.request
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pytest
 
+from driftgate.ledger import Ledger
 from tests.support.process import DRIFTGATE, eventually, fetch, lab, serve
 from tests.support.servers import CHAT, COMPLETIONS, chat, completion
 
@@ -19,6 +23,19 @@ def honest():
         yield url
 
 
+@pytest.fixture(scope="module")
+def faulty():
+    with lab("--fault", "kv-bits=4") as url:
+        yield url
+
+
+def gone(pid):
+    try:
+        return "zombie" in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return True
+
+
 def children(proxy, name):
     pids = Path(f"/proc/{proxy.process.pid}/task/{proxy.process.pid}/children").read_text().split()
     return [int(pid) for pid in pids if Path(f"/proc/{pid}/comm").read_text().strip() == name]
@@ -26,6 +43,41 @@ def children(proxy, name):
 
 def ask(proxy, number):
     return fetch(proxy.url + CHAT, chat(f"Question {number}", max_tokens=4))[0]
+
+
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        eventually(lambda: "(stopped)" in Path(f"/proc/{pid}/status").read_text())
+        yield
+    finally:
+        if not gone(pid):
+            os.kill(pid, signal.SIGCONT)
+
+
+@contextmanager
+def without_auditor(proxy):
+    """It is replaced once the block is left."""
+    (auditor,) = children(proxy, "dg-audit")
+    with stopped(proxy.process.pid):
+        os.kill(auditor, signal.SIGKILL)
+        eventually(lambda: gone(auditor))
+        yield
+
+
+def trip(proxy):
+    """By way of block mode, set at run time."""
+    urllib.request.urlopen(
+        urllib.request.Request(proxy.admin + "/settings", b'{"mode": "block"}', method="PATCH")
+    ).close()
+    numbers = iter(range(1000))
+    eventually(lambda: fetch(proxy.url + CHAT, chat(f"Question {next(numbers)}"))[0] == 503)
+
+
+def stored(proxy):
+    with closing(Ledger(str(proxy.folder / "driftgate.db"))) as ledger:
+        return [(record.outcome, record.reason) for record in ledger.records(proxy.events("run")[0]["id"])]
 
 
 def test_workers_share_one_verdict_one_set_of_metrics_and_one_capture(tmp_path, honest):
@@ -56,20 +108,117 @@ def test_traffic_outlives_the_auditor_and_each_process_is_replaced(tmp_path, hon
         assert ask(proxy, "stuck") == 200
         os.kill(auditor, signal.SIGKILL)
         assert ask(proxy, "dead") == 200
-        eventually(lambda: proxy.verdict()["ledger"]["lost"] >= 1)
+        proxy.records(3)
         os.kill(*children(proxy, "dg-relay"), signal.SIGKILL)
         eventually(lambda: len(proxy.events("process restarted")) == 2)
         assert ask(proxy, "after") == 200
-        assert {record.outcome for record in proxy.records(2)} == {"clean"}
+        outcomes = [record.outcome for record in proxy.records(4)]
+    assert (outcomes[:2], outcomes[3:]) == (["clean", "error"], ["clean"])
+
+
+def test_samples_that_no_auditor_saw_count_once_against_coverage(tmp_path, honest):
+    with serve(tmp_path, honest, honest) as proxy:
+        assert ask(proxy, 0) == 200
+        proxy.records(1)
+        with without_auditor(proxy):
+            assert [ask(proxy, number) for number in (1, 2, 3)] == [200] * 3
+        proxy.records(4)
+        verdict = proxy.verdict()
+        assert (verdict["coverage"], verdict["ledger"]["lost"], verdict["queue"]["bytes"]) == (0.25, 0, 0)
+    assert stored(proxy) == [("clean", None)] + [("error", "internal")] * 3
+
+
+def test_a_new_auditor_keeps_the_settings_the_policy_and_the_breaker(tmp_path, honest, faulty):
+    (policy := tmp_path / "policy.toml").write_text("version = 1")
+    with serve(tmp_path, faulty, honest, "--policy", str(policy)) as proxy:
+        trip(proxy)
+        run = proxy.verdict()["run"]["id"]
+        policy.write_text("kl.action = 'off'")
+        with without_auditor(proxy):
+            pass
+        eventually(lambda: proxy.verdict()["relay"]["workers"])
+        assert (ask(proxy, 1), proxy.verdict()["run"]["id"]) == (503, run)
+
+
+def test_a_new_auditor_that_cannot_reach_the_ledger_keeps_the_breaker(tmp_path, honest, faulty):
+    with serve(tmp_path, faulty, honest, "--mode", "block") as proxy:
+        trip(proxy)
+        with closing(sqlite3.connect(tmp_path / "driftgate.db")) as db:
+            with without_auditor(proxy):
+                db.execute("PRAGMA locking_mode = EXCLUSIVE")
+                db.execute("BEGIN EXCLUSIVE")
+            eventually(lambda: proxy.verdict()["relay"]["workers"])
+            assert (ask(proxy, 1), proxy.verdict()["run"]["id"]) == (503, None)
+
+
+def test_a_new_relay_keeps_the_breaker_while_the_auditor_is_stuck(tmp_path, honest, faulty):
+    with serve(tmp_path, faulty, honest) as proxy:
+        trip(proxy)
+        with stopped(*children(proxy, "dg-audit")):
+            os.kill(relay := children(proxy, "dg-relay")[0], signal.SIGKILL)
+            eventually(lambda: gone(relay))
+            assert ask(proxy, 1) == 503
+
+
+def test_a_drain_brings_back_the_auditor_to_count_what_it_missed(tmp_path, honest):
+    with serve(tmp_path, honest, honest) as proxy:
+        with without_auditor(proxy):
+            assert ask(proxy, 1) == 200
+            proxy.process.terminate()
+        proxy.process.wait(60)
+    assert stored(proxy) == [("error", "internal")]
+
+
+@pytest.mark.parametrize("name", ["dg-audit", "dg-relay"])
+def test_a_stopped_child_takes_part_in_a_drain(tmp_path, honest, name):
+    with serve(tmp_path, honest, honest) as proxy:
+        assert ask(proxy, 1) == 200
+        with stopped(*children(proxy, name)):
+            proxy.process.terminate()
+            assert proxy.process.wait(20) == 0
+    assert stored(proxy) == [("clean", None)]
+
+
+@contextmanager
+def draining(folder, reference):
+    """With a sampled request open, whose candidate has stopped."""
+    body, command = json.dumps(chat()).encode(), [*DRIFTGATE, "lab", "--listen", "127.0.0.1:0"]
+    with ExitStack() as stack:
+        candidate = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        stack.callback(candidate.kill)
+        proxy = stack.enter_context(serve(folder, candidate.stdout.readline().split()[-1], reference))
+        stack.enter_context(stopped(candidate.pid))
+        client = stack.enter_context(socket.create_connection(("127.0.0.1", int(proxy.url.split(":")[2]))))
+        client.sendall(b"POST %b HTTP/1.1\r\nHost: a\r\n" % CHAT.encode())
+        client.sendall(b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
+        eventually(lambda: proxy.verdict()["queue"]["bytes"])
+        proxy.process.terminate()
+        eventually(lambda: proxy.events("draining"))
+        yield proxy
+
+
+def test_a_second_signal_records_what_it_cuts_off_as_a_shutdown(tmp_path, honest):
+    with draining(tmp_path, honest) as proxy:
+        proxy.process.terminate()
+        assert proxy.process.wait(20) == 0
+    assert stored(proxy) == [("skipped", "shutdown")]
+
+
+def test_a_third_signal_kills_a_child_that_hangs(tmp_path, honest):
+    with draining(tmp_path, honest) as proxy, stopped(*children(proxy, "dg-relay")):
+        proxy.process.send_signal(signal.SIGINT)
+        proxy.process.send_signal(signal.SIGTERM)
+        assert proxy.process.wait(20) == 128 + signal.SIGKILL
+
+
+def test_a_sighup_waits_for_an_auditor_that_is_being_replaced(tmp_path, honest):
+    with serve(tmp_path, honest, honest) as proxy:
+        with without_auditor(proxy):
+            proxy.process.send_signal(signal.SIGHUP)
+        eventually(lambda: proxy.events("policy reloaded"), 20)
 
 
 def test_no_child_outlives_a_killed_supervisor(tmp_path, honest):
-    def gone(pid):
-        try:
-            return "zombie" in Path(f"/proc/{pid}/status").read_text()
-        except OSError:
-            return True
-
     with serve(tmp_path, honest, honest) as proxy:
         pids = children(proxy, "dg-audit") + children(proxy, "dg-relay")
         proxy.process.kill()

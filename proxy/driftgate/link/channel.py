@@ -5,7 +5,7 @@ import pickle
 import socket
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
@@ -14,20 +14,39 @@ _BLOBS_AT_ONCE = 256
 _READ_BYTES = 1 << 20
 
 
+class _Reader(asyncio.StreamReader):
+    def set_exception(self, error: object) -> None:
+        """A peer that ends with messages unread causes a reset. What it had sent is still good."""
+        self.feed_eof()
+
+
 class Channel:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """It writes apart from the transport, which would stop reading as soon as a write failed."""
+
+    def __init__(self, reader: _Reader, incoming: asyncio.Transport, outgoing: socket.socket) -> None:
         self.unsent = 0
         """Bytes of messages and blobs that wait for the other side."""
-        self._reader, self._writer = reader, writer
+        self._reader, self._incoming, self._outgoing = reader, incoming, outgoing
         self._waiting: deque[tuple[bytes, Sequence[bytes], int]] = deque()
         self._sender: asyncio.Task[None] | None = None
+        self._writable = True
 
     @classmethod
     async def on(cls, end: socket.socket) -> Self:
-        return cls(*await asyncio.open_unix_connection(sock=end, limit=_READ_BYTES))
+        reader = _Reader(_READ_BYTES)
+        with ExitStack() as undo:
+            outgoing = undo.enter_context(undo.enter_context(end).dup())
+            outgoing.setblocking(False)
+            incoming, _ = await asyncio.get_running_loop().create_unix_connection(
+                lambda: asyncio.StreamReaderProtocol(reader), sock=end
+            )
+            undo.pop_all()
+        return cls(reader, incoming, outgoing)
 
     def send(self, message: object, blobs: Sequence[bytes] = ()) -> None:
-        """It never waits. Blobs are not copied, and other tasks get their turns while many go out."""
+        """It never waits. Large blobs are not copied, and other tasks get their turns while many go out."""
+        if not self._writable:
+            return
         sizes = list(map(len, blobs))
         data = pickle.dumps((message, sizes))
         self._waiting.append(
@@ -37,21 +56,26 @@ class Channel:
         self._sender = self._sender or asyncio.create_task(self._send_waiting())
 
     async def _send_waiting(self) -> None:
-        with suppress(ConnectionError, RuntimeError):  # the other side has gone, which `messages` reports
+        write = asyncio.get_running_loop().sock_sendall
+        try:
             while self._waiting:
                 data, blobs, size = self._waiting.popleft()
                 for start in range(0, len(blobs) or 1, _BLOBS_AT_ONCE):
-                    self._writer.writelines(
-                        [data] * (not start) + list(blobs[start : start + _BLOBS_AT_ONCE])
-                    )
-                    await self._writer.drain()
+                    parts = [data] * (not start) + list(blobs[start : start + _BLOBS_AT_ONCE])
+                    for part in parts if sum(map(len, parts)) > _READ_BYTES else [b"".join(parts)]:
+                        await write(self._outgoing, part)
                 self.unsent -= size
+        except OSError:  # the other side has gone, which `messages` reports
+            self._writable = False
+            self._waiting.clear()
+            with suppress(OSError):
+                self._outgoing.shutdown(socket.SHUT_WR)
         self._sender = None
 
     async def messages(self) -> AsyncIterator[tuple[Any, list[bytes]]]:
         """Each with its blobs, until the other side closes or dies."""
         read = self._reader.readexactly
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
+        with suppress(asyncio.IncompleteReadError):
             while True:
                 message, sizes = pickle.loads(await read(int.from_bytes(await read(_LENGTH_BYTES))))
                 joined = await read(sum(sizes))
@@ -61,10 +85,13 @@ class Channel:
 
     async def close(self, seconds: float = 0) -> None:
         """What is waiting gets `seconds` to go out."""
-        with suppress(TimeoutError, ConnectionError):
-            async with asyncio.timeout(seconds):
-                while self._sender:
-                    await self._sender
-                self._writer.close()
-                await self._writer.wait_closed()
-        self._writer.transport.abort()
+        self._writable = False
+        try:
+            if self._sender:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        await self._sender
+        finally:
+            self._sender = None
+            self._incoming.abort()
+            self._outgoing.close()

@@ -2,8 +2,11 @@
 
 import asyncio
 import socket
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+
+import structlog
 
 from driftgate.audit.collector import Budget, Collector
 from driftgate.engines import Engine
@@ -15,6 +18,7 @@ from driftgate.link.messages import (
     Counted,
     Ended,
     Judged,
+    Lost,
     Opened,
     Overdue,
     Report,
@@ -24,22 +28,26 @@ from driftgate.link.messages import (
     Withholds,
 )
 from driftgate.meter import Meter
-from driftgate.policy import Policy
-from driftgate.settings import MIB, ServeSettings
+from driftgate.settings import MIB
 from driftgate.wire.request import Api
 
 RECONNECT_SECONDS = 0.2
 _MAX_UNSENT_BYTES = 32 * MIB
 """Beyond the queue's own budget. A stuck auditor is sent nothing new past this."""
+MAX_LOST = 10_000
+_LOST_AT_ONCE = 200
+_NO_AUDITOR = AuditError("internal", "the audit process was not running")
+
+log = structlog.get_logger()
 
 
 class Desk:
-    def __init__(self, settings: ServeSettings, policy: Policy, connect: Callable[[], socket.socket]) -> None:
+    def __init__(self, standing: Standing, connect: Callable[[], socket.socket]) -> None:
         """`connect` gives one end of a socket pair whose other end is on its way to the auditor."""
-        self.standing = Standing(settings, policy)
-        self.candidate: Engine | None = None
+        settings = standing.settings
+        self._take_up(standing)
         self.informed = asyncio.Event()
-        """Set once the auditor has told its standing."""
+        """Set once the auditor has told its standing, and until it is gone."""
         self.budget = Budget(
             int(settings.queue_mib * MIB / settings.workers), int(settings.max_reply_mib * MIB)
         )
@@ -48,6 +56,10 @@ class Desk:
         self.gauges: Callable[[], dict[str, int]] = dict
         self.samples: dict[str, LinkedSample] = {}
         """Those that the auditor has been told of, and has not finished with."""
+        self._uncounted: dict[str, Record] = {}
+        """Those that it has been told of, and has not said are in the verdict."""
+        self._lost: deque[Record] = deque()
+        """Those that it must yet be told were lost, since they count against a pass."""
         self._connect = connect
         self._channel: Channel | None = None
         self._task = asyncio.create_task(self._listen())
@@ -57,10 +69,11 @@ class Desk:
         record = Record(traits=traits, waived=self.standing.waived)
         sample = LinkedSample(self, api, record)
         if self._has_room(0):
-            self.samples[record.id] = sample
+            self.samples[record.id], self._uncounted[record.id] = sample, record
             self.send(Opened(api, record))
         else:
             sample.lose()
+            self._keep_lost(record)
         return sample
 
     def capture(self, api: Api, body: bytes, encoding: str) -> None:
@@ -74,7 +87,12 @@ class Desk:
             self._channel.send(message, blobs)
 
     async def close(self, seconds: float) -> None:
+        if self._lost:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.informed.wait(), seconds)
         channel = self._channel
+        while channel and self._lost:
+            self._tell_lost()
         self._report(0)
         self._task.cancel()
         await asyncio.wait([self._task])
@@ -88,35 +106,73 @@ class Desk:
 
     async def _listen(self) -> None:
         while True:
-            with suppress(OSError):
-                channel = await Channel.on(self._connect())
-                async for message, _ in channel.messages():
-                    self._channel = channel
-                    self._hear(message)
-                self._channel = None
-                await channel.close()
+            try:
+                await self._converse(await Channel.on(self._connect()))
+            except Exception as error:  # without a link, no trip of the breaker would be heard of
+                log.error("link failed", error=type(error).__name__)
+            self._channel = None
+            self.informed.clear()
             for sample in list(self.samples.values()):
                 sample.lose()
+            for record in self._uncounted.values():
+                self._keep_lost(record)
+            self._uncounted.clear()
             await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _converse(self, channel: Channel) -> None:
+        try:
+            async for message, _ in channel.messages():
+                self._channel = channel
+                self._hear(message)
+        finally:
+            if not (self._task.cancelling() and self._channel):  # or `close` has more to send
+                await channel.close()
 
     def _hear(self, message: Sync | Judged | Counted) -> None:
         match message:
             case Sync(number, standing):
                 if standing:
-                    self.standing = standing
-                    self.candidate = unconnected(standing.candidate) if standing.candidate else None
+                    self._take_up(standing)
                     self.on_standing()
                     self.informed.set()
+                if self._lost and self._has_room(0):
+                    self._tell_lost()
                 self._report(number)
             case Judged(audit_id, record):
                 sample = self.samples[audit_id] if record else self.samples.pop(audit_id)
                 sample.judged(record)
+                self._uncounted[audit_id] = sample.record
             case Counted(audit_id):
-                self.samples.pop(audit_id).recorded.set()
+                del self._uncounted[audit_id]
+                if held := self.samples.pop(audit_id, None):
+                    held.recorded.set()
+
+    def _take_up(self, standing: Standing) -> None:
+        self.standing = standing
+        self.candidate: Engine | None = unconnected(standing.candidate) if standing.candidate else None
+
+    def _keep_lost(self, record: Record) -> None:
+        if len(self._lost) < MAX_LOST:
+            self._lost.append(record)
+        else:
+            self.meter["ledger_lost_records",] += 1
+
+    def _tell_lost(self) -> None:
+        records = [_as_lost(self._lost.popleft()) for _ in range(min(len(self._lost), _LOST_AT_ONCE))]
+        self._uncounted.update((record.id, record) for record in records)
+        self.send(Lost(records))
 
     def _report(self, number: int) -> None:
         self.send(Report(number, dict(self.meter), self.gauges() | {"queue_bytes": self.budget.used}))
         self.meter.clear()
+
+
+def _as_lost(record: Record) -> Record:
+    """Without its findings: it joins whichever run is current, which may be another build's."""
+    lost = Record(id=record.id, time=record.time, traits=record.traits, withheld=record.withheld)
+    lost.traceparent, lost.request_id = record.traceparent, record.request_id
+    lost.end_with(_NO_AUDITOR)
+    return lost
 
 
 class LinkedSample(Collector):
@@ -136,12 +192,11 @@ class LinkedSample(Collector):
         self._release()
 
     def lose(self) -> None:
-        """The auditor is gone or stuck, so the record cannot be kept."""
+        """The auditor is gone or stuck, so the audit cannot be finished."""
         self._desk.samples.pop(self.record.id, None)
         self.collecting = False
         if not self.ended.is_set():
-            self._desk.meter["ledger_lost_records",] += 1
-            self.end(AuditError("internal", "the audit process is not running"))
+            self.end(_NO_AUDITOR)
 
     def _enqueue(self) -> None:
         identity = self.engine.identity if self.engine else None

@@ -8,14 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import structlog
+
 from driftgate.audit import Auditor, Sample
-from driftgate.evidence import AuditError, Unauditable
+from driftgate.audit.run import Run
+from driftgate.evidence import AuditError, Record, Unauditable
 from driftgate.link.channel import Channel
 from driftgate.link.messages import (
     Captured,
     Counted,
     Ended,
     Judged,
+    Lost,
     Opened,
     Overdue,
     Report,
@@ -30,6 +34,8 @@ from driftgate.wire.request import Api
 SYNC_SECONDS = 0.25
 _PATIENCE_SECONDS = 1
 
+log = structlog.get_logger()
+
 
 @dataclass(eq=False, slots=True)
 class _Link:
@@ -41,11 +47,15 @@ class _Link:
 
 
 class Hub:
-    def __init__(self, settings: ServeSettings, auditor: Auditor) -> None:
+    def __init__(self, settings: ServeSettings, auditor: Auditor, inherited: Standing | None = None) -> None:
+        """`inherited` is how things stood when the auditor before this one died."""
         self.meter = Meter()
         """The relays' counts, added up."""
         self.on_capture: Callable[[Api, bytes, str], None] = lambda api, body, encoding: None
+        self.on_standing: Callable[[Standing], None] = lambda standing: None
         self.auditor = auditor
+        self._standing = self._inherited = inherited
+        self._first_run = auditor.recorder.run
         self.use(settings)
         self._links: set[_Link] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -57,6 +67,14 @@ class Hub:
         self.settings = settings
         if settings.mode == "block" and settings.on_fail == "reference":  # it may come to serve clients
             self.auditor.scorer.exclusive = False
+
+    @property
+    def tripped(self) -> bool:
+        """An inherited trip holds until the ledger answers, unless the run or the build is another."""
+        run, engine, before = self.auditor.recorder.run, self.auditor.candidate.engine, self._inherited
+        if before and before.tripped and run is self._first_run and run.stored is None:
+            return run.tripped or engine is None or before.candidate in (None, engine.identity)
+        return run.tripped
 
     @property
     def relays(self) -> int:
@@ -95,14 +113,20 @@ class Hub:
             await self.sync()
             await asyncio.sleep(SYNC_SECONDS)
 
-    def _tell(self, only_news: bool = False) -> int:
+    @property
+    def standing(self) -> Standing:
         auditor = self.auditor
         candidate, reference = (
             each.engine.identity if each.engine else None for each in (auditor.candidate, auditor.reference)
         )
         unknown = None if candidate else auditor.candidate.trouble
-        tripped = auditor.recorder.run.tripped
-        now = Standing(self.settings, auditor.policy, auditor.waived, tripped, candidate, reference, unknown)
+        tripped = self.tripped
+        return Standing(self.settings, auditor.policy, auditor.waived, tripped, candidate, reference, unknown)
+
+    def _tell(self, only_news: bool = False) -> int:
+        if (now := self.standing) != self._standing:
+            self._standing = now
+            self.on_standing(now)
         self._syncs += 1
         for link in self._links:
             news, link.told = link.told != now, now
@@ -119,6 +143,9 @@ class Hub:
                 self._hear(link, message, blobs)
                 del blobs
             why = AuditError("internal", "the relay's process ended before the reply did")
+        except Exception as error:  # the relay connects again
+            log.error("link failed", error=type(error).__name__)
+            why = error
         finally:
             self._links.remove(link)
             self._heard.set()
@@ -142,7 +169,10 @@ class Hub:
             case Overdue(audit_id, withholds) if audit_id in link.samples:
                 link.samples[audit_id].withholds = withholds
             case Ended(record):
-                self.auditor.recorder.add(link.samples.pop(record.id).run, record, asyncio.Event())
+                self._file(link, link.samples.pop(record.id).run, record)
+            case Lost(records):
+                for record in records:
+                    self._file(link, self.auditor.recorder.run, record)
             case Captured(api, encoding):
                 self.on_capture(api, blobs[0], encoding)
             case Report(number, counts, gauges):
@@ -155,10 +185,16 @@ class Hub:
         await sample.ended.wait()
         record = link.samples.pop(sample.record.id).record
         link.channel.send(Judged(record.id, replace(record, content=None) if held else None))
-        await sample.recorded.wait()
+        await self._confirm(link, record.id, sample.recorded)
+
+    def _file(self, link: _Link, run: Run, record: Record) -> None:
+        self.auditor.recorder.add(run, record, recorded := asyncio.Event())
+        self._spawn(self._confirm(link, record.id, recorded))
+
+    async def _confirm(self, link: _Link, audit_id: str, recorded: asyncio.Event) -> None:
+        await recorded.wait()
         self._tell(only_news=True)
-        if held:
-            link.channel.send(Counted(record.id))
+        link.channel.send(Counted(audit_id))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))

@@ -41,7 +41,7 @@ class Judged(NamedTuple):
 
 
 class Counted(NamedTuple):
-    """The verdict includes a held reply's audit."""
+    """The verdict includes the audit, so the relay can forget it."""
 
     id: str
 
@@ -77,6 +77,12 @@ class Overdue(NamedTuple):
 
 class Ended(NamedTuple):
     record: Record
+
+
+class Lost(NamedTuple):
+    """Audits that no auditor counted, as errors. The ledger passes over any that it has after all."""
+
+    records: list[Record]
 
 
 class Captured(NamedTuple):

@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 
 import structlog
 
@@ -13,40 +12,44 @@ from driftgate.config import ConfigError
 from driftgate.policy import Policy
 from driftgate.service.door import Door
 from driftgate.service.halves import auditing, relaying
+from driftgate.service.memory import Memory
 from driftgate.settings import ServeSettings
 
-DRAIN, STOP, RELOAD = b"d", b"s", b"r"
+DRAIN, FINISH, HURRY, RELOAD = b"d", b"f", b"h", b"r"
+"""FINISH tells the auditor that the relays have ended."""
 
 log = structlog.get_logger()
 
 
 class Orders:
+    """Each is an event, so one that comes while the child is starting or ending waits for its turn."""
+
     def __init__(self, pipe: int) -> None:
-        self.drain = asyncio.Event()
-        self.on_reload: Callable[[], object] = lambda: None
+        self._given = {order: asyncio.Event() for order in (DRAIN, FINISH, HURRY, RELOAD)}
         self._pipe = pipe
-        self._task = asyncio.current_task()
         asyncio.get_running_loop().add_reader(pipe, self._read)
+
+    def __getitem__(self, order: bytes) -> asyncio.Event:
+        return self._given[order]
 
     def _read(self) -> None:
         order = os.read(self._pipe, 1)
         if not order:  # the supervisor was killed, and an orphan would hold on to the ports
             os._exit(1)
-        elif order == RELOAD:
-            self.on_reload()
-        elif order == DRAIN:
-            self.drain.set()
-        elif self._task:
-            self._task.cancel()
+        self._given[order].set()
 
 
 async def relay(
-    settings: ServeSettings, policy: Policy, traffic: socket.socket, doors: tuple[Door, Door], pipe: int
+    settings: ServeSettings,
+    policy: Policy,
+    traffic: socket.socket,
+    doors: tuple[Door, Door],
+    pipe: int,
+    memory: Memory,
 ) -> None:
-    orders = Orders(pipe)
-    with suppress(asyncio.CancelledError):
-        async with relaying(settings, policy, traffic, doors[0].connect, doors[1].connect):
-            await orders.drain.wait()
+    orders, to_auditor, to_editor = Orders(pipe), doors[0].connect, doors[1].connect
+    async with relaying(settings, policy, traffic, to_auditor, to_editor, orders[HURRY], memory.recall()):
+        await orders[DRAIN].wait()
 
 
 async def audit(
@@ -55,18 +58,27 @@ async def audit(
     admin: socket.socket,
     door: Door,
     pipe: int,
+    memory: Memory,
     dropped_lines: Callable[[], int],
-    started: Callable[[], None],
+    started: Callable[..., None],
 ) -> None:
     orders, loop = Orders(pipe), asyncio.get_running_loop()
-    with suppress(asyncio.CancelledError):
-        async with auditing(settings, policy, admin, dropped_lines) as proxy, asyncio.TaskGroup() as reloads:
-            orders.on_reload = lambda: reloads.create_task(_reload(proxy))
-            loop.add_reader(door.inside, _let_in, door, proxy)
-            started()
-            await orders.drain.wait()
-            orders.on_reload = lambda: None
-            log.info("draining", detail="a second signal stops at once")
+    if inherited := memory.recall():
+        settings, policy = inherited.settings, inherited.policy
+    async with (
+        auditing(settings, policy, admin, dropped_lines, orders[HURRY], inherited) as proxy,
+        asyncio.TaskGroup() as group,
+    ):
+        proxy.hub.on_standing = memory.keep
+        memory.keep(proxy.hub.standing)
+        reloads = group.create_task(_reload_when(orders[RELOAD], proxy))
+        loop.add_reader(door.inside, _let_in, door, proxy)
+        started(**settings.model_dump(include={"mode", "sample_rate", "policy", "workers"}))
+        await orders[DRAIN].wait()
+        proxy.draining = True
+        reloads.cancel()
+        log.info("draining", detail="a second signal stops at once")
+        await orders[FINISH].wait()
     log.info("stopped")
 
 
@@ -75,8 +87,10 @@ def _let_in(door: Door, proxy: Proxy) -> None:
         proxy.hub.accept(end)
 
 
-async def _reload(proxy: Proxy) -> None:
-    try:
-        await proxy.reload_policy()
-    except ConfigError as error:
-        log.error("policy not reloaded", detail=str(error))
+async def _reload_when(asked: asyncio.Event, proxy: Proxy) -> None:
+    while await asked.wait():
+        asked.clear()
+        try:
+            await proxy.reload_policy()
+        except ConfigError as error:
+            log.error("policy not reloaded", detail=str(error))

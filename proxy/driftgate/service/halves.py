@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from driftgate.config import ConfigError
 from driftgate.doctor import Preflight
 from driftgate.link import Desk, Hub
 from driftgate.link.editor import Editor
+from driftgate.link.messages import Standing
 from driftgate.policy import Policy, load_policy
 from driftgate.relay import Relay
 from driftgate.relay.capture import Capture
@@ -25,6 +26,8 @@ from driftgate.settings import MIB, Address, ServeSettings
 BACKLOG = 4096
 _INFORMED_SECONDS = 10
 """How long a new relay waits to hear whether the breaker is tripped."""
+_REMINDED_SECONDS = 1
+"""The same, if it knows how things last stood."""
 _HAND_OVER_SECONDS = 5
 
 Connect = Callable[[], socket.socket]
@@ -50,35 +53,42 @@ async def relaying(
     traffic: socket.socket,
     to_auditor: Connect,
     to_editor: Connect | None,
+    hurry: asyncio.Event,
+    inherited: Standing | None = None,
 ) -> AsyncIterator[None]:
-    """Leaving the block closes the port, and waits for the open requests."""
+    """Leaving the block closes the port, and waits for the open requests, until `hurry` is set."""
     async with AsyncExitStack() as stack:
-        desk = Desk(settings, policy, to_auditor)
+        desk = Desk(inherited or Standing(settings, policy), to_auditor)
         stack.push_async_callback(desk.close, _HAND_OVER_SECONDS)
         relay = Relay(desk, Editor(to_editor))
         stack.callback(relay.close)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(desk.informed.wait(), _INFORMED_SECONDS)
+        await _until(hurry, desk.informed.wait(), _REMINDED_SECONDS if inherited else _INFORMED_SECONDS)
         site = await _site(stack, relay.runner(), traffic)
         try:
             yield
         finally:
             await site.stop()
-            await relay.drain(settings.drain_seconds)
+            await _until(hurry, relay.drain(settings.drain_seconds))
+            await relay.drain(0)  # so that what is cut off next is put down to the shutdown
 
 
 @asynccontextmanager
 async def auditing(
-    settings: ServeSettings, policy: Policy, admin: socket.socket, dropped_lines: Callable[[], int]
+    settings: ServeSettings,
+    policy: Policy,
+    admin: socket.socket,
+    dropped_lines: Callable[[], int],
+    hurry: asyncio.Event,
+    inherited: Standing | None = None,
 ) -> AsyncIterator[Proxy]:
-    """Leaving the block waits for the relays to end, then for the queued audits, and flushes the ledger."""
+    """Leave it after the relays. It waits for queued audits until `hurry` is set, and flushes the ledger."""
     async with AsyncExitStack() as stack:
         auditor = await stack.enter_async_context(Auditor(settings, policy, command="serve", resume=True))
         preflight = await stack.enter_async_context(Preflight(settings, auditor.candidate, auditor.reference))
         capture = settings.capture and Capture(
             settings.capture, int(settings.capture_mib * MIB), settings.capture_files
         )
-        hub = Hub(settings, auditor)
+        hub = Hub(settings, auditor, inherited)
         if capture:
             stack.push_async_callback(asyncio.to_thread, capture.close)
             hub.on_capture = capture.add
@@ -96,8 +106,8 @@ async def auditing(
         await _site(stack, web.AppRunner(admin_app(proxy), access_log=None, shutdown_timeout=1), admin)
         yield proxy
         proxy.draining = True
-        await hub.relays_gone(settings.drain_seconds + 2 * _HAND_OVER_SECONDS)
-        await auditor.finish(settings.drain_audit_seconds)
+        await hub.relays_gone(_HAND_OVER_SECONDS)
+        await _until(hurry, auditor.finish(settings.drain_audit_seconds))
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,19 +124,29 @@ class Service:
 @asynccontextmanager
 async def serving(settings: ServeSettings) -> AsyncIterator[Service]:
     """Both halves in the caller's own event loop."""
-    policy = load_policy(settings.policy)
+    policy, never = load_policy(settings.policy), asyncio.Event()
     with listener(settings.listen, "--listen") as traffic, listener(settings.admin, "--admin") as admin:
-        async with auditing(settings, policy, admin, int) as proxy:
+        async with auditing(settings, policy, admin, int, never) as proxy:
 
             def to_auditor() -> socket.socket:
                 ours, theirs = socket.socketpair()
                 proxy.hub.accept(theirs)
                 return ours
 
-            async with relaying(settings, policy, traffic, to_auditor, None):
+            async with relaying(settings, policy, traffic, to_auditor, None, never):
                 await proxy.hub.sync()
                 yield Service(url_of(traffic), url_of(admin), proxy)
                 proxy.draining = True
+
+
+async def _until(hurry: asyncio.Event, work: Coroutine[Any, Any, Any], seconds: float | None = None) -> None:
+    tasks = [asyncio.create_task(work), asyncio.create_task(hurry.wait())]
+    try:
+        await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 async def _site(stack: AsyncExitStack, runner: web.BaseRunner, listening: socket.socket) -> web.SockSite:

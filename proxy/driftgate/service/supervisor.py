@@ -4,6 +4,7 @@ It has no thread and no event loop, so forking is safe, and its children share t
 """
 
 import gc
+import math
 import os
 import select
 import signal
@@ -27,10 +28,13 @@ from driftgate.policy import load_policy
 from driftgate.service import children
 from driftgate.service.door import Door
 from driftgate.service.halves import listener, url_of
+from driftgate.service.memory import Memory
 from driftgate.settings import ServeSettings
 
 RESTART_SECONDS = 1
 """The least time between two starts of a child."""
+GRACE_SECONDS = 30
+"""How long a child may outlast its part of a drain, before it is killed."""
 BAD_INPUT = 2
 
 _AUDIT_NICENESS = 10
@@ -50,6 +54,20 @@ class _Child:
     pipe: int = -1
     started: float = -RESTART_SECONDS
     last_status: int | None = None
+    owed: bytes = b""
+    """Orders for the next process of this name."""
+
+    def order(self, order: bytes) -> None:
+        if self.pid:
+            with suppress(BrokenPipeError):
+                os.write(self.pipe, order)
+                return
+        if order not in self.owed:
+            self.owed += order
+
+    def signal(self, number: int) -> None:
+        if self.pid:
+            os.kill(self.pid, number)
 
 
 class Supervisor:
@@ -65,8 +83,14 @@ class Supervisor:
         self._urls = {"url": url_of(self._traffic), "admin": url_of(self._admin)}
         self._to_auditor, self._to_editor = Door(), Door()
         self._signals, self._alarm = socket.socketpair()
-        self._children = [_Child("dg-audit"), *(_Child("dg-relay") for _ in range(settings.workers))]
-        self._stopping = False
+        self._memory = Memory()
+        self._auditor, self._relays = (
+            _Child("dg-audit"),
+            [_Child("dg-relay") for _ in range(settings.workers)],
+        )
+        self._children = [self._auditor, *self._relays]
+        self._stopping = self._hurried = self._finishing = False
+        self._deadline = math.inf
         self._status = 0
 
     def run(self) -> int:
@@ -82,7 +106,7 @@ class Supervisor:
             signal.signal(watched, lambda number, frame: None)
         while not self._stopping or any(child.pid for child in self._children):
             for child in self._children:
-                if not (child.pid or self._stopping) and time.monotonic() >= child.started + RESTART_SECONDS:
+                if self._is_missed(child) and time.monotonic() >= child.started + RESTART_SECONDS:
                     self._start(child)
             readable = select.select([self._signals, self._to_editor.inside], [], [], RESTART_SECONDS)[0]
             for number in self._signals.recv(64) if self._signals in readable else ():
@@ -91,24 +115,52 @@ class Supervisor:
                 with end, suppress(OSError):
                     self._fork("dg-edit", partial(self._edit, end))
             self._reap()
+            if self._stopping:
+                self._wind_down()
         return self._status
+
+    def _is_missed(self, child: _Child) -> bool:
+        """Relays that are draining still need an auditor."""
+        needed = child is self._auditor and not (self._hurried or self._finishing)
+        return not child.pid and (needed or not self._stopping)
 
     def _signalled(self, number: int) -> None:
         if number == signal.SIGHUP:
-            self._order(children.RELOAD)
-        elif number != signal.SIGCHLD:
-            self._stop(children.STOP if self._stopping else children.DRAIN)
+            self._auditor.order(children.RELOAD)
+        elif number == signal.SIGCHLD:
+            pass
+        elif not self._stopping:
+            self._drain()
+        elif not self._hurried:
+            self._hurry()
+        else:
+            for child in self._children:
+                child.signal(signal.SIGKILL)
 
-    def _stop(self, order: bytes) -> None:
+    def _drain(self) -> None:
         self._stopping = True
+        self._deadline = time.monotonic() + self._settings.drain_seconds + GRACE_SECONDS
         self._traffic.close()
-        self._order(order)
-
-    def _order(self, order: bytes) -> None:
         for child in self._children:
-            if child.pid:
-                with suppress(BrokenPipeError):
-                    os.write(child.pipe, order)
+            child.order(children.DRAIN)
+            child.signal(signal.SIGCONT)
+
+    def _hurry(self) -> None:
+        self._hurried = True
+        self._deadline = min(self._deadline, time.monotonic() + GRACE_SECONDS)
+        for child in self._children:
+            child.order(children.HURRY)
+
+    def _wind_down(self) -> None:
+        """The relays end first, so that the auditor hears all that they have to tell."""
+        if not (self._finishing or any(relay.pid for relay in self._relays)):
+            self._finishing = True
+            allowed = 0 if self._hurried else self._settings.drain_audit_seconds
+            self._deadline = time.monotonic() + allowed + GRACE_SECONDS
+            self._auditor.order(children.FINISH)
+        if time.monotonic() > self._deadline:
+            for child in self._children if self._finishing else self._relays:
+                child.signal(signal.SIGKILL)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
@@ -118,7 +170,8 @@ class Supervisor:
                     os.close(child.pipe)
                     first, child.pid, child.last_status = child.last_status is None, 0, status
                     if first and status == BAD_INPUT:
-                        self._stop(children.STOP)
+                        self._drain()
+                        self._hurry()
                     if self._stopping and status:
                         self._status = self._status or (status if status > 0 else 128 - status)
 
@@ -129,6 +182,9 @@ class Supervisor:
             child.pid = self._fork(child.name, partial(self._live, child, theirs))
         except OSError:  # out of memory or processes, for now
             os.close(child.pipe)
+        else:
+            os.write(child.pipe, child.owed + children.DRAIN * self._stopping)
+            child.owed = b""
         os.close(theirs)
 
     def _fork(self, name: str, work: Callable[[], None]) -> int:
@@ -175,15 +231,11 @@ class Supervisor:
             if child.name == "dg-relay":
                 self._admin.close()
                 doors = self._to_auditor, self._to_editor
-                uvloop.run(children.relay(settings, policy, self._traffic, doors, pipe))
+                uvloop.run(children.relay(settings, policy, self._traffic, doors, pipe, self._memory))
                 return
             self._traffic.close()
             os.nice(_AUDIT_NICENESS)
-            if child.last_status is not None:
-                with suppress(ConfigError):  # it may have been reloaded since
-                    policy = load_policy(settings.policy)
-            about = settings.model_dump(include={"mode", "sample_rate", "policy", "workers"})
-            started = partial(log.info, "listening", **self._urls, **about)
+            door, started = self._to_auditor, partial(log.info, "listening", **self._urls)
             uvloop.run(
-                children.audit(settings, policy, self._admin, self._to_auditor, pipe, dropped, started)
+                children.audit(settings, policy, self._admin, door, pipe, self._memory, dropped, started)
             )
