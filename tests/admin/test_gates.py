@@ -2,12 +2,14 @@
 
 import asyncio
 import re
+import threading
 from contextlib import AsyncExitStack
 from itertools import count
 
 import pytest
 from yarl import URL
 
+from driftgate.audit import recorder
 from tests.deploy.support import WIDE_POLICY, resource
 from tests.support.servers import completion, until
 
@@ -144,6 +146,35 @@ async def test_any_of_the_canarys_pods_may_be_asked(start_canary, labs):
     await assert_gates_say(idle, "undecided", checksum="second")
     await assert_gates_say(busy, "undecided", checksum="second")
     assert verdict(busy)["run"]["id"] == verdict(idle)["run"]["id"]
+
+
+@pytest.mark.parametrize("gate", ["argo", "flagger"])
+async def test_a_pod_that_has_not_heard_of_a_new_run_does_not_promote(start_canary, labs, monkeypatch, gate):
+    one, other = await start_canary(*labs), await start_canary(*labs)
+    await drive(one, "pass")
+    monkeypatch.setattr(recorder, "POLL_SECONDS", 600)
+    await other.auditor.recorder.settle()
+    assert verdict(other)["verdict"] == "pass"
+    await one.auditor.recorder.start_afresh()
+    if gate == "argo":
+        assert await argo(other) == "Inconclusive"
+    else:
+        promotion = next(hook for hook in HOOKS if hook["type"] == "confirm-promotion")
+        assert (await call(other, promotion))[0] == 409
+
+
+async def test_a_ledger_that_has_just_hung_does_not_promote(start_canary, labs, monkeypatch):
+    proxy, back = await start_canary(*labs), threading.Event()
+    await drive(proxy, "pass")
+    ledger = proxy.auditor.recorder.ledger
+    read = ledger.run
+    monkeypatch.setattr(ledger, "run", lambda run_id: back.wait(30) and read(run_id))
+    try:
+        await asyncio.sleep(0.1)
+        await assert_gates_say(proxy, "undecided")
+    finally:
+        back.set()
+    await assert_gates_say(proxy, "pass")
 
 
 async def test_a_restarted_pod_keeps_its_revisions_evidence(start_canary, labs):

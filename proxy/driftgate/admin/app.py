@@ -19,7 +19,8 @@ def admin_app(proxy: Proxy) -> web.Application:
         return web.json_response({"status": why or "ready"}, status=503 if why else 200)
 
     async def verdict(request: web.Request) -> web.Response:
-        return web.json_response(proxy.verdict(request.query.get("run")))
+        name = request.query.get("run")
+        return web.json_response(proxy.verdict() if name is None else await proxy.verdict_for_gate(name))
 
     async def metrics(request: web.Request) -> web.Response:
         body = exposition(await proxy.meter(), proxy.verdict())

@@ -23,7 +23,7 @@ def routes(proxy: Proxy) -> list[web.RouteDef]:
             )
         if recorder.run.revision != checksum:  # evidence from before is not known to be this revision's
             await recorder.start_afresh(checksum)
-        stated = proxy.verdict()
+        stated = await proxy.verdict_for_gate()
         verdict, why = stated["verdict"], stated["reasons"][0]["message"]
         if stated["run"]["revision"] != checksum:
             verdict, why = "undecided", "Another revision has just taken this one's place."

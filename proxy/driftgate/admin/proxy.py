@@ -1,6 +1,7 @@
 """A running proxy, as its operator sees and steers it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -49,12 +50,22 @@ class Proxy:
         started = self.auditor.identified.is_set() and self.hub.relays
         return "draining" if self.draining else None if started else "starting"
 
-    def verdict(self, name: str | None = None) -> dict[str, Any]:
-        """`name` is the `--run` that the asker means."""
+    async def verdict_for_gate(self, name: str | None = None) -> dict[str, Any]:
+        """A promotion is not taken back, so a pass first hears what other proxies have done since."""
+        stated, asked, recorder = self.verdict(name), time.monotonic(), self.auditor.recorder
+        if stated["verdict"] != "pass":
+            return stated
+        await recorder.settle()
+        run = recorder.run
+        behind = run.heard < asked or (run.stored and run.stored.successor)
+        return self.verdict(name, "The ledger has not confirmed the pass just now." if behind else None)
+
+    def verdict(self, name: str | None = None, doubt: str | None = None) -> dict[str, Any]:
+        """`name` is the `--run` that the asker means, and `doubt` its reason to hold back a pass."""
         settings, gauges, unsure = self.settings, self.hub.gauges, None
         if name is not None and name != settings.run:
             unsure = "This proxy audits another build than the one that was asked about."
-        stated = self.auditor.verdict(unsure=unsure)
+        stated = self.auditor.verdict(doubt, unsure)
         stated["queue"]["bytes"] = gauges["queue_bytes"]
         stated["ledger"]["lost"] += int(self.hub.meter["ledger_lost_records",])
         action = settings.on_fail if settings.mode == "block" else "continue"
