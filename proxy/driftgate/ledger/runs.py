@@ -32,11 +32,15 @@ class StoredRun:
     """What a rollout controller calls the candidate."""
     successor: str | None = None
     """The run that was started in its place."""
+    started: float = field(default_factory=time.time)
+    announced: str | None = None
+    """The verdict that a webhook was last sent for."""
 
 
 def stored(row: sql.Row[Any]) -> StoredRun:
     binding = Binding(**{each.name: getattr(row, each.name) for each in fields(Binding)})
-    return StoredRun(row.id, binding, row.tripped, row.resumed, row.size, row.revision, row.successor)
+    rest = {each.name: getattr(row, each.name) for each in fields(StoredRun) if each.name != "binding"}
+    return StoredRun(binding=binding, **rest)
 
 
 def by_id(db: sql.Connection, run_id: str, lock: bool = False) -> StoredRun:
@@ -60,7 +64,7 @@ def matching(db: sql.Connection, binding: Binding) -> StoredRun | None:
 
 def create(db: sql.Connection, binding: Binding, policy: Policy, revision: str | None = None) -> StoredRun:
     run = StoredRun(uuid.uuid4().hex[:12], binding, revision=revision)
-    values = {"id": run.id, "started": run.resumed, "resumed": run.resumed, "revision": revision}
+    values = {"id": run.id, "started": run.started, "resumed": run.resumed, "revision": revision}
     db.execute(runs.insert().values(**values, policy=policy.model_dump_json(), **asdict(binding)))
     return run
 

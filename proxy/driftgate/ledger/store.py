@@ -72,8 +72,17 @@ class Ledger:
             return run_rows.by_id(db, run_id)
 
     def latest_run(self, command: str | None, name: str) -> tuple[StoredRun, Policy] | None:
-        """The last-used run that has audits, with its policy. A `name` narrows it to that build or id."""
-        return next(iter(self.runs(command, name)), None)
+        """The last-used run that has audits, with its policy. A `name` narrows it to that build or id.
+
+        A late audit may have used a run after its successor was, and then the successor is the latest.
+        """
+        found = next(self.runs(command, name), None)
+        if found and found[0].id != name:
+            run = found[0]
+            while run.successor:
+                run = self.run(run.successor)
+                found = next(self.runs(command, run.id), found)
+        return found
 
     def runs(self, command: str | None = None, name: str = "") -> Iterator[tuple[StoredRun, Policy]]:
         """Those that have audits, the last-used first."""
@@ -154,6 +163,12 @@ class Ledger:
                 db.execute(runs.update().where(runs.c.id == run_id, news).values(announced=verdict)).rowcount
                 > 0
             )
+
+    def forget_announcement(self, run_id: str, verdict: str) -> None:
+        """Note that it was not delivered, so that the next proxy to come to this verdict announces it."""
+        mine = runs.c.id == run_id, runs.c.announced == verdict
+        with self.database.writing() as db:
+            db.execute(runs.update().where(*mine).values(announced=None))
 
     def finish_shard(self, run_id: str, shard: int) -> set[int]:
         """Note that a shard has stored all its records. Returns every shard that has."""
