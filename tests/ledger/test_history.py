@@ -6,7 +6,9 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sql
 
+from driftgate.config import ConfigError
 from driftgate.evidence import SAMPLING_BETS, Binding, ChoiceResult, Finding, Record, Traits
 from driftgate.ledger import Ledger, LedgerError, history
 from driftgate.policy import load_policy
@@ -86,6 +88,27 @@ def test_pruning_deletes_old_records_and_leaves_the_verdict(location):
             db.exec_driver_sql("DELETE FROM checkpoints")
         with pytest.raises(LedgerError, match="lacks record 1"):
             history.load(ledger, run.id, POLICY)
+
+
+def test_a_run_that_cannot_be_folded_is_kept_and_the_others_are_pruned(location):
+    with closing(Ledger(location)) as ledger:
+        whole, holed = (
+            ledger.append(ledger.open_run(BINDING, POLICY, resume=False), list(varied(5))) for _ in range(2)
+        )
+        with ledger.database.writing() as db:
+            db.exec_driver_sql(f"DELETE FROM audits WHERE run = '{holed.id}' AND position = 2")
+        assert sum(history.prune(ledger, before=100)) == 5
+        assert [len(list(ledger.records(run.id))) for run in (whole, holed)] == [0, 4]
+
+
+def test_reading_a_database_that_holds_no_ledger_creates_none(location):
+    with closing(Ledger(location)) as empty:
+        if empty.path:
+            empty.path.touch()
+        with pytest.raises(ConfigError, match="there is no ledger at"), history.existing(location) as ledger:
+            ledger.runs()
+        with empty.database.reading() as db:
+            assert sql.inspect(db).get_table_names() == []
 
 
 @pytest.mark.parametrize(("name", "kept"), [("format-1.sql", 6), ("format-2-pruned.sql", 3)])

@@ -70,6 +70,23 @@ def test_an_old_replay_keeps_its_pass_and_an_old_live_run_does_not(ledger):
     assert "Undecided" in section(report(ledger, "--run", "canary"), "verdict")
 
 
+def test_a_run_that_was_replaced_is_no_pass_and_says_by_which(ledger):
+    old = store(ledger, clean(300))
+    assert section(report(ledger), "verdict").startswith("✓ Pass")
+    with closing(Ledger(str(ledger))) as opened:
+        new = opened.succeed(old, opened.run(old).binding, load_policy("default"), "second").id
+    assert f"Undecided Run {new} has taken this one's place" in section(report(ledger), "verdict")
+
+
+def test_the_latest_run_is_not_one_that_was_replaced_and_got_a_late_audit(ledger):
+    old = store(ledger, clean(300))
+    with closing(Ledger(str(ledger))) as opened:
+        new = opened.succeed(old, opened.run(old).binding, load_policy("default"), "second")
+        opened.append(new, [audit(0.02) for _ in range(5)])
+        opened.append(opened.run(old), clean(1))
+    assert f"run {new.id}, verdict fail" in run_report(ledger).output
+
+
 def test_a_waiver_for_the_candidates_version_is_still_active(ledger):
     waiver = {"check": "text", "build": "0.32.0", "reason": "Known.", "expires": date.max}
     policy = load_policy("default", {"waivers": [waiver]})

@@ -20,11 +20,11 @@ VERSION = 1
 def export(settings: LedgerSettings, with_content: bool) -> None:
     """Write one line of JSON for each audit to standard output. --run narrows it to a build or a run's id."""
     with existing(settings.ledger) as ledger:
-        runs = [run for run, _ in ledger.runs(name=settings.run)]
+        runs = sorted((run for run, _ in ledger.runs(name=settings.run)), key=lambda run: run.started)
         if settings.run and not runs:
             raise ConfigError(f"{ledger.name} holds no audits of a run named {settings.run!r}")
         try:
-            for run in reversed(runs):
+            for run in runs:
                 about = {"id": run.id, "revision": run.revision, **asdict(run.binding)}
                 for position, record in ledger.positioned(run.id):
                     shown = record if with_content else replace(record, content=None)

@@ -8,6 +8,7 @@ import structlog
 
 from driftgate.config import ConfigError
 from driftgate.ledger.database import LedgerError
+from driftgate.ledger.migrations import holds_ledger
 from driftgate.ledger.runs import by_id
 from driftgate.ledger.schema import audits, checkpoints
 from driftgate.ledger.store import Ledger
@@ -23,9 +24,9 @@ log = structlog.get_logger()
 def existing(location: str) -> Iterator[Ledger]:
     """A ledger for a command that only reads. Its faults are the operator's to mend."""
     with closing(Ledger(location)) as ledger:
-        if ledger.missing:
-            raise ConfigError(f"there is no ledger at {ledger.name}. Name it with --ledger.")
         try:
+            if ledger.missing or not holds_ledger(ledger.database):
+                raise ConfigError(f"there is no ledger at {ledger.name}. Name it with --ledger.")
             yield ledger
         except LedgerError as error:
             raise ConfigError(f"the ledger cannot be read: {error}") from error
@@ -83,7 +84,13 @@ def prune(ledger: Ledger, before: float) -> Iterator[int]:
         with ledger.database.reading() as db:
             if db.scalar(old.limit(1)) is None:
                 continue
-        fold = load(ledger, run.id, policy)
+        try:
+            fold = load(ledger, run.id, policy)
+        except LedgerError as error:
+            if error.passing:
+                raise
+            log.warning("not pruned", run=run.id, detail=str(error))  # it must not hold up the other runs
+            continue
         save(ledger, run.id, fold, unless_within=0)
         batch = old.where(audits.c.position <= fold.size).limit(_PRUNED_AT_ONCE)
         deleted = _PRUNED_AT_ONCE

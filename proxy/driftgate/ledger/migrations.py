@@ -47,6 +47,11 @@ def migrate(database: Database) -> None:
         db.execute(format_table.insert().values(version=VERSION))
 
 
+def holds_ledger(database: Database) -> bool:
+    with database.reading() as db:
+        return _version(database, db) is not None
+
+
 def _version(database: Database, db: sql.Connection) -> int | None:
     tables = set(sql.inspect(db).get_table_names())
     if format_table.name not in tables:

@@ -41,6 +41,8 @@ def stored_view(ledger: Ledger, name: str, give_up_after: int) -> View:
         doubt = f"The replay gave up: its last {failures:,} audits could not finish."
     if run.tripped and not fold.tally.fail.failed:
         doubt = "The run tripped the breaker, on audits that the ledger does not hold."
+    if run.successor:
+        doubt = f"Run {run.successor} has taken this one's place, so these audits may be of an earlier build."
     now = fold.overview.latest if offline else time.time()
     identity = binding.candidate or ""
     unsure = None if identity else "The candidate never said which build it is."
