@@ -32,7 +32,8 @@ def test_what_a_peer_sent_before_it_ended_is_heard_though_a_write_to_it_fails(ru
 async def test_a_bug_at_either_end_costs_one_audit_and_not_the_link(
     start_lab, start_proxy, monkeypatch, side
 ):
-    proxy, hear = await start_proxy(await start_lab(), await start_lab(), mode="block"), side._hear
+    proxy = await start_proxy(await start_lab(), await start_lab(), mode="block", on_unfinished="reject")
+    hear = side._hear
 
     def buggy(self, *arguments):
         if any(type(each).__name__ in ("Opened", "Judged") for each in arguments):
@@ -41,7 +42,7 @@ async def test_a_bug_at_either_end_costs_one_audit_and_not_the_link(
         hear(self, *arguments)
 
     monkeypatch.setattr(side, "_hear", buggy)
-    assert (await proxy.post(chat("one"))).status == 200
+    assert (await proxy.post(chat("one"))).status == 503
     await proxy.records(1)
     await until(lambda: proxy.service.proxy.hub.relays)
     assert (await proxy.post(chat("two"))).status == 200
