@@ -78,8 +78,8 @@ def test_a_trip_and_a_reset_in_one_reach_the_others(start_fleet, faulty, locatio
     eventually(lambda: ask(first, next(numbers)) == 503)
     tripped = time.monotonic()
     eventually(lambda: all(each.verdict()["breaker"]["tripped"] for each in others))
+    eventually(lambda: all(ask(each, 0) == 503 for each in others))  # a relay hears of it after its auditor
     print(f"the trip reached the others in {time.monotonic() - tripped:.2f} s")
-    assert [ask(each, 0) for each in others] == [503, 503]
     run = fetch(others[0].admin + "/breaker/reset", {})[1]["run"]
     eventually(lambda: all(each.verdict()["run"]["id"] == run for each in (first, *others)))
     assert not first.verdict()["breaker"]["tripped"]
