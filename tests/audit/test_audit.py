@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from driftgate.audit.reference import Throttle
-from tests.support.servers import Backend, chat, completion, rewriting
+from tests.support.servers import Backend, chat, completion, rewriting, until
 
 MIX = {
     "greedy": chat(),
@@ -118,16 +118,25 @@ async def test_nan_from_the_candidate_is_a_violation_even_with_the_reference_dea
     )
 
 
+async def cannot_write(request, handler):
+    error = {"error": {"message": "Out of range float values are not JSON compliant: nan", "code": 400}}
+    if request.method == "POST" and "logprobs" in await request.json():
+        return web.json_response(error, status=400)
+    return await handler(request)
+
+
+async def test_a_new_builds_400_for_a_nan_does_not_count_against_the_old_one(start_lab, start_proxy):
+    candidate = await start_lab()
+    proxy = await start_proxy(candidate)
+    old = proxy.auditor.recorder.run
+    candidate.tamper, candidate.version = cannot_write, "0.33.0"
+    await proxy.post(chat())
+    await until(lambda: old.tally.outcomes["violation"])
+    assert (old.tally.against, proxy.auditor.recorder.run is old) == (0, False)
+
+
 @pytest.mark.parametrize(("mode", "status"), [("log", 200), ("block", 502)])
 async def test_vllms_400_for_a_nan_that_it_cannot_write_is_a_violation(start_lab, start_proxy, mode, status):
-    async def cannot_write(request, handler):
-        error = {"error": {"message": "Out of range float values are not JSON compliant: nan", "code": 400}}
-        return (
-            web.json_response(error, status=400)
-            if "logprobs" in await request.json()
-            else await handler(request)
-        )
-
     candidate = await start_lab()
     candidate.tamper = cannot_write
     proxy = await start_proxy(candidate, mode=mode)

@@ -148,7 +148,8 @@ def test_a_new_auditor_that_cannot_reach_the_ledger_keeps_the_breaker(tmp_path, 
                 db.execute("PRAGMA locking_mode = EXCLUSIVE")
                 db.execute("BEGIN EXCLUSIVE")
             eventually(lambda: proxy.verdict()["relay"]["workers"])
-            assert (ask(proxy, 1), proxy.verdict()["run"]["id"]) == (503, None)
+            stated = proxy.verdict()
+            assert (ask(proxy, 1), stated["run"]["id"], stated["breaker"]["tripped"]) == (503, None, True)
 
 
 def test_a_new_relay_keeps_the_breaker_while_the_auditor_is_stuck(tmp_path, honest, faulty):

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench.fuzz.mutate import ODD, change
@@ -65,13 +65,9 @@ def test_a_reply_with_a_few_wrong_values(dialect, api, count, rng):
     payloads = json.loads(json.dumps(REPLIES[api]))
     for _ in range(count):
         change(rng.choice(payloads), rng)
-    assume(
-        (dialect, api) != ("flare", "chat") or '"index": 0, "token_ids"' in json.dumps(payloads)
-    )  # as below
     hide_and_read(dialect, api, payloads)
 
 
-@pytest.mark.xfail(strict=True, reason="Flare's reader numbers its one choice 0, whatever the reply says")
 async def test_flare_keeps_the_index_of_its_one_choice():
     (chunk,) = REPLIES["chat"]
     await read(

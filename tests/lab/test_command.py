@@ -11,7 +11,7 @@ from driftgate.cli.lab import lab
 from driftgate.lab import Faults
 from driftgate.lab.config import FAULTS, parse_faults
 
-EXTRA = ("huggingface_hub", "jinja2", "ml_dtypes", "safetensors", "tokenizers")
+EXTRA = ("huggingface_hub", "ml_dtypes", "safetensors", "tokenizers")
 
 
 def test_it_serves_without_the_extra_prints_its_url_and_stops_cleanly():

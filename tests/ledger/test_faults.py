@@ -126,3 +126,12 @@ def test_a_location_whose_name_would_show_the_password_is_refused(location):
 @pytest.mark.parametrize("password", ["p%40secret", "p/secret=", "p#?secret"])
 def test_other_passwords_are_left_out_of_the_name(password):
     assert Ledger(f"postgresql://me:{password}@127.0.0.1/db").name == "postgresql://127.0.0.1/db"
+
+
+async def test_a_record_filed_twice_is_not_folded_in_place_of_another_proxys(location):
+    with closing(Ledger(location)) as ledger:
+        run, twice = Run(BINDING, POLICY, resume=True), audit()
+        await run.exchange(ledger, [twice])
+        ledger.append(run.stored, [audit(0.9)])
+        await run.exchange(ledger, [twice])
+    assert (run.tally.outcomes["clean"], run.tally.outcomes["violation"]) == (1, 1)

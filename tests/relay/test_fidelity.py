@@ -3,13 +3,14 @@
 import asyncio
 import gzip
 import json
+from contextlib import AsyncExitStack
 
 import aiohttp
 import pytest
 from aiohttp import web
 from yarl import URL
 
-from tests.support.servers import CHAT, Backend, chat
+from tests.support.servers import CHAT, Backend, chat, until
 
 
 async def ok(request):
@@ -230,6 +231,25 @@ async def test_a_websocket_keeps_its_subprotocol_messages_and_close_code(start_m
     assert messages[-1].extra == "done"
     with pytest.raises(aiohttp.WSServerHandshakeError, match="401"):
         await proxy.client.ws_connect(proxy.url + "/guarded")
+
+
+async def test_a_websocket_works_through_a_drain_and_is_cut_at_its_end(start_mock, start_proxy, stack):
+    async def echo(request):
+        socket = web.WebSocketResponse()
+        await socket.prepare(request)
+        async for message in socket:
+            await socket.send_str(message.data)
+        return socket
+
+    running = await stack.enter_async_context(AsyncExitStack())
+    proxy = await start_proxy(await start_mock(echo), within=running, drain_seconds=2)
+    async with proxy.client.ws_connect(proxy.url + "/v1/realtime") as socket:
+        draining = asyncio.create_task(running.aclose())
+        await until(lambda: proxy.service.proxy.draining)
+        await socket.send_str("still here")
+        assert await socket.receive_str() == "still here"
+        await draining
+        assert (await socket.receive()).type == aiohttp.WSMsgType.CLOSED
 
 
 @pytest.mark.parametrize("status", [400, 422])

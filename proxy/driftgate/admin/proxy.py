@@ -71,7 +71,7 @@ class Proxy:
         action = settings.on_fail if settings.mode == "block" else "continue"
         return stated | {
             "breaker": {
-                "tripped": action != "continue" and self.auditor.recorder.run.tripped,
+                "tripped": action != "continue" and self.hub.tripped,
                 "on_fail": action,
             },
             "relay": {
@@ -97,7 +97,7 @@ class Proxy:
     async def reset_breaker(self) -> bool:
         """A failed run stays failed, so a reset begins a new one. Says whether there was one to leave."""
         recorder = self.auditor.recorder
-        if not (recorder.run.tripped or recorder.run.tally.fail.failed):
+        if not (self.hub.tripped or recorder.run.tally.fail.failed):
             return False
         log.warning("breaker reset")
         await recorder.start_afresh()

@@ -127,7 +127,8 @@ class Auditor:
             sample = await self._queue.get()
             why: Exception | None = Unauditable("shutdown")
             try:
-                await Examination(sample, self.scorer, sample.run.policy, self._rng).run()
+                if not sample.record.findings:
+                    await Examination(sample, self.scorer, sample.run.policy, self._rng).run()
                 if sample.record.findings:  # make sure that they are this build's
                     await self.candidate.identify(FIRST_TRY_SECONDS)
                 why = None

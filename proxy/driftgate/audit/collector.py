@@ -102,8 +102,7 @@ class Collector(ABC):
         elif self.collecting:
             record.outcome, record.findings = "violation", [health.nan_finding(position=0, count=1)]
             record.fingerprint = record.prompt_fingerprint = fingerprint(self.request)
-            self.collecting = False
-            self.end()
+            self.submit()  # there is nothing to examine, but it must be found to be this build's
 
     def fits(self, size: int) -> bool:
         return self._bytes + size <= self._budget.max_reply

@@ -99,11 +99,13 @@ class Run:
         mine_alone = False
         if waiting or first or self.has_news:
             mine = replace(stored, binding=self.binding, tripped=time.time() if self.tripped else None)
+            added = 0
             for start in range(0, len(waiting) or 1, _APPENDED_AT_ONCE):
-                stored = await asyncio.to_thread(
-                    ledger.append, mine, waiting[start : start + _APPENDED_AT_ONCE]
+                stored, new = await asyncio.to_thread(
+                    ledger.append_counting, mine, waiting[start : start + _APPENDED_AT_ONCE]
                 )
-            mine_alone = not (self.ahead or first) and stored.size == self.fold.size + len(records)
+                added += new
+            mine_alone = not (self.ahead or first) and stored.size - self.fold.size == added == len(records)
             self.backlog.clear()
         else:
             stored = await asyncio.to_thread(ledger.run, stored.id)

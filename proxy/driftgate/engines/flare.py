@@ -178,7 +178,7 @@ def _hide_in_response(event: Json) -> bool:
 
 def _chat_choices(chunks: list[Json]) -> list[Served]:
     """The last tokens have no entry if they end the reply or are part of a stop string."""
-    (parts,) = parts_by_choice(chunks).values()
+    ((index, parts),) = parts_by_choice(chunks).items()
     prompt = next(filter(None, (chunk.get("prompt_token_ids") for chunk in chunks)), None)
     ids = token_ids(token for part in parts for token in part.choice.get("token_ids") or ())
     if not prompt or not ids:
@@ -186,4 +186,4 @@ def _chat_choices(chunks: list[Json]) -> list[Served]:
     pairs = list(takewhile(lambda pair: not names_another(*pair), zip(entries_of(parts), ids, strict=False)))
     rows = [row_of(entry, token) for entry, token in pairs] + [{} for _ in ids[len(pairs) :]]
     non_finite = tuple(at for at, (entry, _) in enumerate(pairs) if is_nan(entry["logprob"]))
-    return [Served(0, token_ids(prompt), ids, rows, non_finite)]
+    return [Served(index, token_ids(prompt), ids, rows, non_finite)]

@@ -97,7 +97,10 @@ class Ledger:
         return ((run_rows.stored(row), Policy.model_validate_json(row.policy)) for row in rows)
 
     def append(self, run: StoredRun, records: Sequence[Record]) -> StoredRun:
-        """Store the records, and what is now known of their run, all or nothing.
+        return self.append_counting(run, records)[0]
+
+    def append_counting(self, run: StoredRun, records: Sequence[Record]) -> tuple[StoredRun, int]:
+        """Store the records, and what is now known of their run, all or nothing. Says how many were new.
 
         A record that is there already is passed over, so a call whose outcome is in doubt can be repeated.
         """
@@ -123,7 +126,7 @@ class Ledger:
             db.execute(runs.update().where(runs.c.id == run.id).values(**changed))
             if rows:
                 db.execute(audits.insert(), rows)
-            return now
+            return now, len(rows)
 
     def page(self, run_id: str, after: int) -> list[tuple[int, Record]]:
         """The next few records, each with its position. Positions start at 1."""
