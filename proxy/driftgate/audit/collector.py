@@ -9,7 +9,7 @@ from driftgate.checks import health
 from driftgate.engines import Engine, Observation
 from driftgate.evidence import AuditError, EvidenceLevel, Record, Unauditable, fingerprint
 from driftgate.policy import Policy
-from driftgate.wire.jsontext import dump, parse_object
+from driftgate.wire.jsontext import dump, parse_for_editing
 from driftgate.wire.reply import failure
 from driftgate.wire.request import Api, GenerationRequest
 
@@ -158,10 +158,10 @@ class Collector(ABC):
 
 def shown(api: Api, observation: Observation, payload: bytes) -> bytes | None:
     try:
-        chunk = parse_object(payload)
+        chunk, write = parse_for_editing(payload)
         if chunk is None or (api != "responses" and "choices" not in chunk):
             return payload
-        return dump(chunk) if observation.hide(chunk) else None
+        return write(chunk) if observation.hide(chunk) else None
     except Exception:  # the audit meets the same chunk, and reports it
         return payload
 

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from driftgate.evidence import STAND_IN, Row
@@ -43,14 +43,13 @@ def _require_ids(ids: Collection[Any], limit: int) -> None:
 
 
 def make_row(entries: Iterable[tuple[Any, Any]], served: int) -> Row:
-    return sound_row({token: float(value) for token, value in entries if value is not None}, served)
-
-
-def sound_row(listed: Mapping[int, float | None], served: int) -> Row:
+    listed = {token: float(value) for token, value in entries if value is not None}
     _require_ids(listed, 2 * STAND_IN)
-    row = {
-        token: value for token, value in listed.items() if value is not None and value > SENTINEL
-    }  # nor NaN
+    return sound_row({token: value for token, value in listed.items() if value > SENTINEL}, served)  # nor NaN
+
+
+def sound_row(row: Row, served: int) -> Row:
+    """`row` has only token ids, and values above `SENTINEL`."""
     if row and max(row.values()) > LOGIT:
         raise NotLogprobs
     if len(row) > MAX_ALTERNATIVES + 1:

@@ -1,13 +1,14 @@
 """The evidence in vLLM's replies, some of whose shapes Flare shares."""
 
 from dataclasses import replace
+from typing import Annotated
 
 import msgspec
 
 from driftgate.engines.base import Scoring
 from driftgate.engines.entries import ID_PREFIX, entries_of, served_from
 from driftgate.engines.rows import SENTINEL, is_nan, make_row, sound_row, token_ids
-from driftgate.evidence import Row, Served, Unauditable
+from driftgate.evidence import STAND_IN, Row, Served, Unauditable
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import Part, cached_tokens
 
@@ -89,7 +90,7 @@ class _Scored(msgspec.Struct):
 
 
 _SCORED = msgspec.json.Decoder(_Scored)
-_SCORES = msgspec.json.Decoder(dict[int, _Score] | None)
+_SCORES = msgspec.json.Decoder(dict[Annotated[int, msgspec.Meta(ge=0, lt=2 * STAND_IN)], _Score] | None)
 
 
 def scoring_of(reply_body: bytes, prompt: list[int], reply: list[int]) -> Scoring:
@@ -97,13 +98,20 @@ def scoring_of(reply_body: bytes, prompt: list[int], reply: list[int]) -> Scorin
     answer = _SCORED.decode(reply_body)
     entries = answer.choices[0].prompt_logprobs
     rows = [
-        sound_row({token: each.logprob for token, each in (_SCORES.decode(entry) or {}).items()}, served)
+        sound_row(_scores(entry), served)
         for entry, served in zip(entries[len(prompt) :], reply, strict=False)
     ]
     if len(entries) != len(prompt) + len(reply) or not all(map(dict.__contains__, rows, reply)):
         return Scoring(rows, "its scores are not aligned with the tokens")
     warm = cached_tokens([{"usage": answer.usage}])
     return Scoring(rows, "it read its cache despite a fresh salt" if warm else None)
+
+
+def _scores(entry: msgspec.Raw) -> Row:
+    listed = (_SCORES.decode(entry) or {}).items()
+    return {
+        token: value for token, each in listed if (value := each.logprob) is not None and value > SENTINEL
+    }
 
 
 def _overwritten(entry: Json) -> bool:

@@ -11,6 +11,9 @@ from driftgate.evidence import Binding
 from driftgate.ledger.schema import runs
 from driftgate.policy import Policy
 
+_BY_ID = runs.select().where(runs.c.id == sql.bindparam("run"))
+_BY_ID_LOCKING = _BY_ID.with_for_update()
+
 
 class OtherBuild(Exception):
     """Another proxy has tied the run to other servers than these."""
@@ -44,8 +47,7 @@ def stored(row: sql.Row[Any]) -> StoredRun:
 
 
 def by_id(db: sql.Connection, run_id: str, lock: bool = False) -> StoredRun:
-    query = runs.select().where(runs.c.id == run_id)
-    row = db.execute(query.with_for_update() if lock else query).first()
+    row = db.execute(_BY_ID_LOCKING if lock else _BY_ID, {"run": run_id}).first()
     if row is None:
         raise RunGone
     return stored(row)

@@ -21,6 +21,11 @@ PAGE = 200
 
 _RECORD = TypeAdapter(Record)
 
+# Each audit runs these, and building a statement costs more than running it.
+_KNOWN = sql.select(audits.c.id).where(audits.c.id.in_(sql.bindparam("ids", expanding=True)))
+_UPDATE_RUN = runs.update().where(runs.c.id == sql.bindparam("run"))
+_INSERT = audits.insert()
+
 
 class Ledger:
     def __init__(self, location: str) -> None:
@@ -111,7 +116,7 @@ class Ledger:
             binding = was.binding.merged(run.binding, any_reference=tripped is not None)
             if binding is None:
                 raise OtherBuild
-            known = set(db.scalars(sql.select(audits.c.id).where(audits.c.id.in_(texts))))
+            known = set(db.scalars(_KNOWN, {"ids": list(texts)}))
             rows = [
                 {"id": each.id, "run": run.id, "position": position, "time": each.time}
                 | {"outcome": each.outcome, "reason": each.reason, "record": texts[each.id]}
@@ -123,9 +128,9 @@ class Ledger:
                 was, binding=binding, tripped=tripped, resumed=time.time(), size=was.size + len(rows)
             )
             changed = {"tripped": tripped, "resumed": now.resumed, "size": now.size, **asdict(binding)}
-            db.execute(runs.update().where(runs.c.id == run.id).values(**changed))
+            db.execute(_UPDATE_RUN, {"run": run.id, **changed})
             if rows:
-                db.execute(audits.insert(), rows)
+                db.execute(_INSERT, rows)
             return now, len(rows)
 
     def page(self, run_id: str, after: int) -> list[tuple[int, Record]]:

@@ -10,7 +10,6 @@ from itertools import accumulate, pairwise
 from typing import Any, Self
 
 _LENGTH_BYTES = 4
-_BLOBS_AT_ONCE = 256
 _READ_BYTES = 1 << 20
 
 
@@ -44,7 +43,7 @@ class Channel:
         return cls(reader, incoming, outgoing)
 
     def send(self, message: object, blobs: Sequence[bytes] = ()) -> None:
-        """It never waits. Large blobs are not copied, and other tasks get their turns while many go out."""
+        """It never waits. Large blobs are not copied, and other tasks get their turns between messages."""
         if not self._writable:
             return
         sizes = list(map(len, blobs))
@@ -60,11 +59,11 @@ class Channel:
         try:
             while self._waiting:
                 data, blobs, size = self._waiting.popleft()
-                for start in range(0, len(blobs) or 1, _BLOBS_AT_ONCE):
-                    parts = [data] * (not start) + list(blobs[start : start + _BLOBS_AT_ONCE])
-                    for part in parts if sum(map(len, parts)) > _READ_BYTES else [b"".join(parts)]:
-                        await write(self._outgoing, part)
+                for part in [data, *blobs] if size > _READ_BYTES else [b"".join([data, *blobs])]:
+                    await write(self._outgoing, part)
                 self.unsent -= size
+                if self._waiting:
+                    await asyncio.sleep(0)
         except OSError:  # the other side has gone, which `messages` reports
             self._writable = False
             self._waiting.clear()

@@ -15,6 +15,7 @@ from driftgate.evidence import AuditError, Record, Traits
 from driftgate.link.channel import Channel
 from driftgate.link.messages import (
     Captured,
+    Collected,
     Counted,
     Ended,
     Judged,
@@ -36,6 +37,7 @@ _MAX_UNSENT_BYTES = 32 * MIB
 """Beyond the queue's own budget. A stuck auditor is sent nothing new past this."""
 MAX_LOST = 10_000
 _LOST_AT_ONCE = 200
+_PAYLOADS_AT_ONCE = 256
 _NO_AUDITOR = AuditError("internal", "the audit process was not running")
 
 log = structlog.get_logger()
@@ -183,6 +185,12 @@ class LinkedSample(Collector):
     def observed(self, body: bytes) -> bytes | None:
         standing = self._desk.standing
         return self.observe(body, standing.settings.evidence, standing.unknown) if self.collecting else None
+
+    def keep(self, payload: bytes) -> None:
+        super().keep(payload)
+        if len(self.payloads) >= _PAYLOADS_AT_ONCE:
+            self._desk.send(Collected(self.record.id), self.payloads)
+            self.payloads = []
 
     def overdue(self, withholds: Withholds) -> None:
         self._desk.send(Overdue(self.record.id, withholds))

@@ -20,6 +20,7 @@ _AT_ONCE = 2
 _SECONDS = 120
 _LENGTH_BYTES = 8
 _READ_BYTES = 1 << 18
+_FREED_AT_ONCE = 64
 
 
 class Editor:
@@ -58,9 +59,16 @@ async def _ask(end: socket.socket, sample: Collector, request: bytes, payload: b
 
 
 async def joined(parts: list[bytes]) -> bytes:
-    """A large join lets go of the GIL."""
-    large = sum(map(len, parts)) > HUGE_BYTES
-    return await asyncio.to_thread(b"".join, parts) if large else b"".join(parts)
+    """Empties `parts`. A large join lets go of the GIL, but freeing its parts does not."""
+    if sum(map(len, parts)) <= HUGE_BYTES:
+        whole = b"".join(parts)
+    else:
+        whole = await asyncio.to_thread(b"".join, parts)
+        while len(parts) > _FREED_AT_ONCE:
+            del parts[-_FREED_AT_ONCE:]
+            await asyncio.sleep(0)
+    parts.clear()
+    return whole
 
 
 def edit_one(end: socket.socket) -> None:

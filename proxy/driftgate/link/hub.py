@@ -16,6 +16,7 @@ from driftgate.evidence import AuditError, Record, Unauditable
 from driftgate.link.channel import Channel
 from driftgate.link.messages import (
     Captured,
+    Collected,
     Counted,
     Ended,
     Judged,
@@ -157,10 +158,13 @@ class Hub:
         match message:
             case Opened(api, record):
                 link.samples[record.id] = Sample(self.auditor, api, record)
+            case Collected(audit_id):
+                link.samples[audit_id].payloads += blobs
             case Submitted(record, observed_as, withholds):
                 sample = link.samples[record.id]
                 sample.record, sample.withholds = record, withholds
-                sample.request, sample.payloads = blobs[0], blobs[1:]
+                sample.request = blobs[0]
+                sample.payloads += blobs[1:]
                 if sample.engine is None or sample.engine.identity != observed_as:
                     record.build_changed = True
                     sample.abandon(Unauditable("engine_unknown", "the candidate had just been replaced"))

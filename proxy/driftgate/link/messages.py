@@ -60,8 +60,14 @@ class Opened(NamedTuple):
     record: Record
 
 
+class Collected(NamedTuple):
+    """Its blobs are a long reply's next payloads. Handing them all over at its end would stall the relay."""
+
+    id: str
+
+
 class Submitted(NamedTuple):
-    """Its blobs are the request and the reply's payloads."""
+    """Its blobs are the request and the reply's remaining payloads."""
 
     record: Record
     observed_as: Identity | None

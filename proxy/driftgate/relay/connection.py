@@ -14,8 +14,9 @@ import httptools
 from driftgate.relay.headers import MAX_HEADER_BYTES, Fields
 
 _MAX_HEAD_BYTES = 4 * MAX_HEADER_BYTES
-_PULLED_BYTES = 32 << 10
-"""Read ahead of a puller, and given to it before other tasks get a turn."""
+_READ_AHEAD_BYTES = 32 << 10
+_TURN_BYTES = 16 << 10
+"""Given to a puller before other tasks get a turn."""
 
 
 class UpstreamError(Exception):
@@ -87,10 +88,10 @@ class ServerConnection(asyncio.Protocol):
             if not self._parts:
                 await self._more()
             body = self.take()
-            for start in range(0, len(body), _PULLED_BYTES):
+            for start in range(0, len(body), _TURN_BYTES):
                 if start:
                     await asyncio.sleep(0)
-                yield body[start : start + _PULLED_BYTES]
+                yield body[start : start + _TURN_BYTES]
 
     async def push(self, outlet: Callable[[bytes], bool]) -> None:
         """Give `outlet` the body as it comes, until it returns True, or the last part is left to `take`."""
@@ -156,7 +157,7 @@ class ServerConnection(asyncio.Protocol):
             if not parts and self._unused > _MAX_HEAD_BYTES:
                 self.fail(failed())
                 return
-        if self._unused > _PULLED_BYTES and parts and not self._paused:
+        if self._unused > _READ_AHEAD_BYTES and parts and not self._paused:
             self._paused = True
             self.transport.pause_reading()
         if self.status:

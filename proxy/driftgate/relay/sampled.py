@@ -125,7 +125,6 @@ class SampledExchange:
                 sample.abandon(Unauditable("too_large"))
                 return replace(answer, body=chain(parts, answer.chunks()))
         whole = await joined(parts)
-        del parts
         shown = await self._editor.shown(sample, self._decoded, whole) or whole
         sample.keep(whole)
         sample.submit()

@@ -5,7 +5,6 @@ comes out again, in an event's `raw` or in `rest`.
 """
 
 import re
-from dataclasses import dataclass
 
 DONE = b"[DONE]"
 
@@ -15,20 +14,22 @@ _USUAL_BLANK_LINE = re.compile(rb"\n\n")
 _DATA = (b"data:", b"data\r", b"data\n")
 
 
-@dataclass(frozen=True, slots=True)
 class Event:
-    raw: bytes
+    __slots__ = ("_usual", "data", "raw")
 
-    @property
-    def data(self) -> bytes | None:
+    def __init__(self, raw: bytes) -> None:
+        self.raw = raw
+        self._usual = _is_usual(raw)
+        self.data: bytes | None = raw[6:-2]
         """The event's data lines, joined. None for a comment."""
-        lines = self._values(b"data")
-        return b"\n".join(lines) if lines else None
+        if not self._usual:
+            lines = self._values(b"data")
+            self.data = b"\n".join(lines) if lines else None
 
     @property
     def name(self) -> str | None:
         """The value of its last `event` field, wherever that stands."""
-        names = self._values(b"event") if b"event" in self.raw else None
+        names = self._values(b"event") if not self._usual else None
         return names[-1].decode(errors="replace") or None if names else None
 
     def _values(self, field: bytes) -> list[bytes]:
@@ -42,6 +43,8 @@ class Event:
 
     def with_data(self, data: bytes) -> bytes:
         """The event's bytes with one line of other data, keeping its other fields and its line endings."""
+        if self._usual:
+            return data_event(data)
         lines = self.raw.splitlines(keepends=True)
         # The last one stays. Without it, a CR before it and the blank line's LF would make one line ending.
         *others, last = (at for at, line in enumerate(lines) if line.startswith(_DATA) or line == b"data")
@@ -59,6 +62,8 @@ class EventSplitter:
         """The start of an event whose end has not come."""
 
     def feed(self, chunk: bytes) -> list[Event]:
+        if not self.rest and _is_usual(chunk):
+            return [Event(chunk)]
         unsearched = max(0, len(self.rest) - 3)
         self.rest += chunk
         events, start = [], 0
@@ -68,6 +73,13 @@ class EventSplitter:
             start = blank.end()
         del self.rest[:start]
         return events
+
+
+def _is_usual(raw: bytes) -> bool:
+    """Whether it is one whole event of one line of data, as `data_event` writes it."""
+    return (
+        raw[:6] == b"data: " and raw[-2:] == b"\n\n" and raw.find(b"\n") == len(raw) - 2 and b"\r" not in raw
+    )
 
 
 def data_event(data: bytes) -> bytes:
