@@ -33,6 +33,7 @@ Fetch = Callable[[Chat], Awaitable[None]]
 class Stall(NamedTuple):
     seconds: float
     gap_ms: float
+    direct_gap_ms: float
     healthz_ms: float
 
 
@@ -49,12 +50,12 @@ async def run(rig: Rig) -> list[Target]:
     costs: dict[str, tuple[Cost, Cost]] = {}
     async with rig.relay(UNSAMPLED, *_FLAGS) as relay, receiver(relay.port) as fetch:
         await _audit(rig, relay, fetch, Chat(tokens // 10, greedy=False))
-        stalls["Nothing"] = await _beside(relay, lambda: asyncio.sleep(rig.size(4, 1)))
+        stalls["Nothing"] = await _beside(rig, relay, lambda: asyncio.sleep(rig.size(4, 1)))
         for kind, gap in (("not streamed", None), ("streamed", 0)):
             huge = Chat(tokens, gap, greedy=False)
             for fate, chat in (("only relayed", replace(huge, words=_SMALL_PROMPT)), ("audited", huge)):
                 stalls[f"A reply, {kind}, {fate}"] = await _beside(
-                    relay, lambda chat=chat: _audit(rig, relay, fetch, chat)
+                    rig, relay, lambda chat=chat: _audit(rig, relay, fetch, chat)
                 )
             tenth = replace(huge, tokens=tokens // 10)
             small = [await _audit(rig, relay, fetch, tenth) for _ in range(rig.size(3, 1))]
@@ -63,8 +64,15 @@ async def run(rig: Rig) -> list[Target]:
     show(
         "Stalls",
         f"{OTHERS} unsampled streams, with events {STREAM.gap_ms} ms apart, run beside one reply of "
-        f"{tokens:,} tokens that comes as fast as it is read. Audits: {outcomes}.",
-        ["Beside them", "Seconds", "Longest gap beyond schedule, ms", "Slowest `/healthz`, ms"],
+        f"{tokens:,} tokens that comes as fast as it is read. As many more go straight to the candidate, "
+        f"and show what the machine itself adds. Audits: {outcomes}.",
+        [
+            "Beside them",
+            "Seconds",
+            "Longest gap beyond schedule, ms",
+            "With no relay",
+            "Slowest `/healthz`, ms",
+        ],
         ([name, *(cell(value, 1) for value in stall)] for name, stall in stalls.items()),
     )
     show(
@@ -97,7 +105,7 @@ async def _audit(rig: Rig, relay: Relay, fetch: Fetch, chat: Chat) -> Cost:
     return Cost(time.perf_counter() - start, sum(map(tree.process_seconds, pids)) - before)
 
 
-async def _beside(relay: Relay, work: Callable[[], Awaitable[object]]) -> Stall:
+async def _beside(rig: Rig, relay: Relay, work: Callable[[], Awaitable[object]]) -> Stall:
     """The wait for a stream's first event counts as a gap too."""
     assert relay.admin
     assert STREAM.gap_ms
@@ -124,8 +132,12 @@ async def _beside(relay: Relay, work: Callable[[], Awaitable[object]]) -> Stall:
             over.set()
         return time.perf_counter() - start
 
-    async with connections(relay.port, OTHERS) as others, connections(relay.admin, 1) as (admin,):
-        streams = (stream(*each) for each in enumerate(others))
-        seconds, *_ = await asyncio.gather(timed([*others, admin]), probe(admin), *streams)
-    longest = 1000 * max(client.longest_wait for client in others)
-    return Stall(seconds, longest - STREAM.gap_ms, 1000 * admin.longest_wait)
+    async with (
+        connections(relay.port, OTHERS) as others,
+        connections(rig.candidate.port, OTHERS) as direct,
+        connections(relay.admin, 1) as (admin,),
+    ):
+        streams = (stream(*each) for group in (others, direct) for each in enumerate(group))
+        seconds, *_ = await asyncio.gather(timed([*others, *direct, admin]), probe(admin), *streams)
+    gaps = (1000 * max(each.longest_wait for each in group) - STREAM.gap_ms for group in (others, direct))
+    return Stall(seconds, *gaps, 1000 * admin.longest_wait)
