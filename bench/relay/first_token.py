@@ -26,7 +26,7 @@ class Saturation(NamedTuple):
 
 
 async def run(rig: Rig) -> list[Target]:
-    rounds, seconds = rig.size((2, 5), (1, 2))
+    rounds, seconds = rig.size((4, 8), (1, 2))
     async with rig.all_relays() as relays:
         judged = [each for each in relays if each.name in (ROUTER, SAMPLED)] or relays[:1]
         saturation = min([await _saturation(rig, each) for each in judged])
@@ -36,7 +36,7 @@ async def run(rig: Rig) -> list[Target]:
         for turn in range(rounds):
             direct += await _steady(rig.candidate.port, rate, seconds, turn)
             for relay in relays[::-1] if turn % 2 else relays:
-                if relay.name != ALL_SAMPLED or not turn:  # its audits outlast the load by far
+                if relay.name != ALL_SAMPLED or not turn:  # its audits outlast the load
                     waits[relay.name] += await _steady(relay.port, rate, seconds, turn)
                     await rig.settle(relay)
         outcomes = {relay.name: await audits.outcomes(relay) for relay in relays}

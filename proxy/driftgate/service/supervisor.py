@@ -219,7 +219,7 @@ class Supervisor:
     def _edit(self, end: socket.socket) -> None:
         self._traffic.close()
         self._admin.close()
-        os.nice(_AUDIT_NICENESS)
+        _give_way()
         edit_one(end)
 
     def _live(self, child: _Child, pipe: int) -> None:
@@ -234,8 +234,16 @@ class Supervisor:
                 uvloop.run(children.relay(settings, policy, self._traffic, doors, pipe, self._memory))
                 return
             self._traffic.close()
-            os.nice(_AUDIT_NICENESS)
+            _give_way()
             door, started = self._to_auditor, partial(log.info, "listening", **self._urls)
             uvloop.run(
                 children.audit(settings, policy, self._admin, door, pipe, self._memory, dropped, started)
             )
+
+
+def _give_way() -> None:
+    """A batch process does not preempt others on waking. SCHED_IDLE could starve the admin port."""
+    os.nice(_AUDIT_NICENESS)
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
