@@ -29,7 +29,7 @@ class Rounds:
 
 
 async def run(rig: Rig) -> list[Target]:
-    rounds = rig.size(3, 1)
+    rounds = rig.size(5, 1)
     requests, events = ({name: Rounds() for name in rig.names} for _ in range(2))
     async with rig.all_relays() as relays:
         for turn in range(rounds):

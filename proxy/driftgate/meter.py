@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
+from functools import cache
 
 SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120)
 NATS = (1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3)
@@ -16,5 +17,11 @@ class Meter(defaultdict[Key, float]):
 
     def observe(self, key: Key, value: float, edges: tuple[float, ...]) -> None:
         """A histogram's keys go on with the number of a bucket, or with `sum`."""
-        self[*key, str(bisect_left(edges, value))] += 1
-        self[*key, "sum"] += value
+        bucket, total = _histogram_keys(key, bisect_left(edges, value))
+        self[bucket] += 1
+        self[total] += value
+
+
+@cache
+def _histogram_keys(key: Key, bucket: int) -> tuple[Key, Key]:
+    return (*key, str(bucket)), (*key, "sum")

@@ -87,7 +87,8 @@ class Relay:
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.transport is None:
             return self._written[False]
-        exchange, api = Exchange(request, self._settings.candidate_timeout), APIS.get(request.path)
+        exchange = Exchange(request, self._settings.candidate_timeout)
+        api = APIS.get(request.raw_path) or APIS.get(request.path)  # decoding it costs more
         if self._draining:
             exchange.keep_alive = False
         self._open.add(exchange)
