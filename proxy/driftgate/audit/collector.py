@@ -156,9 +156,9 @@ class Collector(ABC):
         """Have the closed record stored and counted."""
 
 
-def shown(api: Api, observation: Observation, payload: bytes) -> bytes | None:
+def shown(api: Api, observation: Observation, payload: bytes, alone: bool = False) -> bytes | None:
     try:
-        chunk, write = parse_for_editing(payload)
+        chunk, write = parse_for_editing(payload, alone)
         if chunk is None or (api != "responses" and "choices" not in chunk):
             return payload
         return write(chunk) if observation.hide(chunk) else None

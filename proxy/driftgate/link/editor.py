@@ -5,6 +5,7 @@ Each of those gets a process of its own, which owes nothing to the auditor.
 """
 
 import asyncio
+import gc
 import pickle
 import socket
 from collections.abc import Callable
@@ -72,11 +73,12 @@ async def joined(parts: list[bytes]) -> bytes:
 
 
 def edit_one(end: socket.socket) -> None:
+    gc.disable()  # the process ends with the job
     end.setblocking(True)
     with suppress(OSError, EOFError), end.makefile("rwb") as file:
         identity, api, logprobs, request_size, payload_size = pickle.load(file)
         observation = unconnected(identity).observe(
             GenerationRequest.parse(api, file.read(request_size)), logprobs
         )
-        edited = shown(api, observation, file.read(payload_size)) or b""
+        edited = shown(api, observation, file.read(payload_size), alone=True) or b""
         file.writelines([len(edited).to_bytes(_LENGTH_BYTES), edited])

@@ -25,9 +25,9 @@ def parse_object(data: bytes) -> Json | None:
     return parse_for_editing(data)[0]
 
 
-def parse_for_editing(data: bytes) -> tuple[Json | None, Callable[[Json], bytes]]:
-    """The same, with the fastest writer that keeps every value in it."""
-    large = len(data) > LARGE_BYTES
+def parse_for_editing(data: bytes, alone: bool = False) -> tuple[Json | None, Callable[[Json], bytes]]:
+    """The same, with the fastest writer that keeps its values. `alone` says that no thread wants the GIL."""
+    large = len(data) > LARGE_BYTES and not alone
     try:
         if not large:
             try:
