@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-install test-services test-llamacpp test-vllm bench bench-reference bench-detection soak
+.PHONY: demo test lint test-install test-services test-llamacpp test-vllm bench bench-relay bench-reference bench-detection soak
 
 demo: $(READY)
 	$(BIN)/driftgate demo
@@ -29,7 +29,9 @@ test-llamacpp: $(READY)
 test-vllm: $(READY)
 	$(BIN)/pytest -v -s -m vllm
 
-bench: $(READY)
+bench: bench-relay bench-reference
+
+bench-relay: $(READY)
 	$(BIN)/python -m bench.relay
 
 bench-reference: $(READY)
