@@ -2,7 +2,7 @@
 
 The standard library keeps key order, integers of any size, NaN and lone surrogates, all of which Python
 engines accept. A stricter parser would let a client dodge the audit by sending one of them. msgspec is three
-times as fast and refuses what it would not keep, so it has the first go at a stream's events.
+times as fast and refuses what it would not keep, so it has the first go at anything small.
 """
 
 import json

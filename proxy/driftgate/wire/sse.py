@@ -17,9 +17,9 @@ _DATA = (b"data:", b"data\r", b"data\n")
 class Event:
     __slots__ = ("_usual", "data", "raw")
 
-    def __init__(self, raw: bytes) -> None:
+    def __init__(self, raw: bytes, known_usual: bool = False) -> None:
         self.raw = raw
-        self._usual = _is_usual(raw)
+        self._usual = known_usual or _is_usual(raw)
         self.data: bytes | None = raw[6:-2]
         """The event's data lines, joined. None for a comment."""
         if not self._usual:
@@ -63,7 +63,7 @@ class EventSplitter:
 
     def feed(self, chunk: bytes) -> list[Event]:
         if not self.rest and _is_usual(chunk):
-            return [Event(chunk)]
+            return [Event(chunk, known_usual=True)]
         unsearched = max(0, len(self.rest) - 3)
         self.rest += chunk
         events, start = [], 0
