@@ -4,8 +4,9 @@ name: driftgate-vllm
 x-vllm: &vllm
   shm_size: 8gb
   environment:
+    HF_HOME: /models
     HF_TOKEN: ${HF_TOKEN:-}
-  volumes: ["models:/root/.cache/huggingface"]
+  volumes: ["models:/models"]
   healthcheck:
     test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
     interval: 10s
