@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from driftgate.ledger import Ledger
+from driftgate.policy import load_policy
 from tests.support.process import DRIFTGATE, eventually, fetch, lab, serve
 from tests.support.servers import CHAT, COMPLETIONS, chat, completion
 
@@ -217,6 +218,37 @@ def test_a_sighup_waits_for_an_auditor_that_is_being_replaced(tmp_path, honest):
         with without_auditor(proxy):
             proxy.process.send_signal(signal.SIGHUP)
         eventually(lambda: proxy.events("policy reloaded"), 20)
+
+
+def test_a_sighup_outlives_an_auditor_that_dies_while_it_reloads(tmp_path, honest):
+    (policy := tmp_path / "policy.toml").write_text("version = 1")
+    with serve(tmp_path, honest, honest, "--policy", str(policy)) as proxy:
+        policy.unlink()
+        os.mkfifo(policy)
+        proxy.process.send_signal(signal.SIGHUP)
+        with policy.open("w"), without_auditor(proxy):  # it opens once the auditor is reading
+            policy.unlink()
+            policy.write_text("kl.action = 'off'")
+        eventually(lambda: proxy.events("policy reloaded"), 20)
+        assert proxy.verdict()["run"]["policy_hash"] == load_policy(policy).hash
+
+
+def test_a_new_auditor_does_not_repeat_a_reload(tmp_path, honest):
+    (policy := tmp_path / "policy.toml").write_text("version = 1")
+    with serve(tmp_path, honest, honest, "--policy", str(policy)) as proxy:
+        policy.write_text("kl.action = 'off'")
+        asked_for = load_policy(policy).hash
+        proxy.process.send_signal(signal.SIGHUP)
+        eventually(lambda: proxy.events("policy reloaded"))
+        assert ask(proxy, 1) == 200
+        proxy.records(1)
+        policy.write_text("drift.action = 'off'")
+        with without_auditor(proxy):
+            pass
+        eventually(lambda: proxy.verdict()["relay"]["workers"])
+        assert ask(proxy, 2) == 200
+        proxy.records(2)
+        assert (proxy.verdict()["run"]["policy_hash"], len(proxy.events("policy reloaded"))) == (asked_for, 1)
 
 
 def test_no_child_outlives_a_killed_supervisor(tmp_path, honest):

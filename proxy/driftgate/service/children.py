@@ -71,7 +71,7 @@ async def audit(
     ):
         proxy.hub.on_standing = memory.keep
         memory.keep(proxy.hub.standing)
-        reloads = group.create_task(_reload_when(orders[RELOAD], proxy))
+        reloads = group.create_task(_reload_when(orders[RELOAD], proxy, memory))
         loop.add_reader(door.inside, _let_in, door, proxy)
         started(**settings.model_dump(include={"mode", "sample_rate", "policy", "workers"}))
         await orders[DRAIN].wait()
@@ -87,10 +87,12 @@ def _let_in(door: Door, proxy: Proxy) -> None:
         proxy.hub.accept(end)
 
 
-async def _reload_when(asked: asyncio.Event, proxy: Proxy) -> None:
+async def _reload_when(asked: asyncio.Event, proxy: Proxy, memory: Memory) -> None:
     while await asked.wait():
         asked.clear()
         try:
-            await proxy.reload_policy()
+            with memory.reloading():
+                await proxy.reload_policy()
+                await proxy.hub.sync()  # which also keeps the policy for the next auditor
         except ConfigError as error:
             log.error("policy not reloaded", detail=str(error))

@@ -1,12 +1,15 @@
-"""How things last stood, kept where a child that replaces another finds it."""
+"""How things last stood, and what is still to do, kept where a child that replaces another finds it."""
 
 import mmap
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from driftgate.link.messages import Standing
 
 _SLOT_BYTES = 16 << 20
 """Only the pages that are written take memory."""
+_ASKED, _DONE = 0, 1
 
 
 class Memory:
@@ -14,6 +17,24 @@ class Memory:
 
     def __init__(self) -> None:
         self._shared = memoryview(mmap.mmap(-1, 1 + 2 * _SLOT_BYTES))
+        self._reloads = memoryview(mmap.mmap(-1, 16)).cast("Q")
+        """The supervisor alone writes one count, and the auditor the other."""
+
+    def owe_reload(self) -> None:
+        self._reloads[_ASKED] += 1
+
+    @property
+    def reload_owed(self) -> bool:
+        return self._reloads[_ASKED] > self._reloads[_DONE]
+
+    @contextmanager
+    def reloading(self) -> Iterator[None]:
+        """Only being killed leaves it owed, since one that raises would do so in every later auditor."""
+        asked = self._reloads[_ASKED]
+        try:
+            yield
+        finally:
+            self._reloads[_DONE] = asked
 
     def keep(self, standing: Standing) -> None:
         data, spare = pickle.dumps(standing), 2 if self._shared[0] == 1 else 1

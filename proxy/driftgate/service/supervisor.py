@@ -54,16 +54,12 @@ class _Child:
     pipe: int = -1
     started: float = -RESTART_SECONDS
     last_status: int | None = None
-    owed: bytes = b""
-    """Orders for the next process of this name."""
 
     def order(self, order: bytes) -> None:
+        """A child that is dying takes an order and never acts on it. `_start` gives those that still hold."""
         if self.pid:
             with suppress(BrokenPipeError):
                 os.write(self.pipe, order)
-                return
-        if order not in self.owed:
-            self.owed += order
 
     def signal(self, number: int) -> None:
         if self.pid:
@@ -126,6 +122,7 @@ class Supervisor:
 
     def _signalled(self, number: int) -> None:
         if number == signal.SIGHUP:
+            self._memory.owe_reload()
             self._auditor.order(children.RELOAD)
         elif number == signal.SIGCHLD:
             pass
@@ -183,8 +180,10 @@ class Supervisor:
         except OSError:  # out of memory or processes, for now
             os.close(child.pipe)
         else:
-            os.write(child.pipe, child.owed + children.DRAIN * self._stopping)
-            child.owed = b""
+            if child is self._auditor and self._memory.reload_owed:
+                child.order(children.RELOAD)
+            if self._stopping:
+                child.order(children.DRAIN)
         os.close(theirs)
 
     def _fork(self, name: str, work: Callable[[], None]) -> int:
