@@ -39,7 +39,16 @@ async def test_a_large_request_passes_and_one_over_the_limit_gets_a_json_413(sta
     async with proxy.client.post(
         proxy.url + CHAT, headers={"Content-Length": "99999999999"}, data=b"x"
     ) as reply:
-        assert reply.status == 413
+        assert (reply.status, reply.headers["Connection"]) == (413, "close")
+
+
+async def test_a_refused_body_that_arrived_whole_leaves_its_connection_usable(start_mock, start_proxy):
+    candidate = await start_mock(ok)
+    proxy = await start_proxy(candidate, max_body_mib=0.001)
+    post = b"POST /x HTTP/1.1\r\nHost: a\r\nConnection: %b\r\nContent-Length: %d\r\n\r\n%b"
+    reply = await raw_exchange(proxy, post % (b"keep-alive", 2000, b"x" * 2000) + post % (b"close", 1, b"y"))
+    assert (reply.startswith(b"HTTP/1.1 413"), reply.endswith(b"ok")) == (True, True)
+    assert [each.body for each in candidate.seen] == [b"y"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -98,6 +98,8 @@ class Relay:
             except UpstreamError as error:
                 answer = refusal(error.status, error.code, str(error))
             if answer is not None:
+                if not request.content.is_eof():  # a body never sent would take the next request's bytes
+                    exchange.keep_alive = False
                 await exchange.deliver(answer)
             return self._written[exchange.keep_alive]
         finally:
@@ -119,8 +121,6 @@ class Relay:
         """The answer to deliver, or None if that has been done."""
         request = exchange.request
         if len(self._open) > self._max_requests:
-            if not request.content.is_eof():  # a body that is never sent would take the next request's bytes
-                exchange.keep_alive = False
             message = f"The proxy is at its limit of {self._settings.max_requests} requests in flight."
             return refusal(503, "too_many_requests", message, [(b"Retry-After", b"1")])
         diverted = self._tripped and self._breaker.applies(request)
@@ -170,5 +170,4 @@ class Relay:
             refused = 408, "request_timeout", f"The request body stopped for {UPLOAD_SILENCE_SECONDS} s."
         except (HttpProcessingError, web.RequestPayloadError):
             refused = 400, "bad_request", "The request body is not valid HTTP."
-        exchange.keep_alive = False
         return refusal(*refused)
