@@ -49,7 +49,7 @@ def fill(folder, size, clean, violations):
             records = [copy(position) for position in range(start, min(start + BATCH, size))]
             for record in records[: max(0, checkpoint - start)]:
                 fold.add(record)
-            run = ledger.append(
+            run, _ = ledger.append(
                 replace(run, tripped=time.time() if fold.tally.enforced.failed else None), records
             )
         if checkpoint > 0:

@@ -101,7 +101,7 @@ async def test_following_a_new_run_does_not_inherit_another_builds_trip(start_re
     with closing(Ledger(location)) as ledger:
         shared = ledger.open_run(NEW_BUILD, POLICY, resume=True)
         recorder = await start_recorder(location, NEW_BUILD)
-        other = ledger.append(replace(ledger.open_run(BINDING, POLICY, False), tripped=1.0), violations())
+        other, _ = ledger.append(replace(ledger.open_run(BINDING, POLICY, False), tripped=1.0), violations())
         with ledger.database.writing() as db:
             db.exec_driver_sql(f"UPDATE runs SET successor = '{other.id}' WHERE id = '{shared.id}'")
     await until(lambda: recorder.run.id not in (None, shared.id, other.id) and recorder.run.heard)

@@ -79,7 +79,7 @@ def test_a_checkpoint_holds_all_that_the_policy_does_not_fix():
 def test_pruning_deletes_old_records_and_leaves_the_verdict(location):
     records = list(varied(2500, wrong=0.2))
     with closing(Ledger(location)) as ledger:
-        run = ledger.append(ledger.open_run(BINDING, POLICY, resume=True), records[:2400])
+        run, _ = ledger.append(ledger.open_run(BINDING, POLICY, resume=True), records[:2400])
         assert sum(history.prune(ledger, before=2300)) == 2300
         ledger.append(run, records[2400:])
         assert list(ledger.records(run.id)) == records[2300:]
@@ -93,7 +93,7 @@ def test_pruning_deletes_old_records_and_leaves_the_verdict(location):
 def test_a_run_that_cannot_be_folded_is_kept_and_the_others_are_pruned(location):
     with closing(Ledger(location)) as ledger:
         whole, holed = (
-            ledger.append(ledger.open_run(BINDING, POLICY, resume=False), list(varied(5))) for _ in range(2)
+            ledger.append(ledger.open_run(BINDING, POLICY, False), list(varied(5)))[0] for _ in range(2)
         )
         with ledger.database.writing() as db:
             db.exec_driver_sql(f"DELETE FROM audits WHERE run = '{holed.id}' AND position = 2")
@@ -121,4 +121,4 @@ def test_a_stored_ledger_opens_whole(tmp_path, name, kept):
         stated = statement(history.load(ledger, run.id, policy).tally, Situation(0))
         assert (stated["verdict"], stated["audits"]["violation"]) == ("fail", 6)
         assert ledger.open_run(run.binding, policy, resume=True).tripped
-        assert ledger.append(run, [Record("clean")]).size == 7
+        assert ledger.append(run, [Record("clean")])[0].size == 7

@@ -59,7 +59,8 @@ def test_a_later_format_is_refused_and_left_alone(ledger, location):
 def test_a_record_that_is_sent_twice_is_stored_once(ledger):
     run, records = ledger.open_run(BINDING, POLICY, resume=True), [Record("clean") for _ in range(3)]
     ledger.append(run, records[:2])
-    assert ledger.append(run, records).size == 3
+    now, new = ledger.append(run, records)
+    assert (now.size, new) == (3, 1)
     assert list(ledger.positioned(run.id)) == list(enumerate(records, 1))
     assert [record for record, _ in ledger.find(records[0].id[:12])] == records[:1]
 
@@ -68,7 +69,7 @@ def test_proxies_that_start_and_write_at_once_share_one_run(location):
     def write(_):
         with closing(Ledger(location)) as ledger:
             run = ledger.open_run(BINDING, POLICY, resume=True)
-            return run.id, max(ledger.append(run, [Record("clean")]).size for _ in range(10))
+            return run.id, max(ledger.append(run, [Record("clean")])[0].size for _ in range(10))
 
     with ThreadPoolExecutor(4) as pool:
         ids, sizes = zip(*pool.map(write, range(4)), strict=True)

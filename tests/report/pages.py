@@ -46,7 +46,7 @@ def store(path, records, command="serve", name="", inputs="", policy=None):
         command, name, policy.hash, "http://c", "http://r", "vllm 0.32.0 lab", "vllm 0.31", inputs
     )
     with closing(Ledger(str(path))) as ledger:
-        return ledger.append(ledger.open_run(binding, policy, resume=False), records).id
+        return ledger.append(ledger.open_run(binding, policy, resume=False), records)[0].id
 
 
 def run_report(ledger, *flags, output=None):

@@ -102,7 +102,7 @@ class Run:
             added = 0
             for start in range(0, len(waiting) or 1, _APPENDED_AT_ONCE):
                 stored, new = await asyncio.to_thread(
-                    ledger.append_counting, mine, waiting[start : start + _APPENDED_AT_ONCE]
+                    ledger.append, mine, waiting[start : start + _APPENDED_AT_ONCE]
                 )
                 added += new
             mine_alone = not (self.ahead or first) and stored.size - self.fold.size == added == len(records)

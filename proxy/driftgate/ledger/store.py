@@ -20,6 +20,7 @@ from driftgate.policy import Policy
 PAGE = 200
 
 _RECORD = TypeAdapter(Record)
+_FINISHED = sql.select(finished_shards.c.shard).where(finished_shards.c.run == sql.bindparam("run"))
 
 # Each audit runs these, and building a statement costs more than running it.
 _KNOWN = sql.select(audits.c.id).where(audits.c.id.in_(sql.bindparam("ids", expanding=True)))
@@ -101,10 +102,7 @@ class Ledger:
             rows = db.execute(query).all()
         return ((run_rows.stored(row), Policy.model_validate_json(row.policy)) for row in rows)
 
-    def append(self, run: StoredRun, records: Sequence[Record]) -> StoredRun:
-        return self.append_counting(run, records)[0]
-
-    def append_counting(self, run: StoredRun, records: Sequence[Record]) -> tuple[StoredRun, int]:
+    def append(self, run: StoredRun, records: Sequence[Record]) -> tuple[StoredRun, int]:
         """Store the records, and what is now known of their run, all or nothing. Says how many were new.
 
         A record that is there already is passed over, so a call whose outcome is in doubt can be repeated.
@@ -178,10 +176,14 @@ class Ledger:
         with self.database.writing() as db:
             db.execute(runs.update().where(*mine).values(announced=None))
 
+    def finished_shards(self, run_id: str) -> set[int]:
+        with self.database.reading() as db:
+            return set(db.scalars(_FINISHED, {"run": run_id}))
+
     def finish_shard(self, run_id: str, shard: int) -> set[int]:
         """Note that a shard has stored all its records. Returns every shard that has."""
         with self.database.writing(alone=True) as db:
-            done = set(db.scalars(sql.select(finished_shards.c.shard).where(finished_shards.c.run == run_id)))
+            done = set(db.scalars(_FINISHED, {"run": run_id}))
             if shard not in done:
                 db.execute(finished_shards.insert().values(run=run_id, shard=shard))
             return done | {shard}

@@ -4,11 +4,8 @@ import re
 import time
 from dataclasses import asdict
 
-import sqlalchemy as sql
-
 from driftgate.config import ConfigError
 from driftgate.ledger import Ledger, StoredRun, history
-from driftgate.ledger.schema import finished_shards
 from driftgate.report.audits import look_up
 from driftgate.report.view import View
 from driftgate.verdict import Situation, statement
@@ -57,10 +54,7 @@ def stored_view(ledger: Ledger, name: str, give_up_after: int) -> View:
 def _unfinished(ledger: Ledger, run: StoredRun) -> str | None:
     if run.binding.command != "replay":
         return None
-    with ledger.database.reading() as db:
-        done = len(
-            db.scalars(sql.select(finished_shards.c.shard).where(finished_shards.c.run == run.id)).all()
-        )
+    done = len(ledger.finished_shards(run.id))
     if not (sharded := re.search(r" in (\d+) shards$", run.binding.inputs)):
         return None if done else "The replay has not finished. If it was interrupted, give it --resume."
     return None if done >= int(sharded[1]) else f"Only {done} of the {sharded[1]} shards have finished."
