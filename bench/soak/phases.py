@@ -12,6 +12,7 @@ from bench.soak.findings import Check, Findings
 from bench.soak.judge import reconcile
 from bench.soak.proxy import SILENCE_SECONDS, Proxy, eventually, exported, send_signal, serving
 from bench.soak.servers import Candidate, Reference
+from driftgate.service.pulse import HUNG_SECONDS
 
 CLIENTS = 24
 OPEN_STREAMS = 16
@@ -120,4 +121,5 @@ class Soak:
             if pid:
                 self._note(f"auditor_{number.name.lower()}")
                 send_signal(pid, number)
-            await asyncio.sleep(self._share / (4 if number is signal.SIGCONT else 2))
+            pause = self._share / (4 if number is signal.SIGCONT else 2)
+            await asyncio.sleep(min(pause, HUNG_SECONDS / 2))

@@ -6,14 +6,17 @@ import signal
 import socket
 import sqlite3
 import subprocess
+import sys
 import urllib.request
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from driftgate.ledger import Ledger
 from driftgate.policy import load_policy
+from driftgate.service import pulse
 from tests.support.process import DRIFTGATE, eventually, fetch, lab, serve
 from tests.support.servers import CHAT, COMPLETIONS, chat, completion
 
@@ -112,9 +115,39 @@ def test_traffic_outlives_the_auditor_and_each_process_is_replaced(tmp_path, hon
         proxy.records(3)
         os.kill(*children(proxy, "dg-relay"), signal.SIGKILL)
         eventually(lambda: len(proxy.events("process restarted")) == 2)
+        assert [each["hung"] for each in proxy.events("process restarted")] == [False, False]
         assert ask(proxy, "after") == 200
         outcomes = [record.outcome for record in proxy.records(4)]
     assert (outcomes[:2], outcomes[3:]) == (["clean", "error"], ["clean"])
+
+
+IMPATIENT = (
+    sys.executable,
+    "-c",
+    "import runpy, driftgate.service.pulse as pulse; pulse.HUNG_SECONDS = 6;"
+    "runpy.run_module('driftgate', run_name='__main__')",
+)
+
+
+@pytest.mark.parametrize(("hung", "sound"), [("dg-relay", "dg-audit"), ("dg-audit", "dg-relay")])
+def test_a_child_that_hangs_is_replaced_and_no_other(tmp_path, honest, hung, sound):
+    with serve(tmp_path, honest, honest, command=IMPATIENT) as proxy:
+        before = children(proxy, sound)
+        with stopped(*children(proxy, hung)):
+            (event,) = eventually(lambda: proxy.events("process restarted"))
+        eventually(lambda: proxy.verdict()["relay"]["workers"])
+        assert (event["process"], event["hung"], ask(proxy, 1)) == (hung, True, 200)
+        assert children(proxy, sound) == before
+
+
+def test_a_pause_of_every_process_is_no_hang(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(pulse, "time", clock)
+    watched, seen = pulse.Pulse(), []
+    for second in range(3600, 3600 + pulse.HUNG_SECONDS):
+        clock.monotonic = lambda: second  # noqa: B023
+        seen += [watched.has_stopped(), watched.has_stopped()]
+    assert seen == [False] * (2 * pulse.HUNG_SECONDS - 2) + [True] * 2
 
 
 def test_samples_that_no_auditor_saw_count_once_against_coverage(tmp_path, honest):

@@ -1,4 +1,4 @@
-"""The process that `serve` starts. It holds the ports, forks the others, and replaces any that dies.
+"""The process that `serve` starts. It holds the ports, forks the others, and replaces any that dies or hangs.
 
 It has no thread and no event loop, so forking is safe, and its children share the memory of its imports.
 """
@@ -14,7 +14,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -29,6 +29,7 @@ from driftgate.service import children
 from driftgate.service.door import Door
 from driftgate.service.halves import listener, url_of
 from driftgate.service.memory import Memory
+from driftgate.service.pulse import Pulse
 from driftgate.settings import ServeSettings
 
 RESTART_SECONDS = 1
@@ -54,6 +55,9 @@ class _Child:
     pipe: int = -1
     started: float = -RESTART_SECONDS
     last_status: int | None = None
+    pulse: Pulse = field(default_factory=Pulse)
+    hung: bool = False
+    """Whether the last process of this name was killed for that."""
 
     def order(self, order: bytes) -> None:
         """A child that is dying takes an order and never acts on it. `_start` gives those that still hold."""
@@ -64,6 +68,11 @@ class _Child:
     def signal(self, number: int) -> None:
         if self.pid:
             os.kill(self.pid, number)
+
+    def kill_if_hung(self) -> None:
+        if self.pid and self.pulse.has_stopped():
+            self.hung = True
+            self.signal(signal.SIGKILL)
 
 
 class Supervisor:
@@ -113,6 +122,9 @@ class Supervisor:
             self._reap()
             if self._stopping:
                 self._wind_down()
+            else:
+                for child in self._children:
+                    child.kill_if_hung()
         return self._status
 
     def _is_missed(self, child: _Child) -> bool:
@@ -174,12 +186,14 @@ class Supervisor:
 
     def _start(self, child: _Child) -> None:
         child.started = time.monotonic()
+        child.pulse.clear()
         theirs, child.pipe = os.pipe()
         try:
             child.pid = self._fork(child.name, partial(self._live, child, theirs))
         except OSError:  # out of memory or processes, for now
             os.close(child.pipe)
         else:
+            child.hung = False
             if child is self._auditor and self._memory.reload_owed:
                 child.order(children.RELOAD)
             if self._stopping:
@@ -226,18 +240,19 @@ class Supervisor:
         settings, policy = self._settings, self._policy
         with self._logging() as dropped:
             if child.last_status is not None:
-                log.error("process restarted", process=child.name, status=child.last_status)
+                log.error("process restarted", process=child.name, status=child.last_status, hung=child.hung)
             if child.name == "dg-relay":
                 self._admin.close()
                 doors = self._to_auditor, self._to_editor
-                uvloop.run(children.relay(settings, policy, self._traffic, doors, pipe, self._memory))
-                return
-            self._traffic.close()
-            _give_way()
-            door, started = self._to_auditor, partial(log.info, "listening", **self._urls)
-            uvloop.run(
-                children.audit(settings, policy, self._admin, door, pipe, self._memory, dropped, started)
-            )
+                work = children.relay(settings, policy, self._traffic, doors, pipe, self._memory)
+            else:
+                self._traffic.close()
+                _give_way()
+                door, started = self._to_auditor, partial(log.info, "listening", **self._urls)
+                work = children.audit(
+                    settings, policy, self._admin, door, pipe, self._memory, dropped, started
+                )
+            uvloop.run(child.pulse.beat_during(work))
 
 
 def _give_way() -> None:
