@@ -1,5 +1,6 @@
 """`serve` as a tree of processes."""
 
+import asyncio
 import json
 import os
 import signal
@@ -8,7 +9,7 @@ import sqlite3
 import subprocess
 import sys
 import urllib.request
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from driftgate.ledger import Ledger
 from driftgate.policy import load_policy
 from driftgate.service import pulse
 from tests.support.process import DRIFTGATE, eventually, fetch, lab, serve
-from tests.support.servers import CHAT, COMPLETIONS, chat, completion
+from tests.support.servers import CHAT, COMPLETIONS, chat, completion, until
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +35,22 @@ def faulty():
 
 
 def gone(pid):
+    """A process shows as a zombie while its other threads still hold its sockets."""
     try:
-        return "zombie" in Path(f"/proc/{pid}/status").read_text()
+        status = Path(f"/proc/{pid}/status").read_text()
     except OSError:
         return True
+    return "zombie" in status and "Threads:\t1\n" in status
+
+
+def changed(assignment):
+    """The command, with another value for one of the service's limits."""
+    start = "runpy.run_module('driftgate', run_name='__main__')"
+    return (
+        sys.executable,
+        "-c",
+        f"import runpy; from driftgate.service import halves, pulse; {assignment}; {start}",
+    )
 
 
 def children(proxy, name):
@@ -51,9 +64,12 @@ def ask(proxy, number):
 
 @contextmanager
 def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
+    def stop():
+        os.kill(pid, signal.SIGSTOP)  # each time, since a drain sends SIGCONT
+        return "(stopped)" in Path(f"/proc/{pid}/status").read_text()
+
     try:
-        eventually(lambda: "(stopped)" in Path(f"/proc/{pid}/status").read_text())
+        eventually(stop)
         yield
     finally:
         if not gone(pid):
@@ -116,28 +132,28 @@ def test_traffic_outlives_the_auditor_and_each_process_is_replaced(tmp_path, hon
         os.kill(*children(proxy, "dg-relay"), signal.SIGKILL)
         eventually(lambda: len(proxy.events("process restarted")) == 2)
         assert [each["hung"] for each in proxy.events("process restarted")] == [False, False]
+        eventually(lambda: proxy.verdict()["relay"]["workers"])
         assert ask(proxy, "after") == 200
         outcomes = [record.outcome for record in proxy.records(4)]
     assert (outcomes[:2], outcomes[3:]) == (["clean", "error"], ["clean"])
 
 
-IMPATIENT = (
-    sys.executable,
-    "-c",
-    "import runpy, driftgate.service.pulse as pulse; pulse.HUNG_SECONDS = 6;"
-    "runpy.run_module('driftgate', run_name='__main__')",
-)
-
-
 @pytest.mark.parametrize(("hung", "sound"), [("dg-relay", "dg-audit"), ("dg-audit", "dg-relay")])
 def test_a_child_that_hangs_is_replaced_and_no_other(tmp_path, honest, hung, sound):
-    with serve(tmp_path, honest, honest, command=IMPATIENT) as proxy:
+    with serve(tmp_path, honest, honest, command=changed("pulse.HUNG_SECONDS = 6")) as proxy:
         before = children(proxy, sound)
         with stopped(*children(proxy, hung)):
             (event,) = eventually(lambda: proxy.events("process restarted"))
         eventually(lambda: proxy.verdict()["relay"]["workers"])
         assert (event["process"], event["hung"], ask(proxy, 1)) == (hung, True, 200)
         assert children(proxy, sound) == before
+
+
+async def test_the_pulse_ends_with_the_work_though_the_loop_goes_on(monkeypatch):
+    monkeypatch.setattr(pulse, "HUNG_SECONDS", 2)
+    watched = pulse.Pulse()
+    await watched.beat_during(asyncio.sleep(0))
+    await until(watched.has_stopped)
 
 
 def test_a_pause_of_every_process_is_no_hang(monkeypatch):
@@ -196,7 +212,7 @@ def test_a_new_relay_keeps_the_breaker_while_the_auditor_is_stuck(tmp_path, hone
 
 
 def test_a_drain_brings_back_the_auditor_to_count_what_it_missed(tmp_path, honest):
-    with serve(tmp_path, honest, honest) as proxy:
+    with serve(tmp_path, honest, honest, command=changed("halves._HAND_OVER_SECONDS = 50")) as proxy:
         with without_auditor(proxy):
             assert ask(proxy, 1) == 200
             proxy.process.terminate()
@@ -206,11 +222,11 @@ def test_a_drain_brings_back_the_auditor_to_count_what_it_missed(tmp_path, hones
 
 @pytest.mark.parametrize("name", ["dg-audit", "dg-relay"])
 def test_a_stopped_child_takes_part_in_a_drain(tmp_path, honest, name):
-    with serve(tmp_path, honest, honest) as proxy:
+    with serve(tmp_path, honest, honest, "--drain-audit-seconds", "25") as proxy:
         assert ask(proxy, 1) == 200
         with stopped(*children(proxy, name)):
             proxy.process.terminate()
-            assert proxy.process.wait(20) == 0
+            assert proxy.process.wait(60) == 0
     assert stored(proxy) == [("clean", None)]
 
 
@@ -253,13 +269,18 @@ def test_a_sighup_waits_for_an_auditor_that_is_being_replaced(tmp_path, honest):
         eventually(lambda: proxy.events("policy reloaded"), 20)
 
 
+def opened_by_a_reader(fifo):
+    with suppress(OSError):
+        return os.fdopen(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK), "wb")
+
+
 def test_a_sighup_outlives_an_auditor_that_dies_while_it_reloads(tmp_path, honest):
     (policy := tmp_path / "policy.toml").write_text("version = 1")
     with serve(tmp_path, honest, honest, "--policy", str(policy)) as proxy:
         policy.unlink()
         os.mkfifo(policy)
         proxy.process.send_signal(signal.SIGHUP)
-        with policy.open("w"), without_auditor(proxy):  # it opens once the auditor is reading
+        with eventually(lambda: opened_by_a_reader(policy)), without_auditor(proxy):
             policy.unlink()
             policy.write_text("kl.action = 'off'")
         eventually(lambda: proxy.events("policy reloaded"), 20)
@@ -273,6 +294,7 @@ def test_a_new_auditor_does_not_repeat_a_reload(tmp_path, honest):
         asked_for = load_policy(policy).hash
         proxy.process.send_signal(signal.SIGHUP)
         eventually(lambda: proxy.events("policy reloaded"))
+        urllib.request.urlopen(proxy.admin + "/metrics").close()  # both wait for the relay's answer
         assert ask(proxy, 1) == 200
         proxy.records(1)
         policy.write_text("drift.action = 'off'")

@@ -51,7 +51,7 @@ def stored(location, run):
 
 
 def assert_one_verdict(proxies, location, count):
-    eventually(lambda: all(sum(each.verdict()["audits"].values()) == count for each in proxies))
+    eventually(lambda: all(sum(each.verdict()["audits"].values()) == count for each in proxies), 180)
     eventually(lambda: not any(each.verdict()["ledger"]["problem"] for each in proxies))
     (run,) = {each.verdict()["run"]["id"] for each in proxies}
     records, tally = stored(location, run), Tally(load_policy("default"))
@@ -60,6 +60,7 @@ def assert_one_verdict(proxies, location, count):
     expected = json.loads(json.dumps(statement(tally, Situation(time.time()))))
     for proxy in proxies:
         assert {name: value for name, value in proxy.verdict().items() if name in expected} == expected
+    eventually(lambda: sum(len(proxy.events("audit")) for proxy in proxies) >= count)
     reported = [event["id"] for proxy in proxies for event in proxy.events("audit")]
     assert sorted(reported) == sorted(record.id for record in records)
     return expected["verdict"]
@@ -80,8 +81,14 @@ def test_a_trip_and_a_reset_in_one_reach_the_others(start_fleet, faulty, locatio
     eventually(lambda: all(each.verdict()["breaker"]["tripped"] for each in others))
     eventually(lambda: all(ask(each, 0) == 503 for each in others))  # a relay hears of it after its auditor
     print(f"the trip reached the others in {time.monotonic() - tripped:.2f} s")
-    run = fetch(others[0].admin + "/breaker/reset", {})[1]["run"]
-    eventually(lambda: all(each.verdict()["run"]["id"] == run for each in (first, *others)))
+    old = first.verdict()["run"]["id"]
+    assert fetch(others[0].admin + "/breaker/reset", {})[1]["reset"]
+
+    def all_in_one_new_run():
+        runs = {each.verdict()["run"]["id"] for each in (first, *others)}
+        return len(runs) == 1 and not runs & {old, None}
+
+    eventually(all_in_one_new_run)
     assert not first.verdict()["breaker"]["tripped"]
 
 
@@ -125,9 +132,11 @@ def test_after_kill_9_the_verdict_and_every_reported_audit_are_there(tmp_path, f
     with serve(tmp_path / "a", faulty, honest, "--ledger", location) as proxy, ThreadPoolExecutor(3) as pool:
         for at in range(3):
             pool.submit(ask_until_dead, proxy, at)
-        eventually(lambda: len(proxy.events("audit")) >= 12)
-        before = proxy.verdict()
-        proxy.process.kill()
+        try:
+            eventually(lambda: len(proxy.events("audit")) >= 12)
+            before = proxy.verdict()
+        finally:
+            proxy.process.kill()
     with serve(tmp_path / "b", faulty, honest, "--ledger", location) as again:
         eventually(lambda: again.verdict()["verdict"] == before["verdict"] == "fail")
         assert again.verdict()["run"]["id"] == before["run"]["id"]

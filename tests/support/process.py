@@ -72,7 +72,7 @@ class ProxyProcess:
 
 @contextmanager
 def serve(folder, candidate, reference, *flags, command=DRIFTGATE):
-    """`driftgate serve`, ready, auditing everything, with `folder` as its working directory."""
+    """`driftgate serve`, ready, knowing both servers and auditing everything. It runs in `folder`."""
     folder.mkdir(exist_ok=True)
     log = folder / "serve.log"
     ports = ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]
@@ -83,6 +83,7 @@ def serve(folder, candidate, reference, *flags, command=DRIFTGATE):
         proxy = ProxyProcess(process, folder, log)
         eventually(proxy.listening)
         eventually(lambda: fetch(proxy.admin + "/readyz")[0] == 200)
+        eventually(lambda: all(map(proxy.verdict()["run"].get, ("candidate", "reference"))))
         yield proxy
     finally:
         process.terminate()
