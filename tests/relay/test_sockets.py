@@ -13,7 +13,7 @@ from aiohttp import web
 from yarl import URL
 
 from driftgate.relay import upstream
-from driftgate.relay.sampled import SampledExchange
+from driftgate.relay.sampled_stream import SampledStream
 from driftgate.settings import ServeSettings
 from tests.support.servers import CHAT, Backend, chat
 
@@ -85,7 +85,7 @@ async def test_a_bug_midway_writes_no_second_reply_into_the_first(start_lab, sta
     async def broken(*_):
         raise KeyError
 
-    monkeypatch.setattr(SampledExchange, "_shown", broken)
+    monkeypatch.setattr(SampledStream, "_shown", broken)
     body = json.dumps(chat(stream=True)).encode()
     request = b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (
         CHAT.encode(),

@@ -83,10 +83,19 @@ class ServerConnection(asyncio.Protocol):
         self._unused = 0
         return body
 
-    async def chunks(self) -> AsyncIterator[bytes]:
+    async def chunks(self, shortcut: Callable[[bytes], bool] | None = None) -> AsyncIterator[bytes]:
+        """While the puller waits, `shortcut` is offered what comes. A part that it takes is not yielded."""
+
+        def outlet(body: bytes) -> bool:
+            if shortcut and shortcut(body):
+                return False
+            self._parts.append(body)
+            self._unused = len(body)
+            return True
+
         while self._parts or not self.ended:
             if not self._parts:
-                await self._more()
+                await self.push(outlet)
             body = self.take()
             for start in range(0, len(body), _TURN_BYTES):
                 if start:

@@ -98,21 +98,21 @@ class Exchange:
         body = answer.body
         try:
             if isinstance(body, ServerConnection):
-                behind = not body.ended and self._write(body.take())
+                behind = not body.ended and self.write(body.take())
                 while not body.ended:
                     if behind:
                         await self._drained()
-                    await body.push(self._write)
-                    behind = self._client.writing_paused or self._transport.is_closing()
+                    await body.push(self.write)
+                    behind = self.behind
                 last = body.take()
             else:
                 last = b""
                 if answer.streamed:
-                    self._write(b"")
+                    self.write(b"")
                 async for chunk in body if self.request.method != "HEAD" else chain(()):
-                    if self._write(chunk):
+                    if self.write(chunk):
                         await self._drained()
-            if self._write(last, b"0\r\n\r\n" if self._chunked else b""):
+            if self.write(last, b"0\r\n\r\n" if self._chunked else b""):
                 self.close()
                 await self._drained()
             if self._open_ended:
@@ -120,7 +120,7 @@ class Exchange:
         except UpstreamError as error:
             editable = not (b"content-encoding" in answer.named or b"content-length" in answer.named)
             between_events = answer.streamed and editable and self._tail.endswith(_EVENT_ENDS)
-            self._write(data_event(error_body(error.code, str(error))) if between_events else b"")
+            self.write(data_event(error_body(error.code, str(error))) if between_events else b"")
             self.keep_alive = False  # hanging up before the end is how HTTP says that a body is incomplete
         except (ConnectionError, TimeoutError):
             self.keep_alive = False
@@ -157,8 +157,13 @@ class Exchange:
             self.added_seconds = time.monotonic() - self._begun
         return head(b"HTTP/1.%d %d %b" % (modern, status, answer.reason), answer.fields + added)
 
-    def _write(self, body: bytes, ending: bytes = b"") -> bool:
-        """Says whether the client is behind, or gone."""
+    @property
+    def behind(self) -> bool:
+        """Whether the client has yet to read what it was sent, or is gone."""
+        return self._client.writing_paused or self._transport.is_closing()
+
+    def write(self, body: bytes, ending: bytes = b"") -> bool:
+        """Send the next part of the reply that is being delivered. Returns `behind`."""
         transport = self._transport
         if transport.is_closing():
             return True

@@ -14,17 +14,13 @@ from driftgate.relay.connection import UpstreamError, failed
 from driftgate.relay.exchange import Exchange, chain
 from driftgate.relay.headers import identifier
 from driftgate.relay.hold import Hold
+from driftgate.relay.sampled_stream import MAX_EDITED_BYTES, SampledStream
 from driftgate.relay.upstream import Answer, Upstream
-from driftgate.wire import messages, responses
 from driftgate.wire.encoding import decoded_body
 from driftgate.wire.jsontext import LARGE_BYTES, dump, parse_object
 from driftgate.wire.reply import REFUSALS, Opening, error_body, error_status, failure
-from driftgate.wire.sse import DONE, Event, EventSplitter, data_event
+from driftgate.wire.sse import data_event
 
-MAX_EDITED_BYTES = 256 << 20
-"""A plain reply or an event past this is passed on as it is, with the audit's fields still in it."""
-
-_LAST_EVENTS = (*responses.LAST_EVENTS, *messages.LAST_EVENTS)
 _ERROR_BYTES = 1 << 20
 _INFLATED_AT_ONCE = 64 << 10
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
@@ -52,7 +48,8 @@ class SampledExchange:
             observed = self._observed()
             answer = hold and hold.refusal(sample)
             if not answer:
-                answer = await (self._send(self._body) if observed is None else self._audited(observed))
+                held = hold is not None
+                answer = await (self._send(self._body) if observed is None else self._audited(observed, held))
                 if hold:
                     answer = await hold.wait(answer, sample)
                     answer = hold.refusal(sample) or answer
@@ -82,7 +79,7 @@ class SampledExchange:
             answer.body = _inflated(answer.chunks())
         return answer
 
-    async def _audited(self, observed: bytes) -> Answer:
+    async def _audited(self, observed: bytes, held: bool) -> Answer:
         answer, record = await self._send(observed, decoded=True), self._sample.record
         record.request_id = record.request_id or identifier(
             answer.named.get(b"x-request-id", b"").decode("latin-1")
@@ -97,7 +94,7 @@ class SampledExchange:
             return answer
         answer.set(b"Content-Length", None)
         if answer.streamed:
-            return replace(answer, body=self._events(answer.chunks()))
+            return replace(answer, body=self._events(answer, held))
         return await self._plain(answer)
 
     async def _without_fields(self, refusal: bytes) -> Answer:
@@ -132,47 +129,15 @@ class SampledExchange:
         pieces = (shown[start : start + LARGE_BYTES] for start in range(0, len(shown), LARGE_BYTES))
         return replace(answer, body=chain(pieces))
 
-    async def _events(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        splitter = EventSplitter()
-        begun = self._sample.record.evidence == "text"  # then nothing was added that could be refused
+    async def _events(self, answer: Answer, held: bool) -> AsyncIterator[bytes]:
+        stream = SampledStream(self._exchange, self._decoded, self._sample, self._editor)
+        chunks = answer.chunks(None if held else stream.pass_on)
         try:
-            async for chunk in chunks:
-                shown = []
-                for event in splitter.feed(chunk):
-                    data = event.data
-                    if data and not begun and error_status(parse_object(data) or {}) in REFUSALS:
-                        async for again in self._stream_without_fields(data):
-                            yield again
-                        return
-                    begun = begun or bool(data)
-                    shown.append(await self._shown(event, data))
-                if len(splitter.rest) > MAX_EDITED_BYTES:
-                    self._sample.abandon(Unauditable("too_large"))
-                    shown.append(bytes(splitter.rest))
-                    splitter.rest.clear()
-                if any(shown):
-                    yield b"".join(shown)
+            async for events in stream.events(chunks, self._stream_without_fields):
+                yield events
         except UpstreamError as error:
             self._broke(error)
             raise
-        unended = Event(bytes(splitter.rest))
-        last = await self._shown(unended, unended.data)
-        self._sample.submit()
-        if last:
-            yield last
-
-    async def _shown(self, event: Event, data: bytes | None) -> bytes:
-        if not data:
-            self._sample.charge(len(event.raw))
-            return event.raw
-        if data.strip() == DONE:
-            self._sample.submit()  # now, since clients hang up on reading it
-            return event.raw
-        self._sample.keep(data)
-        edited = await self._editor.shown(self._sample, self._decoded, data)
-        if event.name in _LAST_EVENTS:
-            self._sample.submit()
-        return b"" if edited is None else event.raw if edited is data else event.with_data(edited)
 
     async def _stream_without_fields(self, refusal: bytes) -> AsyncIterator[bytes]:
         """vLLM refuses a stream with a 200 whose first event is the error. That 200 is already on its way."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -34,9 +34,9 @@ class Answer:
     def streamed(self) -> bool:
         return self.named.get(b"content-type", b"")[:17].lower() == b"text/event-stream"
 
-    def chunks(self) -> AsyncIterator[bytes]:
+    def chunks(self, shortcut: Callable[[bytes], bool] | None = None) -> AsyncIterator[bytes]:
         if isinstance(self.body, ServerConnection):
-            self.body = self.body.chunks()
+            self.body = self.body.chunks(shortcut)
         return self.body
 
     def set(self, name: bytes, value: bytes | None) -> None:

@@ -11,17 +11,19 @@ DONE = b"[DONE]"
 _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
 _USUAL_BLANK_LINE = re.compile(rb"\n\n")
 """The same where there is no CR, and much faster."""
+_CR, _LF = b"\r\n"
 _DATA = (b"data:", b"data\r", b"data\n")
 
 
 class Event:
     __slots__ = ("_usual", "data", "raw")
 
-    def __init__(self, raw: bytes, known_usual: bool = False) -> None:
+    def __init__(self, raw: bytes, usual_data: bytes | None = None) -> None:
+        """`usual_data` is what `_usual_data` gives, if that is at hand."""
         self.raw = raw
-        self._usual = known_usual or _is_usual(raw)
-        self.data: bytes | None = raw[6:-2]
+        self.data = usual_data or _usual_data(raw)
         """The event's data lines, joined. None for a comment."""
+        self._usual = self.data is not None
         if not self._usual:
             lines = self._values(b"data")
             self.data = b"\n".join(lines) if lines else None
@@ -62,8 +64,8 @@ class EventSplitter:
         """The start of an event whose end has not come."""
 
     def feed(self, chunk: bytes) -> list[Event]:
-        if not self.rest and _is_usual(chunk):
-            return [Event(chunk, known_usual=True)]
+        if not self.rest and (data := _usual_data(chunk)):
+            return [Event(chunk, data)]
         unsearched = max(0, len(self.rest) - 3)
         self.rest += chunk
         events, start = [], 0
@@ -75,11 +77,11 @@ class EventSplitter:
         return events
 
 
-def _is_usual(raw: bytes) -> bool:
-    """Whether it is one whole event of one line of data, as `data_event` writes it."""
-    return (
-        raw[:6] == b"data: " and raw[-2:] == b"\n\n" and raw.find(b"\n") == len(raw) - 2 and b"\r" not in raw
-    )
+def _usual_data(raw: bytes) -> bytes | None:
+    """The data of one whole event of one line, as `data_event` writes it. None for anything else."""
+    data = raw[6:-2]
+    usual = raw[:6] == b"data: " and raw[-2:] == b"\n\n" and _LF not in data and _CR not in data
+    return data if usual else None
 
 
 def data_event(data: bytes) -> bytes:
