@@ -9,11 +9,14 @@ Engines differ on whether top-p and min-p come before the temperature, so a toke
 only if it is so in both orders.
 """
 
-import math
+import numpy as np
+from numpy.typing import NDArray
 
 from driftgate.checks.result import CheckResult
-from driftgate.evidence import SAMPLING_BETS, Finding, Row, Sampler, Transcript, top
+from driftgate.evidence import Finding, Floats, Sampler, Scores, Transcript
 from driftgate.policy import CheckLimits
+
+Mask = NDArray[np.bool_]
 
 LISTED = 5
 MARGIN = 0.01
@@ -21,7 +24,7 @@ MARGIN = 0.01
 
 _MASS_ROUNDING = 1e-3
 _HEAT = {"hotter": 1.25, "much_hotter": 2.0, "colder": 0.8, "much_colder": 0.5, "greedy": 0.1}
-_WITHOUT_BEST = math.log(0.1)
+_WITHOUT_BEST = 0.1
 
 
 def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
@@ -30,108 +33,89 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
         return CheckResult(
             left_out="the request is greedy or steered, or leaves a setting to an unknown default"
         )
-    ratios = dict.fromkeys(SAMPLING_BETS, 0.0)
-    bets, outside = 0, []
-    for at, (token, row) in enumerate(zip(served.token_ids[: served.certain], served.rows, strict=False)):
-        if token not in row or len(row) < 3:
-            continue
-        if _outside(token, row, sampler):
-            outside.append(at)
-        if (
-            sampler.observed
-            and sampler.temperature <= 1
-            and len(row) >= LISTED
-            and served.elusive.isdisjoint(top(row, LISTED - 1))
-        ):
-            for name in ("hotter", "much_hotter"):
-                ratios[name] += _tail_log_ratio(token, row, sampler.temperature, _HEAT[name])
-        inside = {each: row[each] for each in _inside(row, sampler) if each not in served.elusive}
-        if token in inside and len(inside) > 1:
-            bets += 1
-            for name, ratio in _log_ratios(token, inside, sampler.temperature).items():
-                ratios[name] += ratio
+    draws = enumerate(zip(served.token_ids[: served.certain], served.rows, strict=False))
+    positions = [at for at, (token, row) in draws if token in row and len(row) >= 3]
+    tokens = [served.token_ids[at] for at in positions]
+    scores = Scores.of([served.rows[at] for at in positions], tokens)
+    ids, values = scores.ranked(LISTED)
+    elusive = np.isin(ids, list(served.elusive))
+    drawn = ids == np.reshape(tokens, (-1, 1))
+    inside = _inside(values, sampler) & ~elusive
+    bets = (inside & drawn).any(axis=1) & (inside.sum(axis=1) > 1)
+    ratios = _log_ratios(np.where(inside, values, -np.inf)[bets], drawn[bets], sampler.temperature)
+    if sampler.observed and sampler.temperature <= 1:
+        full = np.isfinite(values[:, -1]) & ~elusive[:, :-1].any(axis=1)
+        for name in ("hotter", "much_hotter"):
+            ratios[name] += _tail_log_ratio(
+                values[full, :-1], scores.served[full], sampler.temperature, _HEAT[name]
+            )
+    outside = [positions[at] for at in np.flatnonzero(_outside(scores, sampler))]
     if not any(ratios.values()) and not outside:
         return CheckResult(left_out="no position had two tokens that were certainly allowed")
     findings = [
         Finding("sampling", "count of tokens outside top-k or top-p", at, len(outside), 0)
         for at in outside[:1]
     ]
-    return CheckResult({"positions": bets, **ratios}, findings)
+    return CheckResult({"positions": int(bets.sum()), **ratios}, findings)
 
 
-def _inside(row: Row, sampler: Sampler) -> list[int]:
-    """The last of the list is left out, since whether it is listed depends on the draw."""
-    ranked = sorted(row, key=row.__getitem__, reverse=True)[:LISTED]
-    values = [row[token] for token in ranked]
-    allowed = values[: sampler.top_k or LISTED]
-    floor = values[min(len(allowed), len(values) - 1)]
+def _inside(values: Floats, sampler: Sampler) -> Mask:
+    """The last of a list is left out, since whether it is listed depends on the draw."""
+    allowed = min(sampler.top_k or LISTED, LISTED)
+    first_out = np.minimum(np.isfinite(values).sum(axis=1, keepdims=True) - 1, allowed)
+    inside: Mask = values > np.take_along_axis(values, first_out, axis=1)
     if sampler.top_p >= 1 and not sampler.min_p:
-        return [token for token in ranked if row[token] > floor]
-    inside = []
-    for token in ranked:
-        orders = [_weights(allowed, row[token], values[0], heat) for heat in (sampler.temperature, 1)]
-        if row[token] > floor and all(
-            (sampler.top_p >= 1 or not before or before / total < sampler.top_p - MARGIN)
-            and own >= sampler.min_p * (1 + MARGIN)
-            for own, before, total in orders
-        ):
-            inside.append(token)
+        return inside
+    as_good = values[:, None, :allowed] >= values[:, :, None]
+    for temperature in (sampler.temperature, 1):
+        weights = np.exp((values - values[:, :1]) / temperature)
+        inside &= weights >= sampler.min_p * (1 + MARGIN)
+        if sampler.top_p < 1:
+            before = (as_good * weights[:, None, :allowed]).sum(axis=2) - weights
+            total = weights[:, :allowed].sum(axis=1, keepdims=True)
+            inside &= (before <= 0) | (before / total < sampler.top_p - MARGIN)
     return inside
 
 
-def _weights(
-    values: list[float], value: float, best: float, temperature: float
-) -> tuple[float, float, float]:
-    """Against the best token: one token's weight, that of the others which are as good or better, and
-    the total."""
-    weights = [math.exp((each - best) / temperature) for each in values]
-    own = math.exp((value - best) / temperature)
-    return (
-        own,
-        max(0.0, sum(w for each, w in zip(values, weights, strict=True) if each >= value) - own),
-        sum(weights),
-    )
+def _outside(scores: Scores, sampler: Sampler) -> Mask:
+    better = scores.logprobs > scores.served[scores.rows] + MARGIN
+    rows, count = scores.rows[better], len(scores.served)
+    outside = np.zeros(count, dtype=np.bool_)
+    if sampler.top_k:
+        outside |= np.bincount(rows, minlength=count) >= sampler.top_k
+    if sampler.top_p < 1 and sampler.temperature <= 1:
+        # Cooling only moves mass toward the better tokens, so their raw mass is the least that they hold.
+        outside |= np.bincount(rows, np.exp(scores.logprobs[better]), count) > sampler.top_p + MARGIN
+    return outside
 
 
-def _outside(token: int, row: Row, sampler: Sampler) -> bool:
-    better = [value for value in row.values() if value > row[token] + MARGIN]
-    if sampler.top_k and len(better) >= sampler.top_k:
-        return True
-    if sampler.top_p >= 1 or sampler.temperature > 1 or not better:
-        return False
-    # Cooling only moves mass toward the better tokens, so their raw mass is the least that they hold.
-    return sum(map(math.exp, better)) > sampler.top_p + MARGIN
+def _log_ratios(inside: Floats, drawn: Mask, temperature: float) -> dict[str, float]:
+    """Summed over the rows of `inside`, which has minus infinity for a token that is not."""
+    gaps = (inside - inside.max(axis=1, keepdims=True)) / temperature
+
+    def likelihood(logits: Floats) -> float:
+        return float((logits[drawn] - np.log(np.exp(logits).sum(axis=1))).sum())
+
+    best = np.arange(LISTED) == gaps.argmax(axis=1, keepdims=True)
+    alternatives = {name: gaps / heat for name, heat in _HEAT.items()}
+    alternatives["missing_best"] = gaps + best * np.log(_WITHOUT_BEST)
+    honest = likelihood(gaps)
+    return {name: likelihood(logits) - honest for name, logits in alternatives.items()}
 
 
-def _log_ratios(token: int, inside: Row, temperature: float) -> dict[str, float]:
-    best = max(inside, key=inside.__getitem__)
-
-    gaps = [(value - inside[best]) / temperature for value in inside.values()]
-    own = (inside[token] - inside[best]) / temperature
-    total = sum(map(math.exp, gaps))
-    honest = own - math.log(total)
-    ratios = {
-        name: own / heat - math.log(sum([math.exp(gap / heat) for gap in gaps])) - honest
-        for name, heat in _HEAT.items()
-    }
-    without_best = own + _WITHOUT_BEST * (token == best) - math.log(total - 1 + math.exp(_WITHOUT_BEST))
-    return ratios | {"missing_best": without_best - honest}
-
-
-def _tail_log_ratio(token: int, row: Row, temperature: float, heat: float) -> float:
+def _tail_log_ratio(top: Floats, drawn: Floats, temperature: float, heat: float) -> float:
     """A bet that draws leave the top four more often than they can.
 
     At a temperature up to 1, the tail weighs most if it is all made of tokens as likely as the fourth. Top-k,
     top-p and min-p only take from it.
     """
-    values = sorted(row.values(), reverse=True)[: LISTED - 1]
-    rest = max(0.0, 1 - sum(map(math.exp, values))) + _MASS_ROUNDING
+    rest = np.log(np.maximum(1 - np.exp(top).sum(axis=1), 0) + _MASS_ROUNDING)
 
-    def chance(at: float) -> float:
-        tail = rest * math.exp(values[-1] * (1 / at - 1) - values[0] / at)
-        share = tail / (tail + sum(math.exp((value - values[0]) / at) for value in values))
-        return min(max(share, 1e-9), 1 - 1e-9)
+    def chance(at: float) -> Floats:
+        tail = rest + top[:, -1] * (1 / at - 1)
+        share: Floats = np.exp(tail - np.logaddexp(tail, np.logaddexp.reduce(top / at, axis=1)))
+        return share.clip(1e-9, 1 - 1e-9)
 
     most = chance(temperature)
-    bet = max(most, chance(temperature * heat))
-    return math.log(bet / most if row[token] < values[-1] else (1 - bet) / (1 - most))
+    bet = np.maximum(most, chance(temperature * heat))
+    return float(np.log(np.where(drawn < top[:, -1], bet / most, (1 - bet) / (1 - most))).sum())

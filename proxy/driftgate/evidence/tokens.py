@@ -125,9 +125,9 @@ class Scores:
         served = [row.get(token, np.nan) for row, token in zip(rows, token_ids, strict=True)]
         return cls(
             served=np.array(served, dtype=np.float64),
-            rows=np.repeat(np.arange(len(rows)), [len(row) for row in rows]),
+            rows=np.repeat(np.arange(len(rows)), np.fromiter(map(len, rows), dtype=np.int64)),
             ids=np.fromiter(chain.from_iterable(rows), dtype=np.int64),
-            logprobs=np.fromiter(chain.from_iterable(row.values() for row in rows), dtype=np.float64),
+            logprobs=np.fromiter(chain.from_iterable(map(dict.values, rows)), dtype=np.float64),
         )
 
     def row(self, index: int) -> Row:
@@ -139,6 +139,15 @@ class Scores:
         best = np.full(len(self.served), -np.inf)
         np.maximum.at(best, self.rows, self.logprobs)
         return best
+
+    def ranked(self, count: int) -> tuple[Ints, Floats]:
+        """Per row, the best `count` ids and their logprobs, padded with -1 and minus infinity."""
+        order = np.lexsort((-self.logprobs, self.rows))
+        ranks = np.arange(len(order)) - np.searchsorted(self.rows, self.rows)
+        kept, shape = ranks < count, (len(self.served), count)
+        ids, logprobs, places = np.full(shape, -1), np.full(shape, -np.inf), (self.rows[kept], ranks[kept])
+        ids[places], logprobs[places] = self.ids[order[kept]], self.logprobs[order[kept]]
+        return ids, logprobs
 
 
 @dataclass(frozen=True, slots=True)
