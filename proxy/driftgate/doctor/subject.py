@@ -7,13 +7,12 @@ from typing import Any
 from driftgate.audit.reference import Reference
 from driftgate.doctor.result import Result, Status
 from driftgate.engines import Engine, Server
-from driftgate.engines.entries import entries_of
+from driftgate.engines.entries import entries_in
 from driftgate.engines.rows import MAX_ALTERNATIVES, SENTINEL, is_nan
 from driftgate.engines.values import QUESTION
 from driftgate.evidence import Served, Unauditable
 from driftgate.settings import Settings
 from driftgate.wire.jsontext import Json
-from driftgate.wire.reply import Part
 from driftgate.wire.request import PATHS, Endpoint, GenerationRequest
 
 REPLY_TOKENS = 12
@@ -76,7 +75,7 @@ def alternatives(answer: Json) -> list[list[Json]]:
             for each in entry.get("top_logprobs") or ()
             if not is_nan(each["logprob"]) and each["logprob"] > SENTINEL
         ]
-        for entry in entries_of([Part(answer, answer["choices"][0])])
+        for entry in entries_in(answer["choices"][0])
     ]
 
 

@@ -17,10 +17,12 @@ _BROKEN = "\ufffd".encode()
 
 
 def entries_of(parts: Iterable[Part]) -> list[Json]:
-    return [entry for part in parts for entry in _in_chat_shape(part.choice.get("logprobs") or {})]
+    return [entry for part in parts for entry in entries_in(part.choice)]
 
 
-def _in_chat_shape(logprobs: Json) -> list[Json]:
+def entries_in(choice: Json) -> list[Json]:
+    """In a chat's shape, whichever they came in."""
+    logprobs = choice.get("logprobs") or {}
     if "token_logprobs" not in logprobs:
         return list(logprobs.get("content") or ())
     values = logprobs["token_logprobs"]

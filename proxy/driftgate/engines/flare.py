@@ -8,14 +8,14 @@ from itertools import takewhile
 
 from driftgate.engines.base import OBSERVED_TOP_K, UNKNOWN, Engine, Identity, Observation, Prober, Scoring
 from driftgate.engines.connection import Connection, Refused
-from driftgate.engines.entries import ID_PREFIX, asking_for_usage, counted_choices, entries_of
+from driftgate.engines.entries import ID_PREFIX, asking_for_usage, counted_choices, entries_in, entries_of
 from driftgate.engines.plain import MAX_TOP_K
 from driftgate.engines.rows import MAX_ALTERNATIVES, is_nan, token_ids
 from driftgate.engines.vllm_replies import names_another, row_of, scoring_of
 from driftgate.evidence import Decoding, Reply, Row, Served, Unauditable
 from driftgate.wire import responses
 from driftgate.wire.jsontext import Json
-from driftgate.wire.reply import REFUSALS, Part, cached_tokens, parts_by_choice, usage
+from driftgate.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
 from driftgate.wire.request import PATHS, GenerationRequest
 
 _AS_IDS = {"return_tokens_as_token_ids": True}
@@ -150,7 +150,7 @@ class Flare(Engine):
             fields |= {"logprobs": min(top_k, MAX_TOP_K), "ignore_eos": True}
             answer = await self._complete(prefix, fields | _AS_IDS)
             with self.connection.reading("a probe"):
-                (entry,) = entries_of([Part(answer, answer["choices"][0])])
+                (entry,) = entries_in(answer["choices"][0])
                 return row_of(entry, None)
 
         async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from driftgate.evidence import STAND_IN, Row
@@ -14,6 +14,9 @@ LOGIT = 1e-3
 """Above this, a value is no logprob, even allowing for rounding."""
 
 MAX_ALTERNATIVES = 128
+
+ID_LIMIT = 2 * STAND_IN
+"""Every id and stand-in is below this."""
 
 
 class NotLogprobs(ValueError):
@@ -33,19 +36,23 @@ def token_id(value: Any) -> int:
 
 def token_ids(values: Any) -> list[int]:
     ids = list(values)
-    _require_ids(ids, STAND_IN)
+    if ids and not (set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < STAND_IN):
+        raise ValueError("not a token id")
     return ids
 
 
-def _require_ids(ids: Collection[Any], limit: int) -> None:
-    if ids and not (set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < limit):
-        raise ValueError("not a token id")
-
-
 def make_row(entries: Iterable[tuple[Any, Any]], served: int) -> Row:
-    listed = {token: float(value) for token, value in entries if value is not None}
-    _require_ids(listed, 2 * STAND_IN)
-    return sound_row({token: value for token, value in listed.items() if value > SENTINEL}, served)  # nor NaN
+    """A token's last value stands."""
+    row: Row = {}
+    for token, value in entries:
+        if value is None:
+            continue
+        if type(token) is not int or not 0 <= token < ID_LIMIT:
+            raise ValueError("not a token id")
+        row[token] = value = float(value)
+        if not value > SENTINEL:  # or is NaN
+            del row[token]
+    return sound_row(row, served)
 
 
 def sound_row(row: Row, served: int) -> Row:

@@ -19,13 +19,13 @@ from driftgate.engines.base import (
 )
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.defaults import PROMPT, neutral_settings
-from driftgate.engines.entries import entries_of
+from driftgate.engines.entries import entries_in
 from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, token_ids
 from driftgate.engines.vllm_replies import row_of, scoring_of, served, served_response
 from driftgate.evidence import Decoding, Reply, Row, Served, Unauditable
 from driftgate.wire import responses
 from driftgate.wire.jsontext import Json, parse_object
-from driftgate.wire.reply import REFUSALS, Part, cached_tokens, parts_by_choice, usage
+from driftgate.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
 from driftgate.wire.request import PATHS, GenerationRequest
 
 T = TypeVar("T")
@@ -112,10 +112,14 @@ class Vllm(Engine):
         def hide(chunk: Json) -> bool:
             choices = chunk.get("choices") or []
             for holder in (chunk, *choices):
-                holder.update({key: None for key in added if key in holder})
+                for key in added:
+                    if key in holder:
+                        holder[key] = None
             # While a parser buffers, vLLM sends empty deltas only to those who asked for ids or logprobs.
-            filler = all(choice.get("delta") == {} and not choice.get("finish_reason") for choice in choices)
-            return not (choices and filler and add_ids and not own_logprobs)
+            for choice in choices:
+                if choice.get("delta") != {} or choice.get("finish_reason"):
+                    return True
+            return not (choices and add_ids and not own_logprobs)
 
         return Observation(fields, hide)
 
@@ -230,7 +234,7 @@ class Vllm(Engine):
             fields |= {"repetition_penalty": 1} if processed else {}
             answer = await self._complete(model, prefix, salt, fields)
             with self.connection.reading("a probe"):
-                (entry,) = entries_of([Part(answer, answer["choices"][0])])
+                (entry,) = entries_in(answer["choices"][0])
                 row = row_of(entry, None)
                 return row, max(row.values()) - float(entry["logprob"])
 

@@ -6,9 +6,9 @@ from typing import Annotated
 import msgspec
 
 from driftgate.engines.base import Scoring
-from driftgate.engines.entries import ID_PREFIX, entries_of, served_from
-from driftgate.engines.rows import SENTINEL, is_nan, make_row, sound_row, token_ids
-from driftgate.evidence import STAND_IN, Row, Served, Unauditable
+from driftgate.engines.entries import ID_PREFIX, entries_in, served_from
+from driftgate.engines.rows import ID_LIMIT, SENTINEL, is_nan, make_row, sound_row, token_ids
+from driftgate.evidence import Row, Served, Unauditable
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import Part, cached_tokens
 
@@ -20,26 +20,20 @@ def served(index: int, parts: list[Part], truncated: bool, hides_reasoning: bool
     prompts = (holder.get("prompt_token_ids") for part in parts for holder in part)
     prompt = next(filter(None, prompts), None)
     ids: list[int] = []
-    rows: list[Row] = []
-    non_finite: list[int] = []
-    misaligned: list[int] = []
+    entries: list[Json] = []
     for part in parts:
-        new_ids = token_ids(part.choice.get("token_ids") or ())
-        entries = entries_of([part])
-        for token, entry in zip(
-            new_ids, entries if len(entries) == len(new_ids) else [_NO_ENTRY] * len(new_ids), strict=True
-        ):
-            if is_nan(entry["logprob"]):
-                non_finite.append(len(ids))
-            if names_another(entry, token):
-                misaligned.append(len(ids))
-            rows.append(row_of(entry, token) if truncated or not _overwritten(entry) else {})
-            ids.append(token)
+        new_ids, listed = part.choice.get("token_ids") or (), entries_in(part.choice)
+        ids += new_ids
+        entries += listed if len(listed) == len(new_ids) else [_NO_ENTRY] * len(new_ids)
+    pairs = list(zip(entries, token_ids(ids), strict=True))
+    rows = [row_of(entry, token) if truncated or not _overwritten(entry) else {} for entry, token in pairs]
+    non_finite = tuple(at for at, entry in enumerate(entries) if is_nan(entry["logprob"]))
+    misaligned = tuple(at for at, (entry, token) in enumerate(pairs) if names_another(entry, token))
     if not ids and hides_reasoning:
         raise Unauditable("hidden_tokens", "with include_reasoning false, vLLM reports no ids or logprobs")
     if not prompt or not ids:
         raise Unauditable("no_token_ids", "the candidate did not report its token ids")
-    return Served(index, token_ids(prompt), ids, rows, tuple(non_finite), misaligned=tuple(misaligned))
+    return Served(index, token_ids(prompt), ids, rows, non_finite, misaligned=misaligned)
 
 
 def served_response(chunk: Json, truncated: bool) -> Served:
@@ -47,7 +41,7 @@ def served_response(chunk: Json, truncated: bool) -> Served:
     prompts, outputs = (chunk["response"].get(name) or [] for name in ("input_messages", "output_messages"))
     if len(prompts) != 1 or len(outputs) != 1 or "tokens" not in outputs[0]:
         raise Unauditable("no_token_ids", "the candidate did not report the token ids of one turn")
-    entries = entries_of([Part(chunk, chunk["choices"][0])])
+    entries = entries_in(chunk["choices"][0])
     spelled = served_from(0, entries)
     return replace(
         spelled,
@@ -90,7 +84,7 @@ class _Scored(msgspec.Struct):
 
 
 _SCORED = msgspec.json.Decoder(_Scored)
-_SCORES = msgspec.json.Decoder(dict[Annotated[int, msgspec.Meta(ge=0, lt=2 * STAND_IN)], _Score] | None)
+_SCORES = msgspec.json.Decoder(dict[Annotated[int, msgspec.Meta(ge=0, lt=ID_LIMIT)], _Score] | None)
 
 
 def scoring_of(reply_body: bytes, prompt: list[int], reply: list[int]) -> Scoring:
@@ -116,5 +110,7 @@ def _scores(entry: msgspec.Raw) -> Row:
 
 def _overwritten(entry: Json) -> bool:
     """A sentinel marks a row that a neighbour's logprob_token_ids overwrote."""
-    values = [each["logprob"] for each in entry.get("top_logprobs") or ()]
-    return any(value <= SENTINEL for value in values if value is not None)
+    for each in entry.get("top_logprobs") or ():
+        if (value := each["logprob"]) is not None and value <= SENTINEL:
+            return True
+    return False
