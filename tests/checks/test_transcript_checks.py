@@ -201,6 +201,15 @@ def test_every_bet_on_an_honest_sampler_is_fair_or_worse_and_no_honest_token_is_
         assert max(expected.values()) <= 1 + 1e-9, (settings, logits)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("top_k", [0, 10**30])
+def test_a_row_with_a_huge_gap_still_gives_its_bet(top_k):
+    """All that an honest tail can weigh here is the rounding, 1 part in 1,001."""
+    row = {0: 0.0, 1: -3000.0, 2: -3001.0, 3: -3002.0, 4: -3003.0}
+    drawn = Transcript(Served(0, [1], [4], [row]), sampler=Sampler(1, top_k, observed=True))
+    assert sampling.check(drawn, LIMITS).measures["hotter"] == pytest.approx(math.log(1001))
+
+
 def test_one_reply_never_settles_the_sampler():
     bet, damning = WrongSampler(threshold=2900), dict.fromkeys(SAMPLING_BETS, 1000.0)
     assert [bet.add(damning), bet.add(damning)] == [False, True]

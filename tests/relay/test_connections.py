@@ -232,20 +232,23 @@ async def test_a_body_that_breaks_off_never_looks_whole(start_raw, start_proxy, 
             await got.read()
 
 
+@pytest.mark.parametrize("size", [4_000, 60_000])
 async def test_a_reader_that_stops_stops_the_candidate_and_is_dropped_in_the_end(
-    start_mock, start_proxy, rate
+    start_mock, start_proxy, rate, size
 ):
     written, dropped = [0], asyncio.Event()
 
     async def endless(request):
         response = await open_stream(request)
+        await response.write(b"data: {}\n\n")
         try:
-            while True:
-                await response.write(b": " + b"x" * 60_000 + b"\n\n")
-                written[0] += 60_000
+            while written[0] < 64 << 20:
+                await response.write(b": " + b"x" * size + b"\n\n")
+                written[0] += size
                 await asyncio.sleep(0)
         finally:
             dropped.set()
+        return response
 
     proxy = await start_proxy(await start_mock(endless), sample_rate=rate, candidate_timeout=1)
     async with proxy.client.post(proxy.url + CHAT, json=chat(stream=True)):

@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from driftgate.wire.jsontext import dump
+from driftgate.wire.sse import DONE, data_event
 from tests.support.servers import CHAT, chat, completion, events, open_stream
 
 STREAM = chat(stream=True)
@@ -60,6 +61,38 @@ async def test_each_event_arrives_before_the_next_is_sent(start_mock, start_prox
         got_first.set()
         assert await reply.content.read() == delta("two", "stop")
     assert reply.headers["X-Accel-Buffering"] == "no"
+
+
+def paced(real, piece_bytes):
+    """Each event in writes of its own, with pauses in which the proxy goes back to waiting."""
+    for event in real.split(b"\n\n")[:-1]:
+        event += b"\n\n"
+        for start in range(0, len(event), piece_bytes):
+            yield from (event[start : start + piece_bytes], b"", b"", b"")
+
+
+@pytest.mark.parametrize("piece_bytes", [700, 1 << 20])
+async def test_small_and_large_events_keep_their_order_and_lose_the_audits_fields(replaying, piece_bytes):
+    sent = []
+
+    def uneven(real):
+        for number, event in enumerate(events(real)):
+            sent.append(event | {"note": f"{number} " * (20_000 if number % 5 == 2 else 1)})
+        return paced(b"".join(map(data_event, [*map(dump, sent), DONE])), piece_bytes)
+
+    data, record = await replaying(uneven)
+    assert [event["note"] for event in events(data)] == [event["note"] for event in sent]
+    assert b"token_id:" not in data
+    assert data.endswith(data_event(DONE))
+    assert (record.outcome, record.traits.reply_tokens) == ("clean", 32)
+
+
+async def test_block_mode_holds_events_that_come_one_by_one(replaying):
+    def spoiled(real):
+        return paced(real.replace(b'"content":""', b'"content":"not the tokens"', 1), 1 << 20)
+
+    data, record = await replaying(spoiled, mode="block")
+    assert (json.loads(data)["error"]["code"], record.withheld) == ("policy_violation", True)
 
 
 async def test_a_line_of_five_mebibytes_arrives_whole_and_is_audited(replaying):
