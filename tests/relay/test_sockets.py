@@ -13,9 +13,10 @@ from aiohttp import web
 from yarl import URL
 
 from driftgate.relay import upstream
+from driftgate.relay.exchange import Exchange
 from driftgate.relay.sampled_stream import SampledStream
 from driftgate.settings import ServeSettings
-from tests.support.servers import CHAT, Backend, chat
+from tests.support.servers import CHAT, Backend, chat, open_stream, until
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HI = OK + b"Content-Length: 2\r\n\r\nhi"
@@ -81,19 +82,52 @@ async def test_an_http_1_0_reply_that_a_drain_cuts_never_looks_whole(start_keepi
         await reader.read()
 
 
-async def test_a_bug_midway_writes_no_second_reply_into_the_first(start_lab, start_proxy, send, monkeypatch):
-    async def broken(*_):
-        raise KeyError
+def posted(body):
+    data = json.dumps(body).encode()
+    return b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (CHAT.encode(), len(data), data)
 
-    monkeypatch.setattr(SampledStream, "_shown", broken)
-    body = json.dumps(chat(stream=True)).encode()
-    request = b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (
-        CHAT.encode(),
-        len(body),
-        body,
-    )
-    reader, _ = await send(await start_proxy(await start_lab()), request)
-    assert re.findall(rb"HTTP/1.1 (\d+)", await reader.read()) == [b"200"]
+
+@pytest.mark.parametrize("size", [1, 20_000], ids=["in the read callback", "in the task"])
+async def test_a_bug_midway_writes_no_second_reply_and_blames_nobody_else(
+    start_mock, start_proxy, send, monkeypatch, size
+):
+    broken = asyncio.Event()
+
+    async def candidate(request):
+        response = await open_stream(request)
+        await response.write(b"data: {}\n\n")
+        await broken.wait()
+        await response.write(b"data: %b\n\n" % (b"1" * size))
+        await asyncio.Future()
+
+    proxy = await start_proxy(await start_mock(candidate))
+    reader, _ = await send(proxy, posted(chat(stream=True)))
+    await reader.readuntil(b"data: {}\n\n\r\n")
+    monkeypatch.setattr(SampledStream, "_collect", lambda *_: {}["bug"])
+    broken.set()
+    assert await reader.read() == b""
+    assert [record.reason for record in await proxy.records(1)] == ["internal"]
+
+
+async def test_a_reader_that_stops_is_dropped_after_the_candidate_broke_off(
+    start_mock, start_proxy, send, monkeypatch, rate
+):
+    clients = []
+
+    async def candidate(request):
+        response = await open_stream(request)
+        while not clients[0].get_write_buffer_size():
+            await response.write(b"data: %b\n\n" % (b"1" * 8000))
+            for _ in range(8):
+                await asyncio.sleep(0)
+        request.transport.abort()
+        return response
+
+    monkeypatch.setattr(Exchange, "begin", lambda exchange: clients.append(exchange.request.transport))
+    proxy = await start_proxy(await start_mock(candidate), sample_rate=rate, candidate_timeout=1)
+    await send(proxy, posted(chat(stream=True)))
+    await until(lambda: clients and clients[0].is_closing())
+    assert clients[0].get_write_buffer_size() == 0
 
 
 async def test_a_body_sent_in_answer_to_head_reaches_nobody(start_keeping, start_proxy, send):

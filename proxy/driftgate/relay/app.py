@@ -144,6 +144,9 @@ class Relay:
         sample = self._desk.open(api, Traits(api, len(body), len(self._open) - 1, drawn))
         try:
             await SampledExchange(exchange, body, self._candidate, sample, self._editor).serve(self._hold)
+        except Exception as error:
+            sample.abandon(error)
+            raise
         finally:
             sample.abandon(Unauditable("shutdown" if self._drained else "client_left"))
         return None

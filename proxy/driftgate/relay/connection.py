@@ -85,10 +85,14 @@ class ServerConnection(asyncio.Protocol):
 
     async def chunks(self, shortcut: Callable[[bytes], bool] | None = None) -> AsyncIterator[bytes]:
         """While the puller waits, `shortcut` is offered what comes. A part that it takes is not yielded."""
+        raised: list[Exception] = []
 
         def outlet(body: bytes) -> bool:
-            if shortcut and shortcut(body):
-                return False
+            try:
+                if shortcut and shortcut(body):
+                    return False
+            except Exception as error:  # left to the loop, it would look like the server hanging up
+                raised.append(error)
             self._parts.append(body)
             self._unused = len(body)
             return True
@@ -96,6 +100,8 @@ class ServerConnection(asyncio.Protocol):
         while self._parts or not self.ended:
             if not self._parts:
                 await self.push(outlet)
+            if raised:
+                raise raised.pop()
             body = self.take()
             for start in range(0, len(body), _TURN_BYTES):
                 if start:

@@ -95,39 +95,46 @@ class Exchange:
             return
         self._transport.set_write_buffer_limits(0)  # so what has been delivered is the kernel's to send
         self._head = self._head_for(answer)
-        body = answer.body
         try:
-            if isinstance(body, ServerConnection):
-                behind = not body.ended and self.write(body.take())
-                while not body.ended:
-                    if behind:
-                        await self._drained()
-                    await body.push(self.write)
-                    behind = self.behind
-                last = body.take()
-            else:
-                last = b""
-                if answer.streamed:
-                    self.write(b"")
-                async for chunk in body if self.request.method != "HEAD" else chain(()):
-                    if self.write(chunk):
-                        await self._drained()
-            if self.write(last, b"0\r\n\r\n" if self._chunked else b""):
+            try:
+                last, whole = await self._pass_on(answer), True
+            except UpstreamError as error:
+                last, whole = self._error_event(answer, error), False
+                self.keep_alive = False  # hanging up before the end is how HTTP says that a body is cut
+            if self.write(last, b"0\r\n\r\n" if whole and self._chunked else b""):
                 self.close()
                 await self._drained()
-            if self._open_ended:
+            if whole and self._open_ended:
                 self._reset_on_close(False)
-        except UpstreamError as error:
-            editable = not (b"content-encoding" in answer.named or b"content-length" in answer.named)
-            between_events = answer.streamed and editable and self._tail.endswith(_EVENT_ENDS)
-            self.write(data_event(error_body(error.code, str(error))) if between_events else b"")
-            self.keep_alive = False  # hanging up before the end is how HTTP says that a body is incomplete
         except (ConnectionError, TimeoutError):
             self.keep_alive = False
             self._transport.abort()
         except Exception:
             self._transport.abort()  # or aiohttp would write its 500 into this reply
             raise
+
+    async def _pass_on(self, answer: Answer) -> bytes:
+        """Returns the body's last part, which can go out in one write with its ending."""
+        body = answer.body
+        if isinstance(body, ServerConnection):
+            behind = not body.ended and self.write(body.take())
+            while not body.ended:
+                if behind:
+                    await self._drained()
+                await body.push(self.write)
+                behind = self.behind
+            return body.take()
+        if answer.streamed:
+            self.write(b"")
+        async for chunk in body if self.request.method != "HEAD" else chain(()):
+            if self.write(chunk):
+                await self._drained()
+        return b""
+
+    def _error_event(self, answer: Answer, error: UpstreamError) -> bytes:
+        editable = not (b"content-encoding" in answer.named or b"content-length" in answer.named)
+        between_events = answer.streamed and editable and self._tail.endswith(_EVENT_ENDS)
+        return data_event(error_body(error.code, str(error))) if between_events else b""
 
     def _reset_on_close(self, on: bool) -> None:
         """HTTP/1.0 ends a body by closing, so only a reset can say that it is incomplete."""
