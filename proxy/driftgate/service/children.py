@@ -12,6 +12,7 @@ from driftgate.config import ConfigError
 from driftgate.policy import Policy
 from driftgate.service.door import Door
 from driftgate.service.halves import auditing, relaying
+from driftgate.service.heap import tend_heap
 from driftgate.service.memory import Memory
 from driftgate.settings import ServeSettings
 
@@ -63,6 +64,7 @@ async def audit(
     started: Callable[..., None],
 ) -> None:
     orders, loop = Orders(pipe), asyncio.get_running_loop()
+    tend_heap()
     if inherited := memory.recall():
         settings, policy = inherited.settings, inherited.policy
     async with (

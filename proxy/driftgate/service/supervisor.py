@@ -248,7 +248,6 @@ class Supervisor:
             else:
                 self._traffic.close()
                 _give_way()
-                _keep_heap()
                 door, started = self._to_auditor, partial(log.info, "listening", **self._urls)
                 work = children.audit(
                     settings, policy, self._admin, door, pipe, self._memory, dropped, started
@@ -262,8 +261,3 @@ def _give_way() -> None:
     if sys.platform == "linux":
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def _keep_heap() -> None:
-    """glibc keeps twice the largest block yet freed. With less, each audit faults its megabytes in again."""
-    bytes(4 << 20)
