@@ -19,10 +19,13 @@ TOPICS = ["the sea", "a dog", "bread", "the moon", "rain", "a city"]
 
 
 @pytest.fixture
-def start_pair(start_engine, start_proxy):
+def start_pair(start_engine, start_proxy, write_policy):
+    """Every clean audit gets its spot check, so that no path is left to chance."""
+    policy = write_policy("reference.spot_check_rate = 1")
+
     async def start(candidate, reference, **faults):
         servers = await start_engine(candidate, **faults), await start_engine(reference)
-        return await start_proxy(*servers, candidate_logprobs="auto")
+        return await start_proxy(*servers, candidate_logprobs="auto", policy=policy)
 
     return start
 

@@ -100,6 +100,38 @@ async def test_sparkinfers_broken_scalars_are_blamed_on_it(start_engine, start_p
     assert "violation" in [(await faulty.audit(chat(text))).outcome for text in ("Sea?", "Sky?", "Dog?")]
 
 
+PROMPTS = ("The sea", "A dog", "Bread is", "The moon", "In the city")
+
+
+async def test_completions_that_name_no_ids_do_not_contradict_sparkinfers_scoring(
+    start_engine, start_proxy, write_policy
+):
+    reference, policy = await start_engine("sparkinfer"), write_policy("reference.spot_check_rate = 1")
+    for faults, outcome in (({}, "clean"), ({"weight_bits": 2}, "violation")):
+        proxy = await start_proxy(await start_engine("vllm", **faults), reference, policy=policy)
+        records = [await proxy.audit(completion(prompt, max_tokens=4)) for prompt in PROMPTS]
+        assert {(each.outcome, each.scoring_fault) for each in records} == {(outcome, None)}
+
+
+async def test_completions_take_the_trust_from_sparkinfers_scoring_and_give_it_back(
+    start_engine, start_proxy, write_policy
+):
+    def lower(reply):
+        reply["logprobs"] = [each - 2 for each in reply["logprobs"]]
+        for entry in (entry for listed in reply["top_logprobs"] for entry in listed):
+            entry["logprob"] -= 2
+
+    reference, policy = await start_engine("sparkinfer"), write_policy("reference.recovery_audits = 2")
+    proxy = await start_proxy(await start_engine("vllm"), reference, policy=policy)
+    reference.tamper = rewriting(lower, when=lambda body: "completion_token_ids" in body)
+    record = await proxy.audit(completion(max_tokens=4))
+    assert record.outcome == "reference_fault"
+    assert "differ by 2 nats" in record.detail
+    reference.tamper = None
+    records = [await proxy.audit(completion(prompt, max_tokens=4)) for prompt in PROMPTS[:3]]
+    assert [each.choices[0].method for each in records] == ["regeneration", "regeneration", "scoring"]
+
+
 async def test_temperature_0_is_not_greedy_on_flare(start_engine, start_proxy):
     proxy = await start_proxy(await start_engine("flare"), await start_engine("vllm"))
     record = await proxy.audit(chat(temperature=0))

@@ -15,7 +15,7 @@ from driftgate.checks.text import SPECIAL
 from driftgate.engines import Engine
 from driftgate.engines.entries import is_whole
 from driftgate.engines.spelling import has_stand_ins
-from driftgate.evidence import AuditError, Decoding, Row, Served, Unauditable, stand_in
+from driftgate.evidence import STAND_IN, AuditError, Decoding, Row, Served, Unauditable, stand_in
 from driftgate.policy import Policy
 from driftgate.wire.request import GenerationRequest
 
@@ -55,14 +55,15 @@ class RegeneratingJudge(Judge):
         if screen is not None and not suspect and self._rng.random() >= self.policy.reference.spot_check_rate:
             return
         rows = await self._regenerated()
-        if screen is not None and (fault := self._contradiction(screen, rows)):
+        numbered = _with_ids(rows)
+        if screen is not None and numbered and (fault := self._contradiction(screen, numbered)):
             self._distrust(fault)
             screen, suspect = None, False
         if screen is not None and not suspect:
             return
         await self._by_regeneration(rows, screen)
-        if can_score and not trusted:
-            await self._score_again(rows)
+        if can_score and not trusted and numbered:
+            await self._score_again(numbered)
         if judgement.confirmed or judgement.reference_fault:
             return
         if suspect:
@@ -80,7 +81,7 @@ class RegeneratingJudge(Judge):
             return
         witness = screen or await self._regenerated()
         again = {at: witness[at] for at in self.judgement.rows if at in witness}
-        if self._contradiction(rows, again):
+        if screen is None and self._contradiction(rows, again):
             self.judgement.reference_fault = "it gave two answers to the same request"
             return
         repeated = {
@@ -164,3 +165,9 @@ class RegeneratingJudge(Judge):
         if token in row or len(row) < _FULL_LIST or respelled or self._decoding.scale != 1:
             return {}
         return {token: min(min(theirs.rows[at].values()), self._served.rows[at].get(token, 0))}
+
+
+def _with_ids(rows: Rows) -> Rows:
+    """What can be held against scoring, which knows every token by its id and so lists no stand-in."""
+    kept = {at: {token: row[token] for token in row if token < STAND_IN} for at, row in rows.items()}
+    return {at: row for at, row in kept.items() if row}
