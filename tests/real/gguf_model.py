@@ -8,12 +8,11 @@ from typing import Any
 import gguf
 import ml_dtypes  # noqa: F401  (gives numpy the checkpoint's bfloat16)
 import numpy as np
-from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 
+from driftgate.lab.smollm2 import REPOSITORY, download
 from tests.real.process import installed
 
-REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_NAME = REPOSITORY.split("/")[1]
 _FILES = [
     "config.json",
@@ -27,13 +26,13 @@ _FILES = [
 def checkpoint() -> Path:
     """Return the folder of the checkpoint. One copy feeds every engine, so all have the same weights."""
 
-    def download(folder: Path) -> None:
-        snapshot = Path(snapshot_download(REPOSITORY, allow_patterns=_FILES))
+    def copy(folder: Path) -> None:
+        snapshot = download()
         folder.mkdir()
         for name in _FILES:
             shutil.copyfile(snapshot / name, folder / name)
 
-    return installed(MODEL_NAME, download)
+    return installed(MODEL_NAME, copy)
 
 
 def convert(source: Path, target: Path) -> None:

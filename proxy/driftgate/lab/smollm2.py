@@ -28,15 +28,17 @@ FILES = (
 def download() -> Path:
     """Return the folder of the model's files, fetching them (270 MB) unless they are all cached."""
     with _lab_extra():
-        from huggingface_hub import snapshot_download, try_to_load_from_cache
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     cached = [try_to_load_from_cache(REPOSITORY, name) for name in FILES]
     if all(isinstance(path, str) for path in cached):
         return Path(str(cached[0])).parent
     try:
-        return Path(snapshot_download(REPOSITORY, allow_patterns=list(FILES)))
+        # By name, since a mirror may serve a repository's files and no listing of them.
+        fetched = [hf_hub_download(REPOSITORY, name) for name in FILES]
     except Exception as error:  # The hub passes on its HTTP client's errors, which vary by version.
         raise LabError(f"could not download {REPOSITORY}: {error}") from error
+    return Path(fetched[0]).parent
 
 
 def load() -> Checkpoint:
