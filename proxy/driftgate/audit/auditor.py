@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from driftgate.audit.collector import Budget
 from driftgate.audit.examine import Examination
+from driftgate.audit.reading import read_reply
 from driftgate.audit.recorder import Recorder
 from driftgate.audit.reference import Reference
 from driftgate.audit.sample import Sample
@@ -128,7 +129,7 @@ class Auditor:
             why: Exception | None = Unauditable("shutdown")
             try:
                 if not sample.record.findings:
-                    await Examination(sample, self.scorer, sample.run.policy, self._rng).run()
+                    await Examination(sample, await read_reply(sample), self.scorer, self._rng).run()
                 if sample.record.findings:  # make sure that they are this build's
                     await self.candidate.identify(FIRST_TRY_SECONDS)
                 why = None

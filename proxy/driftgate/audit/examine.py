@@ -15,6 +15,7 @@ from driftgate.audit.comparable import (
 )
 from driftgate.audit.conclude import Choice, conclude
 from driftgate.audit.judge import Judge
+from driftgate.audit.reading import ReadReply
 from driftgate.audit.reference import Reference, Session
 from driftgate.audit.regenerate import RegeneratingJudge
 from driftgate.audit.retokenize import acquit_other_spellings, from_text
@@ -36,9 +37,8 @@ from driftgate.evidence import (
 )
 from driftgate.policy import Policy
 from driftgate.wire.asked import asked
-from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
-from driftgate.wire.reply import delivered, parts_by_choice, usage
-from driftgate.wire.request import GenerationRequest
+from driftgate.wire.jsontext import dump
+from driftgate.wire.reply import usage
 
 MAX_CHOICES = 16
 """Of a reply with more distinct choices, this many are drawn at random."""
@@ -48,24 +48,25 @@ _OF_OWN_TOKENS = ("text", "stop")
 
 
 class Examination:
-    def __init__(self, sample: Sample, reference: Reference, policy: Policy, rng: random.Random) -> None:
+    def __init__(self, sample: Sample, reply: ReadReply, reference: Reference, rng: random.Random) -> None:
         assert sample.engine is not None
         self._sample = sample
         self._record = sample.record
         self._candidate: Engine = sample.engine
         self._reference = reference
         self._rng = rng
-        self._long = sum(map(len, sample.payloads)) > 2 * LARGE_BYTES
+        self._reply = reply
+        self._long = reply.long
         self._speller: Session | None = None
-        self._request = GenerationRequest.parse(sample.api, sample.request)
+        self._request = reply.request
         self._model = self._candidate.served_model(self._request.model)
         self._from_text = sample.record.evidence == "text"
-        self._policy = policy.without(sample.record.waived)
+        self._policy = sample.run.policy.without(sample.record.waived)
 
     async def run(self) -> None:
         """Fill in the sample's record. Raises `Unauditable` or `AuditError` where that is the outcome."""
         record = self._record
-        reply, seen = await self._read()
+        reply, seen = await self._read(), self._reply.delivered
         self._describe(reply)
         chosen = _distinct(reply, seen, self._rng)
         record.counted_choice = self._rng.choice(chosen).index
@@ -164,30 +165,22 @@ class Examination:
     async def _session(self) -> Session:
         return await self._reference.session(self._candidate.identity.models, self._model, self._record.cost)
 
-    async def _read(self) -> tuple[Reply, dict[int, Delivered]]:
-        payloads, connection = self._sample.payloads, self._candidate.connection
-        chunks: list[Json] = await aside(
-            self._long, lambda: [each for each in map(parse_object, payloads) if each is not None]
-        )
-        if len(chunks) != len(payloads):
-            raise connection.bad_reply("its reply is not JSON")
-        request, candidate = self._request, self._candidate
+    async def _read(self) -> Reply:
+        request, candidate, chunks = self._request, self._candidate, self._reply.chunks
         if self._record.evidence == "logprobs":
             await candidate.learn_values(self._model)
         try:
-            with connection.reading("the request", letting=NotLogprobs):
-                chunks = request.as_chunks(chunks)
-                seen = await aside(self._long, lambda: delivered(parts_by_choice(chunks)))
+            with candidate.connection.reading("the request", letting=NotLogprobs):
                 if self._from_text:
-                    decoding = candidate.decoding(request)
-                    return await from_text(
-                        request, decoding, seen, usage(chunks), await self._session()
-                    ), seen
+                    decoding, seen = candidate.decoding(request), self._reply.delivered
+                    return await from_text(request, decoding, seen, usage(chunks), await self._session())
                 reply = await candidate.read(request, chunks)
         except NotLogprobs:
             raise Unauditable(*NOT_LOGPROBS) from None
+        if not self._reply.whole:
+            reply = replace(reply, choices=[replace(each, complete=False) for each in reply.choices])
         has_rows = any(any(each.rows) for each in reply.choices)
-        return allowing_for_values(reply, request, candidate) if has_rows else reply, seen
+        return allowing_for_values(reply, request, candidate) if has_rows else reply
 
     def _describe(self, reply: Reply) -> None:
         record, traits, model = self._record, self._record.traits, self._model

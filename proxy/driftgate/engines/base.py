@@ -132,6 +132,10 @@ class Engine(ABC):
         """Whether it can tell more of this request's reply than the text."""
         return request.translated_from is None
 
+    def fields_in_headers(self, headers: Mapping[str, str]) -> Json:
+        """The body fields that a client's headers stand for. The headers' names are in lower case."""
+        return {}
+
     @abstractmethod
     def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
         """Raises `Unauditable` if the request cannot be audited on this engine."""

@@ -1,12 +1,12 @@
 """The data that an audit works on (`tokens`, `transcript`) and leaves behind (`record`)."""
 
+from driftgate.evidence.binding import Binding
 from driftgate.evidence.record import (
     CANDIDATE_FAILURES,
     LARGE_REQUEST_BYTES,
     OUTCOMES,
     SAMPLING_BETS,
     AuditError,
-    Binding,
     ChoiceResult,
     Cost,
     EvidenceLevel,
@@ -15,6 +15,7 @@ from driftgate.evidence.record import (
     Outcome,
     Progress,
     Record,
+    Stage,
     Traits,
     Unauditable,
     fingerprint,
@@ -62,6 +63,7 @@ __all__ = [
     "Sampler",
     "Scores",
     "Served",
+    "Stage",
     "Traits",
     "Transcript",
     "Unauditable",

@@ -4,8 +4,8 @@ import hashlib
 import time
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self, get_args
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 Outcome = Literal["clean", "violation", "reference_fault", "skipped", "error"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
@@ -13,6 +13,9 @@ OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 Method = Literal["scoring", "probes", "regeneration"]
 
 EvidenceLevel = Literal["logprobs", "ids", "text"]
+
+Stage = Literal["prompt", "model", "delivery"]
+"""Request to prompt tokens; prompt tokens to reply tokens; reply tokens to what the client got."""
 
 SAMPLING_BETS = {
     "hotter": "hotter than asked",
@@ -159,6 +162,8 @@ class Record:
     """Equal for the same prompt, whatever the reply."""
     seed_fingerprint: str | None = None
     evidence: EvidenceLevel = "logprobs"
+    unverified: tuple[Stage, ...] = ()
+    """The stages that the engines or the API give no way to verify. The verdict names them as blind spots."""
     counted_choice: int = 0
     """The one choice, drawn at random, whose ordinary findings count toward `fail`."""
     build_changed: bool = False
@@ -181,34 +186,3 @@ class Progress:
 
     share: float | None
     counts: Mapping[str, int]
-
-
-@dataclass(frozen=True, slots=True)
-class Binding:
-    """What makes two audits part of the same run. A server's identity is None until it has answered."""
-
-    command: str
-    name: str
-    policy_hash: str
-    candidate_url: str
-    reference_url: str
-    candidate: str | None = None
-    reference: str | None = None
-    inputs: str = ""
-    """Offline, which logs or which job."""
-
-    def merged(self, other: "Binding", any_reference: bool = False) -> Self | None:
-        """The binding that holds what both know, or None if they belong to different runs.
-
-        A run that tripped the breaker takes `any_reference`, so that upgrading the reference does not
-        reset it.
-        """
-        if any_reference:
-            other = replace(other, reference=None)
-        merged = replace(
-            self, candidate=self.candidate or other.candidate, reference=self.reference or other.reference
-        )
-        filled = replace(
-            other, candidate=other.candidate or self.candidate, reference=other.reference or self.reference
-        )
-        return merged if merged == filled else None
