@@ -160,6 +160,7 @@ def test_the_export_has_every_record_and_every_value_that_it_had(tmp_path):
     text = driftgate("export", "--ledger", restore("ledger.sql", tmp_path), "--with-content")
     now, then = ([*map(json.loads, each.splitlines())] for each in (text, released("export.jsonl")))
     assert len(now) == len(then) > 400
+    assert ("sk-left-in-the-body" in released("export.jsonl"), "sk-left-in-the-body" in text) == (True, False)
     for new, old in zip(now, then, strict=True):
         for content in filter(None, (new["audit"]["content"], old["audit"]["content"])):
             content["request"] = json.loads(content["request"]) | {"api_key": None}
@@ -182,6 +183,7 @@ def test_a_kept_violation_is_explained_token_by_token(tmp_path, honest):
     shown = driftgate("explain", kept["id"], "--ledger", restore("ledger.sql", tmp_path, honest, honest))
     assert f"Audit {kept['id']}: violation" in shown
     assert "Logprobs at position" in shown
+    assert ("sk-left-in-the-body" in kept["content"]["request"], "sk-left" in shown) == (True, False)
 
 
 def test_a_policy_is_calibrated_from_the_released_run(tmp_path):

@@ -5,6 +5,7 @@ from contextlib import suppress
 from driftgate.audit.conclude import Choice
 from driftgate.engines import Engine
 from driftgate.evidence import AuditError, Delivered, top
+from driftgate.wire.credentials import without_credentials
 from driftgate.wire.jsontext import Json
 
 MAX_NAMED = 512
@@ -14,7 +15,7 @@ _ALTERNATIVES = 5
 
 def content(request: bytes, model: str | None, choices: list[Choice], seen: dict[int, Delivered]) -> Json:
     return {
-        "request": request.decode(errors="replace"),
+        "request": without_credentials(request),
         "model": _storable(model or ""),
         "text": {index: _storable(each.text) for index, each in seen.items()},
         "choices": [_kept(each) for each in choices],

@@ -8,8 +8,10 @@ import orjson
 
 from driftgate.cli.options import with_settings
 from driftgate.config import ConfigError
+from driftgate.evidence import Record
 from driftgate.ledger.history import existing
 from driftgate.settings import LedgerSettings
+from driftgate.wire.credentials import without_credentials
 
 VERSION = 1
 
@@ -27,7 +29,7 @@ def export(settings: LedgerSettings, with_content: bool) -> None:
             for run in runs:
                 about = {"id": run.id, "revision": run.revision, **asdict(run.binding)}
                 for position, record in ledger.positioned(run.id):
-                    shown = record if with_content else replace(record, content=None)
+                    shown = _without_credentials(record) if with_content else replace(record, content=None)
                     line = {"driftgate_export": VERSION, "run": about, "position": position, "audit": shown}
                     sys.stdout.buffer.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
             sys.stdout.flush()
@@ -35,3 +37,11 @@ def export(settings: LedgerSettings, with_content: bool) -> None:
             raise
         except OSError as error:
             raise ConfigError(f"the export cannot be written: {error.strerror}") from error
+
+
+def _without_credentials(record: Record) -> Record:
+    """The first release stored each request as it came."""
+    if not record.content:
+        return record
+    request = without_credentials(str(record.content.get("request")))
+    return replace(record, content=record.content | {"request": request})

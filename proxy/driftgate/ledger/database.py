@@ -1,8 +1,10 @@
 """What differs between SQLite and PostgreSQL: connecting, locking, and which errors pass."""
 
+import os
 import re
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,7 @@ class Database:
     def __init__(self, location: str) -> None:
         self.path: Path | None = None
         """None for PostgreSQL."""
+        self._written = False
         if location.startswith(_POSTGRES):
             self.name, self._engine = _postgres(location)
         elif ("://" in location or _KEYWORDS.search(location)) and not location.startswith("sqlite:///"):
@@ -42,6 +45,7 @@ class Database:
             self.name = str(self.path)
             url = sql.URL.create("sqlite", database=self.name)
             self._engine = sql.create_engine(url, connect_args={"timeout": 1}, hide_parameters=True)
+            sql.event.listen(self._engine, "do_connect", lambda *_: _create_private(self.name))
             sql.event.listen(self._engine, "connect", _tune)
 
     @contextmanager
@@ -63,6 +67,9 @@ class Database:
         with self.reading() as db:
             if self.path:
                 db.exec_driver_sql("BEGIN IMMEDIATE")
+                if not self._written:
+                    _make_private(self.name)
+                    self._written = True
             else:  # a proxy that freezes must not keep the others from their run
                 db.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '4s'")
                 db.exec_driver_sql("SET LOCAL lock_timeout = '6s'")
@@ -90,6 +97,26 @@ def _postgres(location: str) -> tuple[str, sql.Engine]:
         raise ConfigError("a PostgreSQL ledger needs the postgres extra: pip install '.[postgres]'") from None
     sql.event.listen(engine, "do_connect", lambda _, __, args, options: Connection.connect(*args, **options))
     return str(sql.URL.create("postgresql", host=url.host, port=url.port, database=url.database)), engine
+
+
+def _create_private(file: str) -> None:
+    """A ledger may hold prompts. SQLite gives its -wal and -shm files the same mode."""
+    with suppress(OSError):  # it exists, or SQLite will say what is wrong
+        Path(os.path.realpath(file)).touch(0o600, exist_ok=False)
+
+
+def _make_private(file: str) -> None:
+    """Close our files to other users if they have SQLite's default mode. Any other is the operator's choice.
+
+    So is a group other than ours, which may go on reading. This goes by path, because closing a descriptor of
+    the file would release SQLite's locks on it.
+    """
+    for ending in ("", "-wal", "-shm"):
+        path = Path(os.path.realpath(file) + ending)
+        with suppress(OSError):
+            found = path.lstat()
+            if found.st_mode == stat.S_IFREG | 0o644 and found.st_uid == os.geteuid():
+                path.chmod(0o600 if found.st_gid == os.getegid() else 0o640)
 
 
 def _tune(connection: Any, _: object) -> None:
