@@ -3,9 +3,11 @@
 import asyncio
 import re
 import threading
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from itertools import count
+from types import SimpleNamespace
 
+import aiohttp
 import pytest
 from yarl import URL
 
@@ -146,6 +148,42 @@ async def test_any_of_the_canarys_pods_may_be_asked(start_canary, labs):
     await assert_gates_say(idle, "undecided", checksum="second")
     await assert_gates_say(busy, "undecided", checksum="second")
     assert verdict(busy)["run"]["id"] == verdict(idle)["run"]["id"]
+
+
+@pytest.fixture
+async def gate_service(stack):
+    """A Kubernetes Service, as a controller sees it: each connection stays with the pod selected then."""
+
+    async def copy(reader, writer):
+        with closing(writer):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+
+    async def connect(reader, writer):
+        pod = URL(gate.selected.service.admin_url)
+        from_pod, to_pod = await asyncio.open_connection(pod.host, pod.port)
+        await asyncio.gather(copy(reader, to_pod), copy(from_pod, writer))
+
+    server = await asyncio.start_server(connect, "127.0.0.1", 0)
+    stack.callback(server.close)
+    url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    client = await stack.enter_async_context(aiohttp.ClientSession())
+    gate = SimpleNamespace(client=client, service=SimpleNamespace(admin_url=url), selected=None)
+    return gate
+
+
+@pytest.mark.parametrize("gate", ["argo", "flagger", "flagger, refused"])
+async def test_a_gate_that_keeps_connections_alive_follows_the_service_to_the_canary(
+    start_canary, start_lab, labs, gate_service, gate
+):
+    stable = await start_canary(*labs, run="stable", admin_token="old" if "refused" in gate else TOKEN)
+    canary = await start_canary(await start_lab(weight_bits=4), labs[1])
+    await drive(canary, "fail")
+    ask, failed = (argo, ARGO["fail"]) if gate == "argo" else (flagger, FLAGGER["fail"])
+    gate_service.selected = stable
+    assert await ask(gate_service) != failed
+    gate_service.selected = canary
+    assert await ask(gate_service) == failed
 
 
 @pytest.mark.parametrize("gate", ["argo", "flagger"])

@@ -29,6 +29,11 @@ def admin_app(proxy: Proxy) -> web.Application:
     async def guard_headers(request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
 
+    async def close_connection(request: web.Request, response: web.StreamResponse) -> None:
+        """A Kubernetes Service picks a pod per connection, so one kept open would tie a gate to that pod."""
+        response.force_close()
+        response.headers["Connection"] = "close"
+
     @web.middleware
     async def tell_the_relays(request: web.Request, handler: Handler) -> web.StreamResponse:
         response = await handler(request)
@@ -37,7 +42,7 @@ def admin_app(proxy: Proxy) -> web.Application:
         return response
 
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[tell_the_relays])
-    app.on_response_prepare.append(guard_headers)
+    app.on_response_prepare.extend([guard_headers, close_connection])
     app.add_routes(web.get(f"/{each.__name__}", each) for each in (healthz, readyz, verdict, metrics))
     for part in (control, dashboard, flagger):
         app.add_routes(part.routes(proxy))
