@@ -3,6 +3,7 @@
 import difflib
 import functools
 import os
+import re
 import ssl
 import tomllib
 from collections.abc import Iterable
@@ -13,10 +14,27 @@ from typing import Any
 from pydantic_core import ErrorDetails
 
 MAX_FILE_BYTES = 1 << 20
+MAX_VALUES = 10_000
+MAX_DEPTH = 32
+MAX_KEY_CHARACTERS = 1000
+MAX_MESSAGE_LINES = 20
+
+_LONG_DOTTED_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}"""
+)
+"""tomllib's time and memory grow with the square of a key's parts: 32 kB of them take 1 GB."""
+_TOO_DEEP = "values are nested too deeply"
 
 
 class ConfigError(Exception):
     """The operator's input cannot be used. The message says why, and how to mend it."""
+
+    def __init__(self, message: str) -> None:
+        """A line for each mistake. The wrong file can have thousands."""
+        lines = message.split("\n")
+        if (more := len(lines) - MAX_MESSAGE_LINES) > 1:
+            lines[MAX_MESSAGE_LINES:] = [f"... and {more:,} more"]
+        super().__init__("\n".join(lines))
 
 
 def read_toml(file: Traversable) -> dict[str, Any]:
@@ -25,7 +43,10 @@ def read_toml(file: Traversable) -> dict[str, Any]:
             data = stream.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ConfigError(f"{file}: larger than the limit of 1 MiB. Is it the right file?")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        text = data.decode("utf-8-sig")
+        if _LONG_DOTTED_KEY.search(text):
+            raise ConfigError(f"{file}: {_TOO_DEEP}: a key has more than {MAX_DEPTH} parts")
+        table = tomllib.loads(text)
     except OSError as error:
         raise ConfigError(f"{file}: cannot be read: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -33,7 +54,28 @@ def read_toml(file: Traversable) -> dict[str, Any]:
     except ValueError as error:
         raise ConfigError(f"{file}: not valid TOML: {error}") from error
     except RecursionError as error:
-        raise ConfigError(f"{file}: values are nested too deeply") from error
+        raise ConfigError(f"{file}: {_TOO_DEEP}") from error
+    if problem := _excess(table):
+        raise ConfigError(f"{file}: {problem}")
+    return table
+
+
+def _excess(table: dict[str, Any]) -> str | None:
+    """What would make a parsed file slow to check, or impossible to quote in a message."""
+    found: list[tuple[str, Any, int]] = [("", table, 0)]
+    for key, value, depth in found:
+        if depth > MAX_DEPTH:
+            return _TOO_DEEP
+        if len(key) > MAX_KEY_CHARACTERS:
+            return f"{key[:40]!r}...: a key may have up to {MAX_KEY_CHARACTERS:,} characters"
+        if isinstance(value, int) and value.bit_length() > 64:
+            return f"{printable(key)}: the number does not fit in 64 bits"
+        if isinstance(value, dict | list):
+            inner = value.items() if isinstance(value, dict) else ((key, each) for each in value)
+            found += ((name, each, depth + 1) for name, each in inner)
+        if len(found) - 1 > MAX_VALUES:
+            return f"holds more than the limit of {MAX_VALUES:,} values. Is it the right file?"
+    return None
 
 
 def require_writable(path: Path, replace: bool = True, spare: Iterable[str | Path | None] = ()) -> None:
