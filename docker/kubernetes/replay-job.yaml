@@ -12,7 +12,7 @@ spec:
   backoffLimit: 8
   podFailurePolicy:
     rules:
-      # An evicted shard resumes. Fail, bad input and undecided are answers, and are not tried again.
+      # An evicted or crashed shard resumes. Fail, bad input and undecided are answers, and are not tried again.
       - action: Ignore
         onPodConditions:
           - {type: DisruptionTarget, status: "True"}

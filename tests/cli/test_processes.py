@@ -342,3 +342,20 @@ def test_a_ledger_that_can_never_work_stops_every_process(tmp_path, honest):
     command = [*DRIFTGATE, "serve", "--candidate", honest, "--reference", honest, *ports]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60, check=False)
     assert (done.returncode, "Error: the ledger cannot be opened" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "halves.Relay.drain = lambda *_: {}['own'.upper()]",
+        "import os; halves.Relay.drain = lambda *_: os._exit(1)",
+        "from driftgate.service import supervisor as s; s.Supervisor._drain = lambda _: {}['own'.upper()]",
+    ],
+    ids=["child", "native library", "supervisor"],
+)
+def test_a_crash_ends_serve_with_70_and_no_process_left(tmp_path, honest, fault):
+    with serve(tmp_path, honest, honest, command=changed(fault)) as proxy:
+        pids = children(proxy, "dg-relay") + children(proxy, "dg-audit")
+    log = proxy.log.read_text()
+    assert (proxy.process.returncode, "OWN" in log, "\nKeyError\n" in log) == (70, False, "own" in fault)
+    eventually(lambda: all(map(gone, pids)))

@@ -1,4 +1,4 @@
-"""The `driftgate` command. Exit status: 0 pass, 1 fail, 2 bad usage or input, 3 undecided."""
+"""The `driftgate` command. Exit status: 0 pass, 1 fail, 2 bad usage or input, 3 undecided, 70 a crash."""
 
 import click
 
@@ -12,12 +12,18 @@ from driftgate.cli.recordings import compare, record
 from driftgate.cli.replay import replay
 from driftgate.cli.report import report
 from driftgate.cli.serve import serve
+from driftgate.cli.status import Commands
 
 
 @click.group(
+    cls=Commands,
     commands=[serve, replay, calibrate, record, compare, doctor, report, explain, export, demo, lab],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="driftgate")
 def main() -> None:
-    """Audit a candidate LLM server against a trusted reference."""
+    """Audit a candidate LLM server against a trusted reference.
+
+    Any command exits with 2 for bad usage or input, 70 if driftgate crashes, 130 if it is interrupted, and
+    141 if the reader of its output has gone. None of these is a verdict.
+    """

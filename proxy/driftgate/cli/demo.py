@@ -30,6 +30,7 @@ from driftgate.lab.config import MODELS
 from driftgate.ledger import Ledger
 from driftgate.report import require_page_path
 from driftgate.service import serving
+from driftgate.service.crash import CRASHED
 from driftgate.settings import Address, ServeSettings
 
 PROMPTS = (
@@ -63,6 +64,10 @@ BUILDS = (
         honest=False,
     ),
 )
+
+
+class NoLab(click.ClickException):
+    exit_code = CRASHED
 
 
 @click.command()
@@ -206,5 +211,5 @@ async def _url(process: asyncio.subprocess.Process) -> str:
     assert process.stdout is not None
     banner = (await process.stdout.readline()).decode().split()
     if not banner:
-        raise click.ClickException("a lab server did not start")
+        raise NoLab("a lab server did not start")
     return banner[-1]

@@ -1,7 +1,6 @@
 """Turning a settings class into a command's flags, and the operator's mistakes into exit status 2."""
 
 import functools
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -68,9 +67,6 @@ def with_settings(kind: type[CommandSettings]) -> Callable[[Command], Command]:
                 command(load_settings(kind, given, config), **values)
             except ConfigError as error:
                 raise BadInput(str(error)) from error
-            except KeyboardInterrupt:  # click would exit with 1, which means that the candidate failed
-                click.echo("Interrupted.", err=True)
-                sys.exit(130)
 
         about = "A TOML file of settings. Flags win over DRIFTGATE_* variables, and those over the file."
         decorated = click.option(

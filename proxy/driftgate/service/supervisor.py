@@ -11,7 +11,6 @@ import signal
 import socket
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
@@ -26,6 +25,7 @@ from driftgate.config import ConfigError, tls_context
 from driftgate.link.editor import edit_one
 from driftgate.policy import load_policy
 from driftgate.service import children
+from driftgate.service.crash import CRASHED, report_crash
 from driftgate.service.door import Door
 from driftgate.service.halves import listener, url_of
 from driftgate.service.memory import Memory
@@ -182,7 +182,7 @@ class Supervisor:
                         self._drain()
                         self._hurry()
                     if self._stopping and status:
-                        self._status = self._status or (status if status > 0 else 128 - status)
+                        self._status = self._status or _exit_status(status)
 
     def _start(self, child: _Child) -> None:
         child.started = time.monotonic()
@@ -209,7 +209,7 @@ class Supervisor:
 
     def _as_child(self, name: str, work: Callable[[], None]) -> NoReturn:
         """Signals stay blocked: a terminal or systemd sends one to every process, and it counts once."""
-        status = 1
+        status = CRASHED
         try:
             signal.set_wakeup_fd(-1)
             for child in self._children:
@@ -222,10 +222,8 @@ class Supervisor:
         except ConfigError as error:
             print(f"Error: {error}", file=sys.stderr, flush=True)
             status = BAD_INPUT
-        except BaseException as error:  # its message could quote a prompt
-            print(
-                *traceback.format_tb(error.__traceback__), type(error).__name__, file=sys.stderr, flush=True
-            )
+        except BaseException as error:
+            report_crash(error)
         finally:
             os._exit(status)
 
@@ -253,6 +251,13 @@ class Supervisor:
                     settings, policy, self._admin, door, pipe, self._memory, dropped, started
                 )
             uvloop.run(child.pulse.beat_during(work))
+
+
+def _exit_status(of_child: int) -> int:
+    """A native library may end a child with any status, and 1 would read as a verdict."""
+    if of_child < 0:
+        return 128 - of_child
+    return BAD_INPUT if of_child == BAD_INPUT else CRASHED
 
 
 def _give_way() -> None:
