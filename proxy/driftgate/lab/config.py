@@ -139,6 +139,8 @@ class LabConfig:
     adapter: str | None = None
     """Also serve a LoRA adapter under this name, which seeds its weights."""
     speculative: bool = False
+    watermark_key: int | None = None
+    """Watermark sampled text with this key, unless a request says `watermarking: false`."""
 
     def __post_init__(self) -> None:
         for name, value, known in (("model", self.model, MODELS), ("dtype", self.dtype, DTYPES)):
@@ -150,6 +152,8 @@ class LabConfig:
             raise LabError("the API key must not be empty")
         if self.adapter in ("", self.served_name):
             raise LabError("the adapter's name must not be empty or the served name")
+        if self.watermark_key is not None and (self.watermark_key < 0 or self.speculative):
+            raise LabError("a watermark needs a key of 0 or more, and a server that does not speculate")
         if self.faults.wrong_adapter and self.adapter is None:
             raise LabError("wrong-adapter needs an adapter")
 

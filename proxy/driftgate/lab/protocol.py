@@ -55,6 +55,8 @@ class GenerationRequest(Addressed):
     min_p: float = Field(default=0.0, ge=0, le=1)
     seed: int = -1
     logit_bias: dict[int, float] = Field(default={})
+    allowed_token_ids: list[int] | None = Field(default=None, min_length=1)
+    watermarking: bool = True
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: float = Field(default=1.0, gt=0)
@@ -119,6 +121,7 @@ class GenerationRequest(Addressed):
             raise ApiError("`logprob_token_ids` needs `logprobs`.", "logprob_token_ids")
         for param in ("logprob_token_ids", "logit_bias", "stop_token_ids"):
             check_vocabulary(getattr(self, param), tokenizer, param)
+        check_vocabulary(self.allowed_token_ids or (), tokenizer, "allowed_token_ids")
 
     def _room(self, prompt_tokens: int, max_tokens: int | None, context: int) -> int:
         """How many tokens may be generated."""
@@ -145,6 +148,7 @@ class GenerationRequest(Addressed):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,
+            allowed_token_ids=tuple(self.allowed_token_ids or ()),
         )
 
 

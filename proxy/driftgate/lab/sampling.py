@@ -18,6 +18,8 @@ from driftgate.lab.numerics import Array
 BIASED_LENIENCE = 50
 """What `biased_acceptance` multiplies p/q by."""
 
+WATERMARK_CONTEXT = 4
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -30,6 +32,10 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    allowed_token_ids: tuple[int, ...] = ()
+    """If there are any, no other token is drawn."""
+    watermark_key: int | None = None
+    """Take each draw's randomness from this key and the reply's last tokens, unless they came before."""
 
 
 class Draft(NamedTuple):
@@ -46,6 +52,8 @@ class Sampler:
         self._lenience = BIASED_LENIENCE if faults.biased_acceptance else 1
         self._prompt = frozenset(prompt)
         self._drawn: Counter[int] = Counter()
+        self._context: tuple[int, ...] = ()
+        self._contexts: set[tuple[int, ...]] = set()
         self._random = np.random.default_rng(None if settings.seed is None else settings.seed % 2**64)
 
     def propose(self, logits: Array, banned: Collection[int] = ()) -> Draft:
@@ -57,6 +65,8 @@ class Sampler:
         weights = self._weights(logits, banned)
         token = self._pick(weights) if draft is None else self._verify(weights / weights.sum(), draft)
         self._drawn[token] += 1
+        self._contexts.add(self._context)
+        self._context = (*self._context, token)[-WATERMARK_CONTEXT:]
         return token
 
     def _verify(self, target: Array, draft: Draft) -> int:
@@ -68,8 +78,14 @@ class Sampler:
         if self._settings.temperature > 0:
             # A race of exponential clocks. Unlike a walk along the cumulative sum, its winner
             # survives the rounding differences between one batch and another.
-            weights = weights / self._random.standard_exponential(len(weights))
+            weights = weights / self._source().standard_exponential(len(weights))
         return int(weights.argmax())
+
+    def _source(self) -> np.random.Generator:
+        key = self._settings.watermark_key
+        if key is None or self._context in self._contexts:
+            return self._random
+        return np.random.default_rng([key, len(self._context), *self._context])
 
     def _weights(self, logits: Array, banned: Collection[int]) -> Array:
         """Each token's odds of being drawn."""
@@ -96,6 +112,8 @@ class Sampler:
         if settings.presence_penalty or settings.frequency_penalty:
             for token, count in self._drawn.items():
                 scores[token] -= settings.presence_penalty + settings.frequency_penalty * count
+        if settings.allowed_token_ids:
+            scores[~np.isin(np.arange(len(scores)), settings.allowed_token_ids)] = -np.inf
         return scores
 
     def _truncate(self, weights: Array) -> Array:

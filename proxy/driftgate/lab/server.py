@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -156,6 +157,8 @@ async def _generate(
     config, checkpoint = engine.config, engine.checkpoint
     body = body_type.read(await request.read(), config.names)
     jobs = body.jobs(checkpoint, engine.faults)
+    if body.watermarking and (key := config.watermark_key) is not None:
+        jobs = [replace(job, sampling=replace(job.sampling, watermark_key=key)) for job in jobs]
     model = body.model or config.served_name
     reply = reply_type(body, jobs, checkpoint.tokenizer, model, _fingerprint(config), engine.faults)
     return await (_stream if body.stream else _collect)(request, reply)
