@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from driftgate.audit.reference import Throttle
+from driftgate.audit.account import Throttle
 from tests.support.servers import Backend, chat, completion, rewriting, until
 
 MIX = {
@@ -53,13 +53,13 @@ async def test_every_distinct_choice_is_audited_under_one_outcome(start_lab, sta
 
 
 async def test_a_clean_audit_costs_one_call_and_a_spot_check_a_few_more(start_lab, start_proxy, write_policy):
-    for rate, probes in ((0, {0}), (1, {1, 2})):
+    for rate, probes in ((0, {0}), (1, {3, 4})):  # two of them learn its logprobs
         reference = await start_lab()
         policy = write_policy(f"reference.spot_check_rate = {rate}")
         record = await (await start_proxy(await start_lab(), reference, policy=policy)).audit(chat())
         assert (record.outcome, record.cost.scoring_calls) == ("clean", 1)
         assert record.cost.probes in probes
-        assert len(reference.calls("prompt")) == 1 + record.cost.probes
+        assert len(reference.generations) == 1 + record.cost.probes
 
 
 async def test_probes_ask_the_exact_prefix_for_both_sides_tokens_under_fresh_salts(start_lab, start_proxy):
@@ -77,8 +77,8 @@ async def test_probes_ask_the_exact_prefix_for_both_sides_tokens_under_fresh_sal
         )
     await proxy.audit(chat())
     assert (
-        len({seen.json["cache_salt"] for seen in reference.generations}) == 4 + 2
-    )  # two to learn its logprobs
+        len({seen.json["cache_salt"] for seen in reference.generations}) == 4 + 3
+    )  # two to learn its logprobs, and one its penalties
     assert not any({"cache_salt", "logprob_token_ids"} & seen.json.keys() for seen in candidate.seen)
 
 
@@ -87,7 +87,7 @@ async def test_top_k_probes_reach_a_token_outside_the_list_without_logprob_token
     proxy = await start_proxy(await start_lab(rope_base=100), reference, probe="top-k", reference_top_k=1)
     record = await proxy.audit(chat())
     assert "agreement" in {finding.check for finding in record.findings}
-    assert reference.calls("logit_bias")
+    assert reference.calls("allowed_token_ids")
     assert not reference.calls("logprob_token_ids")
 
 
@@ -156,7 +156,7 @@ async def test_a_penalty_that_both_servers_apply_by_default_is_no_disagreement(s
     reference.tamper = with_default_penalty
     record = await proxy.audit(chat())
     assert record.outcome == "clean"
-    assert "agreement" in record.choices[0].left_out
+    assert "agreement" in record.choices[0].measures
 
 
 @pytest.mark.parametrize(

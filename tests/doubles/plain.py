@@ -44,7 +44,11 @@ def create_app(lab_url, *, flavour="ollama", top_logprobs=True):
 
     async def generate(request):
         body, chat = await read_body(request), request.path == CHAT
-        parts = lab.generate(request.path, engine.translate(body, chat))
+        asked = engine.translate(body, chat)
+        tagged = f"{body.get('model')}:latest"
+        if flavour == "ollama" and tagged in (card["id"] for card in (await lab.get("/v1/models"))["data"]):
+            asked["model"] = tagged
+        parts = lab.generate(request.path, asked)
         kind = "chat.completion" + (".chunk" if body.get("stream") else "") if chat else "text_completion"
         envelope = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(8)}",

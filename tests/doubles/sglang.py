@@ -6,6 +6,7 @@ Where it falls short of the real server:
   temperature is 0 or 1 and nothing is biased or penalised. A chat draw outside the top 19 leaves 19
   alternatives, and there are never more than 20.
 - The lab's repetition penalty also counts the prompt, and its effect on logprobs is only approximated.
+- With no adapter loaded, a colon in a model's name is ignored, as by releases from before `base:adapter`.
 - Seeds always work, as under `--enable-deterministic-inference`.
 - Scoring never reads the prefix cache. `echo` is ignored, and `/generate` takes one prompt, unstreamed.
 """
@@ -38,6 +39,9 @@ from tests.doubles.lab_client import (
 PRIORITIES = web.AppKey("priorities", list)
 """Each request's path and the priority that the scheduler gave it: None without priority scheduling."""
 
+LOADED = web.AppKey("loaded", dict)
+"""What a swap of weights has changed. Only `/model_info` shows it."""
+
 LOWEST_PRIORITY = -(2**63)
 TYPICAL_LOG_NORMALISER = 14
 """Turns a logprob of `tiny` into roughly its logit, which the lab does not show."""
@@ -56,7 +60,7 @@ CONVERSATION = "messages tools tool_choice"
 def create_app(lab_url, *, original_logprobs=False, priority_scheduling=False, parser=False):
     """`parser` stands for `--tool-call-parser`. A request with tools is always served as if it were set."""
     app = web.Application(middlewares=[refusals(_flat)], client_max_size=1 << 26)
-    app[PRIORITIES] = []
+    app[PRIORITIES], app[LOADED] = [], {}
     server = _Server(Lab(lab_url, app), original_logprobs, priority_scheduling, parser)
     app.router.add_get("/v1/models", server.models)
     app.router.add_get("/server_info", server.server_info)
@@ -86,13 +90,15 @@ class _Server:
         return reply({"object": "list", "data": cards})
 
     async def model_info(self, request):
-        return reply(await self._identity() | {"is_generation": True, "model_type": "llama"})
+        about = {"is_generation": True, "model_type": "llama"}
+        return reply(await self._identity() | about | request.app[LOADED])
 
     async def server_info(self, request):
         return reply(
             await self._identity()
             | {
                 "context_length": None,
+                "enable_lora": len((await self.lab.get("/v1/models"))["data"]) > 1,
                 "sampling_defaults": "model",
                 "enable_priority_scheduling": self.priority_scheduling,
                 "schedule_low_priority_values_first": False,
@@ -136,7 +142,7 @@ class _Server:
                 body[f"return_{side}_ids_in_sglext"] = True
         own = f"{CONVERSATION} max_completion_tokens" if chat else "prompt"
         asked = pick(body, f"{own} stream seed max_tokens min_tokens response_format")
-        asked |= _sampling(body) | self._admit(request, body)
+        asked |= _sampling(body) | await self._admit(request, body)
         parts = self._parts(request.path, asked, body)
         if not body.get("stream"):
             return reply(_whole(body, [part async for part in parts], chat))
@@ -157,7 +163,7 @@ class _Server:
     async def _generate(self, request, body):
         params = body.get("sampling_params") or {}
         prompt = body.get("input_ids") or tokenizer().encode(body.get("text") or "")
-        base = {"prompt": prompt} | self._admit(request, body)
+        base = {"prompt": prompt} | await self._admit(request, body)
         start = body.get("logprob_start_len") if body.get("return_logprob") else None
         start = len(prompt) if start in (None, -1) else start
         if start > len(prompt):
@@ -225,11 +231,14 @@ class _Server:
             "tool_call_parser": "hermes" if self.parser else None,
         }
 
-    def _admit(self, request, body):
+    async def _admit(self, request, body):
         """Notes the priority, and returns the lab's fields for the adapter and the cache partition."""
         priority = LOWEST_PRIORITY if body.get("priority") is None else body["priority"]
         request.app[PRIORITIES].append((request.path, priority if self.priority_scheduling else None))
-        fields = {"model": str(body.get("model")).partition(":")[2] or body.get("lora_path")}
+        adapter = str(body.get("model")).partition(":")[2] or body.get("lora_path")
+        if adapter and len((await self.lab.get("/v1/models"))["data"]) == 1:
+            adapter = None
+        fields = {"model": adapter}
         keys = [body.get("cache_salt") or None, body.get("extra_key") or None]
         if any(keys):
             fields["cache_salt"] = hashlib.sha256(repr(keys).encode()).hexdigest()

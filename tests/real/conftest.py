@@ -50,3 +50,13 @@ def vllm_f32(request: pytest.FixtureRequest) -> Iterator[str]:
 @pytest.fixture(scope="session")
 def vllm_bf16(request: pytest.FixtureRequest) -> Iterator[str]:
     yield from _url(request, vllm("bfloat16"))
+
+
+@pytest.fixture(scope="session")
+def vllm_penalised(request: pytest.FixtureRequest) -> Iterator[str]:
+    options = (
+        *("--override-generation-config", '{"presence_penalty": 1.5, "frequency_penalty": 0.3}'),
+        *("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}'),
+        "--enable-scale-out",
+    )
+    yield from _url(request, vllm("float32", *options))

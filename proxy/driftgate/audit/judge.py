@@ -4,9 +4,11 @@ The screen is cheap and may be wrong. Nothing that rests on the reference's numb
 reference's generation path, on a cold cache, has said the same.
 """
 
+import math
 import random
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -68,6 +70,7 @@ class Judge:
         self.policy = policy
         self._rng = rng
         self._trust = session.reference.trust
+        self._penalties_unknown: AuditError | None = None
 
     async def run(self) -> None:
         self._served = fitted = self._session.fit(self._served)
@@ -78,6 +81,9 @@ class Judge:
         else:
             await self._by_probes()
             await self._try_scoring_again()
+        if self._penalties_unknown and not self.judgement.confirmed:
+            self.judgement.flagged = True
+            raise self._penalties_unknown
         if not self.judgement.confirmed and len(fitted.token_ids) < min(ENOUGH_TOKENS, fitted.dropped):
             raise Unauditable("cut_short", "too little of the reply could be checked to call it clean")
 
@@ -131,12 +137,15 @@ class Judge:
         self.judgement.flagged = True
         drawn = await self._session.probe(self._served, self._random_positions(), {})
         means = [self._graded(each, each.value) for each in await self._adopt("probes", drawn) if each.pooled]
-        await self._settle(means + self._single_findings({**worst, **drawn}))
+        await self._settle(means + await self._single_findings({**worst, **drawn}))
 
-    async def _adopt(self, method: Method, rows: Rows) -> list[Finding]:
-        """Make `rows` the evidence, and return the findings that may convict if probes confirm them."""
+    async def _adopt(self, method: Method, rows: Rows, screen: Rows | None = None) -> list[Finding]:
+        """Make `rows` the evidence, and return the findings that may convict if probes confirm them.
+
+        `screen` is the larger part of the reply that `rows` are a second look at, if there is one.
+        """
         judgement = self.judgement
-        judgement.results = await aside(len(rows) > MANY_TOKENS, self._check, rows)
+        judgement.results = await self._results(rows, screen)
         judgement.method, judgement.rows = method, rows
         findings = _findings(judgement.results)
         judgement.flagged = bool(findings)
@@ -144,7 +153,7 @@ class Judge:
             return findings
         self._served = self._served.first(self._served.certain)
         certain = {at: row for at, row in rows.items() if at < self._served.certain}
-        if certain and (findings := await self._adopt(method, certain)):
+        if certain and (findings := await self._adopt(method, certain, screen)):
             return findings
         judgement.flagged = True
         raise Unauditable(
@@ -156,9 +165,10 @@ class Judge:
 
         If only a mean is left in doubt, probes alone decide.
         """
-        screened = self._check({at: self.judgement.rows[at] for at in probed})
-        again = self._check(probed)
-        confirmed = self._single_findings(probed)
+        unspared = _sparing_nothing(self.policy)
+        screened = self._check({at: self.judgement.rows[at] for at in probed}, unspared)
+        confirmed = await self._single_findings(probed)
+        again = self._check(probed, unspared)
         means = [finding for finding in findings if finding.pooled]
         for finding in (each for each in means if not again[each.check].left_out):
             at_worst = np.isin(sorted(probed), self._worst(finding))
@@ -173,14 +183,15 @@ class Judge:
     def _graded(self, finding: Finding, value: float) -> Finding:
         return replace(finding, gross=self.policy.verdict.is_gross(value, finding.limit))
 
-    def _single_findings(self, probed: Rows) -> list[Finding]:
+    async def _single_findings(self, probed: Rows) -> list[Finding]:
         certain = {at: row for at, row in probed.items() if at < self._served.certain}
-        return [self._graded(each, each.value) for each in _findings(self._check(certain)) if not each.pooled]
+        findings = _findings(await self._results(certain, self.judgement.rows))
+        return [self._graded(each, each.value) for each in findings if not each.pooled]
 
     async def _settle(self, confirmed: list[Finding]) -> None:
         order = list(REFERENCE_CHECKS)
         judgement, rows = self.judgement, self.judgement.rows
-        if self._session.engine.steers:  # a probe may just have shown that
+        if self._session.engine.penalties:  # a probe may just have shown one
             judgement.results = await aside(len(rows) > MANY_TOKENS, self._check, rows)
         judgement.confirmed = sorted(confirmed, key=lambda finding: order.index(finding.check))
         judgement.flagged = False
@@ -191,12 +202,52 @@ class Judge:
             return None
         return f"its scoring and its generation differ by {worst:.3g} nats at position {at}"
 
-    def _check(self, rows: Rows) -> Results:
-        decoding = replace(self._decoding, steered=self._decoding.steered or self._session.engine.steers)
-        return self.check(self._served, rows, decoding)
+    async def _results(self, rows: Rows, screen: Rows | None) -> Results:
+        """Check `rows`. Before a greedy token is blamed, find out whether a default penalty picked it."""
+        long, engine = len(rows) + len(screen or ()) > MANY_TOKENS, self._session.engine
+        known = engine.penalties
+        results = await aside(long, self._check_within, rows, screen)
+        if "agreement" in results and results["agreement"].findings:
+            try:
+                await engine.learn_penalties(self._session.model)
+            except AuditError as error:  # the other checks can still convict
+                self._penalties_unknown = error
+            if self._penalties_unknown or engine.penalties != known:
+                return await aside(long, self._check_within, rows, screen)
+        return results
+
+    def _check_within(self, rows: Rows, screen: Rows | None) -> Results:
+        """The positions that a check spares are the worst of all that were seen, not of these few again."""
+        results, shares = self._check(rows), _spared_shares(self.policy)
+        if not (screen and shares):
+            return results
+        seen = {**screen, **rows}
+        positions, unspared = np.array(sorted(seen)), _sparing_nothing(self.policy)
+        for name, overall in self._check(seen, unspared).items():
+            if name in shares and not overall.left_out:
+                count = math.ceil(shares[name] * np.count_nonzero(~np.isnan(overall.scores)))
+                spared = set(positions[np.argsort(-overall.scores)[:count]].tolist())
+                kept = {at: row for at, row in rows.items() if at not in spared}
+                findings = self._check(kept, unspared)[name].findings if kept else []
+                results[name] = replace(results[name], findings=findings)
+        return results
+
+    def _check(self, rows: Rows, policy: Policy | None = None) -> Results:
+        judge = self
+        if policy is not None:  # `check` reads the policy from its judge
+            judge = copy(self)
+            judge.policy = policy
+        return judge.check(self._served, rows, self._decoding)
 
     def check(self, served: Served, rows: Rows, decoding: Decoding) -> Results:
-        return run_checks(REFERENCE_CHECKS, Evidence.of(served, rows, decoding), self.policy)
+        engine = self._session.engine
+        if engine.steers_unboundedly or self._penalties_unknown:
+            decoding = replace(decoding, steered=True)
+        results = run_checks(REFERENCE_CHECKS, Evidence.of(served, rows, decoding), self.policy)
+        if engine.penalties and decoding.greedy and not decoding.steered:
+            allowed = Evidence.of(served, engine.penalties.allowed_for(served, rows), decoding)
+            results |= run_checks({"agreement": REFERENCE_CHECKS["agreement"]}, allowed, self.policy)
+        return results
 
     def _worst(self, finding: Finding) -> tuple[int, ...]:
         return finding.suspects[: self.policy.reference.confirming_probes]
@@ -214,8 +265,19 @@ def _findings(results: Results) -> list[Finding]:
     return [finding for result in results.values() for finding in result.findings]
 
 
+def _spared_shares(policy: Policy) -> dict[str, float]:
+    shares = {name: getattr(getattr(policy, name), "spare_fraction", 0) for name in REFERENCE_CHECKS}
+    return {name: share for name, share in shares.items() if share}
+
+
+def _sparing_nothing(policy: Policy) -> Policy:
+    return policy.changed(**{name: {"spare_fraction": 0} for name in _spared_shares(policy)})
+
+
 def _discounted(mean: float, claimed: Floats, found: Floats) -> float:
     """The screen's mean, less as much as it overstated the probed positions, by a sum or a factor."""
+    if not claimed.any():  # a penalty that the probes showed explains them all
+        return 0
     excess = np.maximum(claimed - np.nan_to_num(found), 0)
     return float(min(mean - excess.mean(), mean * (1 - excess.sum() / claimed.sum())))
 

@@ -1,27 +1,15 @@
 """The reference as an audit uses it: under the right model name, and within its caps."""
 
-import asyncio
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from driftgate.audit.account import Account, Throttle
 from driftgate.audit.trust import ScoringTrust
 from driftgate.engines import Engine, Scoring, Server
+from driftgate.engines.plain import spellings
 from driftgate.evidence import Cost, Row, Served, Unauditable
 from driftgate.settings import Settings
 from driftgate.wire.request import GenerationRequest
-
-
-class Throttle:
-    """Paces tokens to a rate, with a burst of one second's worth."""
-
-    def __init__(self, per_second: float) -> None:
-        self._per_second = per_second
-        self._paid_until = 0.0
-
-    def delay(self, tokens: int, now: float) -> float:
-        self._paid_until = max(self._paid_until, now - 1) + tokens / self._per_second
-        return max(0.0, self._paid_until - now)
 
 
 class Reference:
@@ -35,8 +23,10 @@ class Reference:
 
     async def session(self, served_models: tuple[str, ...], model: str | None, cost: Cost) -> "Session":
         engine = await self.server.require()
+        account = Account(self.throttle, cost)
+        engine.connection.meter_with(account.before_call)
         await engine.learn_routes()
-        return Session(self, engine, self.model_for(served_models, engine, model), cost)
+        return Session(self, engine, self.model_for(served_models, engine, model), cost, account)
 
     def model_for(self, served_models: tuple[str, ...], reference: Engine, model: str | None) -> str | None:
         role = self.server.connection.role
@@ -47,9 +37,12 @@ def model_there(
     model: str | None, served: tuple[str, ...], listed: tuple[str, ...], mapped: Mapping[str, str], role: str
 ) -> str | None:
     """Scoring an adapter's reply on the base model would convict it, so only a plain pair is guessed."""
-    if model and model in mapped:
-        return mapped[model]
-    if model in listed or not listed:
+    names = spellings(model) if model else ()
+    if there := next((mapped[name] for name in names if name in mapped), None):
+        return there
+    if there := next((name for name in names if name in listed), None):
+        return there
+    if not listed:
         return model
     if len(listed) == 1 and served == (model,):
         return listed[0]
@@ -64,6 +57,7 @@ class Session:
     engine: Engine
     model: str | None
     cost: Cost
+    account: Account
 
     @property
     def max_tokens(self) -> int:
@@ -118,5 +112,5 @@ class Session:
         return rows
 
     async def spend(self, tokens: int) -> None:
-        await asyncio.sleep(self.reference.throttle.delay(tokens, time.monotonic()))
-        self.cost.tokens += tokens
+        """Wait for the throttle, and count the tokens of the next call that runs the reference's model."""
+        await self.account.pay_ahead(tokens)

@@ -76,7 +76,7 @@ class RegeneratingJudge(Judge):
 
     async def _by_regeneration(self, rows: Rows, screen: Rows | None) -> None:
         """A finding needs a second witness: the reference's scoring, or another regeneration."""
-        findings = await self._adopt("regeneration", self._with_bounds(rows))
+        findings = await self._adopt("regeneration", self._with_bounds(rows), screen)
         if not findings:
             return
         witness = screen or await self._regenerated()
@@ -86,7 +86,7 @@ class RegeneratingJudge(Judge):
             return
         repeated = {
             (each.check, each.measure): each.value
-            for result in self._check(self._with_bounds(again)).values()
+            for result in self._check_within(self._with_bounds(again), screen or self.judgement.rows).values()
             for each in result.findings
         }
         await self._settle(

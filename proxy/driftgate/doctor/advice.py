@@ -50,7 +50,8 @@ def advise(candidate: Subject, reference: Subject, results: list[Result]) -> Adv
     numbers = "the candidate's logprobs follow a penalty" if penalised else None
     numbers = numbers if level == "logprobs" else "the candidate gives no logprobs"
     ids = None if told.get("reply", True) and level != "text" else "the candidate gives no token ids"
-    greedy = ours.decoding(candidate.request()).greedy and not (penalised or ours.steers or theirs.steers)
+    steered = theirs.steers_unboundedly or (ours.steers and ours.name != theirs.name)
+    greedy = ours.decoding(candidate.request()).greedy and not (penalised or steered)
     prompts = told.get("prompt", ours.takes_ids) and level != "text" and theirs.takes_ids
     obstacles = {
         "agreement": None if greedy else "a server's own settings keep it from decoding greedily",

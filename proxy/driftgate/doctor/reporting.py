@@ -20,7 +20,9 @@ _LONGEST_NAME = 200
 
 def identity(engine: Engine) -> Result:
     known = engine.identity
-    detail = printable(str(known)[:_LONGEST_NAME]) + (f", context {known.context:,}" if known.context else "")
+    detail = printable(known.in_full[:_LONGEST_NAME]) + (
+        f", context {known.context:,}" if known.context else ""
+    )
     measured = {"engine": known.engine, "build": known.build, "models": list(known.models)}
     return Result("identity", engine.connection.role, "ok", detail, measured=measured)
 

@@ -6,16 +6,19 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
 
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.entries import is_whole
+from driftgate.engines.learned import Learned
+from driftgate.engines.penalties import NO_PENALTIES, Penalties, measure_penalties
 from driftgate.engines.pieces import Pieces
-from driftgate.engines.rows import MAX_ALTERNATIVES, NotLogprobs
-from driftgate.engines.values import QUESTION, Values, measure
-from driftgate.evidence import AuditError, Decoding, Reply, Row, Unauditable
+from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, NotLogprobs
+from driftgate.engines.values import NOISE_NATS, QUESTION, Values, measure
+from driftgate.evidence import AuditError, Decoding, Reply, Row, Served, Unauditable
+from driftgate.evidence.binding import BEFORE_DETAIL
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import REFUSALS
 from driftgate.wire.request import PATHS, GenerationRequest
@@ -25,6 +28,8 @@ UNKNOWN = "unknown"
 
 OBSERVED_TOP_K = 5
 """Alternatives asked of the candidate. KL over 5 tells builds apart as soon as KL over 20."""
+
+_TRIAL_TOKENS = 96
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +46,23 @@ class Identity:
     """The sampler's defaults, if it states them."""
     fixed_seed: bool = False
     """A request that names no seed always gets the same one, so its draws are not independent."""
+    penalties: Penalties = field(default_factory=Penalties)
+    """Its default penalties, if it states them and they are all that `steers`."""
+    takes_adapters: bool = False
+    """It says that it can load adapters."""
+    detail: str = field(default="", compare=False)
+    """What tells apart builds of one name, once it is known. A change of it starts a new run too.
+
+    It makes no difference to how requests are edited, nor to waivers and recordings.
+    """
 
     def __str__(self) -> str:
         return f"{self.engine} {self.build}"
+
+    @property
+    def in_full(self) -> str:
+        """What a run is bound to."""
+        return f"{self}{BEFORE_DETAIL}{self.detail}" if self.detail else str(self)
 
     @property
     def version(self) -> str:
@@ -68,6 +87,8 @@ class Scoring:
     """What shows, without any probe, that the rows cannot be trusted."""
     prompt_count: int = 0
     """The length of the prompt, where the server rendered it itself."""
+    fingerprint: object = None
+    """The reply's `system_fingerprint`."""
 
 
 Prober = Callable[[list[int], int, list[int]], Awaitable[Row]]
@@ -103,17 +124,35 @@ class Engine(ABC):
     has_salts: ClassVar[bool] = False
     penalties_show: ClassVar[bool] = False
     """Whether even its raw logprobs come after penalties and a bias."""
+    hides_penalties: ClassVar[bool] = False
+    """Whether its defaults can hold a penalty that only a trial shows. It must give ids, and score."""
 
     def __init__(self, connection: Connection, identity: Identity) -> None:
         self.connection = connection
         self.identity = identity
         self.steers = identity.steers
-        self.values = None if self.values_vary else self.usual_values
-        """What its logprobs are. None until `learn_values` has found out."""
+        self.stated_values: Values | None = None
+        """What the operator says its logprobs are."""
+        self.on_detail: Callable[[], None] = lambda: None
+        """Called when a reply has changed `identity.detail`."""
         self._learning = asyncio.Lock()
-        self._learn_after = 0.0
+        self.forget_settings()
         self._end_tokens: dict[tuple[str | None, int], bool] = {}
         self._spellers: dict[str | None, Pieces] = {}
+
+    @property
+    def steers_unboundedly(self) -> bool:
+        """Whether its defaults hold a sampler whose effect on greedy picks cannot be allowed for."""
+        return self.steers and not self.penalties
+
+    def forget_settings(self) -> None:
+        """Drop what was learned by trial, which a server that was started anew may have changed."""
+        self.values = self.stated_values or (None if self.values_vary else self.usual_values)
+        """What its logprobs are. None until `learn_values` has found out."""
+        self.penalties = self.identity.penalties
+        """The penalties that its defaults are known to hold. `learn_penalties` may find more."""
+        self._learn_after = 0.0
+        self._penalties = Learned[None]()
 
     @classmethod
     def recognises(cls, model: Json) -> bool:
@@ -123,6 +162,9 @@ class Engine(ABC):
     @classmethod
     @abstractmethod
     async def identify(cls, connection: Connection, models: list[Json]) -> Identity: ...
+
+    def notice(self, chunks: list[Json]) -> None:  # noqa: B027
+        """Take from a reply what it tells of the build that gave it."""
 
     def served_model(self, requested: str | None) -> str | None:
         """The model that answers a request for `requested`."""
@@ -178,7 +220,38 @@ class Engine(ABC):
     async def learn_routes(self) -> None:  # noqa: B027
         """As a reference: find out, once, what only a trial can show of `scores` and of its probes."""
 
+    async def learn_penalties(self, model: str | None) -> None:
+        """As a reference: complete `penalties`, once."""
+
+        async def learn() -> None:
+            found = await self._default_penalties(self.served_model(None) or model)
+            self.penalties = replace(found, repetition=found.repetition or self.penalties.repetition)
+
+        if self.hides_penalties:
+            await self._penalties.get(learn)
+
+    async def _default_penalties(self, model: str | None) -> Penalties:
+        await self.learn_values(model)
+        raw = self.values == Values("raw") and not self.penalties_show
+        length = min(_TRIAL_TOKENS, (self.identity.context or 2 * _TRIAL_TOKENS) // 2)
+
+        async def greedy(settings: Json) -> Served:
+            reply = await self._answer(
+                model, {"temperature": 0, "max_tokens": length, "ignore_eos": True} | settings
+            )
+            if raw:
+                return reply
+            ids = reply.true_ids or reply.token_ids
+            scoring = await self.score(model, reply.prompt_ids, ids, OBSERVED_TOP_K)
+            return Served(0, reply.prompt_ids, ids, scoring.rows)
+
+        with self.connection.reading("a trial of its default penalties"):
+            return await measure_penalties(greedy, LOGIT if raw else NOISE_NATS)
+
     async def rows_of_answer(self, model: str | None, settings: Json) -> list[Row]:
+        return (await self._answer(model, settings)).rows
+
+    async def _answer(self, model: str | None, settings: Json) -> Served:
         asked = {"model": model, **settings} | ({"cache_salt": fresh_salt()} if self.has_salts else {})
         try:
             chat = asked | {"messages": [{"role": "user", "content": QUESTION}]}
@@ -189,7 +262,7 @@ class Engine(ABC):
             reply = await self.ask(
                 GenerationRequest("completions", asked | {"prompt": QUESTION})
             )  # no template
-        return reply.choices[0].rows
+        return reply.choices[0]
 
     async def tokenize(self, model: str | None, text: str) -> list[int]:
         """With no special token added."""
@@ -215,6 +288,13 @@ class Engine(ABC):
     async def sampler_defaults(self, reference: "Engine", model: str | None) -> Mapping[str, float]:
         """As a candidate: those of its sampler's defaults that are known."""
         return dict(self.identity.sampler)
+
+    async def repeated_draws(self, reference: "Engine", model: str | None, ids: list[int]) -> frozenset[int]:
+        """As a candidate: the positions of a sampled reply that may have reused an earlier draw's randomness.
+
+        Ask once for each reply.
+        """
+        return frozenset()
 
     @staticmethod
     def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json] | None:
@@ -255,6 +335,11 @@ class Engine(ABC):
         `exclusive` says that the server has no other users, whom some ways of probing would disturb.
         """
         raise self.connection.lacks("prompts of token ids")
+
+
+def without_default_penalties(request: GenerationRequest) -> Json:
+    """The request's body, stating each penalty that it leaves to the server as off."""
+    return request.body | {name: request.body.get(name) or off for name, off in NO_PENALTIES.items()}
 
 
 def fresh_salt() -> str:

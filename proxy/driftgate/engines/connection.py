@@ -2,8 +2,9 @@
 
 import io
 import ssl
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Literal
 
 import aiohttp
@@ -11,6 +12,7 @@ import aiohttp
 from driftgate.aside import aside
 from driftgate.evidence import AuditError
 from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
+from driftgate.wire.request import PATHS
 
 Role = Literal["candidate", "reference", "server"]
 
@@ -18,6 +20,11 @@ JSON = {"Content-Type": "application/json"}
 
 SMALL_REPLY_BYTES = 2 << 20
 BYTES_PER_LOGPROB = 256
+
+_RUN_THE_MODEL = {*PATHS.values(), "/completion", "/generate", "/v1/score"}
+
+_Meter = Callable[[Json], Awaitable[None]]
+_METERED: ContextVar[tuple["Connection", _Meter] | None] = ContextVar("metered", default=None)
 
 _HINTS = {
     401: " Check --{role}-key.",
@@ -50,6 +57,10 @@ class Connection:
             timeout=aiohttp.ClientTimeout(total=timeout),
         )
 
+    def meter_with(self, meter: _Meter) -> None:
+        """From now on, each call of the current task that runs the model first awaits `meter(body)`."""
+        _METERED.set((self, meter))
+
     async def call(self, path: str, body: Json | None = None, logprobs: int = 0) -> Json:
         """GET `path`, or POST `body` to it. A reply far larger than the `logprobs` asked for is refused."""
         whole = await self.call_unparsed(path, body, logprobs)
@@ -59,6 +70,8 @@ class Connection:
         return answer
 
     async def call_unparsed(self, path: str, body: Json | None, logprobs: int) -> bytes:
+        if body and path in _RUN_THE_MODEL and (metered := _METERED.get()) and metered[0] is self:
+            await metered[1](body)
         sent = None if body is None else dump(body)
         limit = SMALL_REPLY_BYTES + 8 * len(sent or b"") + BYTES_PER_LOGPROB * logprobs
         with self.reaching(path):

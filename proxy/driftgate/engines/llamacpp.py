@@ -10,6 +10,7 @@ from typing import Any
 from driftgate.engines.base import OBSERVED_TOP_K, UNKNOWN, Engine, Identity, Observation, Prober
 from driftgate.engines.connection import Connection
 from driftgate.engines.llamacpp_tokens import Entry, Vocabulary, may_have_gaps, recover
+from driftgate.engines.penalties import Penalties
 from driftgate.engines.rows import is_nan, make_row, token_ids
 from driftgate.evidence import Reply, Row, Served, Unauditable
 from driftgate.wire.asked import NEUTRAL_SAMPLER
@@ -59,6 +60,7 @@ class LlamaCpp(Engine):
             slots=min(int(props.get("total_slots") or 0), 256) or None,
             steers=any(defaults.get(name, value) != value for name, value in _NEUTRAL_DEFAULTS.items()),
             sampler=_sampler(defaults),
+            penalties=_penalties(defaults),
         )
 
     def served_model(self, requested: str | None) -> str | None:
@@ -234,6 +236,17 @@ class LlamaCpp(Engine):
         finally:
             if slot >= 0:
                 self._free_slots.put_nowait(slot)
+
+
+def _penalties(defaults: Json) -> Penalties:
+    """Nothing, if anything else steers too. They count the end of the prompt along with the reply."""
+    others = _NEUTRAL_DEFAULTS | defaults
+    presence, frequency, repeat = (
+        float(others.pop(f"{name}_penalty")) for name in ("presence", "frequency", "repeat")
+    )
+    if any(others.get(name, value) != value for name, value in _NEUTRAL_DEFAULTS.items()):
+        return Penalties()
+    return Penalties(presence, frequency, repeat - 1, count_prompt=True)
 
 
 def _sampler(defaults: Json) -> tuple[tuple[str, float], ...]:

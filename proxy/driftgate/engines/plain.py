@@ -15,6 +15,15 @@ MAX_TOP_K = 20
 
 _OLLAMA, _TENSORRT = "ollama", "tensorrt_llm"
 
+_DEFAULT_TAG = ":latest"
+
+
+def spellings(model: str) -> tuple[str, ...]:
+    """The name, then its other form: Ollama lists `llama3:latest`, and takes `llama3` to mean it."""
+    if model.endswith(_DEFAULT_TAG):
+        return model, model.removesuffix(_DEFAULT_TAG)
+    return model, model + _DEFAULT_TAG
+
 
 class Plain(Engine):
     name = "openai"
@@ -36,6 +45,10 @@ class Plain(Engine):
         elif version := (await connection.call_if_offered("/api/version", or_else=True)).get("version"):
             build = f"{version} {_OLLAMA}"
         return Identity(cls.name, build, tuple(sorted(str(model["id"]) for model in models)))
+
+    def served_model(self, requested: str | None) -> str | None:
+        listed = (name for name in spellings(requested or "") if name in self.identity.models)
+        return super().served_model(next(listed, requested))
 
     def reports_on(self, request: GenerationRequest) -> bool:
         """Of the other routes, some refuse `logprobs`, and some accept it and give none."""

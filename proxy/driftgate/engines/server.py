@@ -73,14 +73,12 @@ class Server:
             self._failed(error)
         else:
             self.problem = None
-            # A route that goes missing for a moment does not make another build.
-            if self.engine is None or (
-                self.engine.identity != identity and not _lost_version(self.engine.identity, identity)
-            ):
+            if self.engine is None or _is_another(self.engine.identity, identity):
                 self.engine = DIALECTS[identity.engine](self.connection, identity)
+                self.engine.stated_values = self._values
                 self.engine.values = self._values or self.engine.values
-                log.info("identified", role=role, identity=str(identity))
-                self.on_change()
+                self.engine.on_detail = self._changed
+                self._changed()
 
     async def watch(self) -> None:
         """Notice when the server comes up, or is replaced by another build."""
@@ -111,14 +109,22 @@ class Server:
             f"or --{role}-engine {'|'.join(DIALECTS)}.",
         )
 
+    def _changed(self) -> None:
+        assert self.engine is not None
+        log.info("identified", role=self.connection.role, identity=self.engine.identity.in_full)
+        self.on_change()
+
     def _failed(self, problem: AuditError) -> None:
         if self.problem is None or self.problem.reason != problem.reason:
             log.warning("not identified", role=self.connection.role, detail=problem.detail)
         self.problem = problem
 
 
-def _lost_version(before: Identity, now: Identity) -> bool:
-    return now.version == UNKNOWN != before.version and now.models == before.models
+def _is_another(before: Identity, now: Identity) -> bool:
+    """A route that goes missing for a moment does not make another build."""
+    if now == before:
+        return now.detail not in ("", before.detail)
+    return not (now.version == UNKNOWN != before.version and now.models == before.models)
 
 
 def unconnected(identity: Identity) -> Engine:

@@ -1,7 +1,7 @@
 """SGLang's dialect. `docs/engines.md` says what each choice here rests on."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,7 @@ from driftgate.engines.base import (
     Prober,
     Scoring,
     fresh_salt,
+    without_default_penalties,
 )
 from driftgate.engines.connection import Connection
 from driftgate.engines.entries import counted_choices, entries_of, served_from
@@ -36,6 +37,7 @@ _FOR_TOKENIZE = (
     "continue_final_message",
 )
 _ID_SWITCHES = {"input_ids": "return_input_ids_in_sglext", "output_ids": "return_output_ids_in_sglext"}
+_ID_HEADERS = {f"x-sglext-return-{name.replace('_', '-')}": switch for name, switch in _ID_SWITCHES.items()}
 
 
 class Sglang(Engine):
@@ -52,10 +54,13 @@ class Sglang(Engine):
     values_vary = True
     processed_are_truncated = False
     penalties_show = True
+    hides_penalties = True
 
     @classmethod
     async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
         info = await connection.call_if_offered("/server_info")
+        # /server_info has the arguments that it was started with, and /model_info the weights in use.
+        loaded = await connection.call_if_offered("/model_info")
         base_first = sorted(models, key=lambda model: bool(model.get("parent")))
         context = base_first[0].get("max_model_len") if models else None
         build = [info.get("version", UNKNOWN), info.get("model_path"), info.get("quantization")]
@@ -65,11 +70,18 @@ class Sglang(Engine):
             models=tuple(str(model["id"]) for model in base_first),
             context=int(context) if context else None,
             fixed_seed=bool(info.get("enable_deterministic_inference")),
+            takes_adapters=bool(info.get("enable_lora") or info.get("lora_paths")),
+            detail=" ".join(
+                str(loaded[name]) for name in ("model_path", "weight_version") if loaded.get(name)
+            ),
         )
 
     def served_model(self, requested: str | None) -> str | None:
         """Only `base:adapter` chooses an adapter. Any other name, an adapter's own too, gets the base."""
-        return super().served_model((requested or "").partition(":")[2] or None)
+        return super().served_model(self._named_adapter(requested))
+
+    def fields_in_headers(self, headers: Mapping[str, str]) -> Json:
+        return {switch: True for name, switch in _ID_HEADERS.items() if headers.get(name) == "1"}
 
     def reports_on(self, request: GenerationRequest) -> bool:
         return request.translated_from is None or (request.api == "responses" and not request.streamed)
@@ -123,8 +135,8 @@ class Sglang(Engine):
             self.observe(request).fields | request.asking_for_logprobs(top_k) | {"cache_salt": fresh_salt()}
         )
         if adapter := self._adapter(request.model):
-            fields["model"] = f"{self.identity.models[0]}:{adapter}"
-        return request.body | {"repetition_penalty": request.body.get("repetition_penalty") or 1} | fields
+            fields["model"] = f"{self.identity.models[0].partition(':')[0]}:{adapter}"
+        return without_default_penalties(request) | fields
 
     async def tokenize(self, model: str | None, text: str) -> list[int]:
         return await self._tokenized({"prompt": text, "add_special_tokens": False})
@@ -204,7 +216,14 @@ class Sglang(Engine):
         return (await self.connection.call("/generate", body | fields, room)).get("meta_info") or {}
 
     def _adapter(self, model: str | None) -> str | None:
-        return model if model in self.identity.models[1:] else None
+        """As a reference, it is asked for an adapter by its listed name, or by `base:adapter`."""
+        return model if model in self.identity.models[1:] else self._named_adapter(model)
+
+    def _named_adapter(self, model: str | None) -> str | None:
+        """An adapter that is not listed may have been loaded a moment ago, if the server takes any."""
+        models, name = self.identity.models, (model or "").partition(":")[2].strip()
+        possible = name in models[1:] or self.identity.takes_adapters or not models
+        return name if name and possible and model not in models[:1] else None
 
 
 def _hide_in_response(reply: Json) -> bool:

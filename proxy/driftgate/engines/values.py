@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from driftgate.engines.connection import Refused
+from driftgate.engines.penalties import NO_PENALTIES
 from driftgate.engines.rows import NotLogprobs
 from driftgate.evidence import Row
 from driftgate.wire.jsontext import Json
@@ -14,11 +15,11 @@ QUESTION = "Name some animals, and say where each of them lives."
 Rows = Callable[[Json], Awaitable[list[Row]]]
 """Given sampler settings: the rows of the server's answer to `QUESTION`."""
 
-_NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _RANKS = 4
 """The fifth of five alternatives can give way to the token that was drawn."""
 _LEAST_BEST = -10.0
-_NOISE_NATS = 0.3
+NOISE_NATS = 0.3
+"""How far an honest server's logprobs can move from one call to the next."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,11 +54,11 @@ async def _first_row(rows: Rows, temperature: float) -> list[float]:
 async def _penalised(rows: Rows) -> bool:
     greedy = {"temperature": 0, "max_tokens": 32}
     try:
-        as_is, without = await rows(greedy), await rows(greedy | _NO_PENALTIES)
+        as_is, without = await rows(greedy), await rows(greedy | NO_PENALTIES)
     except Refused:
         return False
     for one, other in zip(as_is, without, strict=False):
-        if any(abs(one[token] - other[token]) > _NOISE_NATS for token in one.keys() & other.keys()):
+        if any(abs(one[token] - other[token]) > NOISE_NATS for token in one.keys() & other.keys()):
             return True
         if max(one, key=one.__getitem__, default=None) != max(other, key=other.__getitem__, default=None):
             break

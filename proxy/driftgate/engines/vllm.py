@@ -1,6 +1,6 @@
 """vLLM's dialect. `docs/engines.md` says what each choice here rests on."""
 
-import asyncio
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -16,12 +16,16 @@ from driftgate.engines.base import (
     Prober,
     Scoring,
     fresh_salt,
+    without_default_penalties,
 )
 from driftgate.engines.connection import Connection, Refused
-from driftgate.engines.defaults import PROMPT, neutral_settings
 from driftgate.engines.entries import entries_in
+from driftgate.engines.fingerprints import Fingerprints
+from driftgate.engines.penalties import Penalties
 from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, token_ids
+from driftgate.engines.vllm_defaults import Defaults
 from driftgate.engines.vllm_replies import row_of, scoring_of, served, served_response
+from driftgate.engines.watermark import Draws
 from driftgate.evidence import Decoding, Reply, Row, Served, Unauditable
 from driftgate.wire import responses
 from driftgate.wire.jsontext import Json, parse_object
@@ -60,6 +64,9 @@ _NOT_FOR_RENDERING = (
 _LOW_PRIORITY = 1000
 """A lower number runs earlier, and a request that names none has 0."""
 
+_FINGERPRINT = re.compile(r"vllm-[\w.+-]{1,100}-[0-9a-f]{8}", re.ASCII)
+"""The kind that vLLM makes of its configuration. One that an operator chose could name a pod."""
+
 
 class Vllm(Engine):
     name = "vllm"
@@ -71,12 +78,17 @@ class Vllm(Engine):
     values_vary = True
     gives_bare_ids = True
     enforces_calls = True
+    hides_penalties = True
 
     def __init__(self, connection: Connection, identity: Identity) -> None:
         super().__init__(connection, identity)
-        self._neutral: dict[str | None, Mapping[str, float]] = {}
-        self._asking = asyncio.Lock()
+        self._fingerprints = Fingerprints()
+        self._draws = Draws()
         self._priority: Json = {"priority": _LOW_PRIORITY}
+
+    def forget_settings(self) -> None:
+        super().forget_settings()
+        self.defaults = Defaults(self.connection)
 
     @classmethod
     async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
@@ -91,6 +103,19 @@ class Vllm(Engine):
             models=tuple(str(model["id"]) for model in models),
             context=int(context) if context else None,
         )
+
+    def notice(self, chunks: list[Json]) -> None:
+        if chunks:
+            self._note(chunks[-1].get("system_fingerprint"))
+
+    def _note(self, fingerprint: object) -> None:
+        if isinstance(fingerprint, str) and _FINGERPRINT.fullmatch(fingerprint):
+            before, now = self.identity.detail, self._fingerprints.note(fingerprint)
+            if now != before:
+                self.identity = replace(self.identity, detail=now)
+                if before:
+                    self.forget_settings()
+                self.on_detail()
 
     def reports_on(self, request: GenerationRequest) -> bool:
         return request.api != "messages"
@@ -151,7 +176,7 @@ class Vllm(Engine):
 
     def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
         fields = {"return_token_ids": True, "cache_salt": fresh_salt(), **_logprob_fields(request, top_k)}
-        return request.body | {"repetition_penalty": request.body.get("repetition_penalty") or 1} | fields
+        return without_default_penalties(request) | fields
 
     async def tokenize(self, model: str | None, text: str) -> list[int]:
         answer = await self.connection.call(
@@ -182,35 +207,25 @@ class Vllm(Engine):
             )
 
     async def _stops_at(self, model: str | None, token: int) -> bool:
-        answer = await self._complete(
-            model, [token], fresh_salt(), {"logit_bias": {str(token): 100}, "max_tokens": 2}
-        )
+        answer = await self._complete(model, [token], fresh_salt(), _forcing(token) | {"max_tokens": 2})
         with self.connection.reading("a probe"):
             return bool(answer["choices"][0]["finish_reason"] == "stop")
 
     async def sampler_defaults(self, reference: Engine, model: str | None) -> Mapping[str, float]:
-        """They come from the model's files, and no route tells them. The reference's are what is expected."""
-        return await reference.neutral_defaults(model) if isinstance(reference, Vllm) else {}
+        """They come from the model's files and the server's flags. The reference's are what is expected."""
+        if not isinstance(reference, Vllm):
+            return {}
+        if await reference.defaults.watermarks(model):
+            raise self.connection.lacks("independent draws under a watermark")
+        return await reference.defaults.known(model)
 
-    async def neutral_defaults(self, model: str | None) -> Mapping[str, float]:
-        async def generate(settings: Json) -> str:
-            body = {
-                "model": model,
-                "prompt": PROMPT,
-                "max_tokens": 32,
-                "ignore_eos": True,
-                "seed": 1,
-                "cache_salt": fresh_salt(),
-            }
-            answer = await self.connection.call("/v1/completions", body | settings)
-            with self.connection.reading("a request for a sample"):
-                return str(answer["choices"][0]["text"])
+    async def repeated_draws(self, reference: Engine, model: str | None, ids: list[int]) -> frozenset[int]:
+        watermarked = isinstance(reference, Vllm) and await reference.defaults.watermarks(model)
+        return self._draws.repeated(ids) if watermarked else frozenset()
 
-        async with self._asking:
-            if model not in self._neutral:
-                self._neutral[model] = {}  # asked once only, even if that fails
-                self._neutral[model] = await neutral_settings(generate)
-        return self._neutral[model]
+    async def _default_penalties(self, model: str | None) -> Penalties:
+        stated = await self.defaults.stated(model)
+        return Penalties.of(stated) if stated else await super()._default_penalties(model)
 
     @staticmethod
     def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:
@@ -221,7 +236,9 @@ class Vllm(Engine):
         fields = {"prompt_logprobs": top_k}
         body = await self._call(self.connection.call_unparsed, model, prompt + reply, fresh_salt(), fields)
         with self.connection.reading("a scoring call"):
-            return await aside(len(reply) > MANY_TOKENS, scoring_of, body, prompt, reply)
+            scoring = await aside(len(reply) > MANY_TOKENS, scoring_of, body, prompt, reply)
+        self._note(scoring.fingerprint)
+        return scoring
 
     @asynccontextmanager
     async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Prober]:
@@ -243,10 +260,10 @@ class Vllm(Engine):
             row, shortfall = await generate(
                 prefix, token, salt, {"logprob_token_ids": wanted} if exclusive else {}
             )
-            # A model's generation_config.json can hold a repetition penalty, which no route reveals.
-            self.steers = self.steers or shortfall > LOGIT
-            if token not in row and not processed:  # a bias makes it the sampled token, which is reported raw
-                row |= (await generate(prefix, token, fresh_salt(), {"logit_bias": {str(token): 100}}))[0]
+            if shortfall > LOGIT and not self.penalties.repetition:  # one too mild to show in the trial
+                self.penalties = replace(self.penalties, repetition=1)
+            if token not in row and not processed:  # the sampled token is always reported, and raw
+                row |= (await generate(prefix, token, fresh_salt(), _forcing(token)))[0]
             return row
 
         yield probe
@@ -272,6 +289,11 @@ class Vllm(Engine):
         answer = await call("/v1/completions", body | fields, logprobs)
         self._priority = {}
         return answer
+
+
+def _forcing(token: int) -> Json:
+    """A server that speculates takes this, and refuses `logit_bias`."""
+    return {"allowed_token_ids": [token]}
 
 
 def _logprob_fields(request: GenerationRequest, top_k: int) -> Json:

@@ -81,6 +81,7 @@ class _ScoredChoice(msgspec.Struct):
 class _Scored(msgspec.Struct):
     choices: list[_ScoredChoice]
     usage: Json | None = None
+    system_fingerprint: object = None
 
 
 _SCORED = msgspec.json.Decoder(_Scored)
@@ -98,7 +99,8 @@ def scoring_of(reply_body: bytes, prompt: list[int], reply: list[int]) -> Scorin
     if len(entries) != len(prompt) + len(reply) or not all(map(dict.__contains__, rows, reply)):
         return Scoring(rows, "its scores are not aligned with the tokens")
     warm = cached_tokens([{"usage": answer.usage}])
-    return Scoring(rows, "it read its cache despite a fresh salt" if warm else None)
+    fault = "it read its cache despite a fresh salt" if warm else None
+    return Scoring(rows, fault, fingerprint=answer.system_fingerprint)
 
 
 def _scores(entry: msgspec.Raw) -> Row:

@@ -1,7 +1,16 @@
-"""What makes two audits part of the same run."""
+"""What makes two audits part of the same run.
+
+A server's identity may end in a detail: a fingerprint, or the version of its weights. That is not known until
+the server has told it, and older ledgers have none. So an identity without one fits any detail, and takes on
+the first that it meets.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Self
+
+BEFORE_DETAIL = " | "
+BETWEEN_BUILDS = " + "
+"""In a detail, where several builds answer at one URL."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,14 +31,34 @@ class Binding:
         """The binding that holds what both know, or None if they belong to different runs.
 
         A run that tripped the breaker takes `any_reference`, so that upgrading the reference does not
-        reset it.
+        reset it. It also goes on for as long as one of its candidate's builds is among those that answer.
         """
         if any_reference:
             other = replace(other, reference=None)
-        merged = replace(
-            self, candidate=self.candidate or other.candidate, reference=self.reference or other.reference
+            if _builds(self.candidate) & _builds(other.candidate):
+                other = replace(other, candidate=None)
+        if not (same_build(self.candidate, other.candidate) and same_build(self.reference, other.reference)):
+            return None
+        candidate, reference = (
+            max(pair, key=lambda identity: len(identity or ""))
+            for pair in ((self.candidate, other.candidate), (self.reference, other.reference))
         )
-        filled = replace(
-            other, candidate=other.candidate or self.candidate, reference=other.reference or self.reference
-        )
-        return merged if merged == filled else None
+        merged = replace(self, candidate=candidate, reference=reference)
+        return merged if merged == replace(other, candidate=candidate, reference=reference) else None
+
+
+def without_detail(identity: str) -> str:
+    """The name that waivers and recordings know a build by."""
+    return identity.partition(BEFORE_DETAIL)[0]
+
+
+def same_build(one: str | None, other: str | None) -> bool:
+    """Whether two identities agree in all that both of them tell."""
+    if not (one and other):
+        return True
+    return one in (other, without_detail(other)) or other == without_detail(one)
+
+
+def _builds(identity: str | None) -> set[tuple[str, str]]:
+    name, _, detail = (identity or "").partition(BEFORE_DETAIL)
+    return {(name, each) for each in detail.split(BETWEEN_BUILDS) if each}

@@ -1,0 +1,63 @@
+"""The sampler settings that a vLLM server uses where a request states none. They hold for all its models."""
+
+from functools import partial
+
+import orjson
+
+from driftgate.engines.base import fresh_salt
+from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.defaults import PROMPT, neutral_settings
+from driftgate.engines.learned import Learned
+from driftgate.engines.watermark import watermarks
+from driftgate.wire.asked import NEUTRAL_SAMPLER
+from driftgate.wire.jsontext import Json
+
+RENDER = "/v1/completions/render"
+
+_NOT_OFFERED = (400, 401, 403, 404, 405, 501)
+
+
+class Defaults:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._stated = Learned[dict[str, float] | None]()
+        self._neutral = Learned[dict[str, float]]()
+        self._watermarks = Learned[bool]()
+
+    async def stated(self, model: str | None) -> dict[str, float] | None:
+        """All of them, if the server has `--enable-scale-out`."""
+        return await self._stated.get(partial(self._ask, model))
+
+    async def known(self, model: str | None) -> dict[str, float]:
+        """Those that it states, or else those that a trial shows to be neutral."""
+        trial = partial(neutral_settings, partial(self._generate, model))
+        return await self.stated(model) or await self._neutral.get(trial)
+
+    async def watermarks(self, model: str | None) -> bool:
+        return await self._watermarks.get(partial(watermarks, partial(self._generate, model)))
+
+    async def _ask(self, model: str | None) -> dict[str, float] | None:
+        try:
+            settings = await self._render(model, {})
+        except Refused as refusal:
+            if refusal.status in _NOT_OFFERED:
+                return None
+            raise
+        if settings["temperature"] == 0:  # a greedy request has its top-k, top-p and min-p cleared
+            return await self._render(model, {"temperature": 1}) | {"temperature": 0}
+        return settings
+
+    async def _render(self, model: str | None, fields: Json) -> dict[str, float]:
+        body = {"model": model, "prompt": "a", "max_tokens": 1} | fields
+        answer = await self._connection.call_unparsed(RENDER, body, 0)
+        with self._connection.reading(RENDER):
+            told = NEUTRAL_SAMPLER | orjson.loads(answer)[0]["sampling_params"]  # it omits neutral ones
+            return {name: type(neutral)(told[name]) for name, neutral in NEUTRAL_SAMPLER.items()}
+
+    async def _generate(self, model: str | None, settings: Json) -> str:
+        body = {"model": model, "prompt": PROMPT, "max_tokens": 32, "ignore_eos": True, "seed": 1}
+        answer = await self._connection.call(
+            "/v1/completions", body | {"cache_salt": fresh_salt()} | settings
+        )
+        with self._connection.reading("a request for a sample"):
+            return str(answer["choices"][0]["text"])

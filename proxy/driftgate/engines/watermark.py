@@ -1,0 +1,39 @@
+"""A server that watermarks its text, and which of its draws can still test its sampler.
+
+vLLM's watermark takes a draw's random numbers from a secret key and the last few tokens of the reply,
+whatever the prompt and the seed. Each draw is fair, but two that follow the same tokens are one draw twice.
+How many tokens count is not told, so a draw is known to be new only if none has followed its last token.
+"""
+
+from collections.abc import Awaitable, Callable
+
+from driftgate.wire.asked import NEUTRAL_SAMPLER
+from driftgate.wire.jsontext import Json
+
+_SEEDS = (1, 2, 3)
+"""Noise can make one pair of replies differ, but seldom all."""
+
+
+async def watermarks(generate: Callable[[Json], Awaitable[str]]) -> bool:
+    """Whether opting out of the watermark changes seeded replies."""
+    for seed in _SEEDS:
+        settings = NEUTRAL_SAMPLER | {"temperature": 1.5, "seed": seed, "max_tokens": 16}
+        if await generate(settings) == await generate(settings | {"watermarking": False}):
+            return False
+    return True
+
+
+class Draws:
+    """The tokens that a watermarked draw has followed. There are no more than the vocabulary has."""
+
+    def __init__(self) -> None:
+        self._followed: set[int] = set()
+
+    def repeated(self, token_ids: list[int]) -> frozenset[int]:
+        """Note a reply's draws, and give the positions of those that may repeat an earlier one."""
+        positions = {0}  # every reply starts from the same numbers, on every server of a fleet
+        for at, before in enumerate(token_ids[:-1], 1):
+            if before in self._followed:
+                positions.add(at)
+            self._followed.add(before)
+        return frozenset(positions)
