@@ -168,7 +168,7 @@ async def test_a_penalty_that_both_servers_apply_by_default_is_no_disagreement(s
         (chat(model="nonesuch"), {}, "client_error"),
         (chat(temperature=1), {"policy": "tokens-only"}, "no_check_applied"),
         (completion([[300] * 5, [300] * 50], max_tokens=8), {"reference_max_tokens": 40}, "too_long"),
-        (completion([300] * 38), {"reference_max_tokens": 40}, "cut_short"),
+        (completion([300] * 38), {"reference_max_tokens": 40}, "too_long"),
         (chat(logit_bias={"258": 100}), {}, "empty_reply"),
         (chat(), {"max_reply_mib": 0.002}, "too_large"),
     ],
@@ -186,7 +186,7 @@ async def test_the_reference_is_never_asked_for_more_than_its_cap(start_lab, sta
         completion([300] * 5)
     )
     assert max(len(seen.json["prompt"]) for seen in reference.generations) == 25
-    assert (record.outcome, record.choices[0].tokens, record.choices[0].checked) == ("clean", 32, 20)
+    assert (record.reason, record.choices[0].tokens, record.choices[0].checked) == ("too_long", 32, 20)
 
 
 async def test_the_reference_gets_no_more_calls_at_once_than_its_cap(start_lab, start_proxy):

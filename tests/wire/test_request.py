@@ -23,7 +23,7 @@ def test_an_omitted_temperature_is_not_assumed_to_be_greedy():
         {"min_tokens": 4},
         {"response_format": {"type": "json_object"}},
         {"thinking_token_budget": 0},
-        {"a_sampler_of_next_year": 0.5},
+        {"tools": [{}], "tool_choice": "required"},
     ],
 )
 def test_anything_that_could_pick_another_token_steers(field):

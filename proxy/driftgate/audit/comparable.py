@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from driftgate.audit.judge import Judgement
 from driftgate.audit.reference import Session
+from driftgate.audit.rendering import render
 from driftgate.engines import Engine
 from driftgate.engines.rows import LOGIT
 from driftgate.engines.spelling import has_stand_ins, with_real_ids
@@ -91,7 +92,7 @@ async def with_prompt(served: Served, request: GenerationRequest, session: Sessi
     if served.prompt_ids or not session.engine.takes_ids:
         return served
     await session.spend(0 if session.engine.tokenises else served.prompt_count)
-    rendered = await session.engine.render(session.model, request.single(served.index), by_generation=False)
+    rendered = await render(session, request.single(served.index))
     require_same_length(served.prompt_count, len(rendered))
     return replace(served, prompt_ids=rendered)
 

@@ -1,12 +1,15 @@
 """Naming an audit's one outcome, from what was found in each of its choices."""
 
 from dataclasses import dataclass, field, replace
+from typing import get_args
 
 import numpy as np
 
 from driftgate.audit.judge import Judgement
 from driftgate.checks import NUMERIC_CHECKS, CheckResult
-from driftgate.evidence import AuditError, ChoiceResult, Record, Served, Unauditable
+from driftgate.evidence import AuditError, ChoiceResult, Record, Served, Stage, Unauditable
+
+Problem = Unauditable | AuditError
 
 
 @dataclass(slots=True)
@@ -15,22 +18,47 @@ class Choice:
     own: dict[str, CheckResult]
     """The results of the checks that need no reference's logprobs."""
     judgement: Judgement = field(default_factory=Judgement)
+    unverified: set[Stage] = field(default_factory=set)
+    swallowed: bool = False
+    """Its tokens spell some text, and the client got none."""
+
+    @property
+    def suspect(self) -> bool:
+        """Whether it shows anything wrong that an option of the request might explain."""
+        own = (result for name, result in self.own.items() if name != "health")
+        judged = self.judgement.confirmed or self.swallowed
+        return bool(judged) or any(result.findings or result.doubted for result in own)
+
+    def excuse(self, flagged: bool) -> None:
+        """Withdraw all of that. No option excuses logprobs that are unsound in themselves."""
+        self.own = {
+            name: result if name == "health" else replace(result, findings=[], doubted=False)
+            for name, result in self.own.items()
+        }
+        self.judgement.confirmed, self.judgement.flagged, self.swallowed = [], flagged, False
 
 
-def conclude(
-    record: Record, choices: list[Choice], problem: Unauditable | AuditError | None, empty: bool
-) -> None:
+def conclude(record: Record, choices: list[Choice], problem: Problem | None, empty: bool) -> None:
     """Fill in the record. Unless it is a violation, raises whatever keeps it from being clean."""
     for choice in choices:
         _add(record, choice)
     fault = next(filter(None, (choice.judgement.reference_fault for choice in choices)), None)
     record.flagged = not record.findings and any(choice.judgement.flagged for choice in choices)
+    record.unverified = tuple(
+        stage for stage in get_args(Stage) if any(stage in choice.unverified for choice in choices)
+    )
     record.outcome = "violation" if record.findings else "reference_fault" if fault else "clean"
     record.detail = fault and f"the reference is at fault: {fault}"
     if record.findings:
         return
+    if any(choice.swallowed for choice in choices):
+        raise AuditError("candidate_swallowed", "the candidate generated text, and the client got none of it")
+    doubts = [(name, each) for choice in choices for name, each in choice.own.items() if each.doubted]
+    record.flagged |= bool(doubts)
     if problem:
         raise problem
+    for name, result in doubts:
+        raise Unauditable("prompt_unknown" if name == "prompt" else "delivery_unknown", result.left_out)
     if fault:
         return
     if not any(name in NUMERIC_CHECKS for each in record.choices for name in each.measures):

@@ -5,28 +5,19 @@ from dataclasses import replace
 
 from driftgate.aside import aside
 from driftgate.audit import keep
-from driftgate.audit.comparable import (
-    NOT_LOGPROBS,
-    acquit_default_penalty,
-    allowing_for_values,
-    shows_own_defaults,
-    with_ids,
-    with_prompt,
-)
-from driftgate.audit.conclude import Choice, conclude
-from driftgate.audit.judge import Judge
+from driftgate.audit.comparable import NOT_LOGPROBS, allowing_for_values
+from driftgate.audit.conclude import Choice, Problem, conclude
+from driftgate.audit.options import Options, Unsettled
 from driftgate.audit.reading import ReadReply
 from driftgate.audit.reference import Reference, Session
-from driftgate.audit.regenerate import RegeneratingJudge
-from driftgate.audit.retokenize import acquit_other_spellings, from_text
+from driftgate.audit.retokenize import from_text
 from driftgate.audit.sample import Sample
-from driftgate.audit.transcribe import transcribe
-from driftgate.checks import NUMERIC_CHECKS, TRANSCRIPT_CHECKS, run_checks
+from driftgate.audit.stages import Stages, Subject, looked_up, reference_is_gone
+from driftgate.checks import TRANSCRIPT_CHECKS, CheckResult, run_checks, text
 from driftgate.engines import Engine
-from driftgate.engines.plain import Plain
 from driftgate.engines.rows import NotLogprobs
 from driftgate.evidence import (
-    STAND_IN,
+    SAMPLING_BETS,
     AuditError,
     Delivered,
     Reply,
@@ -43,8 +34,8 @@ from driftgate.wire.reply import usage
 MAX_CHOICES = 16
 """Of a reply with more distinct choices, this many are drawn at random."""
 
-_OF_OWN_TOKENS = ("text", "stop")
-"""These need the candidate's own ids. On ids that were looked up, they would only test the lookup."""
+_TELLING_BET = 9.0
+"""In nats. An honest sampler wins a bet by this much in about one reply of 8,000."""
 
 
 class Examination:
@@ -57,7 +48,7 @@ class Examination:
         self._rng = rng
         self._reply = reply
         self._long = reply.long
-        self._speller: Session | None = None
+        self._opened: Session | None = None
         self._request = reply.request
         self._model = self._candidate.served_model(self._request.model)
         self._from_text = sample.record.evidence == "text"
@@ -70,100 +61,100 @@ class Examination:
         self._describe(reply)
         chosen = _distinct(reply, seen, self._rng)
         record.counted_choice = self._rng.choice(chosen).index
-        choices = []
-        problem: Unauditable | AuditError | None = None
+        single = len(reply.choices) == 1
+        counts = usage(self._reply.chunks) if single and self._reply.whole else None
+        subject = Subject(
+            self._request,
+            self._candidate,
+            self._model,
+            self._policy,
+            self._from_text,
+            counts[1] if counts else None,
+            self._rng,
+        )
+        wanted = asked(self._request)
+        if self._candidate.identity.steers:
+            wanted = replace(wanted, passes_end=True)  # that may be among its defaults
+        choices: list[Choice] = []
+        problems: list[Problem] = []
         for served in chosen:
-            policy = self._policy_for(served)
             transcript = Transcript(
                 _as_reported(served),
                 reply.decoding,
-                asked(self._request),
+                wanted,
                 seen[served.index],
-                reply.usage if len(reply.choices) == 1 else None,
+                reply.usage if single else None,
                 enforces_calls=self._candidate.enforces_calls and self._request.api == "chat",
+                whole=self._reply.whole,
             )
-            choices.append(choice := Choice(served, {}))
-            try:
-                if not isinstance(problem, AuditError):
-                    transcript = await self._judge(choice, transcript, policy)
-            except (Unauditable, AuditError) as why:
-                problem = why
-            choice.own = await aside(self._long, run_checks, TRANSCRIPT_CHECKS, transcript, policy)
+            choices.append(await self._examine(subject, served, transcript, problems))
+        if Options.of(self._request):
+            await self._settle_options(choices, problems)
         record.scoring_fault = self._reference.trust.fault
+        errors = [each for each in problems if isinstance(each, AuditError)]
         try:
+            problem = next(iter([*errors, *problems]), None)
             conclude(record, choices, problem, empty=not any(each.text for each in seen.values()))
         finally:
-            await self._keep(choices, seen, ask=not isinstance(problem, AuditError))
+            await self._keep(choices, seen, ask=not errors)
+
+    async def _examine(
+        self, subject: Subject, served: Served, transcript: Transcript, problems: list[Problem]
+    ) -> Choice:
+        choice = Choice(served, {})
+        if (served.token_ids or served.true_ids) and not reference_is_gone(problems):
+            try:
+                stages = Stages(subject, choice, transcript, await self._session(), problems)
+                await stages.run()
+                transcript = stages.transcript
+            except (Unauditable, AuditError) as why:
+                problems.append(why)
+        choice.own = await aside(
+            self._long, run_checks, TRANSCRIPT_CHECKS, transcript, self._policy_for(served)
+        )
+        choice.swallowed = not self._from_text and text.swallowed(transcript)
+        return choice
 
     def _policy_for(self, served: Served) -> Policy:
-        spelled = served.true_ids is None and any(token >= STAND_IN for token in served.token_ids)
-        looked_up = self._from_text or spelled
+        """Ids that were looked up, and a prompt that the reference made, say nothing of the candidate."""
         return self._policy.without(
-            [*_OF_OWN_TOKENS * looked_up, *["prompt"] * (self._from_text or not served.prompt_ids)]
+            [
+                *["text"] * self._from_text,
+                *["stop"] * (self._from_text or looked_up(served)),
+                *["prompt"] * (self._from_text or not served.prompt_ids),
+            ]
         )
 
-    async def _judge(self, choice: Choice, transcript: Transcript, policy: Policy) -> Transcript:
-        if not (choice.served.token_ids or choice.served.true_ids):
-            return transcript
-        session = await self._session()
-        self._speller = session if session.engine.tokenises else None
-        session.fit(choice.served)
-        doubt = self._doubt(choice.served, session)
-        listed = choice.served if choice.served.names else None
-        served = await with_ids(choice.served, self._candidate, self._model, session)
-        choice.served = served = await with_prompt(served, self._request, session)
-        decoding = transcript.decoding
-        # Engines differ in their defaults, so one's penalty is no fault by the lights of another.
-        foreign = not (session.engine.takes_ids and session.engine.name == self._candidate.name)
-        if (
-            decoding.greedy
-            and foreign
-            and (self._candidate.steers or shows_own_defaults(served, self._candidate))
-        ):
-            decoding = replace(decoding, steered=True)
-        if any(policy.action(name) != "off" for name in NUMERIC_CHECKS):
-            parts = session, served, decoding, policy, self._rng, choice.judgement
-            if session.engine.takes_ids:
-                await Judge(*parts).run()
-            else:
-                await RegeneratingJudge(*parts, (self._candidate, self._model, self._request)).run()
-        if self._from_text:
-            await acquit_other_spellings(served, choice.judgement, session)
-        if foreign and not self._candidate.identity.sampler:
-            acquit_default_penalty(served, choice.judgement)
-        if doubt and choice.judgement.confirmed:
-            choice.judgement.confirmed, choice.judgement.flagged = [], True
-            raise doubt
-        transcript = replace(transcript, served=served, listed=listed, decoding=decoding)
-        return await transcribe(
-            transcript, self._request, self._candidate, session, policy, first=served.index == 0
-        )
-
-    def _doubt(self, served: Served, session: Session) -> Unauditable | None:
-        """What, other than a fault, could make this choice's numbers differ from the reference's."""
-        request, candidate = self._request, self._candidate
-        same_rendering = request.portable or (
-            request.api == request.endpoint and candidate.name == session.engine.name != Plain.name
-        )
-        assumed = self._from_text or not (served.prompt_ids and session.engine.takes_ids)
-        if assumed and not (same_rendering and served.prompt_tokens):
-            return Unauditable(
-                "prompt_unknown", "a limit was passed, but the two prompts may not be the same"
-            )
-        if (
-            candidate.values is None
-            and any(served.rows)
-            and (request.body.get("temperature") != 0 or request.penalised)
-        ):
-            return Unauditable(
-                "logprobs_unknown",
-                "a limit was passed, but the candidate's logprobs may not be raw. "
-                "Give --candidate-key, or --candidate-logprobs",
-            )
-        return None
+    async def _settle_options(self, choices: list[Choice], problems: list[Problem]) -> None:
+        """Findings stand only if the request's opaque options do nothing. So do the bets on its sampler."""
+        opened = None if reference_is_gone(problems) else self._opened
+        options = opened and Options(self._request, self._candidate, self._model, opened)
+        suspect = next((each for each in choices if each.suspect or _best_bet(each) > _TELLING_BET), None)
+        # Counting a reply's bets because they were high would bias them, so only an earlier answer helps.
+        if not options or options.known_to_matter is not False:
+            for choice in choices:
+                if (drawn := choice.own.get("sampling")) and not drawn.left_out:
+                    why = "an unknown option may be a setting of the sampler"
+                    choice.own["sampling"] = CheckResult(findings=drawn.findings, left_out=why)
+        if suspect is None:
+            return
+        try:
+            if not options:
+                raise Unsettled("the reference cannot be asked")
+            if not await options.matter(suspect.served):
+                return
+            excuse = Unauditable("option_matters", "an unknown option changes the reference's reply too")
+        except Unauditable as unsettled:
+            excuse = unsettled
+        problems.insert(0, excuse)
+        for choice in choices:
+            choice.excuse(flagged=isinstance(excuse, Unsettled))
 
     async def _session(self) -> Session:
-        return await self._reference.session(self._candidate.identity.models, self._model, self._record.cost)
+        self._opened = self._opened or await self._reference.session(
+            self._candidate.identity.models, self._model, self._record.cost
+        )
+        return self._opened
 
     async def _read(self) -> Reply:
         request, candidate, chunks = self._request, self._candidate, self._reply.chunks
@@ -173,7 +164,8 @@ class Examination:
             with candidate.connection.reading("the request", letting=NotLogprobs):
                 if self._from_text:
                     decoding, seen = candidate.decoding(request), self._reply.delivered
-                    return await from_text(request, decoding, seen, usage(chunks), await self._session())
+                    session = await self._session()
+                    return await from_text(request, decoding, seen, usage(chunks), self._reply.whole, session)
                 reply = await candidate.read(request, chunks)
         except NotLogprobs:
             raise Unauditable(*NOT_LOGPROBS) from None
@@ -207,12 +199,17 @@ class Examination:
         if not (wanted == "all" or (wanted == "violations" and record.findings)):
             return
         record.content = keep.content(self._sample.request, self._model, choices, seen)
-        if not ask or self._speller is None:
+        if not (ask and self._opened and self._opened.engine.tokenises):
             return
         shown = record.findings[0].choice if record.findings else choices[0].served.index
         suspects = {at for each in record.findings for at in (each.position, *each.suspects)}
         kept = next(each for each in record.content["choices"] if each["index"] == shown)
-        await keep.name_tokens(kept, suspects, self._speller.engine, self._speller.model)
+        await keep.name_tokens(kept, suspects, self._opened.engine, self._opened.model)
+
+
+def _best_bet(choice: Choice) -> float:
+    measures = choice.own["sampling"].measures if "sampling" in choice.own else {}
+    return max(measures.get(name, 0) for name in SAMPLING_BETS)
 
 
 def _distinct(reply: Reply, seen: dict[int, Delivered], rng: random.Random) -> list[Served]:

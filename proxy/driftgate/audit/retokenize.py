@@ -9,7 +9,8 @@ from dataclasses import replace
 from driftgate.audit.comparable import require_same_length
 from driftgate.audit.judge import Judgement
 from driftgate.audit.reference import Session
-from driftgate.checks.text import SPECIAL
+from driftgate.audit.rendering import render
+from driftgate.checks.markup import SPECIAL
 from driftgate.evidence import Decoding, Delivered, Reply, Served, Unauditable
 from driftgate.wire.request import GenerationRequest
 
@@ -22,6 +23,7 @@ async def from_text(
     decoding: Decoding,
     delivered: dict[int, Delivered],
     usage: tuple[int, int] | None,
+    whole: bool,
     session: Session,
 ) -> Reply:
     if not decoding.greedy or decoding.steered:
@@ -34,19 +36,23 @@ async def from_text(
     for index, choice in delivered.items():
         if choice.parsed or "\ufffd" in choice.content:
             raise Unauditable("no_token_ids", "the text is not all that the model wrote")
-        prompt = await session.engine.render(session.model, request.single(index), by_generation=False)
+        prompt = await render(session, request.single(index))
         ids = await session.engine.tokenize(session.model, choice.content)
-        # The end of a text may be half of a token that a stop string cut.
-        ids = ids[:-1] if request.sets("stop") else ids
         if not ids:
             raise Unauditable("empty_reply")
-        choices.append(Served(index, prompt, ids, [{} for _ in ids], complete=False))
+        served = Served(index, prompt, ids, [{} for _ in ids], complete=False)
+        # The end of a text may be half of a token that a stop string cut, or was held back for one.
+        if request.sets("stop") and (choice.finish_reason != "length" or not whole):
+            served = (
+                replace(served.first(len(ids) - 1), dropped=0) if ids[1:] else replace(served, guessed_from=0)
+            )
+        choices.append(served)
     if usage and len(choices) == 1:
         (served,) = choices
         require_same_length(usage[0], served.prompt_tokens)
         if usage[1] > len(served.token_ids) + 1 + _STOP_TOKENS * request.sets("stop"):
             choices = [replace(served, guessed_from=0)]  # other tokens spelled it, or some left no text
-    return Reply(choices, decoding, None)
+    return Reply(choices, decoding, None, usage)
 
 
 async def acquit_other_spellings(served: Served, judgement: Judgement, session: Session) -> None:

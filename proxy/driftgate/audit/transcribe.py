@@ -1,116 +1,117 @@
-"""Asking the reference what the other checks need: its own prompt, the tokens' text, the end tokens.
+"""Asking the reference what the delivery and sampling checks need: text, end tokens and defaults.
 
-These are tokeniser calls, and cost the reference no forward pass unless something looks wrong. A route that
-fails or is missing only leaves its check out.
+These are tokeniser calls, and cost the reference no forward pass unless something looks wrong. A call that
+fails raises, since a stage that was not checked is not clean.
 """
 
-from contextlib import suppress
 from dataclasses import replace
 
 from driftgate.audit.reference import Session
-from driftgate.checks.text import SPECIAL
+from driftgate.checks.markup import MARKER, SPECIAL, grammar_start
 from driftgate.engines import Engine
-from driftgate.evidence import AuditError, Transcript
-from driftgate.policy import Policy
+from driftgate.evidence import STAND_IN, Served, Transcript
 from driftgate.wire.asked import sampler
 from driftgate.wire.request import GenerationRequest
 
 MAX_SPECIALS = 8
 
 
-async def transcribe(
-    bare: Transcript,
-    request: GenerationRequest,
-    candidate: Engine,
-    session: Session,
-    policy: Policy,
-    first: bool,
-) -> Transcript:
-    """`first` says that this is the reply's first choice, the only one whose draws are its seed's own."""
-    transcript = bare
-    with suppress(AuditError):
-        if policy.action("prompt") != "off" and session.engine.takes_ids:
-            transcript = await _with_prompt(transcript, request, candidate, session)
-    with suppress(AuditError):
-        if any(policy.action(check) != "off" for check in ("text", "stop", "structure")):
-            tokens = bare.served.token_ids[: bare.served.certain]
-            transcript = replace(transcript, decoded=await session.engine.detokenize(session.model, tokens))
-            if policy.action("stop") != "off":
-                transcript = replace(transcript, end_tokens=await _end_tokens(transcript, session))
-    plain = not (bare.decoding.greedy or bare.decoding.steered) and any(
-        len(row) > 2 for row in bare.served.rows
-    )
+async def with_text(transcript: Transcript, session: Session) -> Transcript:
+    """Where the candidate names its tokens by their bytes alone, those are the record of what it wrote."""
+    engine, served, listed = session.engine, transcript.served, transcript.listed
     if (
-        first
-        and plain
-        and candidate.values is not None
-        and candidate.samples_as_asked
-        and (request.sets("seed") or not candidate.identity.fixed_seed)
-        and policy.action("sampling") != "off"
-        and (bare.served.complete or not bare.asked.stops)
+        listed
+        and listed.true_ids is None
+        and all(token in listed.names for token in listed.token_ids)
+        and (not engine.tokenises or any(token >= STAND_IN for token in listed.token_ids))
     ):
-        with suppress(AuditError):
-            defaults = await candidate.sampler_defaults(session.engine, session.model)
-            drawn = sampler(request, defaults)
-            if drawn and candidate.values.mode == "processed":  # the rows have had the temperature already
-                untruncated = (drawn.top_k, drawn.top_p, drawn.min_p) == (0, 1, 0)
-                drawn = replace(drawn, temperature=1) if untruncated else None
-            transcript = replace(transcript, sampler=drawn)
-    return transcript
-
-
-async def _with_prompt(
-    transcript: Transcript, request: GenerationRequest, candidate: Engine, session: Session
-) -> Transcript:
-    engine, own = session.engine, transcript.served.prompt_ids
-    prompts = request.prompts
-    if request.endpoint == "completions" and not all(isinstance(each, str) for each in prompts):
+        return _with_spelled_text(transcript, listed)
+    if not engine.tokenises:
         return transcript
-    if not request.portable and (candidate.name != engine.name or request.translated_from):
-        return transcript
-    single = request.single(transcript.served.index)
-    rendered = await engine.render(session.model, single, by_generation=False)
-    if rendered == own:
-        return replace(transcript, rendered=rendered)
-    # The confirming call runs on the reference, so it must not carry a client's grammar or unknown options.
-    asked = transcript.asked
-    if (
-        transcript.decoding.exotic
-        or asked.must_call
-        or asked.schema is not None
-        or len(rendered) >= session.max_tokens
-    ):
-        return transcript
-    await session.spend(len(rendered))
-    rendered = await engine.render(session.model, single, by_generation=True)
-    texts = await engine.detokenize(session.model, own), await engine.detokenize(session.model, rendered)
-    return replace(transcript, rendered=rendered, prompt_texts=texts)
+    ids, certain = served.token_ids, served.token_ids[: served.certain]
+    decoded = await engine.detokenize(session.model, certain) if certain else ""
+    guessed = await engine.detokenize(session.model, ids) if certain != ids else None
+    stopped = transcript.delivered is not None and transcript.delivered.finish_reason != "length"
+    by_token = certain and stopped and (served.complete or certain[-1] in transcript.asked.stop_tokens)
+    ending = ""
+    if by_token and not _ends_special(decoded):
+        (ending,) = await engine.pieces(session.model, certain[-1:])
+    return replace(transcript, decoded=decoded, guessed=guessed, ending=ending)
 
 
-async def _end_tokens(transcript: Transcript, session: Session) -> dict[int, bool]:
+def _with_spelled_text(transcript: Transcript, listed: Served) -> Transcript:
+    names = [listed.names[token] for token in listed.token_ids]
+    text = b"".join(names).decode(errors="replace")
+    ending = names[-1].decode(errors="replace") if transcript.asked.stop_tokens else ""
+    if listed.guessed_from is None:
+        return replace(transcript, decoded=text, ending=ending)
+    return replace(transcript, decoded="", guessed=text, ending=ending)
+
+
+async def steered_from(transcript: Transcript, text: str | None, session: Session) -> int | None:
+    """For a request that allows tool calls: the first position that a call's grammar may have picked."""
+    assert transcript.delivered is not None
+    calls, ids = transcript.delivered.calls, transcript.served.token_ids
+    if text is None:
+        return 0
+    start = grammar_start(text, [name for name, _ in calls])
+    if start is None:
+        return 0 if calls else None
+    low, high = 0, len(ids) if start and session.engine.tokenises else 0
+    while low < high:
+        middle = (low + high + 1) // 2
+        before = len(await session.engine.detokenize(session.model, ids[:middle])) <= start
+        low, high = (middle, high) if before else (low, middle - 1)
+    return low
+
+
+async def with_end_tokens(transcript: Transcript, session: Session) -> Transcript:
     """In question are special tokens before the end, and a last token that stopped the reply and is
     not special."""
-    engine, asked, text = session.engine, transcript.asked, transcript.decoded or ""
+    engine, asked, text = session.engine, transcript.asked, transcript.decoded
+    if text is None or not engine.tokenises:
+        return transcript
     ids = transcript.served.token_ids[: transcript.served.certain]
-    specials = list(SPECIAL.finditer(text))
-    ends_special = bool(specials) and specials[-1].end() == len(text)
+    specials = [each[0] for each in SPECIAL.finditer(text) if each.end() < len(text)]
     questioned = set()
-    for name in list(dict.fromkeys(each[0] for each in specials[: len(specials) - ends_special]))[
-        :MAX_SPECIALS
-    ]:
+    for name in [] if asked.passes_end else list(dict.fromkeys(specials))[:MAX_SPECIALS]:
         tokens = await engine.tokenize(session.model, name)
         questioned |= {tokens[0]} & set(ids[:-1]) if len(tokens) == 1 else set()
     stopped = transcript.delivered is not None and transcript.delivered.finish_reason == "stop"
-    # A stop string can span special tokens that the text lacks, or bytes that are no character.
+    # A stop string can span special tokens that the client's text lacks, or bytes that are no character.
     explained = (
-        ends_special
-        or asked.stop_tokens
-        or (asked.stops and (specials or "\ufffd" in text or any(_holds(text, stop) for stop in asked.stops)))
+        _ends_special(text)
+        or transcript.may_have_stopped
+        or replace(transcript, decoded=MARKER.sub("", text)).may_have_stopped
+        or ("\ufffd" in text and not all(stop.isascii() for stop in asked.stops))
     )
     if ids and stopped and transcript.served.complete and not explained:
         questioned.add(ids[-1])
-    return {token: await engine.is_end_token(session.model, token) for token in questioned}
+    ends = {token: await engine.is_end_token(session.model, token) for token in questioned}
+    return replace(transcript, end_tokens=ends)
 
 
-def _holds(text: str, stop: str) -> bool:
-    return "".join(stop.split()) in "".join(text.split())
+async def with_sampler(
+    transcript: Transcript, request: GenerationRequest, candidate: Engine, session: Session
+) -> Transcript:
+    """Only the first choice's draws are its seed's own."""
+    served, decoding = transcript.served, transcript.decoding
+    if not (
+        served.index == 0
+        and not (decoding.greedy or decoding.steered or request.may_use_grammar)
+        and any(len(row) > 2 for row in served.rows)
+        and candidate.values is not None
+        and candidate.samples_as_asked
+        and (request.sets("seed") or not candidate.identity.fixed_seed)
+        and (served.complete or not transcript.asked.stops)
+    ):
+        return transcript
+    drawn = sampler(request, await candidate.sampler_defaults(session.engine, session.model))
+    if drawn and candidate.values.mode == "processed":  # the rows have had the temperature already
+        untruncated = (drawn.top_k, drawn.top_p, drawn.min_p) == (0, 1, 0)
+        drawn = replace(drawn, temperature=1) if untruncated else None
+    return replace(transcript, sampler=drawn)
+
+
+def _ends_special(text: str) -> bool:
+    return any(each.end() == len(text) for each in SPECIAL.finditer(text, max(0, len(text) - 64)))

@@ -11,12 +11,14 @@ def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
     if not evidence.decoding.greedy:
         return CheckResult(left_out="the request was not greedy")
     if evidence.decoding.steered:
-        return CheckResult(left_out="a penalty, bias, grammar or unknown option may have picked the tokens")
+        return CheckResult(left_out="a penalty, bias or grammar may have picked the tokens")
     reference = evidence.reference
     scores = reference.best() - reference.served
+    if evidence.steered_from is not None:
+        scores[evidence.positions >= evidence.steered_from] = np.nan
     gaps = Series.of("agreement", evidence, scores, limits.spare_fraction)
     if not len(gaps):
-        return CheckResult(left_out="too few of the served tokens were scored")
+        return CheckResult(left_out="too few of the freely picked tokens were scored")
 
     better = reference.logprobs > reference.served[reference.rows]
     ranks = 1 + np.bincount(reference.rows[better], minlength=len(scores))

@@ -46,7 +46,7 @@ def check_loop(evidence: Evidence, limits: CheckLimits) -> CheckResult:
     """
     temperature = evidence.decoding.temperature
     start = loop_start(evidence.token_ids)
-    if start is None or not temperature or evidence.decoding.steered:
+    if start is None or not temperature or evidence.decoding.steered or evidence.steered_from is not None:
         return CheckResult(left_out="no loop was drawn by a plain sampler")
     scores = np.where(
         evidence.positions >= start,

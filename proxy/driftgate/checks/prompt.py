@@ -21,9 +21,7 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
         return CheckResult({"differing": 0})
     texts = transcript.prompt_texts
     if texts is None:
-        return CheckResult(
-            left_out="the prompts differ, but could not be read to see whether it is only a date"
-        )
+        return CheckResult.in_doubt("the prompts differ, but the reference could not confirm or read its own")
     if texts[0] != texts[1] and _DATE.sub("#", texts[0]) == _DATE.sub("#", texts[1]):
         return CheckResult({"differing": 0, "dates_differ": 1})
     start = first_difference(own, rendered)

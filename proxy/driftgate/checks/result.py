@@ -30,6 +30,16 @@ class CheckResult:
     """The check's value at each position of the evidence, or NaN."""
     left_out: str | None = None
     """Why the check did not apply. Such a check has not passed."""
+    doubted: bool = False
+    """It saw something wrong that it cannot pin on the candidate, so the reply is not clean."""
+
+    @classmethod
+    def in_doubt(cls, why: str) -> Self:
+        return cls(left_out=why, doubted=True)
+
+    @property
+    def passed(self) -> bool:
+        return not (self.findings or self.left_out)
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,7 +31,7 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
     served, sampler = transcript.listed or transcript.served, transcript.sampler
     if sampler is None:
         return CheckResult(
-            left_out="the request is greedy or steered, or leaves a setting to an unknown default"
+            left_out="the request is greedy or steered, has tools, or leaves a setting to an unknown default"
         )
     draws = enumerate(zip(served.token_ids[: served.certain], served.rows, strict=False))
     positions = [at for at, (token, row) in draws if token in row and len(row) >= 3]

@@ -12,8 +12,8 @@ one in."""
 
 
 def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
-    if transcript.delivered is None or transcript.decoding.exotic:
-        return CheckResult(left_out="an unknown option may have changed how the reply ends")
+    if transcript.delivered is None:
+        return CheckResult(left_out="what the client got is not known")
     findings = list(_findings(transcript, transcript.delivered))
     return CheckResult({"faults": len(findings)}, findings)
 
@@ -23,12 +23,10 @@ def _findings(transcript: Transcript, delivered: Delivered) -> Iterator[Finding]
     ids, last = served.token_ids[: served.certain], max(0, served.certain - 1)
     if asked.max_tokens and len(ids) > asked.max_tokens:
         yield Finding("stop", "count of tokens, against max_tokens,", last, len(ids), asked.max_tokens)
-    if not transcript.decoding.steered:
+    if not asked.passes_end:
         for at in [at for at, token in enumerate(ids[:-1]) if transcript.end_tokens.get(token)][:1]:
             yield Finding("stop", "count of tokens after the end token", at, last - at, 0)
-    if not (asked.stop_may_show or asked.continues or delivered.parsed) and _missed_stop(
-        transcript, delivered.content
-    ):
+    if not (asked.stop_may_show or delivered.parsed) and _missed_stop(transcript, delivered.content):
         yield Finding("stop", "count of stop strings left in the text", last, 1, 0)
     if not served.complete or not ids:
         return
@@ -48,6 +46,7 @@ def _missed_stop(transcript: Transcript, text: str) -> bool:
         # lacks.
         plain = (
             at >= 0
+            and stop not in transcript.asked.prefill
             and text[max(0, at - 4) : at + len(stop) + 8].isascii()
             and stop in (transcript.decoded or "")
         )

@@ -26,26 +26,25 @@ _DECODER = json.JSONDecoder(
 
 def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
     asked, delivered = transcript.asked, transcript.delivered
-    if delivered is None or bool(asked.tools) == (asked.schema is not None):
-        return CheckResult(left_out="the request has neither tools nor a schema, or has both")
-    if asked.stops or asked.stop_tokens or asked.continues or transcript.decoding.exotic:
-        return CheckResult(
-            left_out="a stop string, a continued message or an unknown option may break the JSON"
-        )
-    cut = delivered.finish_reason == "length" or len(transcript.served.token_ids) >= (
-        asked.max_tokens or float("inf")
-    )
-    fault = (
-        _calls_fault(transcript, delivered, cut)
-        if asked.tools
-        else _format_fault(asked.schema, delivered, cut)
-    )
+    if delivered is None or not (asked.tools or asked.schema is not None):
+        return CheckResult(left_out="the request has neither tools nor a schema")
+    if asked.tools and asked.schema is not None and not delivered.calls:
+        return CheckResult(left_out="engines differ on whether a schema holds beside tools")
+    cut = transcript.cut or transcript.may_have_stopped
+    if asked.tools:
+        fault = _calls_fault(transcript, delivered, cut)
+    else:  # an engine that repeats a continued message may hold the whole to the schema, or only the rest
+        content = delivered.content
+        rest = content.lstrip().removeprefix(asked.prefill.strip())
+        readings = {content, rest, asked.prefill + rest}
+        faults = [_format_fault(asked.schema, each, cut) for each in readings]
+        fault = faults[0] if all(faults) else None
     findings = [Finding("structure", f"count of {fault}", 0, 1, 0)] if fault else []
     return CheckResult({"faults": len(findings)}, findings)
 
 
-def _format_fault(schema: Any, delivered: Delivered, cut: bool) -> str | None:
-    text = _FENCE.sub("", delivered.content.strip()).strip()
+def _format_fault(schema: Any, content: str, cut: bool) -> str | None:
+    text = _FENCE.sub("", content.strip()).strip()
     if (
         not text or text.startswith(("<", "`")) or not judged(schema)
     ):  # it may be reasoning that nothing parsed
@@ -61,16 +60,19 @@ def _calls_fault(transcript: Transcript, delivered: Delivered, cut: bool) -> str
     if cut:
         return None
     if asked.must_call and transcript.enforces_calls:
-        if not delivered.calls and _written_arguments(delivered.content):
+        if not delivered.calls and written_arguments(delivered.content):
             return "tool calls left in the text as markup"
         if any(_breaks(arguments, asked.tools.get(name)) for name, arguments in delivered.calls):
             return "required tool calls that do not fit their schema"
     decoded = transcript.decoded or ""
-    if len(spans := _written_arguments(decoded)) == len(delivered.calls):
+    if len(spans := written_arguments(decoded)) == len(delivered.calls):
         edges = [0, *(edge for span in spans for edge in span), len(decoded)]
         elsewhere = "".join(decoded[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
-        if any(got not in elsewhere and _parse(got) is _BROKEN for _, got in delivered.calls):
-            return "tool calls whose arguments the parser broke"
+        for (start, end), (_, got) in zip(spans, delivered.calls, strict=True):
+            sound = "".join(decoded[start:end].split())
+            shortened = sound != "{}" and sound.startswith("".join(got.split()))
+            if (shortened or got not in elsewhere) and _parse(got) is _BROKEN:
+                return "tool calls whose arguments the parser broke"
     return None
 
 
@@ -99,7 +101,7 @@ def _parse(text: str) -> Any:
         return _BROKEN
 
 
-def _written_arguments(text: str) -> list[tuple[int, int]]:
+def written_arguments(text: str) -> list[tuple[int, int]]:
     """Where the model's own text has calls' arguments, if all of them are sound JSON. Otherwise nothing."""
     starts = [match.end() for match in _ARGUMENTS.finditer(text)]
     try:

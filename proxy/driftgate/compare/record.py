@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from driftgate.config import ConfigError
@@ -188,11 +188,13 @@ class _Recorder:
         text = seen.text.encode(errors="replace").decode()
         self.fingerprints.add(str(answer.get("system_fingerprint")))
         served = await with_real_ids(reply.choices[0], engine, request.model)
-        if engine.penalties_show and request.penalised:
+        if engine.penalties_show and (request.penalised or reply.decoding.exotic):
             raise Unauditable("unsupported_option", "this engine's logprobs come after a penalty or a bias")
         if served.misaligned:
             raise _not_aligned(source, f"the logprob at position {served.misaligned[0]} is another token's")
-        rows = await self._all_rows(request, served, reply.decoding.steered)
+        # A recording has no reference at hand to say whether an option or a call's grammar picked a token.
+        may_steer = reply.decoding.steered or reply.decoding.exotic or request.may_use_grammar
+        rows = await self._all_rows(request, served, may_steer)
         ids = served.token_ids[: len(rows)]
         if not ids:
             raise Unauditable("tokens_uncertain", "the reply's first token is not known")
@@ -206,7 +208,7 @@ class _Recorder:
             endpoint=request.endpoint,
             request=request.body,
             model=request.model,
-            decoding=reply.decoding,
+            decoding=replace(reply.decoding, steered=may_steer),
             prompt_ids=served.prompt_ids,
             text=text,
             text_is="parsed" if seen.parsed else "cut" if cut else "whole",

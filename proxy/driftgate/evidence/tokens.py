@@ -40,11 +40,11 @@ class Decoding:
 
     greedy: bool = False
     steered: bool = False
-    """A penalty, bias, grammar or unknown option may have picked against the raw distribution."""
+    """A penalty, bias or grammar may have picked against the raw distribution."""
     masked: bool = False
     """The candidate's logprobs may be renormalised over the tokens that a grammar allows."""
     exotic: bool = False
-    """It has an option that driftgate does not know, which may do anything."""
+    """It has an option whose effect driftgate does not know."""
     temperature: float | None = None
     """If it states one."""
     scale: float | None = 1.0
@@ -78,6 +78,8 @@ class Served:
     """The reply's ids, if they came apart from the rows, which then may cover only some of them."""
     prompt_count: int = 0
     """The prompt's length by the candidate's own count, where its ids are missing."""
+    steered_from: int | None = None
+    """The first position at which the grammar of an optional tool call may have picked the token."""
 
     @property
     def prompt_tokens(self) -> int:
@@ -160,6 +162,7 @@ class Evidence:
     candidate: Scores
     reference: Scores
     decoding: Decoding
+    steered_from: int | None = None
 
     @classmethod
     def of(cls, served: Served, reference: Mapping[int, Row], decoding: Decoding) -> Self:
@@ -171,6 +174,7 @@ class Evidence:
             candidate=Scores.of([served.rows[at] for at in positions], token_ids),
             reference=Scores.of([reference[at] for at in positions], token_ids),
             decoding=decoding,
+            steered_from=served.steered_from,
         )
 
     def shared(self) -> tuple[Ints, Floats, Floats]:

@@ -10,8 +10,10 @@ from driftgate.evidence.tokens import Decoding, Served
 class Asked:
     max_tokens: int | None = None
     stops: tuple[str, ...] = ()
-    stop_tokens: bool = False
-    """It names tokens of its own to stop at."""
+    stop_tokens: tuple[int, ...] = ()
+    """Tokens of its own to stop at."""
+    passes_end: bool = False
+    """It lets the reply go on after an end token."""
     stop_may_show: bool = False
     """It asks for a stop string to be kept, or passed over at first."""
     schema: Any = None
@@ -19,8 +21,11 @@ class Asked:
     tools: dict[str, Any] = field(default_factory=dict)
     """Each tool that may be called, with its schema if it is a strict one."""
     must_call: bool = False
-    continues: bool = False
-    """The reply goes on from an assistant's message, which some engines repeat."""
+    one_call: bool = False
+    """It allows one call only, so an engine may drop the others."""
+    prefill: str = ""
+    """The assistant's message that the reply may go on from, which some engines repeat."""
+    hides_reasoning: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,5 +81,31 @@ class Transcript:
     """Where the prompts differ: the candidate's and the reference's, as text."""
     decoded: str | None = None
     """The reply's certain tokens as text, special ones included."""
+    guessed: str | None = None
+    """Where some ids were guessed: all the reply's tokens as text."""
+    ending: str = ""
+    """The text of the last token, if that token ended the reply and does not look special."""
+    whole: bool = True
+    """False if the client left first. The text may then lag behind the tokens."""
     end_tokens: dict[int, bool] = field(default_factory=dict)
     """For the tokens that were in question, whether the reference stops at them."""
+
+    @property
+    def cut(self) -> bool:
+        """Whether a limit on its length, or the client's leaving, ended the reply."""
+        limit, finish = self.asked.max_tokens, self.delivered and self.delivered.finish_reason
+        return finish in ("length", "repetition") or (
+            limit is not None and len(self.served.token_ids) >= limit
+        )
+
+    @property
+    def may_have_stopped(self) -> bool:
+        """Whether one of the request's stop strings or stop tokens may have ended the reply."""
+        asked, served = self.asked, self.served
+        if self.decoded is None or not served.complete:
+            return bool(asked.stops or asked.stop_tokens)
+        text = "".join(self.decoded.split())
+        in_text = any(
+            "".join(stop.split()) in text if stop.strip() else stop in self.decoded for stop in asked.stops
+        )
+        return in_text or any(token in asked.stop_tokens for token in served.token_ids[-1:])

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from driftgate.evidence import Asked, Sampler
+from driftgate.evidence import Asked, Sampler, Unauditable
 from driftgate.wire.request import GenerationRequest
 
-MAX_STOPS = 16
+MAX_STOPS = 1024
 
 _NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 NEUTRAL_SAMPLER = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | _NO_PENALTIES
@@ -29,6 +29,9 @@ def asked(request: GenerationRequest) -> Asked:
     ]
     stops = body.get("stop") if isinstance(body.get("stop"), list) else [body.get("stop")]
     texts = tuple(each for each in stops or () if each and isinstance(each, str))
+    if len(texts) > MAX_STOPS:
+        raise Unauditable("unsupported_option", f"more than {MAX_STOPS:,} stop strings")
+    stop_tokens = body["stop_token_ids"] if isinstance(body.get("stop_token_ids"), list) else []
     choice = body.get("tool_choice")
     functions = (
         [_at(tool, "function") for tool in body["tools"]] if isinstance(body.get("tools"), list) else []
@@ -38,14 +41,27 @@ def asked(request: GenerationRequest) -> Asked:
         max_tokens=max(lengths)
         if lengths and all(type(each) is int and each > 0 for each in lengths)
         else None,
-        stops=texts[:MAX_STOPS],
-        stop_tokens=bool(body.get("stop_token_ids")) or len(texts) > MAX_STOPS,
+        stops=texts,
+        stop_tokens=tuple(each for each in stop_tokens if type(each) is int),
+        passes_end=request.sets("ignore_eos") or request.sets("min_tokens"),
         stop_may_show=bool(body.get("include_stop_str_in_output") or body.get("min_tokens")),
         schema=_schema(body.get("response_format")),
         tools={} if choice == "none" else _enforced(functions),
-        must_call=choice == "required" or isinstance(choice, dict),
-        continues=bool(messages) and _at(messages and messages[-1], "role") == "assistant",
+        must_call=request.must_call,
+        one_call=body.get("parallel_tool_calls") is False or isinstance(choice, dict),
+        prefill=_prefill(messages[-1]) if messages else "",
+        hides_reasoning=body.get("include_reasoning") is False,
     )
+
+
+def _prefill(message: Any) -> str:
+    if _at(message, "role") != "assistant":
+        return ""
+    content = message.get("content")
+    parts = [_at(part, "text") for part in content] if isinstance(content, list) else [content]
+    text = "".join(part for part in parts if isinstance(part, str))
+    thought = message.get("reasoning_content") or message.get("reasoning")
+    return f"<think>{thought}</think>{text}" if isinstance(thought, str) else text
 
 
 def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sampler | None:

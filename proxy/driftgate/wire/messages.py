@@ -8,7 +8,7 @@ from driftgate.wire.reply import error_status, failure
 
 LAST_EVENTS = ("message_stop",)
 
-_TRANSLATED = ("system", "messages", "stop_sequences")
+_TRANSLATED = ("system", "messages", "stop_sequences", "tools", "tool_choice")
 _PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
@@ -18,7 +18,22 @@ def as_chat(body: Json) -> Json:
         {"role": turn["role"], "content": _text(turn["content"])} for turn in turns + body["messages"]
     ]
     chat = {name: value for name, value in body.items() if name not in _TRANSLATED}
-    return chat | {"messages": messages} | ({"stop": stops} if (stops := body.get("stop_sequences")) else {})
+    choice = body.get("tool_choice") or {}
+    named = {"type": "function", "function": {"name": choice.get("name")}}
+    translated = {
+        "messages": messages,
+        "stop": body.get("stop_sequences") or None,
+        "tools": [_tool(tool) for tool in body.get("tools") or ()] or None,
+        "tool_choice": {"any": "required", "tool": named}.get(choice.get("type", ""), choice.get("type")),
+    }
+    return chat | {name: value for name, value in translated.items() if value is not None}
+
+
+def _tool(tool: Json) -> Json:
+    if "input_schema" not in tool:
+        raise Unauditable("unsupported_option", "a tool that the server defines itself")
+    described = {name: tool[name] for name in ("name", "description") if name in tool}
+    return {"type": "function", "function": described | {"parameters": tool["input_schema"]}}
 
 
 def _text(content: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from driftgate.evidence import Decoding, Unauditable
 from driftgate.wire import messages, responses
+from driftgate.wire.fields import FIELDS, UNKNOWN, Changes, Field
 from driftgate.wire.jsontext import Json, parse_object
 
 Endpoint = Literal["chat", "completions"]
@@ -22,37 +23,11 @@ PATHS: dict[Api, str] = {
     "messages": "/v1/messages",
 }
 
-APIS: dict[str, Api] = {path: api for api, path in PATHS.items()} | {
-    "/chat/completions": "chat"  # llama.cpp's alias
-}
+_LLAMACPP_ALIASES: dict[str, Api] = {"/chat/completions": "chat", "/responses": "responses"}
+"""Its `/completion` and `/completions` are no aliases: they answer in a shape of its own."""
 
-# Fields that cannot make a greedy decoder pick anything but the best raw token. Engines keep adding
-# samplers, so every field that is in neither table is taken to steer.
-_HARMLESS = frozenset(
-    """
-    add_generation_prompt add_special_tokens cache_prompt cache_salt chat_template chat_template_kwargs
-    continue_final_message echo id_slot include_reasoning include_stop_str_in_output logprob_token_ids
-    logprobs max_completion_tokens max_tokens messages metadata min_p model n n_predict n_probs
-    parallel_tool_calls priority prompt prompt_cache_key prompt_logprobs request_id return_token_ids
-    return_tokens_as_token_ids safety_identifier seed service_tier skip_special_tokens stop stop_token_ids
-    store stream stream_options temperature timings_per_token tool_choice top_k top_logprobs top_p user
-    """.split()  # noqa: SIM905
-)
-_NEUTRAL: Json = {
-    "best_of": 1,
-    "frequency_penalty": 0,
-    "ignore_eos": False,
-    "logit_bias": {},
-    "min_tokens": 0,
-    "presence_penalty": 0,
-    "repeat_penalty": 1,
-    "repetition_penalty": 1,
-    "response_format": {"type": "text"},
-    "tools": [],
-}
+APIS: dict[str, Api] = {path: api for api, path in PATHS.items()} | _LLAMACPP_ALIASES
 
-_SHAPE_THE_PROMPT: tuple[str, ...] = ("tools", "response_format", "chat_template", "chat_template_kwargs")
-_SHAPE_THE_PROMPT += ("add_generation_prompt", "add_special_tokens", "continue_final_message")
 _ROLES = {"system": "s", "user": "u", "assistant": "a"}
 
 _GRAMMARS: tuple[str, ...] = (
@@ -60,7 +35,6 @@ _GRAMMARS: tuple[str, ...] = (
     "structured_outputs",
     "structural_tag",
     "guided_",
-    "functions",
 )
 _GRAMMARS += ("regex", "ebnf", "json_schema")
 
@@ -131,16 +105,38 @@ class GenerationRequest:
 
     @property
     def decoding(self) -> Decoding:
-        changed = {name for name in self.body.keys() - _HARMLESS if self.sets(name)}
         temperature = self.body.get("temperature")
         return Decoding(
             greedy=temperature == 0 or self.body.get("top_k") == 1,
-            steered=bool(changed),
-            exotic=not changed <= _NEUTRAL.keys(),
+            steered=self.must_call or any(field.steers for field in self._fields.values()),
+            exotic=bool(self.opaque),
             temperature=max(temperature, 0.01)
             if isinstance(temperature, int | float) and 0 < temperature < 1e6
             else None,
         )
+
+    @property
+    def _fields(self) -> dict[str, Field]:
+        return {name: FIELDS.get(name, UNKNOWN) for name in self.body if self.sets(name)}
+
+    @property
+    def opaque(self) -> Json:
+        """The options that no check can allow for: unknown ones, and those that differ between engines."""
+        return {name: self.body[name] for name, field in self._fields.items() if field.opaque}
+
+    @property
+    def shaping(self) -> Json:
+        """The known fields that shape the prompt, besides its text."""
+        return {
+            name: self.body[name]
+            for name, field in self._fields.items()
+            if Changes.PROMPT in field.changes and field is not UNKNOWN and name not in ("messages", "prompt")
+            if name != "tool_choice" or self.tools
+        }
+
+    @property
+    def must_call(self) -> bool:
+        return self.tools and self.body.get("tool_choice") not in (None, "auto", "none")
 
     @property
     def may_use_grammar(self) -> bool:
@@ -151,12 +147,12 @@ class GenerationRequest:
     @property
     def penalised(self) -> bool:
         """Whether it may change some tokens' logits, and not only rule tokens out."""
-        return any(self.sets(name) for name in self.body.keys() - _HARMLESS - {"response_format", "tools"})
+        return any(Changes.LOGITS in field.changes and not field.opaque for field in self._fields.values())
 
     @property
     def portable(self) -> bool:
         """Whether any engine should make the same prompt of it. They differ on tools, parts and prefills."""
-        if self.decoding.exotic or any(self.sets(name) for name in _SHAPE_THE_PROMPT):
+        if self.shaping:
             return False
         turns = self.body.get("messages")
         if self.endpoint == "completions" or not isinstance(turns, list):
@@ -191,14 +187,15 @@ class GenerationRequest:
 
     def bare(self, model: str | None) -> "GenerationRequest":
         """Only what makes the prompt: no grammar, no unknown option, nothing for a server to store."""
-        kept = ("messages", "prompt", *(name for name in _SHAPE_THE_PROMPT if name != "response_format"))
-        body = {name: self.body[name] for name in kept if self.body.get(name) is not None}
-        unused = {"tool_choice": "none"} if self.tools and self.body.get("tool_choice") == "none" else {}
-        return GenerationRequest(self.endpoint, {"model": model} | body | unused)
+        left = {"response_format", *self.opaque, *["tool_choice"] * self.must_call}
+        kept = [
+            name for name in ("messages", "prompt", *self.shaping) if name not in left and self.sets(name)
+        ]
+        return GenerationRequest(self.endpoint, {"model": model} | {name: self.body[name] for name in kept})
 
     def sets(self, name: str) -> bool:
         """Whether the request gives the field a value that does something."""
-        return self.body.get(name) not in (None, _NEUTRAL.get(name))
+        return self.body.get(name) not in (None, *FIELDS.get(name, UNKNOWN).neutral)
 
     def require_plain_tokens(self) -> None:
         """Refuse a request whose reply token ids alone cannot reproduce."""

@@ -1,0 +1,119 @@
+"""For a reply that is audited from its text alone: is that all the text?
+
+The start of a good reply agrees with the reference as well as the whole does. So the text must also account
+for the tokens that were generated, and the reference must be ready to stop where it stops.
+"""
+
+from typing import Literal
+
+from driftgate.audit.judge import Judgement
+from driftgate.audit.reference import Session
+from driftgate.checks.markup import SPECIAL, THOUGHT_OPENS
+from driftgate.engines.spelling import with_real_ids
+from driftgate.evidence import Finding, Transcript, Unauditable
+from driftgate.wire.request import GenerationRequest
+
+_LAST_TOKENS = 8
+"""How far back from the end the reference may be started, and how far beyond it it is followed."""
+
+_TEXTLESS_TOKENS = 4
+"""An end token, or part of a character."""
+
+Continuation = Literal["ends", "goes on", "parts"]
+
+
+async def require_whole_text(
+    transcript: Transcript, judgement: Judgement, tie: float, session: Session
+) -> None:
+    """Adds a finding if both the usage and the reference show a loss. Raises if the end may be missing."""
+    served, asked, seen = transcript.served, transcript.asked, transcript.delivered
+    assert seen is not None
+    ids = await session.engine.tokenize(session.model, seen.content)
+    by_length = seen.finish_reason == "length"
+    generated = transcript.usage[1] if transcript.usage else asked.max_tokens if by_length else None
+    if by_length and generated is None:
+        raise Unauditable(
+            "tokens_uncertain", "neither usage nor max_tokens tells how long the reply should be"
+        )
+    if by_length and len(ids) >= (generated or 0):
+        return
+    flips = [at for at, row in judgement.rows.items() if row.get(ids[at]) != max(row.values(), default=0)]
+    start = min(flips, default=0) if judgement.flagged else len(served.token_ids)
+    if len(ids) - start > _LAST_TOKENS:
+        return  # the judge has already found that it cannot follow this reply
+    prefix = served.prompt_ids + ids[:start]
+    if len(prefix) + 2 * _LAST_TOKENS > session.max_tokens:
+        raise Unauditable("too_long", "the reference has no room to show how the reply would go on")
+    room = generated - start if by_length and generated else None
+    way, steps = await _continuation(transcript, prefix, ids[start:], room, tie, session)
+    unspelled = _TEXTLESS_TOKENS + (
+        0 if by_length else max((len(each.encode(errors="replace")) for each in asked.stops), default=0)
+    )
+    if way == "ends" and (generated or 0) <= start + steps + unspelled:
+        return
+    if way != "goes on":
+        raise Unauditable(
+            "tokens_uncertain", "the text does not account for all the tokens that were generated"
+        )
+    missing, limit = (generated or 0) - len(ids), unspelled + len(ids) // 2
+    if transcript.usage and missing > limit and not await _starts_in_thought(served.prompt_ids, session):
+        measure = "count of generated tokens that the text lacks"
+        judgement.confirmed = [Finding("text", measure, len(seen.content), missing, limit)]
+        return
+    # Near a tie, a model may spell a text with a token or two more than the tokeniser does.
+    judgement.flagged |= not (by_length and missing <= 2)
+    raise Unauditable("text_incomplete", "the reference would go on where the text ends")
+
+
+async def _continuation(
+    transcript: Transcript, prefix: list[int], last: list[int], room: int | None, tie: float, session: Session
+) -> tuple[Continuation, int]:
+    """What the reference does once it has spelled the text of `last`, and after how many tokens.
+
+    `room` is how many tokens the reply had left before its limit.
+    """
+    engine, model, length = session.engine, session.model, len(last) + _LAST_TOKENS
+    request = GenerationRequest("completions", {"model": model, "prompt": prefix})
+    own = await with_real_ids(await session.regenerate(request, len(prefix), length), engine, model)
+    at_start = len(prefix) == len(transcript.served.prompt_ids)
+
+    def trimmed(text: str) -> str:
+        return text.lstrip() if at_start else text
+
+    left, written = trimmed("".join(await engine.pieces(model, last))), ""
+    for step, (token, row) in enumerate(zip(own.token_ids[: own.certain], own.rows, strict=False), 1):
+        near = [each for each, value in row.items() if value >= max(row.values()) - tie]
+        for each in {token, *near}:
+            text = trimmed(written + (await engine.pieces(model, [each]))[0])
+            if text.startswith(left) and (
+                (each in transcript.asked.stop_tokens and written.startswith(left))
+                or _would_not_show(transcript, text[len(left) :], last=room == step)
+            ):
+                return "ends", step
+        written = trimmed(written + (await engine.pieces(model, [token]))[0])
+        if not (left.startswith(written) or written.startswith(left)):
+            return "parts", step
+        if written[len(left) :].strip():
+            return "goes on", step
+    return "parts", len(own.token_ids)
+
+
+def _would_not_show(transcript: Transcript, beyond: str, last: bool) -> bool:
+    """Whether an honest server may end a text before `beyond`. `last` says that no token could follow it."""
+    visible = beyond.lstrip()
+    if not visible and last:
+        return True
+    if (
+        SPECIAL.fullmatch(visible)
+        or "\ufffd" in visible
+        or (transcript.cut and visible[:1] in ("<", "[", "{"))
+    ):
+        return True
+    tails = [beyond[at:] for at in range(len(beyond) - len(visible) + 1) if beyond[at:]]
+    stops = () if transcript.cut else transcript.asked.stops
+    return any(stop.startswith(tail) or tail.startswith(stop) for stop in stops for tail in tails)
+
+
+async def _starts_in_thought(prompt: list[int], session: Session) -> bool:
+    """A template that opens the reasoning itself lets a server hide it and leave no trace."""
+    return THOUGHT_OPENS.search(await session.engine.detokenize(session.model, prompt[-4:])) is not None

@@ -1,0 +1,239 @@
+"""Taking one choice through its three stages: the prompt, the model and the delivery.
+
+A stage that cannot be finished does not stop the others, since any of them may still convict.
+"""
+
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+
+from driftgate.audit import transcribe
+from driftgate.audit.comparable import acquit_default_penalty, shows_own_defaults, with_ids, with_prompt
+from driftgate.audit.conclude import Choice, Problem
+from driftgate.audit.ending import require_whole_text
+from driftgate.audit.judge import Judge
+from driftgate.audit.reference import Session
+from driftgate.audit.regenerate import RegeneratingJudge
+from driftgate.audit.rendering import with_rendered
+from driftgate.audit.retokenize import acquit_other_spellings
+from driftgate.checks import NUMERIC_CHECKS
+from driftgate.checks.markup import SPECIAL
+from driftgate.engines import Engine
+from driftgate.engines.connection import Refused
+from driftgate.engines.entries import is_whole
+from driftgate.engines.plain import Plain
+from driftgate.evidence import STAND_IN, AuditError, Served, Stage, Transcript, Unauditable
+from driftgate.policy import Policy
+from driftgate.wire.request import GenerationRequest
+
+_UNLISTED_TOKENS = 5
+"""At a reply's end, part of a character and the end token may go unlisted. The client got nothing of them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """What all the choices of one reply share."""
+
+    request: GenerationRequest
+    candidate: Engine
+    model: str | None
+    policy: Policy
+    from_text: bool
+    generated: int | None
+    """How many tokens the candidate says that it generated, if the reply has one choice."""
+    rng: random.Random
+
+
+class Stages:
+    """Fills in the choice's judgement and `transcript`, and adds what went wrong to `problems`."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        choice: Choice,
+        transcript: Transcript,
+        session: Session,
+        problems: list[Problem],
+    ) -> None:
+        self.transcript = transcript
+        self._subject = subject
+        self._choice = choice
+        self._reported = choice.served
+        self._session = session
+        self._problems = problems
+        self._doubt = _doubt(subject, choice.served, session)
+
+    async def run(self) -> None:
+        subject, choice = self._subject, self._choice
+        choice.served = await with_ids(choice.served, subject.candidate, subject.model, self._session)
+        listed = self._reported if self._reported.names else None
+        self.transcript = replace(self.transcript, served=choice.served, listed=listed)
+        steps: list[tuple[Stage, Callable[[], Awaitable[None]]]] = [
+            ("delivery", self._text),
+            ("model", self._model),
+            ("delivery", self._ending),
+            ("prompt", self._prompt),
+            ("model", self._sampler),
+        ]
+        for stage, step in steps:
+            if reference_is_gone(self._problems):
+                return
+            try:
+                await step()
+            except (Unauditable, AuditError) as why:
+                if stage != "model" and not subject.from_text and _no_such_route(why):
+                    choice.unverified.add(stage)
+                else:
+                    self._problems.append(why)
+        choice.unverified |= {stage for stage, unseen in self._unseen().items() if unseen}
+
+    def _on(self, *checks: str) -> bool:
+        return any(self._subject.policy.action(check) != "off" for check in checks)
+
+    def _unseen(self) -> dict[Stage, bool]:
+        transcript, judgement = self.transcript, self._choice.judgement
+        unreached = len(judgement.rows) < len(transcript.served.token_ids) - (not transcript.cut)
+        return {
+            "prompt": self._on("prompt") and transcript.rendered is None,
+            "model": judgement.method == "regeneration" and unreached,
+            "delivery": self._on("text", "stop") and transcript.decoded is None,
+        }
+
+    async def _text(self) -> None:
+        transcript = self.transcript
+        wanted = self._on("text", "stop", "structure") or transcript.asked.tools
+        if not self._subject.from_text and (
+            wanted or not (transcript.delivered and transcript.delivered.text)
+        ):
+            self.transcript = await transcribe.with_text(transcript, self._session)
+
+    async def _model(self) -> None:
+        subject, choice, session = self._subject, self._choice, self._session
+        if not self._on(*NUMERIC_CHECKS):
+            return
+        session.fit(choice.served)
+        choice.served = await with_prompt(choice.served, subject.request, session)
+        foreign = not (session.engine.takes_ids and session.engine.name == subject.candidate.name)
+        await self._allow_for_steering(foreign)
+        served, judgement = choice.served, choice.judgement
+        parts = session, served, self.transcript.decoding, subject.policy, subject.rng, judgement
+        try:
+            if session.engine.takes_ids:
+                await Judge(*parts).run()
+            else:
+                await RegeneratingJudge(*parts, (subject.candidate, subject.model, subject.request)).run()
+            if subject.from_text:
+                await acquit_other_spellings(served, judgement, session)
+            if foreign and not subject.candidate.identity.sampler:
+                acquit_default_penalty(served, judgement)
+        except Unauditable as why:
+            raise (self._unchecked_end() or why) if why.reason == "cut_short" else why from None
+        self._withdraw_if_in_doubt()
+        if unchecked := self._unchecked_end():
+            raise unchecked
+
+    async def _allow_for_steering(self, foreign: bool) -> None:
+        """Engines differ in their defaults, so one's penalty is no fault by the lights of another."""
+        subject, choice, transcript = self._subject, self._choice, self.transcript
+        decoding, seen = transcript.decoding, transcript.delivered
+        if decoding.greedy and foreign:
+            own_defaults = subject.candidate.steers or shows_own_defaults(choice.served, subject.candidate)
+            decoding = replace(decoding, steered=decoding.steered or own_defaults)
+        if subject.request.may_use_grammar and not decoding.steered:
+            text = seen.content if seen and subject.from_text else transcript.guessed or transcript.decoded
+            start = await transcribe.steered_from(transcript, text, self._session)
+            choice.served = replace(choice.served, steered_from=start)
+        self.transcript = replace(transcript, served=choice.served, decoding=decoding)
+
+    def _withdraw_if_in_doubt(self) -> None:
+        judgement = self._choice.judgement
+        if self._doubt and judgement.confirmed:
+            judgement.confirmed, judgement.flagged = [], True
+            raise self._doubt
+
+    def _unchecked_end(self) -> Unauditable | None:
+        """A reply is clean only if none of it was beyond the reference's reach."""
+        served, subject = self._choice.served, self._subject
+        known, context = len(served.token_ids), subject.candidate.identity.context
+        if len(self._session.fit(served).token_ids) < known or (
+            served.dropped and context and served.prompt_tokens + known >= context
+        ):
+            return Unauditable(
+                "too_long",
+                "the reply runs past --reference-max-tokens or the context, so its end is unchecked",
+            )
+        stops = self.transcript.asked.stops * (not self.transcript.cut)
+        unlisted = _UNLISTED_TOKENS + max((len(stop.encode(errors="replace")) for stop in stops), default=0)
+        counted = 0 if subject.from_text else subject.generated or 0
+        if _dropped_text(self._reported, served) or counted > known + unlisted:
+            return Unauditable("cut_short", "some of the reply's tokens are not known, so they are unchecked")
+        return None
+
+    async def _ending(self) -> None:
+        subject, transcript, judgement = self._subject, self.transcript, self._choice.judgement
+        if not subject.from_text:
+            if self._on("stop") and not looked_up(self._reported):
+                self.transcript = await transcribe.with_end_tokens(transcript, self._session)
+        elif self._on("text") and transcript.whole and judgement.rows and not judgement.confirmed:
+            await require_whole_text(transcript, judgement, subject.policy.agreement.tie_nats, self._session)
+            self._withdraw_if_in_doubt()
+
+    async def _prompt(self) -> None:
+        subject = self._subject
+        if self._on("prompt") and self._reported.prompt_ids and not subject.from_text:
+            self.transcript = await with_rendered(
+                self.transcript, subject.request, subject.candidate, self._session
+            )
+
+    async def _sampler(self) -> None:
+        subject = self._subject
+        if self._on("sampling"):
+            self.transcript = await transcribe.with_sampler(
+                self.transcript, subject.request, subject.candidate, self._session
+            )
+
+
+def reference_is_gone(problems: list[Problem]) -> bool:
+    return any(each.reason in ("reference_timeout", "reference_unreachable") for each in problems)
+
+
+def _no_such_route(why: Problem) -> bool:
+    """Whether the reference's dialect or set-up offers no way to ask, as opposed to a call that failed."""
+    hidden = isinstance(why, Refused) and why.status in (404, 405)
+    return hidden or why.reason in ("reference_lacks", "prompt_unknown")
+
+
+def looked_up(reported: Served) -> bool:
+    """Whether the candidate named its tokens by their bytes, and gave no ids."""
+    return reported.true_ids is None and any(token >= STAND_IN for token in reported.token_ids)
+
+
+def _dropped_text(reported: Served, served: Served) -> bool:
+    """Whether tokens were dropped as unknown, other than an end token or an unfinished last character."""
+    if not (served.dropped and looked_up(reported)):
+        return served.dropped > 0
+    names = [reported.names.get(token, b"?") for token in reported.token_ids[-served.dropped :]]
+    spelled = any(is_whole(name) and not SPECIAL.fullmatch(name.decode()) for name in names)
+    return spelled or served.dropped > _UNLISTED_TOKENS
+
+
+def _doubt(subject: Subject, served: Served, session: Session) -> Unauditable | None:
+    """What, other than a fault, could make this choice's numbers differ from the reference's."""
+    request, candidate = subject.request, subject.candidate
+    same_rendering = request.portable or (
+        request.api == request.endpoint and candidate.name == session.engine.name != Plain.name
+    )
+    assumed = subject.from_text or not (served.prompt_ids and session.engine.takes_ids)
+    if assumed and not (same_rendering and served.prompt_tokens):
+        return Unauditable("prompt_unknown", "a limit was passed, but the two prompts may not be the same")
+    if (
+        candidate.values is None
+        and any(served.rows)
+        and (request.body.get("temperature") != 0 or request.penalised)
+    ):
+        return Unauditable(
+            "logprobs_unknown",
+            "a limit was passed, but the candidate's logprobs may not be raw. "
+            "Give --candidate-key, or --candidate-logprobs",
+        )
+    return None
