@@ -83,6 +83,14 @@ async def test_a_fingerprint_that_vllm_did_not_compute_is_ignored(start_lab, sta
     assert engine.identity.detail == ""
 
 
+async def test_only_a_second_fingerprint_is_another_build(start_lab, start_proxy):
+    server, calls = (await start_proxy(await start_lab())).auditor.candidate, []
+    server.on_detail, server.on_change = (lambda: calls.append("detail")), lambda: calls.append("change")
+    for digit in "aab":
+        server.engine.notice([{"system_fingerprint": f"vllm-1-{digit * 8}"}])
+    assert calls == ["detail", "change"]
+
+
 async def test_sglang_tells_of_swapped_weights(start_engine, start_proxy):
     backend = await start_engine("sglang")
     server = (await start_proxy(backend)).auditor.candidate

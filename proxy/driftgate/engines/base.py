@@ -133,8 +133,8 @@ class Engine(ABC):
         self.steers = identity.steers
         self.stated_values: Values | None = None
         """What the operator says its logprobs are."""
-        self.on_detail: Callable[[], None] = lambda: None
-        """Called when a reply has changed `identity.detail`."""
+        self.on_detail: Callable[[bool], None] = lambda another_build: None
+        """Called when a reply has set `identity.detail`, with whether that replaced an earlier one."""
         self._learning = asyncio.Lock()
         self.forget_settings()
         self._end_tokens: dict[tuple[str | None, int], bool] = {}

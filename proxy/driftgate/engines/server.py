@@ -45,6 +45,8 @@ class Server:
         self.problem: AuditError | None = None
         """Why the last try to identify it failed."""
         self.on_change: Callable[[], None] = lambda: None
+        self.on_detail: Callable[[], None] = lambda: None
+        """Called in place of `on_change` when the same build first tells its identity's detail."""
         self._dialect: str = getattr(settings, f"{role}_engine", "auto")
         stated = getattr(settings, f"{role}_logprobs", None)
         self._values = Values(stated) if stated in ("raw", "processed") else None
@@ -77,8 +79,8 @@ class Server:
                 self.engine = DIALECTS[identity.engine](self.connection, identity)
                 self.engine.stated_values = self._values
                 self.engine.values = self._values or self.engine.values
-                self.engine.on_detail = self._changed
-                self._changed()
+                self.engine.on_detail = self._announce
+                self._announce(another_build=True)
 
     async def watch(self) -> None:
         """Notice when the server comes up, or is replaced by another build."""
@@ -109,10 +111,10 @@ class Server:
             f"or --{role}-engine {'|'.join(DIALECTS)}.",
         )
 
-    def _changed(self) -> None:
+    def _announce(self, another_build: bool) -> None:
         assert self.engine is not None
         log.info("identified", role=self.connection.role, identity=self.engine.identity.in_full)
-        self.on_change()
+        (self.on_change if another_build else self.on_detail)()
 
     def _failed(self, problem: AuditError) -> None:
         if self.problem is None or self.problem.reason != problem.reason:

@@ -115,7 +115,7 @@ class Vllm(Engine):
                 self.identity = replace(self.identity, detail=now)
                 if before:
                     self.forget_settings()
-                self.on_detail()
+                self.on_detail(bool(before))
 
     def reports_on(self, request: GenerationRequest) -> bool:
         return request.api != "messages"
