@@ -35,8 +35,9 @@ class Account:
         self._cached: tuple[object, object] | None = None
 
     async def pay_ahead(self, tokens: int) -> None:
-        await self._pay(tokens)
-        self._calls_paid += tokens > 0
+        if tokens:
+            await self._pay(tokens)
+            self._calls_paid += 1
 
     async def before_call(self, body: Json) -> None:
         prompt = body.get("input_ids") or body.get("prompt") or body.get("messages")
