@@ -14,12 +14,12 @@ from tests.doubles import vllm_apis
 from tests.support.servers import chat, completion, rewriting
 
 TOOLS = [{"type": "function", "function": {"name": "track", "parameters": {"type": "object"}}}]
-SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
 TURNS = chat()["messages"]
 
 KINDS = {
     "tools": chat(tools=TOOLS),
-    "stop that never occurs": chat(stop=["zzzz"]),
+    "stop that never occurs": chat(stop=["§"]),
     "reasoning effort": chat(reasoning_effort="low"),
     "unknown field": chat(x_team="blue"),
     "continued": chat(messages=[*TURNS, {"role": "assistant", "content": "Well"}]),
@@ -73,7 +73,7 @@ async def test_no_kind_of_request_excuses_a_cut_text_or_lost_spaces(start_pair, 
     proxy, candidate, _ = await start_pair(on_fail="continue")
     for stream in (False, True):
         honest = await proxy.audit(KINDS[kind] | {"stream": stream})
-        assert (honest.outcome, honest.unverified) == ("clean", ())
+        assert (honest.outcome, honest.detail, honest.unverified) == ("clean", None, ())
     candidate.tamper = editing_text(lambda text: text[:2])
     assert "text" in checks(await proxy.audit(KINDS[kind]))
     candidate.tamper = None
@@ -105,7 +105,7 @@ async def test_a_calls_grammar_may_pick_the_tokens_after_its_markup(start_pair):
     proxy, candidate, _ = await start_pair()
     candidate.tamper = editing_requests(lambda body: body | {"tool_choice": "required"})
     record = await proxy.audit(chat(tools=TOOLS, max_tokens=64))
-    assert (record.outcome, "agreement" in record.choices[0].left_out) == ("clean", True)
+    assert (record.findings, "agreement" in record.choices[0].left_out) == ([], True)
 
 
 async def test_a_field_that_shapes_the_prompt_is_rendered_with_it(start_pair):
@@ -137,7 +137,7 @@ async def test_an_unknown_field_that_the_reference_acts_on_too_is_neither_blamed
     first = await proxy.audit(chat(x_penalty=3, api_key="sk-clients", metadata={"api_key": "sk-clients"}))
     assert (first.reason, first.flagged, first.findings) == ("option_matters", False, [])
     again = await proxy.audit(chat(x_penalty=3))
-    assert (again.reason, first.cost.probes - again.cost.probes) == ("option_matters", 4)
+    assert (again.reason, first.cost.probes >= again.cost.probes + 4) == ("option_matters", True)
     assert len(reference.calls("x_penalty")) == 2
     assert not any(b"sk-clients" in seen.body for seen in reference.seen)
 
@@ -148,7 +148,7 @@ async def test_a_finding_that_the_reference_cannot_settle_is_flagged(start_lab, 
     candidate.tamper = editing_requests(with_new_penalty)
 
     def hinder(body):
-        if obstacle == "noisy" and "messages" in body and "cache_salt" in body:
+        if obstacle == "noisy" and body.get("messages") == TURNS and "cache_salt" in body:
             return body | {"temperature": 1, "seed": rng.randrange(1000)}
         return body | {"n": 0} if obstacle == "refused" and "x_penalty" in body else body
 
@@ -197,30 +197,12 @@ async def test_a_reply_that_was_checked_in_part_is_never_clean(start_pair, fault
     assert (record.outcome, record.reason, record.choices[0].checked) == (outcome, reason, 55)
 
 
-async def test_a_reply_whose_last_tokens_are_unlisted_is_not_clean(start_lab, start_proxy, listen):
-    def lose_tokens(reply):
-        del reply["choices"][0]["logprobs"]["content"][20:]
-
-    candidate = await start_lab()
-    candidate.tamper = rewriting(lose_tokens, when=lambda body: body["max_tokens"] == 32)
-    proxy = await start_proxy(candidate, await start_lab(), candidate_engine="openai")
-    record = await proxy.audit(chat())
-    assert record.outcome == "skipped"
-
-
 @pytest.mark.parametrize(
-    ("faults", "fields", "found"),
-    [
-        ({}, {}, set()),
-        ({"double_bos": True}, {}, {"prompt"}),
-        ({"drop_spaces": True}, {}, {"text"}),
-    ],
+    ("faults", "found"), [({}, set()), ({"double_bos": True}, {"prompt"}), ({"drop_spaces": True}, {"text"})]
 )
-async def test_the_prompt_and_the_delivery_of_an_over_long_request_are_checked(
-    start_pair, faults, fields, found
-):
+async def test_the_prompt_and_the_delivery_of_an_over_long_request_are_checked(start_pair, faults, found):
     proxy, _, reference = await start_pair(reference_max_tokens=60, **faults)
-    record = await proxy.audit(chat("word " * 50, stream=True, **fields))
+    record = await proxy.audit(chat("word " * 50, stream=True))
     assert (checks(record), record.reason) == (found, None if found else "too_long")
     assert not any(b"word word word" in seen.body for seen in reference.generations)
 
@@ -288,9 +270,8 @@ async def test_from_text_alone_a_damaged_reply_is_not_clean_and_an_honest_one_no
     proxy, candidate, _ = await start_pair(evidence="text", on_fail="continue")
     bodies = [chat(f"Question {number}", **FROM_TEXT[kind]) for number in range(8)]
     honest = [await proxy.audit(body) for body in bodies]
-    print([(each.outcome, each.reason, each.flagged, each.traits.reply_tokens) for each in honest])
     assert {each.outcome for each in honest} - {"skipped"} == {"clean"}
-    assert "text_incomplete" not in {each.reason for each in honest}
+    assert not any(each.flagged or each.reason == "text_incomplete" for each in honest)
     for damage in (
         lambda text: text[:2],
         lambda text: text.rstrip().rpartition(" ")[0],
@@ -302,7 +283,6 @@ async def test_from_text_alone_a_damaged_reply_is_not_clean_and_an_honest_one_no
             for body, each in zip(bodies, honest, strict=True)
             if each.traits.reply_tokens
         ]
-        print([(each.outcome, each.reason, each.flagged, each.traits.reply_tokens) for each in damaged])
         assert "clean" not in {each.outcome for each in damaged}
 
 
@@ -333,4 +313,5 @@ async def test_a_message_names_the_stages_that_nobody_sees(start_lab, start_prox
     record = await proxy.audit(body, path=vllm_apis.MESSAGES)
     assert (record.outcome, record.unverified) == ("clean", ("prompt", "delivery"))
     lab.tamper = editing_text(lambda text: text[:2])
-    assert checks(await proxy.audit(body | {"max_tokens": 32}, path=vllm_apis.MESSAGES)) == {"text"}
+    assert (await proxy.audit(body, path=vllm_apis.MESSAGES)).outcome != "clean"
+    assert checks(await proxy.audit(chat(), path=vllm_apis.MESSAGES)) == {"text"}

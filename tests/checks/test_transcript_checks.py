@@ -211,6 +211,13 @@ def test_a_row_with_a_huge_gap_still_gives_its_bet(top_k):
     assert sampling.check(drawn, LIMITS).measures["hotter"] == pytest.approx(math.log(1001))
 
 
+def test_a_draw_that_may_repeat_an_earlier_one_is_no_bet():
+    row = {0: -1.0, 1: -1.5, 2: -2.0, 3: -2.5, 4: -3.0}
+    once = Transcript(Served(0, [1], [1], [row]), sampler=Sampler(1, observed=True))
+    twice = replace(once, served=Served(0, [1], [1, 1], [row, row]), repeated_draws=frozenset({1}))
+    assert sampling.check(twice, LIMITS).measures == sampling.check(once, LIMITS).measures
+
+
 def test_one_reply_never_settles_the_sampler():
     bet, damning = WrongSampler(threshold=2900), dict.fromkeys(SAMPLING_BETS, 1000.0)
     assert [bet.add(damning), bet.add(damning)] == [False, True]

@@ -164,7 +164,7 @@ async def test_one_failure_does_not_leave_the_samplers_defaults_unknown(start_pa
 
     proxy, reference = await start_pair({}, {})
     working, reference.tamper = reference.tamper, busy
-    assert "sampling" not in (await proxy.audit(chat(temperature=1))).choices[0].measures
+    assert (await proxy.audit(chat(temperature=1))).reason == "reference_refused"
     reference.tamper = working
     assert "sampling" in (await proxy.audit(chat(temperature=1))).choices[0].measures
 

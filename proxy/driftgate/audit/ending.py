@@ -23,9 +23,12 @@ Continuation = Literal["ends", "goes on", "parts"]
 
 
 async def require_whole_text(
-    transcript: Transcript, judgement: Judgement, tie: float, session: Session
+    transcript: Transcript, judgement: Judgement, agreed: bool, tie: float, session: Session
 ) -> None:
-    """Adds a finding if both the usage and the reference show a loss. Raises if the end may be missing."""
+    """Adds a finding if both the usage and the reference show a loss. Raises if the end may be missing.
+
+    Unless the judge `agreed` with the tokens, the reference is started at the first that is not its best.
+    """
     served, asked, seen = transcript.served, transcript.asked, transcript.delivered
     assert seen is not None
     ids = await session.engine.tokenize(session.model, seen.content)
@@ -38,7 +41,7 @@ async def require_whole_text(
     if by_length and len(ids) >= (generated or 0):
         return
     flips = [at for at, row in judgement.rows.items() if row.get(ids[at]) != max(row.values(), default=0)]
-    start = min(flips, default=0) if judgement.flagged else len(served.token_ids)
+    start = len(served.token_ids) if agreed else min(flips, default=len(served.token_ids))
     if len(ids) - start > _LAST_TOKENS:
         return  # the judge has already found that it cannot follow this reply
     prefix = served.prompt_ids + ids[:start]

@@ -73,8 +73,6 @@ class Examination:
             self._rng,
         )
         wanted = asked(self._request)
-        if self._candidate.identity.steers:
-            wanted = replace(wanted, passes_end=True)  # that may be among its defaults
         choices: list[Choice] = []
         problems: list[Problem] = []
         for served in chosen:
@@ -112,7 +110,8 @@ class Examination:
         choice.own = await aside(
             self._long, run_checks, TRANSCRIPT_CHECKS, transcript, self._policy_for(served)
         )
-        choice.swallowed = not self._from_text and text.swallowed(transcript)
+        unread = transcript.decoded is None and any(isinstance(each, AuditError) for each in problems)
+        choice.swallowed = not (self._from_text or unread) and text.swallowed(transcript)
         return choice
 
     def _policy_for(self, served: Served) -> Policy:

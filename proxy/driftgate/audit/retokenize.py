@@ -4,6 +4,7 @@ A model can spell a text with other tokens than the tokeniser would, so the ids 
 convicts only if no token that the reference prefers, there or before, could have been spelling the same text.
 """
 
+import re
 from dataclasses import replace
 
 from driftgate.audit.comparable import require_same_length
@@ -11,11 +12,17 @@ from driftgate.audit.judge import Judgement
 from driftgate.audit.reference import Session
 from driftgate.audit.rendering import render
 from driftgate.checks.markup import SPECIAL
+from driftgate.checks.result import first_difference
 from driftgate.evidence import Decoding, Delivered, Reply, Served, Unauditable
 from driftgate.wire.request import GenerationRequest
 
 _STOP_TOKENS = 16
 """Tokens that a stop string may take with it."""
+
+_PART_TOKENS = 8
+"""Tokens that it may take to spell part of one."""
+
+_LAST_WORD = re.compile(r"\s?\S{0,64}\Z")
 
 
 async def from_text(
@@ -41,11 +48,8 @@ async def from_text(
         if not ids:
             raise Unauditable("empty_reply")
         served = Served(index, prompt, ids, [{} for _ in ids], complete=False)
-        # The end of a text may be half of a token that a stop string cut, or was held back for one.
         if request.sets("stop") and (choice.finish_reason != "length" or not whole):
-            served = (
-                replace(served.first(len(ids) - 1), dropped=0) if ids[1:] else replace(served, guessed_from=0)
-            )
+            served = await _without_last_word(served, choice.content, session)
         choices.append(served)
     if usage and len(choices) == 1:
         (served,) = choices
@@ -53,6 +57,14 @@ async def from_text(
         if usage[1] > len(served.token_ids) + 1 + _STOP_TOKENS * request.sets("stop"):
             choices = [replace(served, guessed_from=0)]  # other tokens spelled it, or some left no text
     return Reply(choices, decoding, None, usage)
+
+
+async def _without_last_word(served: Served, text: str, session: Session) -> Served:
+    """A text may end in part of a token that a stop string cut, or that was held back for one."""
+    ids, head = served.token_ids, _LAST_WORD.sub("", text)
+    shared = first_difference(ids, await session.engine.tokenize(session.model, head)) if head else 0
+    kept = max(min(shared, len(ids) - 1), len(ids) - _PART_TOKENS)
+    return replace(served.first(kept), dropped=0) if kept else served
 
 
 async def acquit_other_spellings(served: Served, judgement: Judgement, session: Session) -> None:

@@ -61,6 +61,7 @@ class Stages:
         self._reported = choice.served
         self._session = session
         self._problems = problems
+        self._agreed = False
         self._doubt = _doubt(subject, choice.served, session)
 
     async def run(self) -> None:
@@ -131,6 +132,7 @@ class Stages:
         self._withdraw_if_in_doubt()
         if unchecked := self._unchecked_end():
             raise unchecked
+        self._agreed = True
 
     async def _allow_for_steering(self, foreign: bool) -> None:
         """Engines differ in their defaults, so one's penalty is no fault by the lights of another."""
@@ -175,7 +177,9 @@ class Stages:
             if self._on("stop") and not looked_up(self._reported):
                 self.transcript = await transcribe.with_end_tokens(transcript, self._session)
         elif self._on("text") and transcript.whole and judgement.rows and not judgement.confirmed:
-            await require_whole_text(transcript, judgement, subject.policy.agreement.tie_nats, self._session)
+            await require_whole_text(
+                transcript, judgement, self._agreed, subject.policy.agreement.tie_nats, self._session
+            )
             self._withdraw_if_in_doubt()
 
     async def _prompt(self) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from driftgate.audit.reference import Session
 from driftgate.checks.markup import MARKER, SPECIAL, grammar_start
 from driftgate.engines import Engine
-from driftgate.evidence import STAND_IN, Served, Transcript
+from driftgate.evidence import STAND_IN, AuditError, Served, Transcript
 from driftgate.wire.asked import sampler
 from driftgate.wire.request import GenerationRequest
 
@@ -106,11 +106,17 @@ async def with_sampler(
         and (served.complete or not transcript.asked.stops)
     ):
         return transcript
-    drawn = sampler(request, await candidate.sampler_defaults(session.engine, session.model))
+    try:
+        drawn = sampler(request, await candidate.sampler_defaults(session.engine, session.model))
+    except AuditError as error:
+        if error.reason != "candidate_lacks":
+            raise
+        return transcript
     if drawn and candidate.values.mode == "processed":  # the rows have had the temperature already
         untruncated = (drawn.top_k, drawn.top_p, drawn.min_p) == (0, 1, 0)
         drawn = replace(drawn, temperature=1) if untruncated else None
-    return replace(transcript, sampler=drawn)
+    repeated = await candidate.repeated_draws(session.engine, session.model, served.token_ids)
+    return replace(transcript, sampler=drawn, repeated_draws=repeated)
 
 
 def _ends_special(text: str) -> bool:

@@ -41,10 +41,11 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
     elusive = np.isin(ids, list(served.elusive))
     drawn = ids == np.reshape(tokens, (-1, 1))
     inside = _inside(values, sampler) & ~elusive
-    bets = (inside & drawn).any(axis=1) & (inside.sum(axis=1) > 1)
+    fresh = ~np.isin(positions, list(transcript.repeated_draws))
+    bets = fresh & (inside & drawn).any(axis=1) & (inside.sum(axis=1) > 1)
     ratios = _log_ratios(np.where(inside, values, -np.inf)[bets], drawn[bets], sampler.temperature)
     if sampler.observed and sampler.temperature <= 1:
-        full = np.isfinite(values[:, -1]) & ~elusive[:, :-1].any(axis=1)
+        full = fresh & np.isfinite(values[:, -1]) & ~elusive[:, :-1].any(axis=1)
         for name in ("hotter", "much_hotter"):
             ratios[name] += _tail_log_ratio(
                 values[full, :-1], scores.served[full], sampler.temperature, _HEAT[name]

@@ -73,6 +73,8 @@ class Transcript:
     listed: Served | None = None
     """The choice before ids were looked up. The lookup loses some alternatives, but never the drawn token."""
     sampler: Sampler | None = None
+    repeated_draws: frozenset[int] = frozenset()
+    """Positions that may have reused an earlier draw's random numbers, and so are no new evidence."""
     enforces_calls: bool = False
     """The candidate's engine holds a required tool call to its schema."""
     rendered: list[int] | None = None
