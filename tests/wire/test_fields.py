@@ -53,7 +53,7 @@ def test_only_a_field_that_changes_the_pick_steers():
     ],
 )
 def test_a_field_that_is_not_known_to_steer_keeps_agreement_and_the_rows(fields):
-    assert not (request(**fields).decoding.steered or request(**fields).penalised)
+    assert (request(**fields).decoding.steered, request(**fields).penalised) == (False, False)
 
 
 def test_only_what_no_check_can_allow_for_is_opaque():

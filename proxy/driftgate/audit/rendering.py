@@ -37,12 +37,11 @@ async def with_rendered(
     affordable = engine.tokenises or len(own) < session.max_tokens
     if not (engine.takes_ids and affordable and (request.portable or same_code)):
         return transcript
-    await session.spend(0 if engine.tokenises else len(own))
     rendered = await render(session, single)
     if rendered == own:
         return replace(transcript, rendered=rendered)
     if len(rendered) < session.max_tokens:
-        rendered = await _as_served(session, single, len(rendered))
+        rendered = await _as_served(session, single)
     elif not await _routes_agree(session, shortened(single)):
         return replace(transcript, rendered=rendered)
     if rendered == own or not engine.tokenises:
@@ -68,13 +67,12 @@ def shortened(request: GenerationRequest) -> GenerationRequest:
 
 async def _routes_agree(session: Session, request: GenerationRequest) -> bool:
     cheap = await render(session, request)
-    return len(cheap) < session.max_tokens and cheap == await _as_served(session, request, len(cheap))
+    return len(cheap) < session.max_tokens and cheap == await _as_served(session, request)
 
 
-async def _as_served(session: Session, request: GenerationRequest, tokens: int) -> list[int]:
+async def _as_served(session: Session, request: GenerationRequest) -> list[int]:
     """By the route that really serves the request."""
     engine, known = session.engine, GenerationRequest(request.endpoint, _known(request))
-    await session.spend(tokens)
     if not (isinstance(engine, Sglang) and request.shaping):
         return await engine.render(session.model, known, by_generation=True)
     # SGLang's tokeniser route is given only some of the fields.
