@@ -1,7 +1,8 @@
 import pytest
 
 from driftgate.config import ConfigError
-from driftgate.policy import load_policy, shipped_policies
+from driftgate.policy import CheckLimits, Policy, load_policy, shipped_policies, stored_policy
+from driftgate.policy.shipped import default_tables
 
 
 def test_every_shipped_policy_loads_and_differs():
@@ -81,3 +82,22 @@ def test_measured_noise_is_checked_but_left_out_of_the_hash(tmp_path):
     path.write_text(path.read_text().replace("median", "medain"))
     with pytest.raises(ConfigError, match=r"noise\.mean_kl\.medain: unknown key\. Did you mean median"):
         load_policy(path)
+
+
+def test_a_new_key_changes_the_hash_only_of_a_policy_that_sets_it(write_policy):
+    default = load_policy("default").hash
+    assert load_policy(write_policy("verdict.stall_seconds = 30")).hash == default
+    assert load_policy(write_policy("verdict.stall_seconds = 31")).hash != default
+
+
+def test_a_new_check_changes_no_hash_and_stored_policies_still_open(monkeypatch):
+    class Later(Policy):
+        novelty: CheckLimits
+
+    today = load_policy("default")
+    stored, digest = today.model_dump_json(), today.hash
+    monkeypatch.setitem(default_tables(), "novelty", {"action": "block"})
+    monkeypatch.setattr("driftgate.policy.load.Policy", Later)
+    later = stored_policy(stored)
+    assert (later.action("novelty"), later.hash) == ("block", digest)
+    assert later.without(["novelty"]).hash != digest

@@ -65,7 +65,7 @@ def policy_text(calibration: Calibration, binding: Binding) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _pair(key: str, value: str | float | date | dict[str, float]) -> str:
+def _pair(key: str, value: str | float | date | list[str] | dict[str, float]) -> str:
     if isinstance(value, dict):
         return f"{key} = {{ {', '.join(_pair(*each) for each in value.items())} }}"
-    return f"{key} = {json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"
+    return f"{key} = {json.dumps(value, ensure_ascii=False) if isinstance(value, str | list) else value}"

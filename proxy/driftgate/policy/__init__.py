@@ -1,6 +1,6 @@
 """Policies: which checks run, their limits, and what a violation does."""
 
-from driftgate.policy.load import load_policy, shipped_policies
+from driftgate.policy.load import load_policy, stored_policy
 from driftgate.policy.model import (
     CHECKS,
     AgreementLimits,
@@ -12,7 +12,9 @@ from driftgate.policy.model import (
     MeasuredNoise,
     Policy,
     Spread,
+    VerdictRules,
 )
+from driftgate.policy.shipped import shipped_policies
 
 __all__ = [
     "CHECKS",
@@ -25,6 +27,8 @@ __all__ = [
     "MeasuredNoise",
     "Policy",
     "Spread",
+    "VerdictRules",
     "load_policy",
     "shipped_policies",
+    "stored_policy",
 ]

@@ -1,8 +1,8 @@
 """Finding a policy by name or path, and laying it over the shipped default."""
 
+import json
+import os
 from functools import reduce
-from importlib.resources import files
-from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,11 +11,7 @@ from pydantic_core import ErrorDetails
 
 from driftgate.config import ConfigError, bad_value, printable, read_toml, unknown_key
 from driftgate.policy.model import Policy, Spread
-
-
-def shipped_policies() -> dict[str, Traversable]:
-    shipped = sorted(files("driftgate.policies").iterdir(), key=lambda file: file.name)
-    return {file.name.removesuffix(".toml"): file for file in shipped if file.name.endswith(".toml")}
+from driftgate.policy.shipped import default_tables, shipped_policies
 
 
 def load_policy(name_or_path: str | Path, changes: dict[str, Any] | None = None) -> Policy:
@@ -25,9 +21,9 @@ def load_policy(name_or_path: str | Path, changes: dict[str, Any] | None = None)
     """
     shipped = shipped_policies()
     file = shipped.get(str(name_or_path)) or Path(name_or_path)
-    if isinstance(file, Path) and not file.exists():
+    if isinstance(file, Path) and not os.path.exists(file):  # noqa: PTH110 (a name may be too long)
         raise ConfigError(f"{file}: no such policy. Give a file, or one of: {', '.join(shipped)}.")
-    base = read_toml(shipped["default"])
+    base = default_tables()
     own = read_toml(file)
     if not own:
         raise ConfigError(f"{file}: the policy is empty. For the default rules, use --policy default.")
@@ -42,6 +38,11 @@ def load_policy(name_or_path: str | Path, changes: dict[str, Any] | None = None)
         raise ConfigError("\n".join(f"{file}: {_explain(each)}" for each in error.errors())) from error
 
 
+def stored_policy(text: str) -> Policy:
+    """A run's policy, from the ledger. Tables and keys that were added since then get their defaults."""
+    return Policy.model_validate_json(json.dumps(_overlay(default_tables(), json.loads(text))))
+
+
 def _overlay(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return base | {
         key: base[key] | value if isinstance(value, dict) and isinstance(base.get(key), dict) else value
@@ -53,7 +54,7 @@ def _explain(error: ErrorDetails) -> str:
     key = printable(".".join(map(str, error["loc"])))
     if error["loc"] == ("version",):
         return f"version: this release reads version 1, not {error['input']!r:.60}"
-    if error["type"] == "list_type":
+    if error["type"] == "list_type" and len(error["loc"]) == 1:
         return f"{key}: write each one under its own [[{key}]]"
     if error["type"] != "extra_forbidden":
         return f"{key}: {bad_value(error)}"

@@ -5,7 +5,11 @@ from collections.abc import Collection, Mapping
 from datetime import UTC, date, datetime
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from driftgate.policy.hashed import unhashed_keys
+from driftgate.policy.shipped import default_tables
+from driftgate.policy.traffic import known_kind
 
 CheckName = Literal[
     "agreement",
@@ -100,6 +104,26 @@ class VerdictRules(Table):
     max_candidate_error_rate: Fraction
     recent_audits: Annotated[int, Field(ge=1, le=1_000_000)]
     max_age_seconds: Annotated[float, Field(gt=0)]
+    unjudged_budget: Fraction
+    waived_traffic: list[Annotated[str, AfterValidator(known_kind)]]
+    stall_seconds: Annotated[float, Field(gt=0)]
+
+    @property
+    def coverage_lowered(self) -> bool:
+        """Whether the operator accepts wide gaps, in which case no single kind of traffic needs a waiver."""
+        return bool(self.min_coverage < default_tables()["verdict"]["min_coverage"])
+
+    @property
+    def needed_coverage(self) -> float:
+        return (
+            self.min_coverage if self.coverage_lowered else max(self.min_coverage, 1 - self.unjudged_budget)
+        )
+
+    @property
+    def failures_tolerated(self) -> bool:
+        """Whether the operator allows the candidate more failures than the budget would."""
+        usual = default_tables()["verdict"]["max_candidate_error_rate"]
+        return bool(self.max_candidate_error_rate > max(usual, self.budget))
 
     def is_gross(self, value: float, limit: float) -> bool:
         return value >= self.gross_nats or value >= self.gross_factor * limit > 0
@@ -183,5 +207,5 @@ class Policy(Table):
     @property
     def hash(self) -> str:
         """Changes with the rules, and not with comments, layout, the description or the measured noise."""
-        rules = self.model_dump_json(exclude={"description", "noise"})
+        rules = self.model_dump_json(exclude=unhashed_keys(self.model_dump()))
         return hashlib.sha256(rules.encode()).hexdigest()[:16]

@@ -1,0 +1,19 @@
+"""The policies that come with driftgate."""
+
+import functools
+from importlib.resources import files
+from importlib.resources.abc import Traversable
+from typing import Any
+
+from driftgate.config import read_toml
+
+
+def shipped_policies() -> dict[str, Traversable]:
+    shipped = sorted(files("driftgate.policies").iterdir(), key=lambda file: file.name)
+    return {file.name.removesuffix(".toml"): file for file in shipped if file.name.endswith(".toml")}
+
+
+@functools.cache
+def default_tables() -> dict[str, Any]:
+    """`default.toml`, which has every key. Callers share the result, and must not change it."""
+    return read_toml(shipped_policies()["default"])
