@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 
 from driftgate.ledger import Ledger, LedgerError
-from tests.report.pages import report, section
+from tests.report.pages import audit, content, report, section, store
 from tests.support.process import DRIFTGATE, lab, serve
 from tests.support.servers import CHAT, chat
 
@@ -133,3 +133,10 @@ def test_the_demo_ends_with_the_faulty_builds_report(tmp_path):
     assert done.stdout.split()[-1] == output.as_uri()
     assert section(output.read_text(), "verdict").startswith("✕ Fail")
     assert "Logprobs at position" in section(output.read_text(), "worst")
+
+
+def test_a_key_that_the_first_release_stored_is_not_shown(tmp_path):
+    request = json.dumps({"input": SECRET, "api_key": "sk-1", "tools": [{"authorization": "sk-2"}]})
+    store(tmp_path / "ledger.db", [audit(0.02, content=content(request))])
+    page = report(tmp_path / "ledger.db")
+    assert (SECRET in page, "sk-1" in page, "sk-2" in page) == (True, False, False)

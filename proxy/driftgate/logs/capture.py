@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from driftgate.logs.body import NOT_GENERATION, Request, request, without_routing
 from driftgate.logs.record import FileError, RecordError
 from driftgate.logs.times import epoch
+from driftgate.wire.credentials import without_credentials
 from driftgate.wire.jsontext import Json, dump, parse_object
 from driftgate.wire.request import PATHS, Api
 
@@ -13,7 +14,7 @@ VERSION = 1
 
 def capture_line(arrival: float, endpoint: Api, body: bytes) -> bytes:
     """Holds no header, and no field of the body that carries a key."""
-    fields = parse_object(body)
+    fields = parse_object(without_credentials(body).encode())
     if fields is None:
         raise ValueError("the request is not a JSON object")
     return dump(

@@ -9,6 +9,7 @@ import orjson
 
 from driftgate.evidence import Record, Row, top
 from driftgate.ledger import Ledger
+from driftgate.wire.credentials import without_credentials
 
 SHOWN_TOKENS = 128
 SHOWN_TURNS = 4
@@ -79,7 +80,7 @@ def _audit(record: Record) -> Audit:
 
 
 def _content(stored: dict[str, Any], record: Record) -> Content:
-    finding, turns = record.findings[0], _turns(stored["request"])
+    finding, turns = record.findings[0], _turns(without_credentials(stored["request"]))
     kept: dict[str, Any] = next((each for each in stored["choices"] if each["index"] == finding.choice), {})
     ids, pieces, names = kept.get("token_ids", []), kept.get("pieces", []), kept.get("names", {})
     worst = 0 if finding.check == "prompt" else max(0, min(finding.position, len(ids) - 1))
