@@ -125,7 +125,8 @@ async def test_serve_resumes_the_run_with_all_its_counts(upgrade, dump, run):
     if run == "passed":  # unless its last audit has grown old
         assert codes(now) in (["within_budget"], ["stale"])
     else:
-        assert (now["verdict"], codes(now)) == (then["verdict"], codes(then))
+        lasting = [code for code in codes(now) if code != "stale"]
+        assert (now["verdict"], lasting) == (then["verdict"], codes(then))
 
 
 @each_ledger

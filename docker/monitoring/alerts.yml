@@ -42,7 +42,7 @@ groups:
 
       - alert: DriftgateLowCoverage
         expr: |
-          driftgate_coverage_ratio < 0.75
+          driftgate_coverage_ratio < 0.9
           and sum without (outcome) (increase(driftgate_audits_total[30m])) > 0
         for: 15m
         labels: {severity: warning}

@@ -163,7 +163,7 @@ async def test_a_penalty_that_both_servers_apply_by_default_is_no_disagreement(s
     ("body", "options", "reason"),
     [
         (chat("word " * 50), {"reference_max_tokens": 40}, "too_long"),
-        (chat([{"type": "image_url", "image_url": {"url": "data:,"}}]), {}, "multimodal"),
+        (chat(mm_payload="AAAA"), {}, "multimodal"),
         (completion(echo=True), {}, "unsupported_option"),
         (chat(model="nonesuch"), {}, "client_error"),
         (chat(temperature=1), {"policy": "tokens-only"}, "no_check_applied"),

@@ -52,9 +52,12 @@ async def test_a_sampled_response_is_unchanged(start_engine, start_proxy):
     ],
 )
 async def test_what_cannot_be_reproduced_is_relayed_as_it_came_and_never_reaches_the_reference(
-    start_engine, start_proxy, path, body, reason
+    start_mock, start_lab, start_proxy, path, body, reason
 ):
-    candidate, reference = await start_engine("flare"), await start_engine("vllm")
+    async def answer(request):
+        return web.json_response({"status": "completed", "output": [], "stop_reason": "end_turn"})
+
+    candidate, reference = await start_mock(answer), await start_lab()
     record = await (await start_proxy(candidate, reference)).audit(body, path=path, headers=ANTHROPIC)
     assert (record.outcome, record.reason) == ("skipped", reason)
     assert ([seen.json for seen in candidate.seen], reference.seen) == ([body], [])

@@ -1,5 +1,6 @@
 """Checkpoints, pruning, and ledgers that earlier releases wrote."""
 
+import json
 import random
 import sqlite3
 from contextlib import closing
@@ -14,6 +15,7 @@ from driftgate.ledger import Ledger, LedgerError, history
 from driftgate.policy import load_policy
 from driftgate.verdict import Fold, Situation, statement
 from driftgate.verdict.fold import _KEPT
+from driftgate.verdict.slices import MAX_MODELS
 
 DATA = Path(__file__).parents[1] / "data" / "ledgers"
 POLICY = load_policy("default", {"drift": {"action": "log"}})
@@ -34,6 +36,7 @@ def varied(count, wrong=0.01, seed=0):
         yield Record(
             "violation" if found else "clean",
             time=at,
+            oldest_open=rng.choice([None, at - 30]),
             traits=Traits(model=rng.choice("ab"), greedy=rng.random() < 0.5),
             findings=found,
             choices=[ChoiceResult(0, 9, 9, "scoring", measures, {}, 0.01, (0.1, None, rng.random()))],
@@ -69,11 +72,22 @@ def test_a_fold_goes_on_from_its_checkpoint_as_if_it_had_never_stopped(wrong, cu
 
 def test_a_checkpoint_holds_all_that_the_policy_does_not_fix():
     tally = Fold(POLICY).tally
-    for part in (tally, tally.fail, tally.fail.gross, tally.sampler, tally.checked):
+    for_pass = tally.as_audited, tally.as_audited.replies, tally.as_audited.traffic, tally.order
+    for part in (tally, tally.fail, tally.fail.gross, tally.sampler, *for_pass):
         names = set(getattr(part, "__slots__", None) or vars(part))
         assert names - {"policy", "_rules", "_threshold", "_factors", "budget"} == set(
             _KEPT[type(part)].split()
         )
+
+
+def test_a_checkpoint_opens_in_a_release_with_more_slices_and_loses_no_model():
+    records = [Record("clean", traits=Traits(model=f"m{at}")) for at in range(MAX_MODELS)]
+    state = json.loads(folded(records).checkpoint())
+    del state["tally"]["fail"]["slices"]["control"]
+    resumed = Fold.resumed(POLICY, json.dumps(state).encode())
+    resumed.add(Record("clean", traits=Traits(drawn=("control",))))
+    slices = statement(resumed.tally, Situation(0))["slices"]
+    assert {slices[name]["audits"] for name in ("control", "model=m0", f"model=m{MAX_MODELS - 1}")} == {1}
 
 
 def test_pruning_deletes_old_records_and_leaves_the_verdict(location):

@@ -198,7 +198,8 @@ async def test_neither_a_locked_or_damaged_ledger_nor_a_new_reference_resets_the
         db.execute("BEGIN IMMEDIATE")
         proxy = await start_proxy(candidate, reference, mode="block")
         assert (await proxy.post(chat())).status == 503
-    assert proxy.auditor.verdict()["reasons"][0]["code"] == "doubt"
+    stated = proxy.auditor.verdict()
+    assert (stated["verdict"], stated["reasons"][0]["code"]) == ("fail", "tripped")
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -212,6 +213,8 @@ async def test_an_error_that_quotes_the_client_is_no_evidence_of_nan(start_mock,
             body=b"data: %s\n\n" % json.dumps(error).encode(), content_type="text/event-stream"
         )
 
-    proxy = await start_proxy(await start_mock(echo), mode="block", on_unfinished="reject")
+    proxy = await start_proxy(
+        await start_mock(echo), await start_mock(echo), mode="block", on_unfinished="reject"
+    )
     assert b"Out of range" in (await proxy.post(chat(stream=stream))).data
     assert (await proxy.records(1))[0].reason == "client_error"

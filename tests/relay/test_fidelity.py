@@ -265,15 +265,16 @@ async def test_a_websocket_works_through_a_drain_and_is_cut_at_its_end(start_moc
 async def test_if_the_added_fields_are_refused_the_original_is_served_and_counted(
     start_mock, start_proxy, status
 ):
+    served = b'{"choices": [{"message": {"content": "ok"}, "finish_reason": "stop"}]}'
+
     async def strict(request):
-        return (
-            web.Response(status=status) if b"return_token_ids" in await request.read() else await ok(request)
-        )
+        refused = b"return_token_ids" in await request.read()
+        return web.Response(status=status) if refused else web.Response(body=served)
 
     candidate = await start_mock(strict)
     proxy = await start_proxy(candidate)
     async with proxy.client.post(proxy.url + CHAT, data=ODD) as reply:
-        assert (await reply.read(), candidate.seen[1].body) == (b"ok", ODD)
+        assert (await reply.read(), candidate.seen[1].body) == (served, ODD)
     await proxy.records(1)
     assert proxy.auditor.verdict()["unaudited"] == {"fields_refused": 1}
 

@@ -1,52 +1,12 @@
 """What moves a verdict, what holds it back, and what it says."""
 
-import itertools
 import random
 from datetime import UTC, datetime
 
 import pytest
 
-from driftgate.evidence import ChoiceResult, Finding, Record, Traits
-from driftgate.policy import CHECKS, load_policy
-from driftgate.verdict import Situation, Tally, statement
-
-DEFAULT = load_policy("default")
-NUMBERS = itertools.count()
-
-
-def record(outcome="clean", check="kl", gross=False, traits=None, **fields):
-    fields = {"fingerprint": str(next(NUMBERS)), "time": 0} | fields
-    findings = [Finding(check, "measure", 0, 1, 0.5, gross=gross)] * (outcome == "violation")
-    choices = [ChoiceResult(0, 40, 40, "scoring", {name: {} for name in CHECKS if name != "agreement"}, {})]
-    return Record(outcome, findings=findings, choices=choices, traits=Traits(**traits or {}), **fields)
-
-
-def many(count, outcome="clean", **fields):
-    return [record(outcome, **fields) for _ in range(count)]
-
-
-def fold(records, policy=DEFAULT):
-    tally = Tally(policy)
-    for each in records:
-        tally.add(each)
-    return tally
-
-
-def verdict(records, policy=DEFAULT, now=0, **situation):
-    return statement(fold(records, policy), Situation(now, **situation))
-
-
-def codes(stated):
-    return stated["verdict"], [reason["code"] for reason in stated["reasons"]]
-
-
-def ever(records):
-    """Every verdict that could have been read on the way."""
-    tally, read = Tally(DEFAULT), set()
-    for each in records:
-        tally.add(each)
-        read.add(statement(tally, Situation(0))["verdict"])
-    return read
+from driftgate.policy import load_policy
+from tests.support.verdicts import DEFAULT, codes, ever, fold, many, record, verdict
 
 
 def test_no_traffic_is_undecided_and_says_how_much_is_needed():
@@ -58,7 +18,7 @@ def test_no_traffic_is_undecided_and_says_how_much_is_needed():
 
 
 def test_a_pass_states_its_bound_its_coverage_and_what_it_has_not_seen():
-    stated = verdict(many(300) + many(20, "skipped", reason="multimodal"))
+    stated = verdict(many(300) + many(20, "skipped", reason="cut_short"))
     assert (stated["bound"], stated["coverage"]) == ({"violation_rate": 0.02, "confidence": 0.99}, 0.9375)
     assert stated["unseen"]["checks"] == ["agreement"]
     assert {"prompt_tokens>=1024", "tools", "cache_hit"} <= set(stated["unseen"]["slices"])
@@ -229,11 +189,6 @@ def test_one_popular_request_does_not_cover_for_traffic_that_goes_unchecked():
         for each in [*many(4, fingerprint="popular"), record("error", reason="reference_timeout")]
     ]
     assert codes(verdict(many(300) + now)) == ("undecided", ["coverage"])
-
-
-def test_a_pass_owns_up_to_violations_among_repeats():
-    message = verdict(many(800) + many(800, "violation", fingerprint="popular"))["reasons"][0]["message"]
-    assert "Counting repeats, 800 of 1,600 audits were violations." in message
 
 
 def test_the_audits_needed_are_those_that_clear_every_obstacle():

@@ -24,7 +24,7 @@ def routes(proxy: Proxy) -> list[web.RouteDef]:
         if recorder.run.revision != checksum:  # evidence from before is not known to be this revision's
             await recorder.start_afresh(checksum)
         stated = await proxy.verdict_for_gate()
-        verdict, why = stated["verdict"], stated["reasons"][0]["message"]
+        verdict, why = stated["verdict"], " ".join(each["message"] for each in stated["reasons"])
         if stated["run"]["revision"] != checksum:
             verdict, why = "undecided", "Another revision has just taken this one's place."
         status = 200 if verdict in YES_ON[request.match_info["hook"]] else 409

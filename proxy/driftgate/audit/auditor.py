@@ -2,26 +2,33 @@
 
 import asyncio
 import random
+import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
 from driftgate.audit.collector import Budget
 from driftgate.audit.examine import Examination
-from driftgate.audit.reading import read_reply
+from driftgate.audit.reading import ReadReply, read_reply
 from driftgate.audit.recorder import Recorder
 from driftgate.audit.reference import Reference
+from driftgate.audit.refusal import settle_refusal
+from driftgate.audit.run import Run
 from driftgate.audit.sample import Sample
+from driftgate.audit.step_down import StepDown
 from driftgate.config import ConfigError
 from driftgate.engines import Server
 from driftgate.engines.server import FIRST_TRY_SECONDS
-from driftgate.evidence import Binding, Record, Traits, Unauditable
+from driftgate.evidence import AuditError, Binding, EvidenceLevel, Record, Traits, Unauditable, fingerprint
 from driftgate.ledger import Ledger
 from driftgate.policy import Policy
-from driftgate.settings import MIB, AuditSettings
+from driftgate.settings import MIB, AuditSettings, ReplaySettings, ServeSettings
 from driftgate.verdict import Situation
+from driftgate.wire.reply import Refusal
 from driftgate.wire.request import Api
+
+_TEXT: EvidenceLevel = "text"
 
 
 class Auditor:
@@ -42,15 +49,14 @@ class Auditor:
         timeout = settings.reference_timeout
         self.candidate = Server("candidate", settings, timeout)
         self.reference = Server("reference", settings, timeout)
-        self.candidate.on_change = self.reference.on_change = lambda: self.recorder.bind(
-            self._binding(), self.policy
-        )
+        self.candidate.on_change, self.reference.on_change = self._candidate_changed, self._bind
+        self.step_down = StepDown()
         self.identified = asyncio.Event()
         """Set when the first try to identify both servers has ended, however it went."""
         self.budget = Budget(int(settings.queue_mib * MIB), int(settings.max_reply_mib * MIB))
         self._command = command
         self._inputs = inputs
-        self.recorder = Recorder(ledger, policy, self._binding(), resume)
+        self.recorder = Recorder(ledger, policy, self._binding(), resume, _process_name(settings))
         self.scorer = Reference(self.reference, settings, settings.reference == settings.candidate)
         self._queue: asyncio.Queue[Sample] = asyncio.Queue()
         self._rng = random.SystemRandom()
@@ -90,10 +96,22 @@ class Auditor:
     def use_policy(self, policy: Policy) -> None:
         """Other rules mean another run. Audits that have begun end under the old ones."""
         self.policy = _usable(policy)
-        self.recorder.bind(self._binding(), policy)
+        self._bind()
 
     def enqueue(self, sample: Sample) -> None:
+        if sample.course.status == 200 and not sample.course.unjudgeable:
+            self.step_down.answered(sample.record)
         self._queue.put_nowait(sample)
+
+    def file(self, run: Run, record: Record, recorded: asyncio.Event) -> None:
+        """Have an audit that has its outcome stored and counted."""
+        run.open_audits.pop(record.id, None)
+        record.oldest_open = next(iter(run.open_audits.values()), None)
+        record.outran = run.open_before(record.time) if record.findings else 0
+        if record.traits.reply_tokens is not None:
+            run.longest_audit = max(run.longest_audit, time.time() - record.time)
+        self.step_down.ended(record, time.monotonic())
+        self.recorder.add(run, record, recorded)
 
     async def finish(self, seconds: float) -> None:
         """Wait for the queued audits, for at most `seconds`."""
@@ -104,8 +122,10 @@ class Auditor:
     def queue(self) -> dict[str, int]:
         return {"waiting": self._queue.qsize(), "bytes": self.budget.used}
 
-    def verdict(self, doubt: str | None = None, unsure: str | None = None) -> dict[str, Any]:
-        """The caller's own reason to hold back a pass (`doubt`), or any decision (`unsure`)."""
+    def verdict(
+        self, doubt: str | None = None, unsure: str | None = None, unread: Mapping[str, int] | None = None
+    ) -> dict[str, Any]:
+        """The arguments are the caller's own part of the `Situation`."""
         problem = self.candidate.problem
         if self.candidate.engine is None:  # a resumed run may be that of the build before it
             unsure = (
@@ -114,10 +134,33 @@ class Auditor:
         elif problem and problem.reason != "candidate_timeout":  # a busy server is slow, not gone
             doubt = f"The candidate is down, or is being replaced: {problem.detail}"
         servers = {each.connection.role: each.trouble for each in (self.candidate, self.reference)}
-        return self.recorder.verdict(Situation(time.time(), self._build(), unsure, doubt)) | {
+        stepped_down = tuple(self.step_down.notes(time.monotonic()))
+        situation = Situation(
+            time.time(),
+            self._build(),
+            unsure,
+            doubt,
+            overdue=self._overdue(),
+            unread=unread,
+            blind_spots=stepped_down,
+        )
+        return self.recorder.verdict(situation) | {
+            "stepped_down": list(stepped_down),
             "queue": self.queue,
             "servers": servers,
         }
+
+    def _overdue(self) -> int:
+        """A hung reply leaves no record until its client gives up, which may take many minutes."""
+        run = self.recorder.run
+        return run.open_before(time.time() - max(run.policy.verdict.stall_seconds, 2 * run.longest_audit))
+
+    def _bind(self) -> None:
+        self.recorder.bind(self._binding(), self.policy)
+
+    def _candidate_changed(self) -> None:
+        self.step_down = StepDown()
+        self._bind()
 
     def _build(self) -> tuple[str, ...]:
         engine = self.candidate.engine
@@ -129,7 +172,7 @@ class Auditor:
             why: Exception | None = Unauditable("shutdown")
             try:
                 if not sample.record.findings:
-                    await Examination(sample, await read_reply(sample), self.scorer, self._rng).run()
+                    await self._audit(sample)
                 if sample.record.findings:  # make sure that they are this build's
                     await self.candidate.identify(FIRST_TRY_SECONDS)
                 why = None
@@ -139,6 +182,29 @@ class Auditor:
                 sample.record.build_changed = sample.run.binding.candidate != self._binding().candidate
                 sample.end(why)
                 self._queue.task_done()
+
+    async def _audit(self, sample: Sample) -> None:
+        try:
+            reply = await read_reply(sample)
+        except Refusal as refusal:
+            raise await settle_refusal(sample, refusal.status, self.scorer) from None
+        if reply.whole:
+            await Examination(sample, reply, self.scorer, self._rng).run()
+        else:
+            await self._audit_start(sample, reply)
+
+    async def _audit_start(self, sample: Sample, reply: ReadReply) -> None:
+        """The part of a reply that a client got before it left can convict, but is no evidence for a pass."""
+        record = sample.record
+        # Some engines give the ids only at the end of a stream, so the text gets a turn too.
+        for level in dict.fromkeys([record.evidence, _TEXT]):
+            record.evidence = level
+            with suppress(Unauditable, AuditError):
+                await Examination(sample, reply, self.scorer, self._rng).run()
+            if record.choices:
+                break
+        if not record.findings:
+            raise sample.course.why_unfinished
 
     async def _watch_reference(self) -> None:
         await self.reference.identify(FIRST_TRY_SECONDS)
@@ -157,6 +223,13 @@ class Auditor:
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.append(asyncio.create_task(work))
+
+
+def _process_name(settings: AuditSettings) -> str:
+    """Among those that share a run. It outlasts a restart, so that nobody waits for the audits that died."""
+    if isinstance(settings, ServeSettings):
+        return fingerprint(f"{socket.gethostname()} {settings.admin}".encode())
+    return f"shard {settings.shard.number}" if isinstance(settings, ReplaySettings) and settings.shard else ""
 
 
 def _usable(policy: Policy) -> Policy:

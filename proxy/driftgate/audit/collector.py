@@ -1,22 +1,30 @@
 """One sampled request, from its arrival until its reply is complete. None of it waits for anything."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from driftgate.audit.course import HEADERS_THAT_MAY_BE_REFUSED, Course
 from driftgate.checks import health
 from driftgate.engines import Engine, Observation
-from driftgate.evidence import AuditError, EvidenceLevel, Record, Unauditable, fingerprint
+from driftgate.evidence import AuditError, EvidenceLevel, Neutral, Record, Unauditable, fingerprint
 from driftgate.policy import Policy
-from driftgate.wire.jsontext import dump, parse_for_editing
-from driftgate.wire.reply import failure
-from driftgate.wire.request import Api, GenerationRequest
+from driftgate.wire import messages, responses
+from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_for_editing, parse_object
+from driftgate.wire.reply import Refusal, error_status, failure
+from driftgate.wire.request import PATHS, Api, GenerationRequest
+from driftgate.wire.sse import DONE, Event
 
 MAX_REQUEST_BYTES = 8 << 20
 """A larger request is not parsed: it would stall other streams, and is too long to score anyway."""
 
 _OVERHEAD_BYTES = 1024
+_LAST_EVENTS = (*responses.LAST_EVENTS, *messages.LAST_EVENTS)
+_ERROR_WITHIN_BYTES = 64
+"""An error names itself this early in its event."""
+_NOT_JSON = "client_error", "the request is not a JSON object"
 
 
 @dataclass(slots=True)
@@ -27,14 +35,21 @@ class Budget:
     max_reply: int
     used: int = 0
 
+    @property
+    def admits(self) -> bool:
+        """Room is left for the replies under way, so that shedding seldom depends on a request's size."""
+        return self.size - self.used >= min(self.max_reply, self.size / 2)
+
 
 class Collector(ABC):
     """No method raises: whatever goes wrong ends the audit, and leaves the client's request alone."""
 
     def __init__(
-        self, api: Api, record: Record, engine: Engine | None, policy: Policy, budget: Budget
+        self, api: Api | None, record: Record, engine: Engine | None, policy: Policy, budget: Budget
     ) -> None:
+        """`api` is None for a route that generates, but that driftgate cannot read."""
         self.api = api
+        self.course = Course(PATHS[api] if api else "")
         self.record = record
         self.engine = engine
         self.policy = policy
@@ -48,61 +63,158 @@ class Collector(ABC):
         self.recorded = asyncio.Event()
         """Set once the verdict includes it."""
         self._budget = budget
-        self._observation: Observation | None = None
+        self.observation: Observation | None = None
+        """How the request was edited, if it was."""
+        self.header_fields: Json = {}
+        """The body fields that the client's headers stand for."""
         self._bytes = 0
+        self._heard = time.monotonic()
 
-    def observe(self, body: bytes, level: EvidenceLevel, unknown: str | None) -> bytes | None:
-        """The request with the audit's fields added. None if it cannot be audited, which ends the sample.
+    def observe(self, body: bytes, headers: Mapping[str, str]) -> bytes | None:
+        """The request with the audit's fields added, or None if it is to be sent as it came.
 
-        `unknown` says why there is no engine, if there is none.
+        The sample goes on collecting even if its reply cannot be judged, since the candidate may yet fail it.
         """
-        try:
-            if len(body) > MAX_REQUEST_BYTES:
-                raise Unauditable("too_large", "the request is over 8 MiB")
-            request = GenerationRequest.parse(self.api, body)
-            traits, engine = self.record.traits, self.engine
-            traits.streamed, traits.tools = request.streamed, request.tools
-            traits.greedy = (engine.decoding(request) if engine else request.decoding).greedy
-            request.require_plain_tokens()
-            if engine is None:
-                raise Unauditable("engine_unknown", unknown)
-            if not engine.reports_on(request) or (level == "ids" and not engine.gives_bare_ids):
-                level = "text"
-            self.record.evidence = level
-            observation = engine.observe(request, logprobs=level == "logprobs")
-            self._observation = None if level == "text" else observation
-            observed = body if level == "text" else dump(request.sent | observation.fields)
-            self.charge(len(body) + _OVERHEAD_BYTES)
-        except Exception as error:
-            self.abandon(error)
         if not self.collecting:
             return None
-        self.request = body
-        return observed
+        self.course.headers = {name: headers[name] for name in HEADERS_THAT_MAY_BE_REFUSED if name in headers}
+        self.record.evidence, edited = "text", None
+        try:
+            if not self._budget.admits:
+                self.abandon(Neutral("queue_full"))
+                return None
+            edited = self._edited(body, headers)
+        except Unauditable as why:
+            self.cannot_judge(why)
+        except Exception as error:
+            self.abandon(error)
+        if self.engine is None:
+            self.abandon(Unauditable(*self.course.unjudgeable or ("engine_unknown", self._why_no_engine())))
+        kept = body if self.api and len(body) <= MAX_REQUEST_BYTES else b""
+        self.charge(len(kept) + _OVERHEAD_BYTES)
+        if not self.collecting:
+            self.observation = None
+            return None
+        self.request = kept
+        return edited
+
+    def _edited(self, body: bytes, headers: Mapping[str, str]) -> bytes | None:
+        if self.course.unjudgeable:
+            return None
+        if self.api is None:
+            raise Unauditable("unsupported_route", "driftgate cannot read this route's requests")
+        if len(body) > MAX_REQUEST_BYTES:
+            raise Unauditable("too_large", "the request is over 8 MiB")
+        if (fields := parse_object(body)) is None:
+            raise Unauditable(*_NOT_JSON)
+        traits, engine, as_sent = self.record.traits, self.engine, GenerationRequest("chat", fields)
+        traits.streamed, traits.tools = as_sent.streamed, as_sent.tools
+        if engine:
+            model = engine.served_model(as_sent.model)
+            traits.model = model if model in engine.identity.models else None
+            self.header_fields = engine.fields_in_headers(headers)
+        request = GenerationRequest.of(self.api, fields | self.header_fields)
+        traits.greedy = (engine.decoding(request) if engine else request.decoding).greedy
+        request.require_plain_tokens()
+        if engine is None:
+            return None
+        level = self._level()
+        observation = engine.observe(request, logprobs=level == "logprobs")
+        if (
+            level == "text"
+            or not engine.reports_on(request)
+            or (level == "ids" and not engine.gives_bare_ids)
+        ):
+            return None
+        edited = dump(fields | observation.fields)
+        self.record.evidence, self.observation = level, observation
+        return edited
+
+    def cannot_judge(self, why: Unauditable) -> None:
+        self.course.unjudgeable = why.reason, why.detail
+        self.record.traits.media = why.reason == "multimodal"
+
+    def answered(self, status: int, streamed: bool = False) -> None:
+        """Take note of the reply's head. Nothing more is collected unless its status is 200."""
+        if not self.collecting:
+            return
+        self.course.status, self.course.streamed = status, streamed
+        if status == 200:
+            return
+        why = failure(status)
+        if self.course.unjudgeable == _NOT_JSON:  # no server could have answered it
+            self.abandon(Neutral(*_NOT_JSON))
+        elif self.api is None and 300 <= status < 400:  # the request that follows has its own chance
+            self.abandon(Neutral("client_error", why.detail))
+        elif isinstance(why, Refusal):
+            self.withholds = None  # the client is owed the refusal as it came
+            self.submit()
+        else:
+            self.abandon(why)
 
     def keep(self, payload: bytes) -> None:
-        """Add one chunk of the reply to the evidence."""
+        """Add an event's data, or the next part of a plain reply, to the evidence."""
+        self._heard = time.monotonic()
+        # An error is not left for the auditor to find, since the audit's fields may be causing it.
+        if b'"error"' in payload[:_ERROR_WITHIN_BYTES] and len(payload) < LARGE_BYTES:
+            status = error_status(parse_object(payload) or {})
+            if status and status >= 500:
+                self.abandon(failure(status))
         self.charge(len(payload))
         if self.collecting:
             self.payloads.append(payload)
 
+    def keep_event(self, event: Event) -> bytes | None:
+        """Returns its data, if that could hold the audit's fields."""
+        data = event.data
+        if not data:
+            self.charge(len(event.raw))
+            return None
+        if data.strip() == DONE:
+            self.submit()  # now, since clients hang up on reading it
+            return None
+        self.keep(data)
+        if event.name in _LAST_EVENTS:
+            self.submit()
+        return data
+
     def shown(self, payload: bytes) -> bytes | None:
         """A chunk as the client should see it, or None if it should not. Safe to call in a thread."""
-        return payload if self._observation is None else shown(self.api, self._observation, payload)
+        return payload if self.observation is None else shown(self.api, self.observation, payload)
 
-    def refused(self, refusal: bytes, original_status: int) -> None:
-        """End a sample whose observed request was refused, now that the original has been tried too."""
+    def retried(self, refusal: bytes, status: int, streamed: bool = False) -> None:
+        """The edited request was refused, and the original got `status`. Its reply cannot be judged."""
         policy, record = self.policy, self.record
-        if original_status != 200:
-            self.abandon(failure(original_status))
+        self.observation = None
+        if not self.collecting:
+            return
+        if status != 200:
+            self.answered(status)
         elif record.traits.streamed or not (self.engine and self.engine.refused_for_nan(refusal)):
-            self.abandon(Unauditable("fields_refused"))
+            self.cannot_judge(Unauditable("fields_refused"))
+            self.answered(status, streamed)
         elif policy.action("health") == "off" or "health" in record.waived:
             self.abandon(Unauditable("no_check_applied", "the candidate's logprobs are NaN"))
-        elif self.collecting:
+        else:
             record.outcome, record.findings = "violation", [health.nan_finding(position=0, count=1)]
             record.fingerprint = record.prompt_fingerprint = fingerprint(self.request)
             self.submit()  # there is nothing to examine, but it must be found to be this build's
+
+    def client_left(self, awaiting_candidate: bool) -> None:
+        """What the client was sent is still audited. Does nothing once the reply is complete."""
+        if not self.collecting:
+            return
+        silence, self.course.client_left = time.monotonic() - self._heard, True
+        if awaiting_candidate and silence >= self.policy.verdict.stall_seconds:
+            self.course.stalled_for = silence
+        if self._has_reply:
+            self.submit()
+        else:
+            self.abandon(self.course.why_unfinished)
+
+    @property
+    def _has_reply(self) -> bool:
+        return self._bytes > len(self.request) + _OVERHEAD_BYTES
 
     def fits(self, size: int) -> bool:
         return self._bytes + size <= self._budget.max_reply
@@ -148,6 +260,13 @@ class Collector(ABC):
         self.ended.set()
 
     @abstractmethod
+    def _level(self) -> EvidenceLevel:
+        """How much evidence to ask of the candidate, once the record has the request's traits."""
+
+    @abstractmethod
+    def _why_no_engine(self) -> str | None: ...
+
+    @abstractmethod
     def _enqueue(self) -> None:
         """Have the complete reply audited."""
 
@@ -156,7 +275,7 @@ class Collector(ABC):
         """Have the closed record stored and counted."""
 
 
-def shown(api: Api, observation: Observation, payload: bytes, alone: bool = False) -> bytes | None:
+def shown(api: Api | None, observation: Observation, payload: bytes, alone: bool = False) -> bytes | None:
     try:
         chunk, write = parse_for_editing(payload, alone)
         if chunk is None or (api != "responses" and "choices" not in chunk):

@@ -4,10 +4,17 @@ from dataclasses import dataclass
 
 from driftgate.aside import aside
 from driftgate.audit.sample import Sample
-from driftgate.evidence import Delivered
+from driftgate.evidence import AuditError, Delivered, Unauditable
+from driftgate.wire import messages, responses
 from driftgate.wire.jsontext import LARGE_BYTES, Json, parse_object
-from driftgate.wire.reply import delivered, parts_by_choice
-from driftgate.wire.request import GenerationRequest
+from driftgate.wire.reply import delivered, error_status, failure, parts_by_choice, usage
+from driftgate.wire.request import Api, GenerationRequest
+
+_TOKENS_WITHOUT_TEXT = 8
+"""An honest choice may spend this many on markers, parts of a character and its end token."""
+_MAY_EXPLAIN_NO_TEXT = ("stop", "stop_sequences", "logit_bias", "ignore_eos", "min_tokens", "audio", "echo")
+_TEXT_KEYS = ("role", "content", "reasoning", "reasoning_content")
+_RESHAPE_THE_REPLY = ("background", "response_fields")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,13 +30,79 @@ class ReadReply:
 
 
 async def read_reply(sample: Sample) -> ReadReply:
+    """Raises whatever the reply shows by itself, even for a request that cannot be judged."""
     assert sample.engine is not None
-    payloads, connection = sample.payloads, sample.engine.connection
-    request = GenerationRequest.parse(sample.api, sample.request)
-    long = sum(map(len, payloads)) > 2 * LARGE_BYTES
+    course, connection = sample.course, sample.engine.connection
+    if course.status != 200:
+        raise failure(course.status)
+    long = sum(map(len, sample.payloads)) > 2 * LARGE_BYTES
+    payloads = sample.payloads if course.streamed else [b"".join(sample.payloads)]
     parsed = await aside(long, lambda: [each for each in map(parse_object, payloads) if each is not None])
-    if len(parsed) != len(payloads):
-        raise connection.bad_reply("its reply is not JSON")
+    body = parse_object(sample.request) or {}
+    if course.unjudgeable and (sample.api is None or any(map(body.get, _RESHAPE_THE_REPLY))):
+        status = next(filter(None, map(error_status, parsed)), None)
+        raise failure(status) if status else course.stall or Unauditable(*course.unjudgeable)
+    assert sample.api is not None
+    api, whole = sample.api, True
     with connection.reading("the request"):
-        chunks = request.as_chunks(parsed)
-        return ReadReply(request, chunks, await aside(long, lambda: delivered(parts_by_choice(chunks))), long)
+        try:
+            if len(parsed) != len(payloads):
+                raise connection.bad_reply("its reply is not JSON")
+            chunks, seen = await aside(long, _read, api, parsed)
+        except AuditError as error:
+            if not course.client_left or error.reason == "candidate_error":
+                raise
+            if course.stall or course.unjudgeable or not (course.streamed and (ended := _ended(api, parsed))):
+                raise course.why_unfinished from None
+            (chunks, seen), whole = await aside(long, _read, api, ended), False
+        if whole and (course.unjudgeable or sample.record.evidence == "text"):
+            _require_text(body, parsed, chunks, seen)
+    if course.unjudgeable:
+        raise Unauditable(*course.unjudgeable)
+    return ReadReply(GenerationRequest.of(api, body), chunks, seen, long, whole)
+
+
+def _read(api: Api, payloads: list[Json]) -> tuple[list[Json], dict[int, Delivered]]:
+    translation = {"responses": responses.as_chunk, "messages": messages.as_chunk}.get(api)
+    chunks = [translation(payloads)] if translation else payloads
+    return chunks, delivered(parts_by_choice(chunks))
+
+
+def _ended(api: Api, events: list[Json]) -> list[Json]:
+    """The start of a stream, made to end as if it had reached its length. Empty if nothing had begun."""
+    if api == "responses":
+        return [*events, {"type": "response.incomplete", "response": {"status": "incomplete", "output": []}}]
+    if api == "messages":
+        unused = {"usage": {"output_tokens": None}}
+        return [*events, {"type": "message_delta", "delta": {"stop_reason": "max_tokens"}, **unused}]
+    indexes = {choice.get("index", 0) for event in events for choice in event.get("choices") or ()}
+    last = {"choices": [{"index": index, "finish_reason": "length"} for index in indexes]}
+    return [*events, last] if indexes else []
+
+
+def _require_text(body: Json, payloads: list[Json], chunks: list[Json], seen: dict[int, Delivered]) -> None:
+    """Where nobody sees the tokens, only their count shows that a reply was swallowed."""
+    _, generated = usage(chunks) or (0, 0)
+    if generated <= _TOKENS_WITHOUT_TEXT * len(seen) or any(each.text for each in seen.values()):
+        return
+    if any(map(body.get, _MAY_EXPLAIN_NO_TEXT)) or any(map(_has_other_output, payloads)):
+        return
+    details = chunks[-1]["usage"].get("completion_tokens_details") or {}
+    may_be_unfinished = (
+        body.get("tools") or body.get("include_reasoning") is False or details.get("reasoning_tokens")
+    )
+    if not (may_be_unfinished and any(each.finish_reason == "length" for each in seen.values())):
+        raise AuditError(
+            "candidate_swallowed", f"{generated:,} tokens were generated, and the client got none"
+        )
+
+
+def _has_other_output(payload: Json) -> bool:
+    """Such as a refusal, encrypted reasoning, or a kind of tool call that `Delivered` does not hold."""
+    turns = [each.get("delta") or each.get("message") or {} for each in payload.get("choices") or ()]
+    items = [*((payload.get("response") or payload).get("output") or ()), *(payload.get("content") or ())]
+    items += [part for item in items if item.get("type") == "message" for part in item.get("content") or ()]
+    kinds = {item.get("type") for item in [*items, payload.get("content_block") or {}]}
+    return any(value for turn in turns for name, value in turn.items() if name not in _TEXT_KEYS) or not (
+        kinds <= {None, "message", "text", "output_text"}
+    )

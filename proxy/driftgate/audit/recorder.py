@@ -34,7 +34,10 @@ log = structlog.get_logger()
 
 
 class Recorder:
-    def __init__(self, ledger: Ledger, policy: Policy, binding: Binding, resume: bool) -> None:
+    def __init__(
+        self, ledger: Ledger, policy: Policy, binding: Binding, resume: bool, process: str = ""
+    ) -> None:
+        self._process = process
         self.ledger = ledger
         self.run = Run(binding, policy, resume)
         self.problem: str | None = None
@@ -116,11 +119,12 @@ class Recorder:
         run = self.run
         if run.resume and not run.loaded and self.problem is None:
             situation = replace(situation, unsure="The run's history is still loading from the ledger.")
-        elif (run.resume and not run.loaded) or (run.tripped and not run.tally.fail.failed):
+        elif run.resume and not run.loaded:
             situation = replace(situation, doubt="Part of the run's history cannot be read from the ledger.")
         elif self.problem or time.monotonic() - run.heard > SILENCE_SECONDS:
             doubt = "The ledger does not answer, so what other proxies have found is not known."
             situation = replace(situation, doubt=doubt)
+        situation = replace(situation, tripped=run.tripped)
         ledger = {"problem": self.problem, "unsaved": self.unsaved, "lost": self.lost}
         about = {"id": run.id, "revision": run.revision, **asdict(run.binding)}
         return statement(run.tally, situation) | {"run": about, "ledger": ledger}
@@ -152,7 +156,7 @@ class Recorder:
         fresh, run.fresh = run.fresh, []
         records = [record for record, _ in fresh]
         try:
-            await run.exchange(self.ledger, records)
+            await run.exchange(self.ledger, records, self._process)
         except Exception as error:
             if self.problem is None:
                 log.error("ledger unavailable", detail=str(error))

@@ -2,20 +2,23 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 import structlog
 
 from driftgate.evidence import Binding, Record
 from driftgate.ledger import Ledger, OtherBuild, RunGone, StoredRun, history
+from driftgate.ledger.open_audits import SILENCE_SECONDS, OpenAudits
 from driftgate.policy import Policy
 from driftgate.verdict import Fold, Situation, Tally, statement
 
 MAX_BACKLOG = 10_000
 CHECKPOINT_RECORDS = 4000
 _APPENDED_AT_ONCE = 500
+_SLOW_SECONDS = 1
 
 log = structlog.get_logger()
 
@@ -40,6 +43,13 @@ class Run:
     fresh: list[tuple[Record, asyncio.Event]] = field(default_factory=list)
     backlog: deque[Record] = field(default_factory=lambda: deque(maxlen=MAX_BACKLOG))
     """Reported, but not yet stored."""
+    open_audits: OrderedDict[str, float] = field(default_factory=OrderedDict)
+    """By id, when each arrived that this process has begun and not ended. The oldest comes first."""
+    longest_audit: float = 0
+    """Seconds from arrival to the end of the audit, for the slowest reply that was read here."""
+    _told_open: OpenAudits | None = None
+    _told_at: float = 0
+    """What the ledger was last told of the open audits, and when, by the monotonic clock."""
     _checkpointed: int = 0
     _was_tripped: bool = False
 
@@ -66,6 +76,10 @@ class Run:
         stored = self.stored
         return stored is None or self.binding != stored.binding or (self.tripped and stored.tripped is None)
 
+    def open_before(self, moment: float) -> int:
+        """How many of the open audits are of requests that arrived before then."""
+        return sum(1 for _ in takewhile(lambda arrival: arrival < moment, self.open_audits.values()))
+
     async def open(self, ledger: Ledger) -> StoredRun:
         if self.stored is None:
             if self.replaces:
@@ -79,17 +93,20 @@ class Run:
             log.info("run", id=opened.id, ledger=ledger.name)
         return self.stored
 
-    async def exchange(self, ledger: Ledger, records: Sequence[Record]) -> None:
-        """Store the backlog and `records`, then fold whatever the ledger has that is new."""
+    async def exchange(self, ledger: Ledger, records: Sequence[Record], process: str = "") -> None:
+        """Store the backlog and `records`, then fold whatever the ledger has that is new.
+
+        `process` tells this one apart from the others that share the run.
+        """
         while True:
             try:
-                return await self._exchange(ledger, records)
+                return await self._exchange(ledger, records, process)
             except OtherBuild as error:
                 # A trip outlives the ledger's memory of it, but another build's is not this one's.
                 self._was_tripped = isinstance(error, RunGone) and self.tripped
                 self.stored, self.loaded, self.resume, self.fold = None, False, True, Fold(self.policy)
 
-    async def _exchange(self, ledger: Ledger, records: Sequence[Record]) -> None:
+    async def _exchange(self, ledger: Ledger, records: Sequence[Record], process: str) -> None:
         first = not self.loaded
         stored = await self.open(ledger)
         if first:
@@ -97,16 +114,20 @@ class Run:
             self.hold(self.backlog)
         waiting = [*self.backlog, *records]
         mine_alone = False
-        if waiting or first or self.has_news:
+        still_open = OpenAudits.of(
+            process, [*(each.time for each, _ in self.fresh), *self.open_audits.values()]
+        )
+        if waiting or first or self.has_news or self._should_tell(still_open):
             mine = replace(stored, binding=self.binding, tripped=time.time() if self.tripped else None)
             added = 0
             for start in range(0, len(waiting) or 1, _APPENDED_AT_ONCE):
                 stored, new = await asyncio.to_thread(
-                    ledger.append, mine, waiting[start : start + _APPENDED_AT_ONCE]
+                    ledger.append, mine, waiting[start : start + _APPENDED_AT_ONCE], still_open
                 )
                 added += new
             mine_alone = not (self.ahead or first) and stored.size - self.fold.size == added == len(records)
             self.backlog.clear()
+            self._told_open, self._told_at = still_open, time.monotonic()
         else:
             stored = await asyncio.to_thread(ledger.run, stored.id)
         if (merged := stored.binding.merged(self.binding, self.tripped or bool(stored.tripped))) is None:
@@ -114,6 +135,12 @@ class Run:
         self.stored, self.binding = stored, merged
         await self._catch_up(ledger, stored, records if mine_alone else ())
         self.heard = time.monotonic()
+
+    def _should_tell(self, still_open: OpenAudits) -> bool:
+        """With no record to store, the ledger is written only for audits that have been open for a while."""
+        since = time.monotonic() - self._told_at
+        slow = bool(still_open.total) and time.time() - still_open.arrivals[0] > _SLOW_SECONDS
+        return slow and since > (SILENCE_SECONDS / 3 if still_open == self._told_open else _SLOW_SECONDS)
 
     async def _catch_up(self, ledger: Ledger, stored: StoredRun, in_hand: Sequence[Record]) -> None:
         """`in_hand` is all that is new, if that is known without reading."""

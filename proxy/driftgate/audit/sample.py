@@ -1,9 +1,10 @@
 """One sampled request in the auditor's own process."""
 
+import time
 from typing import TYPE_CHECKING
 
 from driftgate.audit.collector import Collector
-from driftgate.evidence import Record
+from driftgate.evidence import EvidenceLevel, Record
 from driftgate.wire.request import Api
 
 if TYPE_CHECKING:
@@ -11,20 +12,24 @@ if TYPE_CHECKING:
 
 
 class Sample(Collector):
-    def __init__(self, auditor: "Auditor", api: Api, record: Record) -> None:
+    def __init__(self, auditor: "Auditor", api: Api | None, record: Record) -> None:
         self.run = auditor.recorder.run
+        self.run.open_audits[record.id] = record.time
         self.keep_content = auditor.settings.keep_content
         self._auditor = auditor
         super().__init__(api, record, auditor.candidate.engine, self.run.policy, auditor.budget)
 
-    def observed(self, body: bytes) -> bytes | None:
-        return self.observe(body, self._auditor.settings.evidence, self._auditor.candidate.trouble)
+    def _level(self) -> EvidenceLevel:
+        allowance = self._auditor.step_down.allowance(time.monotonic())
+        return allowance.level(self.record.traits, self._auditor.settings.evidence)
+
+    def _why_no_engine(self) -> str | None:
+        return self._auditor.candidate.trouble
 
     def _enqueue(self) -> None:
         self._auditor.enqueue(self)
 
     def _file(self) -> None:
-        if not (
-            self.record.item and self.record.reason == "shutdown"
-        ):  # a logged one is replayed on resuming
-            self._auditor.recorder.add(self.run, self.record, self.recorded)
+        replayed_on_resuming = self.record.item and self.record.reason == "shutdown"
+        if not replayed_on_resuming:
+            self._auditor.file(self.run, self.record, self.recorded)

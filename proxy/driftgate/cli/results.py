@@ -147,5 +147,6 @@ def _show_verdict(console: Console, verdict: dict[str, Any]) -> None:
         console.print(f"Waiver ({waiver['state']}): {printable(about)}")
     console.print(Text.assemble("Verdict: ", (verdict["verdict"], _STYLES[verdict["verdict"]])))
     messages = [reason["message"] for reason in verdict["reasons"]]
-    for message in filter(None, [*messages, verdict.get("suggestion"), *verdict.get("blind_spots", ())]):
+    unsaid = [spot for spot in verdict.get("blind_spots", ()) if spot not in messages[0]]
+    for message in filter(None, [*messages, verdict.get("suggestion"), *unsaid]):
         console.print(Padding(printable(message), (0, 0, 0, 2), expand=False))

@@ -3,6 +3,7 @@
 from driftgate.evidence.binding import Binding
 from driftgate.evidence.record import (
     CANDIDATE_FAILURES,
+    CONTROL,
     LARGE_REQUEST_BYTES,
     OUTCOMES,
     SAMPLING_BETS,
@@ -12,12 +13,14 @@ from driftgate.evidence.record import (
     EvidenceLevel,
     Finding,
     Method,
+    Neutral,
     Outcome,
     Progress,
     Record,
     Stage,
     Traits,
     Unauditable,
+    Unavailable,
     fingerprint,
 )
 from driftgate.evidence.tokens import (
@@ -38,6 +41,7 @@ from driftgate.evidence.transcript import Asked, Delivered, Sampler, Transcript
 
 __all__ = [
     "CANDIDATE_FAILURES",
+    "CONTROL",
     "LARGE_REQUEST_BYTES",
     "OUTCOMES",
     "SAMPLING_BETS",
@@ -55,6 +59,7 @@ __all__ = [
     "Floats",
     "Ints",
     "Method",
+    "Neutral",
     "Outcome",
     "Progress",
     "Record",
@@ -67,6 +72,7 @@ __all__ = [
     "Traits",
     "Transcript",
     "Unauditable",
+    "Unavailable",
     "fingerprint",
     "mass",
     "stand_in",

@@ -27,8 +27,18 @@ SAMPLING_BETS = {
 }
 """The ways in which a sampler may be wrong. Each names a measure of the sampling check."""
 
-CANDIDATE_FAILURES = ("candidate_error", "candidate_broke_off")
-"""The reasons which say that the client got no whole reply from the candidate."""
+CANDIDATE_FAILURES = (
+    "candidate_error",
+    "candidate_broke_off",
+    "candidate_bad_reply",
+    "candidate_rejected",
+    "candidate_stalled",
+    "candidate_swallowed",
+)
+"""The reasons which say that the client got no usable reply. They count against `pass`, not toward `fail`."""
+
+CONTROL = "control"
+"""Draws a request that was not sampled, to be relayed untouched and audited from its text."""
 
 LARGE_REQUEST_BYTES = 4096
 """About 1,000 tokens of English. Unlike its tokens, a request's size is known when it is sampled."""
@@ -47,6 +57,10 @@ class Unauditable(Exception):
         self.detail = detail
 
 
+class Neutral(Unauditable):
+    """A skip that says nothing of the candidate, and so counts neither for nor against a pass."""
+
+
 class AuditError(Exception):
     """The audit could not finish. The outcome is `error`, and `reason` starts with who is at fault."""
 
@@ -54,6 +68,10 @@ class AuditError(Exception):
         super().__init__(detail)
         self.reason = reason
         self.detail = detail
+
+
+class Unavailable(AuditError):
+    """The candidate was down or overloaded, so what the request held made no difference."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,10 +131,11 @@ class Traits:
     load: int = 0
     """Other requests in flight when it arrived."""
     drawn: tuple[str, ...] = ("base",)
-    """Which sampling rates chose it: `base`, or a heavier one for `large` requests or those with `tools`."""
+    """What chose it: the `base` rate, a heavier one for `large` requests or `tools`, or `CONTROL`."""
     streamed: bool | None = None
     greedy: bool | None = None
     tools: bool | None = None
+    media: bool | None = None
     model: str | None = None
     """Only ever a name that the candidate lists, so never a client's own text."""
     prompt_tokens: int | None = None
@@ -155,6 +174,10 @@ class Record:
     choices: list[ChoiceResult] = field(default_factory=list)
     flagged: bool = False
     """The screen passed a limit, and no probe confirmed or cleared it."""
+    neutral: bool = False
+    """It was skipped for a cause that says nothing of the candidate."""
+    unavailable: bool = False
+    """The candidate failed it by being down or overloaded."""
     withheld: bool = False
     fingerprint: str | None = None
     """Equal for the same prompt and reply."""
@@ -171,6 +194,10 @@ class Record:
     waived: tuple[str, ...] = ()
     scoring_fault: str | None = None
     """Why the reference's scoring was not trusted when this audit ended."""
+    oldest_open: float | None = None
+    """When this one was stored: the arrival of the run's oldest request whose audit had not ended."""
+    outran: int = 0
+    """For a violation: how many of those open audits are of requests that arrived before this one."""
     cost: Cost = field(default_factory=Cost)
     content: dict[str, Any] | None = None
     """The request, the reply and its rows. Kept only under `--keep-content`."""
@@ -178,6 +205,7 @@ class Record:
     def end_with(self, why: Unauditable | AuditError) -> None:
         self.outcome = "skipped" if isinstance(why, Unauditable) else "error"
         self.reason, self.detail = why.reason, why.detail
+        self.neutral, self.unavailable = isinstance(why, Neutral), isinstance(why, Unavailable)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,12 +10,14 @@ import sqlalchemy as sql
 from pydantic import TypeAdapter, ValidationError
 
 from driftgate.evidence import Binding, Record
+from driftgate.ledger import open_audits
 from driftgate.ledger import runs as run_rows
 from driftgate.ledger.database import Database
 from driftgate.ledger.migrations import migrate
+from driftgate.ledger.open_audits import OpenAudits
 from driftgate.ledger.runs import OtherBuild, StoredRun
 from driftgate.ledger.schema import audits, finished_shards, runs
-from driftgate.policy import Policy
+from driftgate.policy import Policy, stored_policy
 
 PAGE = 200
 
@@ -33,7 +35,7 @@ class Ledger:
         """`location` is a file's path, or a `sqlite:///` or `postgresql://` URL."""
         self.database = Database(location)
         self.path, self.name = self.database.path, self.database.name
-        self._prepared = False
+        self._prepared = self._has_open_audits = False
 
     @property
     def missing(self) -> bool:
@@ -100,20 +102,31 @@ class Ledger:
             query = query.where((runs.c.name == name) | (runs.c.id == name))
         with self.database.reading() as db:
             rows = db.execute(query).all()
-        return ((run_rows.stored(row), Policy.model_validate_json(row.policy)) for row in rows)
+        return ((run_rows.stored(row), stored_policy(row.policy)) for row in rows)
 
-    def append(self, run: StoredRun, records: Sequence[Record]) -> tuple[StoredRun, int]:
+    def append(
+        self, run: StoredRun, records: Sequence[Record], still_open: OpenAudits | None = None
+    ) -> tuple[StoredRun, int]:
         """Store the records, and what is now known of their run, all or nothing. Says how many were new.
 
         A record that is there already is passed over, so a call whose outcome is in doubt can be repeated.
+        Given this process's audits that are `still_open`, the records are amended with the other processes'.
         """
-        texts = {each.id: orjson.dumps(each, option=orjson.OPT_NON_STR_KEYS).decode() for each in records}
+        # The table is looked for again after any failure, since a restored backup may lack it.
+        has_table, self._has_open_audits = self._has_open_audits, False
+        if still_open and not has_table:
+            with self.database.writing(alone=True) as db:
+                open_audits.table.create(db, checkfirst=True)
         with self.database.writing() as db:
             was = run_rows.by_id(db, run.id, lock=True)
             tripped = was.tripped or run.tripped
             binding = was.binding.merged(run.binding, any_reference=tripped is not None)
             if binding is None:
                 raise OtherBuild
+            others = open_audits.exchange(db, run.id, still_open) if still_open else []
+            for record in records:
+                open_audits.allow_for(others, record)
+            texts = {each.id: orjson.dumps(each, option=orjson.OPT_NON_STR_KEYS).decode() for each in records}
             known = set(db.scalars(_KNOWN, {"ids": list(texts)}))
             rows = [
                 {"id": each.id, "run": run.id, "position": position, "time": each.time}
@@ -129,7 +142,8 @@ class Ledger:
             db.execute(_UPDATE_RUN, {"run": run.id, **changed})
             if rows:
                 db.execute(_INSERT, rows)
-            return now, len(rows)
+        self._has_open_audits = has_table or still_open is not None
+        return now, len(rows)
 
     def page(self, run_id: str, after: int) -> list[tuple[int, Record]]:
         """The next few records, each with its position. Positions start at 1."""

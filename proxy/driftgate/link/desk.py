@@ -9,9 +9,10 @@ from contextlib import suppress
 import structlog
 
 from driftgate.audit.collector import Budget, Collector
+from driftgate.audit.step_down import Shape, may_blame_fields
 from driftgate.engines import Engine
 from driftgate.engines.server import unconnected
-from driftgate.evidence import AuditError, Record, Traits
+from driftgate.evidence import CONTROL, AuditError, EvidenceLevel, Record, Traits
 from driftgate.link.channel import Channel
 from driftgate.link.messages import (
     Captured,
@@ -60,13 +61,15 @@ class Desk:
         """Those that the auditor has been told of, and has not finished with."""
         self._uncounted: dict[str, Record] = {}
         """Those that it has been told of, and has not said are in the verdict."""
+        self._field_failures: dict[str, Record] = {}
+        """The uncounted ones in which the candidate failed an edited request."""
         self._lost: deque[Record] = deque()
         """Those that it must yet be told were lost, since they count against a pass."""
         self._connect = connect
         self._channel: Channel | None = None
         self._task = asyncio.create_task(self._listen())
 
-    def open(self, api: Api, traits: Traits) -> "LinkedSample":
+    def open(self, api: Api | None, traits: Traits) -> "LinkedSample":
         """Begin an audit. The caller must `submit` or `abandon` the sample."""
         record = Record(traits=traits, waived=self.standing.waived)
         sample = LinkedSample(self, api, record)
@@ -77,6 +80,18 @@ class Desk:
             sample.lose()
             self._keep_lost(record)
         return sample
+
+    def level_for(self, traits: Traits) -> EvidenceLevel:
+        """It counts the failures that the auditor has yet to hear of, so that no further client gets one."""
+        failed = [Shape.of(record.traits) for record in self._field_failures.values()]
+        return self.standing.allowance.level(traits, self.standing.settings.evidence, failed)
+
+    def end(self, record: Record) -> None:
+        """Tell the auditor of an audit that got its outcome here."""
+        if self.samples.pop(record.id, None):
+            self.send(Ended(record))
+            if may_blame_fields(record):
+                self._field_failures[record.id] = record
 
     def capture(self, api: Api, body: bytes, encoding: str) -> None:
         if self._has_room(len(body)):
@@ -119,6 +134,7 @@ class Desk:
             for record in self._uncounted.values():
                 self._keep_lost(record)
             self._uncounted.clear()
+            self._field_failures.clear()
             await asyncio.sleep(RECONNECT_SECONDS)
 
     async def _converse(self, channel: Channel) -> None:
@@ -146,6 +162,7 @@ class Desk:
                 self._uncounted[audit_id] = sample.record
             case Counted(audit_id):
                 del self._uncounted[audit_id]
+                self._field_failures.pop(audit_id, None)
                 if held := self.samples.pop(audit_id, None):
                     held.recorded.set()
 
@@ -178,13 +195,9 @@ def _as_lost(record: Record) -> Record:
 
 
 class LinkedSample(Collector):
-    def __init__(self, desk: Desk, api: Api, record: Record) -> None:
+    def __init__(self, desk: Desk, api: Api | None, record: Record) -> None:
         super().__init__(api, record, desk.candidate, desk.standing.policy, desk.budget)
         self._desk = desk
-
-    def observed(self, body: bytes) -> bytes | None:
-        standing = self._desk.standing
-        return self.observe(body, standing.settings.evidence, standing.unknown) if self.collecting else None
 
     def keep(self, payload: bytes) -> None:
         super().keep(payload)
@@ -206,12 +219,19 @@ class LinkedSample(Collector):
         if not self.ended.is_set():
             self.end(_NO_AUDITOR)
 
+    def _level(self) -> EvidenceLevel:
+        return "text" if CONTROL in self.record.traits.drawn else self._desk.level_for(self.record.traits)
+
+    def _why_no_engine(self) -> str | None:
+        return self._desk.standing.unknown
+
     def _enqueue(self) -> None:
         identity = self.engine.identity if self.engine else None
-        self._desk.send(Submitted(self.record, identity, self.withholds), [self.request, *self.payloads])
+        self._desk.send(
+            Submitted(self.record, self.course, identity, self.withholds), [self.request, *self.payloads]
+        )
         self.request, self.payloads = b"", []
 
     def _file(self) -> None:
-        if self._desk.samples.pop(self.record.id, None):
-            self._desk.send(Ended(self.record))
+        self._desk.end(self.record)
         self.recorded.set()

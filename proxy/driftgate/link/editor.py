@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 
 from driftgate.audit.collector import Collector, shown
 from driftgate.engines.server import unconnected
-from driftgate.wire.jsontext import LARGE_BYTES
+from driftgate.wire.jsontext import LARGE_BYTES, parse_object
 from driftgate.wire.request import GenerationRequest
 
 HUGE_BYTES = 1 << 20
@@ -31,7 +31,7 @@ class Editor:
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def shown(self, sample: Collector, request: bytes, payload: bytes) -> bytes | None:
-        if len(payload) <= LARGE_BYTES or sample.record.evidence == "text":
+        if len(payload) <= LARGE_BYTES:
             return sample.shown(payload)
         if len(payload) > HUGE_BYTES and self._connect:
             with suppress(OSError, EOFError):
@@ -47,6 +47,7 @@ async def _ask(end: socket.socket, sample: Collector, request: bytes, payload: b
         job = (
             sample.engine.identity,
             sample.api,
+            sample.header_fields,
             sample.record.evidence == "logprobs",
             len(request),
             len(payload),
@@ -76,9 +77,8 @@ def edit_one(end: socket.socket) -> None:
     gc.disable()  # the process ends with the job
     end.setblocking(True)
     with suppress(OSError, EOFError), end.makefile("rwb") as file:
-        identity, api, logprobs, request_size, payload_size = pickle.load(file)
-        observation = unconnected(identity).observe(
-            GenerationRequest.parse(api, file.read(request_size)), logprobs
-        )
+        identity, api, header_fields, logprobs, request_size, payload_size = pickle.load(file)
+        request = GenerationRequest.of(api, (parse_object(file.read(request_size)) or {}) | header_fields)
+        observation = unconnected(identity).observe(request, logprobs)
         edited = shown(api, observation, file.read(payload_size), alone=True) or b""
         file.writelines([len(edited).to_bytes(_LENGTH_BYTES), edited])

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -121,8 +122,10 @@ class Hub:
             each.engine.identity if each.engine else None for each in (auditor.candidate, auditor.reference)
         )
         unknown = None if candidate else auditor.candidate.trouble
-        tripped = self.tripped
-        return Standing(self.settings, auditor.policy, auditor.waived, tripped, candidate, reference, unknown)
+        tripped, allowance = self.tripped, auditor.step_down.allowance(time.monotonic())
+        return Standing(
+            self.settings, auditor.policy, auditor.waived, tripped, candidate, reference, unknown, allowance
+        )
 
     def _tell(self, only_news: bool = False) -> int:
         if (now := self.standing) != self._standing:
@@ -160,9 +163,9 @@ class Hub:
                 link.samples[record.id] = Sample(self.auditor, api, record)
             case Collected(audit_id):
                 link.samples[audit_id].payloads += blobs
-            case Submitted(record, observed_as, withholds):
+            case Submitted(record, course, observed_as, withholds):
                 sample = link.samples[record.id]
-                sample.record, sample.withholds = record, withholds
+                sample.record, sample.course, sample.withholds = record, course, withholds
                 sample.request = blobs[0]
                 sample.payloads += blobs[1:]
                 if sample.engine is None or sample.engine.identity != observed_as:
@@ -192,7 +195,7 @@ class Hub:
         await self._confirm(link, record.id, sample.recorded)
 
     def _file(self, link: _Link, run: Run, record: Record) -> None:
-        self.auditor.recorder.add(run, record, recorded := asyncio.Event())
+        self.auditor.file(run, record, recorded := asyncio.Event())
         self._spawn(self._confirm(link, record.id, recorded))
 
     async def _confirm(self, link: _Link, audit_id: str, recorded: asyncio.Event) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from driftgate.audit.course import Course
+from driftgate.audit.step_down import Allowance
 from driftgate.engines import Identity
 from driftgate.evidence import Record
 from driftgate.meter import Key
@@ -24,6 +26,7 @@ class Standing(NamedTuple):
     reference: Identity | None = None
     unknown: str | None = None
     """Why there is no candidate."""
+    allowance: Allowance = Allowance()
 
 
 class Sync(NamedTuple):
@@ -56,7 +59,7 @@ class Report(NamedTuple):
 class Opened(NamedTuple):
     """Ties an audit to the run of that moment, and lets it be counted even if the relay dies."""
 
-    api: Api
+    api: Api | None
     record: Record
 
 
@@ -70,6 +73,7 @@ class Submitted(NamedTuple):
     """Its blobs are the request and the reply's remaining payloads."""
 
     record: Record
+    course: Course
     observed_as: Identity | None
     withholds: Withholds | None
 

@@ -46,7 +46,7 @@ def request(body: Any, arrival: float | None = None, endpoint: Api | None = None
             raise RecordError("not_generation", "The request has no list of messages with roles.")
     elif not isinstance(prompt, str | list):
         raise RecordError(*NOT_GENERATION)
-    if _links_to_media(body.get("input") if endpoint == "responses" else messages):
+    if links_to_media(body):
         raise RecordError("remote_media", "Replaying would make the server fetch a URL from the log.")
     return Request(endpoint, without_routing(body), arrival)
 
@@ -59,6 +59,11 @@ def without_routing(body: Json) -> Json:
         for name, value in body.items()
         if name not in _ROUTING
     }
+
+
+def links_to_media(body: Json) -> bool:
+    """Whether a server would fetch a URL to answer it."""
+    return _links_to_media(body.get("input")) or _links_to_media(body.get("messages"))
 
 
 def is_body(value: Any) -> bool:

@@ -12,6 +12,8 @@ from driftgate.logs.record import Logged, Unusable
 
 EXAMPLES_PER_REASON = 5
 
+_MAY_HIDE_THE_REST = [[reason] for reason in ("cut_off", "not_json", "too_deep", "too_large")]
+
 
 @dataclass(frozen=True, slots=True)
 class Entry:
@@ -30,6 +32,8 @@ class Inputs:
         is done."""
         self.requests = 0
         self.unusable: Counter[str] = Counter()
+        self._hidden = 0
+        """An estimate of the records that lie behind damage, and so were not even counted."""
         self.examples: list[dict[str, str]] = []
         self._paths = [str(path) for path in paths]
         self.names = ", ".join(
@@ -55,16 +59,28 @@ class Inputs:
     def account(self) -> dict[str, Any]:
         return {"requests": self.requests, "unusable": dict(self.unusable), "examples": self.examples}
 
+    @property
+    def unread(self) -> dict[str, int]:
+        """The generation requests that could not be replayed so far, by kind of traffic."""
+        images = self.unusable["remote_media"]
+        unreadable = self.unusable.total() - self.unusable["not_generation"] - images + self._hidden
+        return {kind: count for kind, count in (("unreadable", unreadable), ("images", images)) if count}
+
     def _requests_in(self, path: str, count: bool) -> Iterator[Logged]:
-        first_problem, usable = None, False
+        first_problem, usable, progress = None, 0, None
+        at_the_end: list[str] = []
         for entry in read_log(path, body_field=self._body_field):
             if isinstance(entry, Logged):
-                usable = True
+                usable, progress, at_the_end = usable + 1, entry.progress, []
                 yield entry
             else:
-                first_problem = first_problem or entry
+                first_problem, at_the_end = first_problem or entry, [*at_the_end[-1:], entry.reason]
                 if count:
                     self._count(path, entry)
+        # A lost bracket or damaged gzip data is one record, however much of the file lies behind it.
+        if count and usable and (at_the_end[-1:] == ["damaged"] or at_the_end in _MAY_HIDE_THE_REST):
+            behind = round(usable * (1 - progress) / progress) if progress else 0
+            self._hidden += max(behind - 1, usable if at_the_end[-1] == "damaged" else 0)
         if not usable:
             why = f" Line {first_problem.line}: {first_problem.detail}" if first_problem else ""
             raise ConfigError(f"{_name(path)}: holds no usable request.{why}")

@@ -7,11 +7,11 @@ from contextlib import suppress
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
-from driftgate.evidence import Traits, Unauditable
+from driftgate.evidence import CONTROL, Traits, Unauditable
 from driftgate.link import Desk
 from driftgate.link.editor import Editor, joined
 from driftgate.meter import SECONDS
-from driftgate.relay.breaker import Breaker
+from driftgate.relay.breaker import Breaker, generates
 from driftgate.relay.connection import UpstreamError
 from driftgate.relay.exchange import Exchange, Written, refusal
 from driftgate.relay.headers import MAX_HEADER_BYTES
@@ -37,6 +37,7 @@ class Relay:
         self._max_requests = math.ceil(settings.max_requests / settings.workers)
         self._candidate = Upstream(settings.candidate, settings)
         self._breaker = Breaker(desk)
+        self._sampler = Sampler(settings)
         self._written = Written(False), Written(True)
         self._draining = self._drained = False
         self._open: set[Exchange] = set()
@@ -50,7 +51,7 @@ class Relay:
         self._settings = settings = self._desk.standing.settings
         reject = settings.on_unfinished == "reject"
         self._hold = Hold(settings.hold_seconds, reject) if settings.mode == "block" else None
-        self._sampler = Sampler(settings)
+        self._sampler.settings = settings
         self._tripped = (
             settings.mode == "block" and settings.on_fail != "continue" and self._desk.standing.tripped
         )
@@ -123,11 +124,14 @@ class Relay:
         if len(self._open) > self._max_requests:
             message = f"The proxy is at its limit of {self._settings.max_requests} requests in flight."
             return refusal(503, "too_many_requests", message, [(b"Retry-After", b"1")])
-        diverted = self._tripped and self._breaker.applies(request)
+        diverted = self._tripped and generates(request)
         if is_websocket(request):
-            return await (
-                self._breaker.serve(exchange, None) if diverted else open_tunnel(exchange, self._candidate)
-            )
+            if diverted:
+                return await self._breaker.serve(exchange, None)
+            if generates(request) and (drawn := self._sampler.draw(b"", readable=False)):
+                await self._audit(exchange, None, b"", drawn)
+                return None
+            return await open_tunnel(exchange, self._candidate)
         content = request.content
         small = content.is_eof() and content.total_bytes <= self._max_body
         body = content.read_nowait() if small else await self._upload(exchange)
@@ -138,18 +142,25 @@ class Relay:
             self._desk.capture(api, body, request.headers.get("Content-Encoding", "identity"))
         if diverted:
             return await self._breaker.serve(exchange, body)
-        if not (api and (drawn := self._sampler.draw(body))):
-            return await exchange.send(self._candidate, body)
-        exchange.sampled = True
-        sample = self._desk.open(api, Traits(api, len(body), len(self._open) - 1, drawn))
+        if (api or generates(request)) and (drawn := self._sampler.draw(body, readable=bool(api))):
+            await self._audit(exchange, api, body, drawn)
+            return None
+        return await exchange.send(self._candidate, body)
+
+    async def _audit(self, exchange: Exchange, api: Api | None, body: bytes, drawn: tuple[str, ...]) -> None:
+        """Relay a request that was drawn, and deliver its answer."""
+        exchange.sampled = CONTROL not in drawn
+        sample = self._desk.open(api, Traits(api or "other", len(body), len(self._open) - 1, drawn))
         try:
-            await SampledExchange(exchange, body, self._candidate, sample, self._editor).serve(self._hold)
+            sampled = SampledExchange(exchange, body, self._candidate, sample, self._editor)
+            await sampled.serve(self._hold if exchange.sampled else None)
         except Exception as error:
             sample.abandon(error)
             raise
         finally:
-            sample.abandon(Unauditable("shutdown" if self._drained else "client_left"))
-        return None
+            if self._drained:
+                sample.abandon(Unauditable("shutdown"))
+            sample.client_left(exchange.awaits_server)
 
     async def _upload(self, exchange: Exchange) -> bytes | Answer:
         """The whole body, or the refusal of it."""

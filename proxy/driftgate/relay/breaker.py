@@ -20,13 +20,14 @@ _GENERATION = re.compile(
 """Every route of any engine that makes the model write, audited or not."""
 
 
+def generates(request: web.BaseRequest) -> bool:
+    return (request.method == "POST" or is_websocket(request)) and bool(_GENERATION.search(request.path))
+
+
 class Breaker:
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
         self.reference = Upstream(desk.standing.settings.reference, desk.standing.settings)
-
-    def applies(self, request: web.BaseRequest) -> bool:
-        return (request.method == "POST" or is_websocket(request)) and bool(_GENERATION.search(request.path))
 
     async def serve(self, exchange: Exchange, body: bytes | None) -> Answer:
         """The request goes with the client's credentials, never the audit's key. A WebSocket has no body."""

@@ -165,6 +165,15 @@ class Exchange:
         return head(b"HTTP/1.%d %d %b" % (modern, status, answer.reason), answer.fields + added)
 
     @property
+    def connected(self) -> bool:
+        """Whether the request reached a server."""
+        return self._connection is not None
+
+    @property
+    def awaits_server(self) -> bool:
+        return self._connection is not None and self._connection.awaited
+
+    @property
     def behind(self) -> bool:
         """Whether the client has yet to read what it was sent, or is gone."""
         return self._client.writing_paused or self._transport.is_closing()

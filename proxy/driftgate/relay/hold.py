@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from driftgate.evidence import CANDIDATE_FAILURES, Record
+from driftgate.evidence import CANDIDATE_FAILURES, Record, Unauditable
 from driftgate.link import LinkedSample
 from driftgate.policy import Policy
 from driftgate.relay.exchange import chain, refusal
@@ -13,6 +13,8 @@ from driftgate.relay.upstream import Answer
 
 _UNAUDITABLE_KINDS = (
     "client_error",
+    "refusal_unchecked",
+    "unsupported_route",
     "multimodal",
     "stateful",
     "hidden_tokens",
@@ -37,9 +39,19 @@ class Hold:
     def withholds(self, policy: Policy, record: Record) -> bool:
         if _blocking_checks(policy, record):
             return True
-        # The client is owed the candidate's own errors as they came.
-        excused = record.reason in (None, *_UNAUDITABLE_KINDS, *CANDIDATE_FAILURES)
+        # The client is owed the candidate's own errors as they came. A garbled reply is not one of those.
+        failed = record.reason in CANDIDATE_FAILURES and record.reason != "candidate_bad_reply"
+        excused = failed or record.reason in (None, *_UNAUDITABLE_KINDS)
         return self.reject_unfinished and (record.flagged or not excused)
+
+    def admit(self, sample: LinkedSample) -> bool:
+        """Whether to hold the reply. One that cannot be judged is either let through, or refused at once."""
+        if sample.collecting and (why := sample.course.unjudgeable):
+            if self.reject_unfinished and why[0] not in _UNAUDITABLE_KINDS:
+                sample.abandon(Unauditable(*why))
+            else:
+                sample.withholds = None
+        return sample.withholds is not None
 
     async def wait(self, answer: Answer, sample: LinkedSample) -> Answer:
         """Read the reply and wait for its audit. What is held counts against the audit queue's bytes."""

@@ -1,13 +1,13 @@
 """A sampled request: sent with the audit's fields, and answered as if it had not been."""
 
 import gzip
-import zlib
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
 
 from driftgate.audit.collector import MAX_REQUEST_BYTES
-from driftgate.evidence import AuditError, Unauditable
+from driftgate.audit.tap import Tap
+from driftgate.evidence import AuditError, Unauditable, Unavailable
 from driftgate.link import LinkedSample
 from driftgate.link.editor import Editor, joined
 from driftgate.relay.connection import UpstreamError, failed
@@ -16,14 +16,13 @@ from driftgate.relay.headers import identifier
 from driftgate.relay.hold import Hold
 from driftgate.relay.sampled_stream import MAX_EDITED_BYTES, SampledStream
 from driftgate.relay.upstream import Answer, Upstream
-from driftgate.wire.encoding import decoded_body
+from driftgate.relay.websocket import is_websocket, open_tunnel
+from driftgate.wire.encoding import INFLATABLE, Inflater, decoded_body
 from driftgate.wire.jsontext import LARGE_BYTES, dump, parse_object
-from driftgate.wire.reply import REFUSALS, Opening, error_body, error_status, failure
+from driftgate.wire.reply import REFUSALS, error_body, error_status
 from driftgate.wire.sse import data_event
 
 _ERROR_BYTES = 1 << 20
-_INFLATED_AT_ONCE = 64 << 10
-_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 class SampledExchange:
@@ -45,12 +44,14 @@ class SampledExchange:
             sample.withholds = partial(hold.withholds, sample.policy)
             sample.record.withheld = sample.ended.is_set() and sample.withholds(sample.record)
         try:
-            observed = self._observed()
+            edited = self._edited()
+            hold = hold if hold and hold.admit(sample) else None
             answer = hold and hold.refusal(sample)
             if not answer:
-                held = hold is not None
-                answer = await (self._send(self._body) if observed is None else self._audited(observed, held))
-                if hold:
+                answer = await (
+                    self._send_untouched() if edited is None else self._send_edited(edited, bool(hold))
+                )
+                if hold and hold.admit(sample):
                     answer = await hold.wait(answer, sample)
                     answer = hold.refusal(sample) or answer
         except UpstreamError as error:
@@ -58,61 +59,66 @@ class SampledExchange:
             raise
         await self._exchange.deliver(answer)
 
-    def _observed(self) -> bytes | None:
-        encoding = self._headers.get("Content-Encoding", "identity").lower()
+    def _edited(self) -> bytes | None:
+        sample, headers = self._sample, {name.lower(): value for name, value in self._headers.items()}
+        if sample.api:
+            sample.course.path = self._exchange.request.path
+        encoding = headers.get("content-encoding", "identity").lower()
         try:
             self._decoded = decoded_body(self._body, encoding, MAX_REQUEST_BYTES + 1)
         except ValueError as error:
-            self._sample.abandon(Unauditable("encoded_request", str(error)))
-            return None
-        observed = self._sample.observed(self._decoded)
-        return gzip.compress(observed, compresslevel=1) if observed and encoding != "identity" else observed
+            sample.cannot_judge(Unauditable("encoded_request", str(error)))
+        edited = sample.observe(self._decoded, headers)
+        return gzip.compress(edited, compresslevel=1) if edited and encoding != "identity" else edited
 
     async def _send(self, body: bytes, decoded: bool = False) -> Answer:
         plain = (
             [(b"Accept-Encoding", b"identity")] if decoded and "Accept-Encoding" in self._headers else None
         )
-        answer = await self._exchange.send(self._upstream, body, plain)
-        if decoded and answer.named.get(b"content-encoding", b"").lower() in (b"gzip", b"deflate"):
+        answer, record = await self._exchange.send(self._upstream, body, plain), self._sample.record
+        record.request_id = record.request_id or identifier(
+            answer.named.get(b"x-request-id", b"").decode("latin-1")
+        )
+        if decoded and answer.encoding in INFLATABLE:
             answer.set(b"Content-Encoding", None)
             answer.set(b"Content-Length", None)
             answer.body = _inflated(answer.chunks())
         return answer
 
-    async def _audited(self, observed: bytes, held: bool) -> Answer:
-        answer, record = await self._send(observed, decoded=True), self._sample.record
-        record.request_id = record.request_id or identifier(
-            answer.named.get(b"x-request-id", b"").decode("latin-1")
-        )
-        if answer.status in REFUSALS and record.evidence != "text":
-            return await self._without_fields(await _error_in(answer))
-        if answer.status != 200:
-            self._sample.abandon(failure(answer.status))
-            return answer
-        if answer.named.get(b"content-encoding", b"identity").lower() != b"identity":
+    async def _send_untouched(self) -> Answer:
+        tunnel = is_websocket(self._exchange.request)
+        answer = await (open_tunnel(self._exchange, self._upstream) if tunnel else self._send(self._body))
+        self._sample.answered(answer.status, answer.streamed)
+        return self._tapped(answer)
+
+    def _tapped(self, answer: Answer) -> Answer:
+        """The client gets the reply byte for byte as it comes, and the sample gets a copy."""
+        if answer.encoding not in (b"identity", *INFLATABLE):
             self._sample.abandon(Unauditable("encoded_request", "the reply is compressed, but not by gzip"))
+        if not self._sample.collecting:
             return answer
+        tap = Tap(self._sample, answer.streamed, compressed=answer.encoding in INFLATABLE)
+        return replace(answer, body=self._watched(tap.copying(answer.chunks())))
+
+    async def _send_edited(self, edited: bytes, held: bool) -> Answer:
+        answer = await self._send(edited, decoded=True)
+        if answer.status in REFUSALS:
+            return await self._without_fields(await _error_in(answer))
+        self._sample.answered(answer.status, answer.streamed)
+        if answer.status != 200 or answer.encoding != b"identity":
+            return self._tapped(answer)
         answer.set(b"Content-Length", None)
-        if answer.streamed:
-            return replace(answer, body=self._events(answer, held))
-        return await self._plain(answer)
+        if not answer.streamed:
+            return await self._plain(answer)
+        stream = SampledStream(self._exchange, self._decoded, self._sample, self._editor)
+        events = stream.events(answer.chunks(None if held else stream.pass_on), self._stream_without_fields)
+        return replace(answer, body=self._watched(events))
 
     async def _without_fields(self, refusal: bytes) -> Answer:
         """The candidate refused, perhaps because of the audit's fields, so the original gets a turn."""
         answer = await self._send(self._body, decoded=bool(self._sample.record.traits.streamed))
-        if answer.status != 200 or not answer.streamed:
-            self._sample.refused(refusal, answer.status)
-            return answer
-
-        async def watched(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-            opening = Opening()
-            async for chunk in chunks:
-                if status := opening.feed(chunk):
-                    self._sample.refused(refusal, status)
-                yield chunk
-            self._sample.refused(refusal, 200)
-
-        return replace(answer, body=watched(answer.chunks()))
+        self._sample.retried(refusal, answer.status, answer.streamed)
+        return self._tapped(answer)
 
     async def _plain(self, answer: Answer) -> Answer:
         parts, size, sample = [], 0, self._sample
@@ -129,12 +135,10 @@ class SampledExchange:
         pieces = (shown[start : start + LARGE_BYTES] for start in range(0, len(shown), LARGE_BYTES))
         return replace(answer, body=chain(pieces))
 
-    async def _events(self, answer: Answer, held: bool) -> AsyncIterator[bytes]:
-        stream = SampledStream(self._exchange, self._decoded, self._sample, self._editor)
-        chunks = answer.chunks(None if held else stream.pass_on)
+    async def _watched(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         try:
-            async for events in stream.events(chunks, self._stream_without_fields):
-                yield events
+            async for chunk in chunks:
+                yield chunk
         except UpstreamError as error:
             self._broke(error)
             raise
@@ -153,7 +157,8 @@ class SampledExchange:
             )
 
     def _broke(self, error: UpstreamError) -> None:
-        self._sample.abandon(AuditError("candidate_broke_off", str(error)))
+        kind = AuditError if self._exchange.connected else Unavailable
+        self._sample.abandon(kind("candidate_broke_off", str(error)))
 
 
 async def _error_in(answer: Answer) -> bytes:
@@ -164,17 +169,12 @@ async def _error_in(answer: Answer) -> bytes:
 
 
 async def _inflated(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+    inflater = Inflater()
     try:
         async for chunk in chunks:
-            part = b""
-            while chunk or len(part) == _INFLATED_AT_ONCE:
-                if inflater.eof and chunk:  # gzip may have several members
-                    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-                if part := inflater.decompress(chunk, _INFLATED_AT_ONCE):
-                    yield part
-                chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-    except zlib.error as error:
+            for part in inflater.feed(chunk):
+                yield part
+    except ValueError as error:
         raise failed() from error
-    if not inflater.eof:
+    if not inflater.ended:
         raise failed()

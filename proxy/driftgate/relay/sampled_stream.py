@@ -6,15 +6,13 @@ from driftgate.evidence import Unauditable
 from driftgate.link import LinkedSample
 from driftgate.link.editor import Editor
 from driftgate.relay.exchange import Exchange
-from driftgate.wire import messages, responses
 from driftgate.wire.jsontext import parse_object
 from driftgate.wire.reply import REFUSALS, error_status
-from driftgate.wire.sse import DONE, Event, EventSplitter
+from driftgate.wire.sse import Event, EventSplitter
 
 MAX_EDITED_BYTES = 256 << 20
 """A plain reply or an event past this is passed on as it is, with the audit's fields still in it."""
 
-_LAST_EVENTS = (*responses.LAST_EVENTS, *messages.LAST_EVENTS)
 _AT_ONCE_BYTES = 16 << 10
 """Editing more than this in a read callback would hold up the other streams."""
 
@@ -26,7 +24,7 @@ class SampledStream:
         self._sample = sample
         self._editor = editor
         self._splitter = EventSplitter()
-        self._begun = sample.record.evidence == "text"  # then nothing was added that could be refused
+        self._begun = False
 
     async def events(
         self, chunks: AsyncIterator[bytes], on_refusal: Callable[[bytes], AsyncIterator[bytes]]
@@ -61,30 +59,16 @@ class SampledStream:
             return False
         shown = b""
         for event in splitter.feed(chunk):
-            data = self._collect(event)
+            data = self._sample.keep_event(event)
             shown += event.raw if data is None else _with(event, sample.shown(data))
         self._exchange.write(shown)
         return True
 
     async def _shown(self, event: Event) -> bytes:
-        data = self._collect(event)
+        data = self._sample.keep_event(event)
         if data is None:
             return event.raw
         return _with(event, await self._editor.shown(self._sample, self._request, data))
-
-    def _collect(self, event: Event) -> bytes | None:
-        """Returns its data, if that could hold the audit's fields."""
-        data, sample = event.data, self._sample
-        if not data:
-            sample.charge(len(event.raw))
-            return None
-        if data.strip() == DONE:
-            sample.submit()  # now, since clients hang up on reading it
-            return None
-        sample.keep(data)
-        if event.name in _LAST_EVENTS:
-            sample.submit()
-        return data
 
 
 def _with(event: Event, edited: bytes | None) -> bytes:

@@ -2,8 +2,12 @@
 
 import os
 
-from driftgate.evidence import LARGE_REQUEST_BYTES
+from driftgate.evidence import CONTROL, LARGE_REQUEST_BYTES
 from driftgate.settings import ServeSettings
+
+SAMPLED_PER_CONTROL = 10
+_MAX_CONTROLS_OWED = 100
+"""So that lowering the rate after a long time at 1 does not start a flood of them."""
 
 
 class Sampler:
@@ -13,17 +17,30 @@ class Sampler:
     """
 
     def __init__(self, settings: ServeSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._draws: list[int] = []
+        self._sampled = 0
+        """Requests that were sampled and have not had their control."""
 
-    def draw(self, body: bytes) -> tuple[str, ...]:
-        """The rates that chose the request, if any.
+    def draw(self, body: bytes, readable: bool) -> tuple[str, ...]:
+        """What chose the request, if anything. Those that `base` chose are a fair sample of all traffic.
 
-        Those that `base` chose are a fair sample of all traffic.
+        Only a `readable` one, which is on an API that driftgate knows, can be a control.
         """
+        drawn = self._by_rate(body)
+        if not readable or self.settings.evidence == "text":  # then no request is edited anyway
+            return drawn
+        if drawn:
+            self._sampled = min(self._sampled + 1, _MAX_CONTROLS_OWED * SAMPLED_PER_CONTROL)
+        elif self._sampled >= SAMPLED_PER_CONTROL:
+            self._sampled -= SAMPLED_PER_CONTROL
+            return (CONTROL,)
+        return drawn
+
+    def _by_rate(self, body: bytes) -> tuple[str, ...]:
         if not self._draws:
             self._draws = memoryview(os.urandom(4096)).cast("I").tolist()
-        settings, draw = self._settings, self._draws.pop() / 2**32
+        settings, draw = self.settings, self._draws.pop() / 2**32
         if draw < settings.sample_rate:
             return ("base",)
         large = draw < settings.large_sample_rate and len(body) >= LARGE_REQUEST_BYTES

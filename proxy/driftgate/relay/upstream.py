@@ -34,6 +34,10 @@ class Answer:
     def streamed(self) -> bool:
         return self.named.get(b"content-type", b"")[:17].lower() == b"text/event-stream"
 
+    @property
+    def encoding(self) -> bytes:
+        return self.named.get(b"content-encoding", b"identity").lower()
+
     def chunks(self, shortcut: Callable[[bytes], bool] | None = None) -> AsyncIterator[bytes]:
         if isinstance(self.body, ServerConnection):
             self.body = self.body.chunks(shortcut)

@@ -13,6 +13,7 @@ from driftgate.logs import Entry, Inputs
 from driftgate.replay.generate import generate
 from driftgate.replay.shards import WHOLE, finish, reopen, wait_for_other_shards
 from driftgate.settings import ReplaySettings
+from driftgate.verdict.coverage import unread_holds_back
 from driftgate.wire.jsontext import dump
 
 GIVE_UP_AFTER = 100
@@ -78,11 +79,17 @@ class Replay:
         doubt = f"The replay gave up: {self._stopped}" if self._gave_up else None
         if done.total() > self._resumed:
             doubt = "Most of the resumed run's requests are not in these logs. Replay them without --resume."
-        if (shard := self._settings.shard) and doubt is None:
-            doubt = await wait_for_other_shards(self._auditor.recorder, shard, self._settings.shard_wait)
-        elif doubt is None:
-            await finish(self._auditor.recorder, WHOLE)
-        return self._auditor.verdict(doubt) | {"input": account}
+        # The ledger knows nothing of unread records, so a run that they hold back is not noted as finished.
+        if doubt is None and not self._held_back_by_unread():
+            if shard := self._settings.shard:
+                doubt = await wait_for_other_shards(self._auditor.recorder, shard, self._settings.shard_wait)
+            else:
+                await finish(self._auditor.recorder, WHOLE)
+        return self._auditor.verdict(doubt, unread=self._inputs.unread) | {"input": account}
+
+    def _held_back_by_unread(self) -> bool:
+        """Whether they would hold a pass back even if every other request were checked."""
+        return unread_holds_back(self._auditor.policy.verdict, self._inputs.requests, self._inputs.unread)
 
     async def _feed(self, done: Counter[str | None], report: Callable[[Progress], None]) -> None:
         entries = iter(self._inputs)
@@ -117,9 +124,9 @@ class Replay:
 
     def _decided(self) -> bool:
         tally = self._auditor.recorder.run.tally
-        return (tally.fail.failed or tally.proves_budget()) and self._auditor.verdict()[
-            "verdict"
-        ] != "undecided"
+        if not (tally.fail.failed or tally.proves_budget()):
+            return False
+        return bool(self._auditor.verdict(unread=self._inputs.unread)["verdict"] != "undecided")
 
     async def _replay(self, entry: Entry, item: str, report: Callable[[Progress], None]) -> None:
         auditor, body = self._auditor, self._body(entry)

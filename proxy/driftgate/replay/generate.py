@@ -6,42 +6,40 @@ from contextlib import asynccontextmanager
 import aiohttp
 
 from driftgate.audit import Sample
+from driftgate.audit.tap import Tap
 from driftgate.engines.connection import JSON, Connection
-from driftgate.evidence import AuditError
-from driftgate.wire.jsontext import parse_object
-from driftgate.wire.reply import REFUSALS, Opening, error_status, failure
-from driftgate.wire.request import PATHS
-from driftgate.wire.sse import DONE, Event, EventSplitter
+from driftgate.evidence import AuditError, Unauditable, Unavailable
+from driftgate.wire.reply import REFUSALS, Opening
 
 
 async def generate(connection: Connection, sample: Sample, body: bytes, silence_seconds: float) -> None:
     """Leaves the sample submitted or ended."""
-    observed = sample.observed(body)
-    if observed is None:
+    edited = sample.observe(body, {name.lower(): value for name, value in JSON.items()})
+    # Images are sent, to see whether the candidate fails on them. The rest may need state or run tools.
+    if (why := sample.course.unjudgeable) and why[0] != "multimodal":
+        sample.abandon(Unauditable(*why))
+    if not sample.collecting:
         return
     try:
-        async with _post(connection, sample, observed, silence_seconds) as reply:
-            if reply.status in REFUSALS:
-                refusal: bytes | None = await reply.content.read(1 << 16)
-            elif reply.status != 200:
-                sample.abandon(failure(reply.status))
-                return
-            else:
-                refusal = await _collect(reply, sample)
-        if refusal is None:
-            sample.submit()
-            return
+        refusal = None
+        if edited is not None:
+            async with _post(connection, sample, edited, silence_seconds) as reply:
+                if reply.status in REFUSALS:
+                    refusal = await reply.content.read(1 << 16)
+                else:
+                    sample.answered(reply.status, _streamed(reply))
+                    if (refusal := await _collect(reply, sample, may_retry=True)) is None:
+                        return
         async with _post(connection, sample, body, silence_seconds) as reply:
-            opening = Opening()
-            while reply.content_type == "text/event-stream" and (chunk := await reply.content.readany()):
-                if opening.feed(chunk):
-                    break
-            sample.refused(refusal, opening.status or reply.status)
+            if refusal is None:
+                sample.answered(reply.status, _streamed(reply))
+            else:
+                sample.retried(refusal, reply.status, _streamed(reply))
+            await _collect(reply, sample, may_retry=False)
     except (aiohttp.ClientError, TimeoutError) as error:
+        kind = Unavailable if isinstance(error, aiohttp.ClientConnectorError) else AuditError
         sample.abandon(
-            AuditError(
-                "candidate_broke_off", f"the connection to the candidate failed ({type(error).__name__})"
-            )
+            kind("candidate_broke_off", f"the connection to the candidate failed ({type(error).__name__})")
         )
 
 
@@ -50,7 +48,7 @@ async def _post(
     connection: Connection, sample: Sample, body: bytes, silence_seconds: float
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     async with connection.session.post(
-        connection.url + PATHS[sample.api],
+        connection.url + sample.course.path,
         data=body,
         headers=JSON | {"Connection": "close"},  # llama.cpp hangs up after a stream without saying so
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=silence_seconds),
@@ -59,25 +57,30 @@ async def _post(
         yield reply
 
 
-async def _collect(reply: aiohttp.ClientResponse, sample: Sample) -> bytes | None:
-    """Give the reply to the sample. Returns the error, if a stream opens with a refusal."""
-    splitter = EventSplitter()
-    streamed = reply.content_type == "text/event-stream"
-    async for chunk in reply.content.iter_any():
-        if streamed:
-            for data in _payloads(splitter.feed(chunk)):
-                if not sample.payloads and error_status(parse_object(data) or {}) in REFUSALS:
-                    return data
-                sample.keep(data)
-        else:
-            splitter.rest += chunk
-        if not sample.collecting or not sample.fits(len(splitter.rest)):
+def _streamed(reply: aiohttp.ClientResponse) -> bool:
+    return reply.content_type == "text/event-stream"
+
+
+async def _collect(reply: aiohttp.ClientResponse, sample: Sample, may_retry: bool) -> bytes | None:
+    """Give the reply to the sample. If `may_retry`, a stream's opening refusal is returned instead."""
+    opening, start = Opening(), b""
+    while (
+        may_retry
+        and _streamed(reply)
+        and sample.fits(len(start))
+        and (chunk := await reply.content.readany())
+    ):
+        start += chunk
+        if opening.feed(chunk):
             break
-    rest = bytes(splitter.rest)
-    for data in _payloads([Event(rest)]) if streamed else [rest]:
-        sample.keep(data)
+    if opening.status in REFUSALS:
+        return start
+
+    async def chunks() -> AsyncIterator[bytes]:
+        yield start
+        while sample.collecting and (chunk := await reply.content.readany()):
+            yield chunk
+
+    async for _ in Tap(sample, _streamed(reply)).copying(chunks()):
+        pass
     return None
-
-
-def _payloads(events: list[Event]) -> list[bytes]:
-    return [data for event in events if (data := event.data) and data.strip() != DONE]

@@ -14,6 +14,10 @@ _NO_PAGE = {
     "compare": "whose verdict is on a fixed set of items and not on a rate. Use its --json or --junit",
     "calibrate": "which sets no limits and so has no verdict. Replay the log under the policy that it wrote",
 }
+_UNFINISHED = (
+    "The replay has not finished, or too much of its log was unreadable. "
+    "If it was interrupted, give it --resume."
+)
 _AS_OF_LAST_AUDIT = "This replay is stated as of its last audit, on the audits that the ledger holds."
 
 
@@ -36,14 +40,15 @@ def stored_view(ledger: Ledger, name: str, give_up_after: int) -> View:
     offline, failures = binding.command != "serve", fold.overview.failures_in_a_row
     if offline and failures >= give_up_after:
         doubt = f"The replay gave up: its last {failures:,} audits could not finish."
-    if run.tripped and not fold.tally.fail.failed:
-        doubt = "The run tripped the breaker, on audits that the ledger does not hold."
     if run.successor:
         doubt = f"Run {run.successor} has taken this one's place, so these audits may be of an earlier build."
     now = fold.overview.latest if offline else time.time()
     identity = binding.candidate or ""
     unsure = None if identity else "The candidate never said which build it is."
-    situation = Situation(now, (binding.name, identity, *identity.split(" ")[1:2]), unsure, doubt)
+    build = binding.name, identity, *identity.split(" ")[1:2]
+    situation = Situation(
+        now, build, unsure, doubt, tripped=bool(run.tripped), unread={} if offline else None
+    )
     about = {"id": run.id, "revision": run.revision, **asdict(binding)}
     view = View.of(fold, statement(fold.tally, situation) | {"run": about}, now)
     view.note = _AS_OF_LAST_AUDIT if offline else None
@@ -56,5 +61,5 @@ def _unfinished(ledger: Ledger, run: StoredRun) -> str | None:
         return None
     done = len(ledger.finished_shards(run.id))
     if not (sharded := re.search(r" in (\d+) shards$", run.binding.inputs)):
-        return None if done else "The replay has not finished. If it was interrupted, give it --resume."
+        return None if done else _UNFINISHED
     return None if done >= int(sharded[1]) else f"Only {done} of the {sharded[1]} shards have finished."

@@ -10,6 +10,7 @@ from driftgate.verdict import Fold
 from driftgate.verdict.overview import Moment, Overview, Worst
 
 SHOWN_AUDITS = 10
+SHOWN_KINDS = 5
 
 
 @dataclass(slots=True)
@@ -42,6 +43,14 @@ class View:
     @property
     def worst(self) -> list[Worst]:
         return self.overview.worst[:SHOWN_AUDITS]
+
+    @property
+    def gaps(self) -> dict[str, dict[str, Any]]:
+        """The kinds of traffic with the largest share of requests that were not checked."""
+        kinds = self.verdict["traffic"]
+        shares = {kind: (row["unjudged"] + row["failed"]) / row["requests"] for kind, row in kinds.items()}
+        worst_first = sorted(filter(shares.get, shares), key=lambda kind: -shares[kind])
+        return {kind: kinds[kind] for kind in worst_first[:SHOWN_KINDS]}
 
     @property
     def holds_content(self) -> bool:

@@ -35,8 +35,12 @@ class OverBudget:
         self.shown_at: int | None = None
         """The count of audits at which the bet paid. That is final."""
 
-    def add(self, failed_check: str | None) -> bool:
-        """Count one audit, and say whether the rate is shown to be over the budget."""
+    def add(self, failed_check: str | None, outran: int = 0) -> bool:
+        """Count one audit, and say whether the rate is shown to be over the budget.
+
+        Violations may be the quick replies. So the bet must pay even if the open audits that this one
+        `outran` all turn out clean.
+        """
         self.audits = t = self.audits + 1
         if failed_check:
             self.violations += 1
@@ -45,9 +49,12 @@ class OverBudget:
             stake = 1 / (t * (t + 1))
             factors = self._factors[failed_check is not None]
             self._wealth = [(held + stake) * factor for held, factor in zip(self._wealth, factors)]  # noqa: B905
-            if failed_check and sum(self._wealth) >= self._threshold:
+            if failed_check and self._wealth_after(outran) >= self._threshold:
                 self.shown_at = t
         return self.shown_at is not None
+
+    def _wealth_after(self, clean: int) -> float:
+        return sum(held * factor**clean for held, factor in zip(self._wealth, self._factors[0], strict=True))
 
     @property
     def wealth(self) -> float:

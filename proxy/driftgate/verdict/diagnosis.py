@@ -12,6 +12,7 @@ _BY_CHECK = {
     "health": "overflow in a kernel, or logprobs that are reported wrongly",
 }
 _BY_SLICE = {
+    "control": "a fast path that asking for logprobs turns off, since it shows on untouched requests",
     "cache_hit": "the prefix cache, since it shows on cache hits",
     "repeated": "the prefix cache or other state, since replies that were clean no longer are",
     "load>=16": "leakage between requests in a batch, since it shows under load",

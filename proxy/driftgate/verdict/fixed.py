@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from driftgate.evidence import OUTCOMES, Record
-from driftgate.verdict.statement import reason
+from driftgate.verdict.situation import reason
 
 LARGEST = {
     "abs_logprob_diff": ("equality", "max_abs"),

@@ -1,11 +1,11 @@
 """Slices: parts of the traffic that are held to the budget on their own, so that rarity hides no fault."""
 
-from driftgate.evidence import LARGE_REQUEST_BYTES, Traits
+from driftgate.evidence import CONTROL, LARGE_REQUEST_BYTES, Traits
+from driftgate.policy.traffic import MODEL
 
 ALL = "all"
 LARGE = f"request_bytes>={LARGE_REQUEST_BYTES}"
 REPEATED = "repeated"
-MODEL = "model="
 
 WORDS = {
     ALL: "replies",
@@ -27,6 +27,7 @@ WORDS = {
     "streamed": "streamed replies",
     "unstreamed": "unstreamed replies",
     REPEATED: "repeats of replies that were clean before",
+    CONTROL: "replies to untouched requests (controls)",
 }
 
 MAX_MODELS = 8
@@ -43,6 +44,8 @@ def slices_of(traits: Traits) -> list[str]:
     One drawn only by a heavier rate would bias any slice but its own.
     """
     drawn = traits.drawn
+    if CONTROL in drawn:
+        return [CONTROL]
     base = "base" in drawn
     names = []
     if traits.request_bytes >= LARGE_REQUEST_BYTES and (base or "large" in drawn):
@@ -51,21 +54,25 @@ def slices_of(traits: Traits) -> list[str]:
         names.append("tools")
     if not base:
         return names
-    prompt, reply, load = traits.prompt_tokens or 0, traits.reply_tokens or 0, traits.load
+    prompt, reply, load = traits.prompt_tokens, traits.reply_tokens, traits.load
     names += (
         ALL,
-        "prompt_tokens<256"
-        if prompt < 256
-        else "256<=prompt_tokens<1024"
-        if prompt < 1024
-        else "prompt_tokens>=1024",
-        "reply_tokens<32" if reply < 32 else "32<=reply_tokens<256" if reply < 256 else "reply_tokens>=256",
         "load=0" if load == 0 else "1<=load<16" if load < 16 else "load>=16",
         "greedy" if traits.greedy else "sampled",
         "streamed" if traits.streamed else "unstreamed",
     )
+    if prompt:  # a length that is not known is in no slice
+        names.append(_by_length("prompt_tokens", prompt, 256, 1024))
+    if reply:
+        names.append(_by_length("reply_tokens", reply, 32, 256))
     if traits.cache_hit is not None:
         names.append("cache_hit" if traits.cache_hit else "cache_miss")
     if traits.model is not None:
         names.append(MODEL + traits.model)
     return names
+
+
+def _by_length(name: str, length: int, short: int, long: int) -> str:
+    if length < short:
+        return f"{name}<{short}"
+    return f"{short}<={name}<{long}" if length < long else f"{name}>={long}"

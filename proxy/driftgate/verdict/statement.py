@@ -1,73 +1,65 @@
 """The verdict object: what a tally shows at one moment, in words that an operator can act on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from driftgate.evidence import SAMPLING_BETS
+from driftgate.evidence import CONTROL, SAMPLING_BETS
 from driftgate.policy import CHECKS
-from driftgate.verdict.bets import OverBudget, audits_until
+from driftgate.verdict.bets import OverBudget
+from driftgate.verdict.blind_spots import blind_spots
+from driftgate.verdict.coverage import Coverage
 from driftgate.verdict.diagnosis import suggestion
+from driftgate.verdict.obstacles import clean_audits_needed, obstacles
+from driftgate.verdict.situation import Reason, Situation, percent, reason
 from driftgate.verdict.slices import ALL, REPEATED, words
 from driftgate.verdict.tally import Tally
 
-Reason = dict[str, str | None]
-
 MAX_SLICES_NAMED = 3
 
-BLIND_SPOTS = {
-    "logprobs": "Asking for logprobs turns speculation off on some engines. That path is then not audited.",
-    "ids": "Token ids alone do not show drift, KL or the sampler, and only greedy replies can be clean.",
-    "text": (
-        "Text alone shows only the agreement of greedy replies: "
-        "not drift, KL, the sampler, the prompt's tokens, decoding or stopping."
-    ),
-}
-
 _FOR_RECORDINGS = ("equality", "divergence")
-
-
-@dataclass(frozen=True, slots=True)
-class Situation:
-    """What the records do not tell."""
-
-    now: float
-    build: tuple[str, ...] = ()
-    """The names that the candidate's build goes by, for waivers."""
-    unsure: str | None = None
-    """Why the tally may not be about the server that is there now. Nothing is decided while this holds."""
-    doubt: str | None = None
-    """A lesser reason, which holds back only a pass."""
+_TRIPPED = "The run failed and tripped the breaker. The audits that the ledger has left no longer show why."
 
 
 def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
     rules = tally.policy.verdict
+    coverage = Coverage(tally.as_audited.traffic, rules, situation)
     unseen = {
         "slices": [
             name
             for name, test in tally.fail.slices.items()
-            if not test.audits and name not in (ALL, REPEATED)
+            if not test.audits and name not in (ALL, REPEATED, CONTROL)
         ],
         "checks": [check for check in CHECKS if not tally.applied[check] and check not in _FOR_RECORDINGS],
     }
+    spots = [*situation.blind_spots, *blind_spots(tally, coverage)]
+    waivers = tally.policy.waiver_states(situation.build, situation.now)
     if situation.unsure:
         verdict, reasons = "undecided", [reason("unsure", situation.unsure)]
-    elif tally.fail.failed:
-        verdict, reasons = "fail", list(_failures(tally))
-    elif reasons := list(_obstacles(tally, situation)):
+    elif tally.fail.failed or situation.tripped:
+        verdict, reasons = "fail", list(_failures(tally)) or [reason("tripped", _TRIPPED)]
+    elif reasons := list(obstacles(tally, situation, coverage)):
         verdict = "undecided"
     else:
-        verdict, reasons = "pass", [_claim(tally, unseen)]
+        verdict, reasons = "pass", [_claim(tally, coverage, [*_waived_checks(waivers), *spots], unseen)]
+    requests = tally.as_audited.requests
     return {
         "verdict": verdict,
         "reasons": reasons,
         "audits": dict(tally.outcomes),
-        "audits_needed": _clean_audits_needed(tally) if verdict == "undecided" else 0,
+        "audits_needed": clean_audits_needed(tally, coverage) if verdict == "undecided" else 0,
         "bound": {"violation_rate": rules.budget, "confidence": 1 - rules.alpha}
         if verdict == "pass"
         else None,
-        "coverage": round(tally.checked.share, 4),
+        "coverage": round(coverage.overall.coverage, 4),
         "evidence": {"replies": tally.evidence, "against": tally.against, "repeats": tally.repeats},
+        "requests": {
+            "counted": requests.audits,
+            "against": requests.against,
+            "neutral": tally.neutral.total(),
+            "waiting": len(tally.order.waiting),
+        },
+        "traffic": _traffic(coverage),
+        "controls": {name: tally.controls[name] for name in ("judged", "failed", "unjudged")},
         "unaudited": dict(tally.unaudited.most_common()),
         "slices": {
             name: {"audits": test.audits, "violations": test.violations, "failed": test.shown_at is not None}
@@ -75,19 +67,24 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
             if test.audits
         },
         "unseen": unseen,
-        "blind_spots": [BLIND_SPOTS[level] for level in sorted(tally.levels)],
-        "suggestion": _suggestion(tally, reasons[0]) if verdict == "fail" else None,
+        "blind_spots": spots,
+        "suggestion": _suggestion(tally, reasons[0]) if verdict == "fail" and tally.fail.failed else None,
         "scoring": _scoring(tally),
-        "waivers": tally.policy.waiver_states(situation.build, situation.now),
+        "waivers": waivers,
     }
 
 
-def reason(code: str, message: str, check: str | None = None, name: str = ALL) -> Reason:
-    return {"check": check, "slice": name, "message": message, "code": code}
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
+def _traffic(coverage: Coverage) -> dict[str, dict[str, Any]]:
+    holding_back = coverage.holding_back
+    return {
+        kind: {
+            "requests": counts.requests,
+            "unjudged": counts.unjudged.total(),
+            "failed": counts.failed.total(),
+            "holds_back": kind in holding_back,
+        }
+        for kind, counts in coverage.breakdown.kinds.items()
+    }
 
 
 def _failures(tally: Tally) -> Iterator[Reason]:
@@ -132,94 +129,38 @@ def _failure(code: str, test: OverBudget, name: str, what: str) -> Reason:
     lately = "" if test.rate > test.budget else " They came close together."
     message = (
         f"{counts}, led by the {check} check. That shows a rate over the budget of "
-        f"{_percent(test.budget)}.{lately}"
+        f"{percent(test.budget)}.{lately}"
     )
     return reason(code, message, check, name)
 
 
-def _obstacles(tally: Tally, situation: Situation) -> Iterator[Reason]:
-    """Everything that stands between the run and a pass."""
-    rules, checked, failures = tally.policy.verdict, tally.checked, tally.candidate_failures
-    if situation.doubt:
-        yield reason("doubt", situation.doubt)
-    if failures.share > rules.max_candidate_error_rate:
-        yield reason(
-            "candidate_errors",
-            f"The candidate failed or broke off {failures.count:,} of the last {len(failures):,} sampled "
-            "requests, "
-            f"and a pass allows {_percent(rules.max_candidate_error_rate)}.",
+def _claim(tally: Tally, coverage: Coverage, caveats: list[str], unseen: dict[str, list[str]]) -> Reason:
+    """A gate may show nothing but this message, so it holds every caveat."""
+    rules, requests = tally.policy.verdict, tally.as_audited.requests
+    sentences = [
+        f"Among distinct replies, the violation rate is under {percent(rules.budget)}, with "
+        f"{percent(1 - rules.alpha)} confidence: {tally.against:,} in {tally.evidence:,}, with "
+        f"{percent(coverage.overall.coverage)} of recent sampled requests checked."
+    ]
+    if (requests.against, requests.audits) != (tally.against, tally.evidence):
+        sentences.append(
+            "The same holds among requests, with repeats and the candidate's own failures: "
+            f"{requests.against:,} in {requests.audits:,}."
         )
-    if len(checked) and checked.share < rules.min_coverage:
-        causes = ", ".join(f"{why} ({count:,})" for why, count in tally.unaudited.most_common(3))
-        yield reason(
-            "coverage",
-            f"Only {checked.count:,} of the last {len(checked):,} sampled requests were checked, and a "
-            "pass needs "
-            f"{_percent(rules.min_coverage)}."
-            + (f" The main causes in this run: {causes}." if causes else ""),
-        )
-    if not tally.proves_budget():
-        yield reason("evidence", _more_evidence(tally))
-    if tally.since_gross is not None and tally.since_gross < rules.recent_audits:
-        wait = rules.recent_audits - tally.since_gross
-        yield reason("recent_gross", f"A gross violation holds a pass back for {wait:,} more clean audits.")
-    if tally.last_clean is not None and (age := situation.now - tally.last_clean) > rules.max_age_seconds:
-        yield reason(
-            "stale",
-            f"The last clean audit is {age:,.0f} s old, and a pass needs one within "
-            f"{rules.max_age_seconds:,g} s.",
-        )
-    for check in sorted(set(tally.waived) - set(tally.policy.waived(situation.build, situation.now))):
-        yield reason(
-            "waiver_expired", f"The evidence was gathered without {check}, whose waiver has ended.", check
-        )
+    scored, tokens = tally.tokens_scored
+    if scored < tokens:
+        sentences.append(f"The reference scored {scored:,} of the clean replies' {tokens:,} tokens.")
+    sentences += ["No rate is claimed for any one slice.", *caveats]
+    sentences += [
+        f"{kind.capitalize()} not seen: {', '.join(names)}." for kind, names in unseen.items() if names
+    ]
+    return reason("within_budget", " ".join(sentences))
 
 
-def _clean_audits_needed(tally: Tally) -> int | None:
-    rules, needed = tally.policy.verdict, audits_until(tally.proves_budget)
-    waits = (
-        0 if tally.since_gross is None else rules.recent_audits - tally.since_gross,
-        tally.checked.steps_until(True, lambda share: share >= rules.min_coverage),
-        tally.candidate_failures.steps_until(False, lambda share: share <= rules.max_candidate_error_rate),
-    )
-    return None if needed is None else max(needed, *waits, 1)
-
-
-def _more_evidence(tally: Tally) -> str:
-    needed = audits_until(tally.proves_budget)
-    to_pass = (
-        f"about {needed:,} more clean audits of distinct replies"
-        if needed
-        else "more audits than is practical"
-    )
-    if not tally.evidence:
-        return f"No reply has been checked against the reference. A pass needs {to_pass}."
-    found = f"{tally.against:,} violating or unresolved" if tally.against else "all clean"
-    repeats = f" {tally.repeats:,} repeats added nothing." if tally.repeats else ""
-    message = f"{tally.evidence:,} distinct replies so far, {found}.{repeats} A pass needs {to_pass}."
-    if not tally.against:
-        return message
-    if at_this_rate := audits_until(lambda more: tally.proves_budget(more, tally.against / tally.evidence)):
-        return f"{message} At the present rate that takes about {at_this_rate:,} audits."
-    if to_fail := tally.fail.slices[ALL].audits_to_show():
-        return f"{message} At the present rate it fails in about {to_fail:,} more."
-    return f"{message} At the present rate it may never be decided."
-
-
-def _claim(tally: Tally, unseen: dict[str, list[str]]) -> Reason:
-    rules = tally.policy.verdict
-    message = (
-        f"Among distinct replies, the violation rate is under {_percent(rules.budget)}, with "
-        f"{_percent(1 - rules.alpha)} confidence: {tally.against:,} in {tally.evidence:,}, with "
-        f"{_percent(tally.checked.share)} of recent sampled requests checked. No rate is claimed for any "
-        "one slice."
-    )
-    if tally.repeats:
-        audits = tally.outcomes["clean"] + tally.outcomes["violation"]
-        message += f" Counting repeats, {tally.outcomes['violation']:,} of {audits:,} audits were violations."
-    for kind, names in unseen.items():
-        message += f" {kind.capitalize()} not seen: {', '.join(names)}." if names else ""
-    return reason("within_budget", message)
+def _waived_checks(waivers: list[dict[str, str]]) -> Iterator[str]:
+    for each in waivers:
+        if each["state"] == "active":
+            yield f"The policy waives the {each['check']} check through {each['expires']}."
 
 
 def _scoring(tally: Tally) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """The fold. Whatever is in doubt counts against `pass`, and never toward `fail`."""
 
-import copy
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
 
-from driftgate.evidence import CANDIDATE_FAILURES, OUTCOMES, Finding, Record
+from driftgate.evidence import CANDIDATE_FAILURES, CONTROL, OUTCOMES, Finding, Record
 from driftgate.policy import CHECKS, Policy
-from driftgate.verdict.bets import OverBudget, WrongSampler, under_budget, wealth_under_budget
-from driftgate.verdict.slices import MAX_MODELS, MODEL, REPEATED, WORDS, slices_of
+from driftgate.verdict.arrival import ArrivalOrder
+from driftgate.verdict.bets import OverBudget, WrongSampler, wealth_under_budget
+from driftgate.verdict.kinds import Served, kinds_of
+from driftgate.verdict.passing import Bearing, PassEvidence
+from driftgate.verdict.slices import MAX_MODELS, REPEATED, WORDS, slices_of
 
 TESTS = len(WORDS) + MAX_MODELS + 2
 """One for each slice, one for gross violations, and one for the sampler."""
@@ -19,8 +21,6 @@ REMEMBERED = 200_000
 REPEAT_SPACING = 250
 """Sampled requests that must pass before a repeat counts for coverage and freshness again."""
 
-_CANDIDATES_FAULT = (*CANDIDATE_FAILURES, "candidate_bad_reply")
-
 
 class FailTests:
     def __init__(self, policy: Policy) -> None:
@@ -30,52 +30,19 @@ class FailTests:
         self.slices = {name: OverBudget(self._rules.budget, self._threshold) for name in WORDS}
         self.failed = False
 
-    def add(self, names: list[str], findings: Sequence[Finding], base: bool) -> None:
+    def add(self, names: list[str], findings: Sequence[Finding], base: bool, outran: int) -> None:
         check = findings[0].check if findings else None
         for name in names:
-            if (test := self.test_for(name)) and test.add(check):
+            if (test := self.test_for(name)) and test.add(check, outran):
                 self.failed = True
-        if base and self.gross.add(
-            next((each.check for each in findings if each.gross), None) if check else None
-        ):
+        gross = next((each.check for each in findings if each.gross), None) if check else None
+        if base and self.gross.add(gross, outran):
             self.failed = True
 
     def test_for(self, name: str) -> OverBudget | None:
         if name not in self.slices and len(self.slices) < len(WORDS) + MAX_MODELS:
-            assert name.startswith(MODEL)
             self.slices[name] = OverBudget(self._rules.budget, self._threshold)
         return self.slices.get(name)
-
-
-class Window:
-    """The share of the last few sampled requests of which something was true."""
-
-    def __init__(self, size: int) -> None:
-        self._values: deque[bool] = deque(maxlen=size)
-        self.count = 0
-
-    def add(self, value: bool) -> None:
-        if len(self._values) == self._values.maxlen:
-            self.count -= self._values[0]
-        self._values.append(value)
-        self.count += value
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    @property
-    def share(self) -> float:
-        return self.count / len(self) if self._values else 0.0
-
-    def steps_until(self, value: bool, enough: Callable[[float], bool]) -> int:
-        """How many more of `value` it takes for the share to be enough."""
-        future = copy.copy(self)
-        future._values = self._values.copy()
-        steps = 0
-        while self._values and not enough(future.share):
-            future.add(value)
-            steps += 1
-        return steps
 
 
 class Seen(OrderedDict[str | None, int]):
@@ -100,13 +67,19 @@ class Tally:
         logged = any(policy.action(check) == "log" for check in CHECKS)
         self.enforced = FailTests(policy) if logged else self.fail
         """The same tests, on only the checks that may block. These trip the breaker."""
-        self.evidence = 0
-        """Distinct replies that bear on `pass`."""
-        self.against = 0
-        """Those among them that are violations, or were flagged and never cleared."""
+        self.as_audited = PassEvidence(policy.verdict)
+        """Every audit that has ended, so that bad news never waits for a slow reply."""
+        self.as_arrived = PassEvidence(policy.verdict)
+        """Only the audits that no open one arrived before. A pass needs both."""
+        self.order = ArrivalOrder()
+        self.neutral: Counter[str] = Counter()
+        self.controls: Counter[str] = Counter()
+        """By whether they were `judged`, `failed` by the candidate, or `unjudged`."""
+        self.unverified: Counter[str] = Counter()
+        """Clean audits with a stage that could not be verified, by API and stage, such as "chat prompt"."""
+        self.tokens_scored = (0, 0)
+        """In the clean audits: the tokens that the reference scored, and all their tokens."""
         self.since_gross: int | None = None
-        self.checked = Window(policy.verdict.recent_audits)
-        self.candidate_failures = Window(policy.verdict.recent_audits)
         self.last_clean: float | None = None
         self.waived: tuple[str, ...] = ()
         self.scoring_fault: str | None = None
@@ -121,56 +94,112 @@ class Tally:
         self._violating_prompts = Seen()
 
     def add(self, record: Record) -> None:
-        outcome, base = record.outcome, "base" in record.traits.drawn
+        outcome, control = record.outcome, CONTROL in record.traits.drawn
         self._sampled += 1
         self.outcomes[outcome] += 1
-        if outcome in ("skipped", "error") and record.reason:
+        if outcome in ("skipped", "error") and record.reason and not control:
             self.unaudited[record.reason] += 1
-        if record.build_changed:
-            return
-        self.levels.add(record.evidence)
-        if record.choices:
-            self._draws(record)
-        checked = outcome in ("clean", "violation")
-        judged = checked or record.flagged or outcome == "reference_fault"
-        if judged:
-            self._note(record)
-        last_seen = self._replies.get(record.fingerprint)
-        # One popular request must not stand in for all the traffic that went unchecked.
-        if not checked or last_seen is None or self._sampled - last_seen >= REPEAT_SPACING:
-            self._recent(record, checked, base)
-        if not judged:
-            return
-        if last_seen is not None:
-            self._repeat(record)
-        else:
-            self._toward_fail(record, slices_of(record.traits), base)
-            if base and (checked or record.flagged):
-                self.evidence += 1
-                self.against += outcome != "clean"
-                if outcome == "clean" and self.since_gross is not None:
-                    self.since_gross += 1
-        if record.findings:
-            self._violating_replies.note(record.fingerprint, self._sampled)
+        bearing = None
+        if not record.build_changed:
+            bearing = self._add_control(record) if control else self._add_sampled(record)
+        if bearing:
+            self.as_audited.add(bearing)
+        for due in self.order.add(record, bearing):
+            self.as_arrived.add(due)
 
-    def proves_budget(self, more: int = 0, rate: float = 0) -> bool:
-        """Whether the evidence is enough to pass, or would be after `more` audits with violations at
-        `rate`."""
-        rules, audits = self.policy.verdict, self.evidence + more
-        return audits >= rules.min_audits and under_budget(
-            audits, self.against + rate * more, rules.budget, rules.alpha
-        )
+    @property
+    def evidence(self) -> int:
+        """Distinct replies that bear on `pass`."""
+        return self.as_audited.replies.audits
+
+    @property
+    def against(self) -> int:
+        """Those among them that are violations, or were flagged and never cleared."""
+        return self.as_audited.replies.against
+
+    def proves_budget(self) -> bool:
+        return self.as_audited.proves_budget() and self.as_arrived.proves_budget()
 
     @property
     def wealth(self) -> tuple[float, float]:
         """Of the best bet on `fail`, which pays at `TESTS / alpha`, and that on `pass`, at `1 / alpha`."""
         tests = (*self.fail.slices.values(), self.fail.gross)
         against = max(self.sampler.wealth, *(test.wealth for test in tests))
-        return against, wealth_under_budget(self.evidence, self.against, self.policy.verdict.budget)
+        rates, budget = (self.as_arrived.replies, self.as_arrived.requests), self.policy.verdict.budget
+        return against, min(wealth_under_budget(each.audits, each.against, budget) for each in rates)
+
+    def _add_sampled(self, record: Record) -> Bearing | None:
+        outcome, base = record.outcome, "base" in record.traits.drawn
+        checked = outcome in ("clean", "violation")
+        # A reply that was partly scored could have convicted, so leaving it out would bias the failing tests.
+        examined = (
+            checked
+            or record.flagged
+            or outcome == "reference_fault"
+            or any(choice.checked for choice in record.choices)
+        )
+        if record.choices:
+            self._draws(record)
+        if examined:
+            self._note(record)
+        last_seen = self._replies.get(record.fingerprint)
+        new, violated_before = last_seen is None, record.fingerprint in self._violating_replies
+        # One popular request must not stand in for all the traffic that went unchecked.
+        covers = not checked or last_seen is None or self._sampled - last_seen >= REPEAT_SPACING
+        if checked and covers:
+            self._replies.note(record.fingerprint, self._sampled)
+            if outcome == "clean":
+                self.last_clean = max(record.time, self.last_clean or 0)
+        if examined and new:
+            self._toward_fail(record, slices_of(record.traits), base)
+        elif examined:
+            self.repeats += 1
+            if not violated_before:  # a fault can change the numbers and keep the tokens
+                self._toward_fail(record, [REPEATED], base=False)
+        if record.findings:
+            self._violating_replies.note(record.fingerprint, self._sampled)
+        if not base:
+            return None
+        if record.neutral and not record.flagged:
+            self.neutral[record.reason or outcome] += 1
+            return None
+        if new and outcome == "clean" and self.since_gross is not None:
+            self.since_gross += 1
+        suspect = outcome == "violation" or record.flagged
+        judged = checked or suspect
+        failed = record.reason in CANDIDATE_FAILURES and not self.policy.verdict.failures_tolerated
+        distinct = new or (outcome == "violation" and not violated_before)
+        return Bearing(
+            record.time,
+            Served(kinds_of(record), None if checked else record.reason or outcome) if covers else None,
+            among_replies=suspect if judged and distinct else None,
+            among_requests=suspect or failed if judged or failed else None,
+        )
+
+    def _add_control(self, record: Record) -> Bearing | None:
+        """Text alone often cannot be judged, and then the control is neutral, even if it was flagged."""
+        if record.outcome not in ("clean", "violation"):
+            failed = record.reason in CANDIDATE_FAILURES
+            self.controls["failed" if failed else "unjudged"] += 1
+            counts = failed and not self.policy.verdict.failures_tolerated
+            return Bearing(record.time, among_controls=True) if counts else None
+        self.controls["judged"] += 1
+        # The same reply may have been clean when its request was edited.
+        key = record.fingerprint and f"{CONTROL} {record.fingerprint}"
+        if key not in self._replies:
+            self._replies.note(key, self._sampled)
+            self._toward_fail(record, [CONTROL], base=False)
+        return Bearing(record.time, among_controls=record.outcome == "violation")
 
     def _note(self, record: Record) -> None:
-        """What even a repeat tells."""
+        """Keep what any examined reply tells, even a repeat."""
         self.scoring_fault = record.scoring_fault
+        self.levels.add(record.evidence)
+        if record.outcome == "clean":
+            self.unverified.update(f"{record.traits.endpoint} {stage}" for stage in record.unverified)
+            for choice in record.choices:
+                scored, tokens = self.tokens_scored
+                self.tokens_scored = scored + choice.checked, tokens + choice.tokens
         for choice in record.choices:
             self.applied.update(choice.measures.keys())
             if record.findings and "first" in (kl := choice.measures.get("kl", {})):
@@ -182,7 +211,8 @@ class Tally:
             self.since_gross = 0
         if record.waived != self.waived:
             if not set(self.waived) <= set(record.waived):  # what was gathered without a check is void
-                self.evidence = self.against = 0
+                self.as_audited, self.as_arrived = (PassEvidence(self.policy.verdict) for _ in range(2))
+                self.order.waiting.clear()
                 self._replies.clear()
             self.waived = record.waived
 
@@ -195,23 +225,6 @@ class Tally:
                 self.fail.failed = True
                 self.enforced.failed |= self.policy.action("sampling") == "block"
 
-    def _recent(self, record: Record, checked: bool, base: bool) -> None:
-        if base:
-            self.checked.add(checked)
-            self.candidate_failures.add(record.reason in _CANDIDATES_FAULT)
-        if checked:
-            self._replies.note(record.fingerprint, self._sampled)
-        if record.outcome == "clean":
-            self.last_clean = max(record.time, self.last_clean or 0)
-
-    def _repeat(self, record: Record) -> None:
-        """A fault can change the numbers and keep the tokens, so a clean reply may turn into a
-        violation, once."""
-        self.repeats += 1
-        if record.fingerprint not in self._violating_replies:
-            self._toward_fail(record, [REPEATED], base=False)
-            self.against = min(self.evidence, self.against + bool(record.findings))
-
     def _toward_fail(self, record: Record, names: list[str], base: bool) -> None:
         # A client picks `n`, and each choice has its own chance of a false alarm, so only one of them counts.
         findings = record.findings and [
@@ -223,7 +236,7 @@ class Tally:
             if record.prompt_fingerprint in self._violating_prompts and not beyond_doubt:
                 return
             self._violating_prompts.note(record.prompt_fingerprint, self._sampled)
-        self.fail.add(names, findings, base)
+        self.fail.add(names, findings, base, record.outran)
         if self.enforced is not self.fail:
             blocking = [finding for finding in findings if self.policy.action(finding.check) == "block"]
-            self.enforced.add(names, blocking, base)
+            self.enforced.add(names, blocking, base, record.outran)

@@ -1,8 +1,14 @@
-"""A request body's content encoding."""
+"""The content encodings of requests and replies."""
 
 import gzip
 import io
 import zlib
+from collections.abc import Iterator
+
+INFLATABLE = (b"gzip", b"deflate")
+
+_INFLATED_AT_ONCE = 64 << 10
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 def decoded_body(body: bytes, encoding: str, limit: int) -> bytes:
@@ -13,3 +19,28 @@ def decoded_body(body: bytes, encoding: str, limit: int) -> bytes:
         return gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit)
     except (OSError, EOFError, zlib.error) as error:
         raise ValueError("the request is compressed, but not by gzip") from error
+
+
+class Inflater:
+    """Unpacks a reply as it comes, a bounded part at a time."""
+
+    def __init__(self) -> None:
+        self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
+
+    @property
+    def ended(self) -> bool:
+        return self._member.eof
+
+    def feed(self, chunk: bytes) -> Iterator[bytes]:
+        """Raises ValueError if the data is damaged."""
+        part = b""
+        while chunk or len(part) == _INFLATED_AT_ONCE:
+            if self._member.eof and chunk:  # gzip may have several members
+                self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
+            try:
+                part = self._member.decompress(chunk, _INFLATED_AT_ONCE)
+            except zlib.error as error:
+                raise ValueError("the reply is not valid gzip") from error
+            if part:
+                yield part
+            chunk = self._member.unused_data if self._member.eof else self._member.unconsumed_tail

@@ -1,15 +1,18 @@
 """The parts of an OpenAI reply that every engine shares. A plain reply is a stream of one chunk."""
 
 from collections import defaultdict
+from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
-from driftgate.evidence import AuditError, Delivered, Unauditable
+from driftgate.evidence import AuditError, Delivered, Neutral, Unauditable, Unavailable
 from driftgate.wire.jsontext import Json, dump, parse_object
 from driftgate.wire.sse import EventSplitter
 
 REFUSALS = (400, 422)
 """The only statuses after which a request is sent again without the audit's fields."""
 
+_UNAUTHORISED = (401, 403)
+_UNAVAILABLE = (502, 503, 504)
 _MAX_COUNT = 2**31
 
 
@@ -43,11 +46,31 @@ class Opening:
             self.status = error_status(parse_object(first) or {}) or 200
         return self.status
 
+    @classmethod
+    async def status_of(cls, status: int, content_type: str, chunks: AsyncIterator[bytes]) -> int:
+        """A reply's status, or that of the error which opens its stream. It reads no further."""
+        opening = cls()
+        if status == 200 and content_type == "text/event-stream":
+            async for chunk in chunks:
+                if opening.feed(chunk):
+                    break
+        return opening.status or status
+
+
+class Refusal(Unauditable):
+    """The candidate would not take the request. Only the reference can say whether it was a bad one."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__("client_error", f"the candidate answered {status}")
+        self.status = status
+
 
 def failure(status: int) -> Unauditable | AuditError:
     """How an audit ends when the candidate answers with `status` in place of a reply."""
     detail = f"the candidate answered {status}"
-    return AuditError("candidate_error", detail) if status >= 500 else Unauditable("client_error", detail)
+    if status >= 500:
+        return (Unavailable if status in _UNAVAILABLE else AuditError)("candidate_error", detail)
+    return Neutral("client_error", detail) if status in _UNAUTHORISED else Refusal(status)
 
 
 def count(value: Any) -> int:

@@ -1,0 +1,69 @@
+"""Settling a refusal: the request was a bad one only if the reference refuses it too."""
+
+import gzip
+
+from driftgate.audit.account import Account
+from driftgate.audit.reference import Reference
+from driftgate.audit.sample import Sample
+from driftgate.engines.connection import Connection
+from driftgate.evidence import AuditError, Neutral, Unauditable
+from driftgate.logs.body import links_to_media, without_routing
+from driftgate.wire.jsontext import Json, dump, parse_object
+from driftgate.wire.reply import Opening
+from driftgate.wire.request import GenerationRequest
+
+_NO_ANSWER = (401, 403, 408, 429)
+"""From the reference, these say nothing about the request."""
+_NO_ROUTE = (404, 405)
+_HARM_OTHERS = ("prompt_logprobs", "logprob_token_ids")
+_BYTES_PER_TOKEN = 4
+
+
+async def settle_refusal(sample: Sample, status: int, reference: Reference) -> Unauditable | AuditError:
+    """How the audit ends, given that the candidate answered `status` in place of a reply."""
+    refused = f"the candidate answered {status}"
+    unjudgeable, body = sample.course.unjudgeable, parse_object(sample.request) or {}
+    # The reference has none of the candidate's state, and must not run a client's server-side tools.
+    unsafe = unjudgeable and unjudgeable[0] not in ("multimodal", "client_error", "fields_refused")
+    if unsafe or links_to_media(body) or any(body.get(name) is not None for name in _HARM_OTHERS):
+        return Unauditable("refusal_unchecked", f"{refused} to a request that the reference cannot be sent")
+    try:
+        theirs = await _status_on_reference(sample, without_routing(body), reference)
+    except (AuditError, Unauditable) as why:
+        return Unauditable("refusal_unchecked", f"{refused}, and {why}")
+    if theirs == 200:
+        return AuditError("candidate_rejected", f"{refused} to a request that the reference accepts")
+    if theirs >= 500 or theirs in _NO_ANSWER or (theirs in _NO_ROUTE and theirs != status):
+        return Unauditable("refusal_unchecked", f"{refused}, and the reference {theirs}")
+    return Neutral("client_error", f"{refused}, and the reference {theirs}")
+
+
+async def _status_on_reference(sample: Sample, body: Json, reference: Reference) -> int:
+    """The request goes as it came, since a shorter or unstreamed one might be valid where it is not."""
+    assert sample.engine is not None
+    engine, listed = await reference.server.require(), sample.engine.identity.models
+    if asked := GenerationRequest("chat", body).model:
+        served = sample.engine.served_model(asked)
+        if served in listed or served in reference.settings.model_map:
+            body["model"] = reference.model_for(listed, engine, served)
+    if sample.api == "responses" or body.get("store") is True:
+        body["store"] = False
+    tokens = min(len(sample.request) // _BYTES_PER_TOKEN, reference.settings.reference_max_tokens)
+    await Account(reference.throttle, sample.record.cost).pay_ahead(tokens)
+    sample.record.cost.probes += 1
+    return await _status(engine.connection, sample.course.path, sample.course.headers, dump(body))
+
+
+async def _status(connection: Connection, path: str, headers: dict[str, str], body: bytes) -> int:
+    """A stream is dropped at its first event, which stops the generation."""
+    if headers.get("content-encoding", "identity").lower() != "identity":
+        body = gzip.compress(body, compresslevel=1)
+    with connection.reaching(path):
+        async with connection.session.post(
+            connection.url + path,
+            data=body,
+            headers=headers | {"connection": "close"},
+            skip_auto_headers=["Content-Type"],
+            allow_redirects=False,
+        ) as reply:
+            return await Opening.status_of(reply.status, reply.content_type, reply.content.iter_any())

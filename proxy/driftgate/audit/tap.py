@@ -1,0 +1,41 @@
+"""Copying a reply into its sample, for whoever does not have to edit it on the way."""
+
+from collections.abc import AsyncIterator
+
+from driftgate.audit.collector import Collector
+from driftgate.evidence import AuditError
+from driftgate.wire.encoding import Inflater
+from driftgate.wire.sse import Event, EventSplitter
+
+
+class Tap:
+    def __init__(self, sample: Collector, streamed: bool, compressed: bool = False) -> None:
+        self._sample = sample
+        self._splitter = EventSplitter() if streamed else None
+        self._inflater = Inflater() if compressed else None
+
+    async def copying(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """Yields `chunks` as they are, and submits the sample at their end."""
+        sample = self._sample
+        async for chunk in chunks:
+            try:
+                for part in self._inflater.feed(chunk) if self._inflater else [chunk]:
+                    if not sample.collecting:
+                        break
+                    self._copy(part)
+            except ValueError as error:
+                sample.abandon(AuditError("candidate_bad_reply", str(error)))
+            yield chunk
+        if self._splitter:
+            sample.keep_event(Event(bytes(self._splitter.rest)))
+        sample.submit()
+
+    def _copy(self, part: bytes) -> None:
+        sample, splitter = self._sample, self._splitter
+        if splitter is None:
+            sample.keep(part)
+            return
+        for event in splitter.feed(part):
+            sample.keep_event(event)
+        if not sample.fits(len(splitter.rest)):
+            sample.charge(len(splitter.rest))

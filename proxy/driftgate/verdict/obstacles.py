@@ -1,0 +1,118 @@
+"""Everything that stands between a run and a pass."""
+
+from collections.abc import Iterator
+
+from driftgate.evidence import CONTROL
+from driftgate.verdict.bets import audits_until
+from driftgate.verdict.coverage import Coverage
+from driftgate.verdict.passing import PassEvidence, UnderBudget, lapse_rule
+from driftgate.verdict.situation import Reason, Situation, percent, reason
+from driftgate.verdict.slices import ALL
+from driftgate.verdict.tally import Tally
+
+_FEWEST_FOR_OVERDUE = 250
+"""Overdue requests are held to the budget as a share of at least this many, so that one is not enough."""
+
+
+def obstacles(tally: Tally, situation: Situation, coverage: Coverage) -> Iterator[Reason]:
+    rules = tally.policy.verdict
+    if situation.doubt:
+        yield reason("doubt", situation.doubt)
+    if in_evidence := list(_in_evidence(tally, tally.as_audited, coverage)):
+        yield from in_evidence
+    elif any(_in_evidence(tally, tally.as_arrived, Coverage(tally.as_arrived.traffic, rules, situation))):
+        yield reason("in_flight", _outrun(tally, situation))
+    if situation.overdue > rules.budget * max(len(tally.order.waiting), _FEWEST_FOR_OVERDUE):
+        yield reason(
+            "in_flight",
+            f"{situation.overdue:,} sampled requests have been open far longer than any that has ended. "
+            "The candidate may be hanging.",
+        )
+    if tally.since_gross is not None and tally.since_gross < rules.recent_audits:
+        wait = rules.recent_audits - tally.since_gross
+        yield reason("recent_gross", f"A gross violation holds a pass back for {wait:,} more clean audits.")
+    if tally.last_clean is not None and (age := situation.now - tally.last_clean) > rules.max_age_seconds:
+        yield reason(
+            "stale",
+            f"The last clean audit is {age:,.0f} s old, and a pass needs one within "
+            f"{rules.max_age_seconds:,g} s.",
+        )
+    for check in sorted(set(tally.waived) - set(tally.policy.waived(situation.build, situation.now))):
+        yield reason(
+            "waiver_expired", f"The evidence was gathered without {check}, whose waiver has ended.", check
+        )
+
+
+def clean_audits_needed(tally: Tally, coverage: Coverage) -> int | None:
+    rules, needed = tally.policy.verdict, audits_until(tally.as_audited.proves_budget)
+    after_gross = 0 if tally.since_gross is None else rules.recent_audits - tally.since_gross
+    return None if needed is None else max(needed, after_gross, coverage.requests_needed(), 1)
+
+
+def _in_evidence(tally: Tally, evidence: PassEvidence, coverage: Coverage) -> Iterator[Reason]:
+    rules = tally.policy.verdict
+    yield from coverage.obstacles()
+    if (bad := sum(evidence.controls)) > rules.budget * len(evidence.controls):
+        message = (
+            f"{bad:,} of the last {len(evidence.controls):,} controls were violations or failures, and a "
+            f"pass allows {percent(rules.budget)}. Controls are relayed untouched, like most of the traffic."
+        )
+        yield reason("controls", message, name=CONTROL)
+    if not (evidence.replies.shown_overall() and evidence.requests.shown_overall()):
+        yield reason("evidence", _more_evidence(tally, evidence, coverage))
+    elif not evidence.proves_budget():
+        count, window = lapse_rule(rules.budget, rules.recent_audits)
+        message = (
+            f"{count:,} of {window:,} recent audits were violations or failures, so the rate may have gone "
+            f"over the budget of {percent(rules.budget)}. A pass needs {_to_pass(evidence)}."
+        )
+        yield reason("lapsed", message)
+
+
+def _outrun(tally: Tally, situation: Situation) -> str:
+    waiting, oldest = len(tally.order.waiting), tally.order.oldest_open
+    if not waiting or oldest is None:
+        return "In the order in which their requests arrived, the audits do not yet earn a pass."
+    age = situation.now - oldest
+    return (
+        f"{waiting:,} audits wait for a request that arrived {age:,.0f} s ago, and whose audit has not "
+        "ended. Evidence counts in order of arrival, so that quick replies cannot outrun slow ones."
+    )
+
+
+def _to_pass(evidence: PassEvidence) -> str:
+    needed = audits_until(evidence.proves_budget)
+    if needed is None:
+        return "more audits than is practical"
+    return f"about {needed:,} more clean audits of distinct replies"
+
+
+def _more_evidence(tally: Tally, evidence: PassEvidence, coverage: Coverage) -> str:
+    replies, requests = evidence.replies, evidence.requests
+    if not replies.audits:
+        return f"No reply has been checked against the reference. A pass needs {_to_pass(evidence)}."
+    found = f"{replies.against:,} violating or unresolved" if replies.against else "all clean"
+    sentences = [f"{replies.audits:,} distinct replies so far, {found}."]
+    if requests.against > replies.against:
+        sentences.append(
+            f"With repeats and the candidate's own failures, {requests.against:,} of {requests.audits:,} "
+            "requests count against a pass."
+        )
+        if coverage.overall.failed and not any(coverage.obstacles()):
+            sentences.append(coverage.failures())
+    elif tally.repeats:
+        sentences.append(f"{tally.repeats:,} repeats added nothing.")
+    sentences.append(f"A pass needs {_to_pass(evidence)}.")
+    if requests.against:
+        sentences.append(_outlook(tally, (replies, requests)))
+    return " ".join(sentences)
+
+
+def _outlook(tally: Tally, rates: tuple[UnderBudget, ...]) -> str:
+    if to_pass := audits_until(
+        lambda more: all(each.shown(more, each.against / each.audits) for each in rates)
+    ):
+        return f"At the present rate that takes about {to_pass:,} audits."
+    if to_fail := tally.fail.slices[ALL].audits_to_show():
+        return f"At the present rate it fails in about {to_fail:,} more."
+    return "At the present rate it may never be decided."
