@@ -11,6 +11,7 @@ from driftgate.config import ConfigError
 from driftgate.engines import Engine, Server
 from driftgate.engines.server import DIALECTS
 from driftgate.evidence import STAND_IN, AuditError, Binding, Record, Row, Unauditable, top
+from driftgate.evidence.binding import same_build
 from driftgate.ledger.history import existing
 from driftgate.settings import ExplainSettings
 
@@ -133,7 +134,8 @@ async def _reprobe(
 ) -> None:
     try:
         engine = await candidate.require()
-        if str(engine.identity) != explanation.binding.candidate:
+        audited = explanation.binding.candidate
+        if not (audited and same_build(engine.identity.in_full, audited)):
             raise ConfigError("--reprobe: the candidate is no longer the build that was audited")
         # It may be serving clients, so it is not probed in a way that would disturb them.
         async with engine.probing(model, SHOWN_ALTERNATIVES, exclusive=False) as probe:

@@ -21,6 +21,7 @@ from driftgate.config import ConfigError
 from driftgate.engines import Server
 from driftgate.engines.server import FIRST_TRY_SECONDS
 from driftgate.evidence import AuditError, Binding, EvidenceLevel, Record, Traits, Unauditable, fingerprint
+from driftgate.evidence.binding import same_build
 from driftgate.ledger import Ledger
 from driftgate.policy import Policy
 from driftgate.settings import MIB, AuditSettings, ReplaySettings, ServeSettings
@@ -50,6 +51,7 @@ class Auditor:
         self.candidate = Server("candidate", settings, timeout)
         self.reference = Server("reference", settings, timeout)
         self.candidate.on_change, self.reference.on_change = self._candidate_changed, self._bind
+        self.candidate.on_detail = self.reference.on_detail = self._bind
         self.step_down = StepDown()
         self.identified = asyncio.Event()
         """Set when the first try to identify both servers has ended, however it went."""
@@ -164,7 +166,8 @@ class Auditor:
 
     def _build(self) -> tuple[str, ...]:
         engine = self.candidate.engine
-        return self.settings.run, *((str(engine.identity), engine.identity.version) if engine else ())
+        names = (engine.identity.in_full, str(engine.identity), engine.identity.version) if engine else ()
+        return self.settings.run, *names
 
     async def _work(self) -> None:
         while True:
@@ -179,7 +182,8 @@ class Auditor:
             except Exception as error:
                 why = error
             finally:
-                sample.record.build_changed = sample.run.binding.candidate != self._binding().candidate
+                builds = sample.run.binding.candidate, self._binding().candidate
+                sample.record.build_changed = sample.run is not self.recorder.run and not same_build(*builds)
                 sample.end(why)
                 self._queue.task_done()
 
@@ -213,7 +217,7 @@ class Auditor:
 
     def _binding(self) -> Binding:
         candidate, reference = (
-            str(server.engine.identity) if server.engine else None
+            server.engine.identity.in_full if server.engine else None
             for server in (self.candidate, self.reference)
         )
         urls = self.settings.candidate, self.settings.reference

@@ -38,6 +38,7 @@ async def read_reply(sample: Sample) -> ReadReply:
     long = sum(map(len, sample.payloads)) > 2 * LARGE_BYTES
     payloads = sample.payloads if course.streamed else [b"".join(sample.payloads)]
     parsed = await aside(long, lambda: [each for each in map(parse_object, payloads) if each is not None])
+    sample.engine.notice(parsed)
     body = parse_object(sample.request) or {}
     if course.unjudgeable and (sample.api is None or any(map(body.get, _RESHAPE_THE_REPLY))):
         status = next(filter(None, map(error_status, parsed)), None)

@@ -5,6 +5,7 @@ import time
 from dataclasses import asdict
 
 from driftgate.config import ConfigError
+from driftgate.evidence.binding import without_detail
 from driftgate.ledger import Ledger, StoredRun, history
 from driftgate.report.audits import look_up
 from driftgate.report.view import View
@@ -45,7 +46,7 @@ def stored_view(ledger: Ledger, name: str, give_up_after: int) -> View:
     now = fold.overview.latest if offline else time.time()
     identity = binding.candidate or ""
     unsure = None if identity else "The candidate never said which build it is."
-    build = binding.name, identity, *identity.split(" ")[1:2]
+    build = binding.name, identity, without_detail(identity), *identity.split(" ")[1:2]
     situation = Situation(
         now, build, unsure, doubt, tripped=bool(run.tripped), unread={} if offline else None
     )
