@@ -6,11 +6,13 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
+from driftgate.audit.judge import Judgement
+from driftgate.audit.retokenize import acquit_other_spellings
 from driftgate.engines import learned
 from driftgate.engines.penalties import Penalties
 from driftgate.engines.vllm_defaults import RENDER
 from driftgate.engines.watermark import Draws
-from driftgate.evidence import AuditError, Served
+from driftgate.evidence import AuditError, Finding, Served, Unauditable
 from tests.support.servers import CHAT, COMPLETIONS, Backend, chat
 
 WATERMARK = 1
@@ -197,3 +199,22 @@ def test_a_watermarked_draw_is_new_only_after_a_token_that_none_has_followed():
     draws = Draws()
     assert draws.repeated([7, 8, 7, 9]) == {0, 3}
     assert draws.repeated([9, 8, 5]) == {0, 2}
+
+
+async def test_a_shared_penalty_does_not_convict_from_text_alone(start_pair):
+    penalty = PENALTIES["frequency"]
+    proxy, _ = await start_pair(penalty, penalty, renders=True, evidence="text")
+    assert checks_failed(await audits(proxy, 25)) == set()
+
+
+async def test_a_gap_that_a_penalty_explains_does_not_end_the_search_for_another_spelling():
+    texts = {1: " the", 2: " a", 3: " seaside", 4: " sea"}
+
+    async def pieces(model, tokens):
+        return [texts[token] for token in tokens]
+
+    judgement = Judgement(rows={0: {1: -0.1, 2: -2}, 1: {4: -0.1, 3: -5}})
+    judgement.confirmed = [Finding("agreement", "gap", 1, 4.9, 0.75, (1,))]
+    session = SimpleNamespace(engine=SimpleNamespace(pieces=pieces), model=None)
+    with pytest.raises(Unauditable, match="other tokens"):
+        await acquit_other_spellings(Served(0, [1], [2, 3], [{}, {}]), judgement, session)

@@ -88,7 +88,8 @@ async def acquit_other_spellings(served: Served, judgement: Judgement, session: 
                 raise Unauditable(
                     "tokens_uncertain", "the reference would spell the same text with other tokens"
                 )
-        if row[token] < max(row.values()) - min(finding.limit for finding in confirmed):
+        # An earlier gap may be one that a default penalty explains.
+        if any(at in (finding.position, *finding.suspects) for finding in confirmed if not finding.pooled):
             break
     judgement.confirmed, judgement.flagged = confirmed, False
 
