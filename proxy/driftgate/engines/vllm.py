@@ -213,11 +213,7 @@ class Vllm(Engine):
 
     async def sampler_defaults(self, reference: Engine, model: str | None) -> Mapping[str, float]:
         """They come from the model's files and the server's flags. The reference's are what is expected."""
-        if not isinstance(reference, Vllm):
-            return {}
-        if await reference.defaults.watermarks(model):
-            raise self.connection.lacks("independent draws under a watermark")
-        return await reference.defaults.known(model)
+        return await reference.defaults.known(model) if isinstance(reference, Vllm) else {}
 
     async def repeated_draws(self, reference: Engine, model: str | None, ids: list[int]) -> frozenset[int]:
         watermarked = isinstance(reference, Vllm) and await reference.defaults.watermarks(model)
