@@ -62,6 +62,10 @@ HONEST = {
     "hidden reasoning": made(f"<think>{THOUGHT}</think>{SAID}{END}", SAID),
     "unparsed reasoning": made(f"<think>{THOUGHT}</think> {SAID}{END}", f"<think>{THOUGHT}</think> {SAID}"),
     "labelled reasoning": made(f"My thoughts: {THOUGHT} Here is my response: {SAID}{END}", SAID, THOUGHT),
+    "harmony, commentary dropped": made(
+        f"<|channel|>commentary<|message|>{THOUGHT}<|end|><|start|>assistant<|channel|>final<|message|>{SAID}",
+        SAID,
+    ),
     "gemma": made(f"<|channel>thought\n{THOUGHT}<channel|>{SAID}<turn|>", SAID, THOUGHT),
     "harmony": made(
         f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant<|channel|>final<|message|>"
@@ -154,6 +158,12 @@ LONG = "the long brown box " * 9
 )
 def test_calls_may_be_rewritten_but_not_lost(decoded, calls, expected):
     assert outcome(made(decoded + END, calls=calls, asked=TOOLS)) == expected
+
+
+def test_the_content_may_keep_reasoning_that_is_also_given_apart():
+    written = f"<think>{THOUGHT}</think>{SAID}"
+    assert outcome(made(written, written, THOUGHT)) == "passed"
+    assert outcome(made(written, written[:-9], THOUGHT)) == "violation"
 
 
 def test_a_second_call_may_be_dropped_where_the_request_allows_one():

@@ -100,14 +100,15 @@ def _pieces(written: str, cuts: list[re.Match[str]], shows_thought: bool) -> Ite
     thought = thought_end(written)
     thought *= any(each.end() == thought for each in cuts)
     unclosed = any(each.start() in dropped for each in THOUGHT_OPENS.finditer(written, thought))
-    in_channel, slack = False, 0
+    has_channels, in_channel, in_aside, slack = "<|channel|>" in written, False, False, 0
     for before, after in zip([None, *cuts], [*cuts, None], strict=True):
         start, stop = before.end() if before else 0, after.start() if after else end
         header = bool(before and HEADER_OPENS.fullmatch(before[0])) and stop - start <= _LONGEST_HEADER
         if before and HEADER_OPENS.fullmatch(before[0]):
             in_channel = THOUGHT_OPENS.match(written, before.start()) is not None
-        in_thought = stop < thought or (in_channel if "<|channel|>" in written else unclosed)
-        optional = header or (in_thought and not shows_thought)
+            in_aside = written.startswith("<|channel|>commentary", before.start())
+        in_thought = stop < thought or (in_channel if has_channels else unclosed)
+        optional = header or in_aside or (in_thought and not shows_thought)
         for broken in [*_BROKEN.finditer(written, start, stop), None]:
             text = written[start : broken.start() if broken else stop]
             if text.strip():

@@ -1,6 +1,7 @@
 """Do the token ids decode to what the client received? Positions here count characters."""
 
 import re
+from dataclasses import replace
 
 from driftgate.checks.alignment import align, cleaned
 from driftgate.checks.markup import (
@@ -22,6 +23,7 @@ __all__ = ["SPECIAL", "check", "swallowed"]
 _SEAM = "<|seam|>"
 """Joins two texts as a marker that no client gets, so that white space may differ there."""
 
+_LONGEST_HELD = 256
 _LONGEST_LABEL = 32
 _LABEL = re.compile(rf"\A\s*[\w' ]{{1,{_LONGEST_LABEL}}}:")
 _ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}|\\.")
@@ -61,17 +63,19 @@ def swallowed(transcript: Transcript) -> bool:
 
 
 def _compare(transcript: Transcript, delivered: Delivered, decoded: str) -> CheckResult:
-    """Some engines repeat a continued message, and some parsers drop labels in plain words."""
+    """Some engines repeat a continued message or the reasoning, and some drop labels in plain words."""
     result = _against(transcript, delivered, decoded)
     if result.passed:
         return result
     prefill, reasoning = transcript.asked.prefill, delivered.reasoning.strip()
-    others = [prefill + _SEAM + decoded] if prefill else []
+    others = [(delivered, prefill + _SEAM + decoded)] if prefill else []
+    if reasoning and reasoning in delivered.content:
+        others.append((replace(delivered, reasoning=""), decoded))
     if reasoning and reasoning in decoded:
         label, _, answer = decoded.partition(reasoning)
         if len(MARKER.sub("", label).strip()) <= _LONGEST_LABEL:
-            others.append(reasoning + _SEAM + _LABEL.sub("", answer))
-    results = (_against(transcript, delivered, written) for written in others)
+            others.append((delivered, reasoning + _SEAM + _LABEL.sub("", answer)))
+    results = (_against(transcript, seen, written) for seen, written in others)
     return next((each for each in results if each.passed), result)
 
 
@@ -109,7 +113,7 @@ def _required(transcript: Transcript, delivered: Delivered, written: str) -> int
         if stop in written or stop in plain:
             ends.append(written.find(stop) if stop in written else plain.find(stop))
         elif not transcript.served.complete:  # the list may end with the stop string's first tokens
-            first = max(0, len(written) - len(stop))
+            first = max(0, len(written) - min(len(stop), _LONGEST_HELD))
             ends += [at for at in range(first, len(written)) if stop.startswith(written[at:])][:1]
     return min(ends)
 
