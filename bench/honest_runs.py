@@ -1,41 +1,143 @@
-"""Do honest candidates pass? `python -m bench.honest_runs [RUNS [FIRST_SEED]]`
+"""Do honest candidates pass, and how soon? `python -m bench.honest_runs [RUNS [FIRST_SEED [PROCESSES]]]`
 
-Each run is 400 audits of mixed traffic on the tiny model in bfloat16, against float32, under the default
-policy. Every fourth run's candidate decodes speculatively.
+Each run is a live proxy with the default policy, on the tiny model in bfloat16 against float32, until its
+verdict is decided. Every fourth run's candidate decodes speculatively. The traffic is mixed, on all four
+APIs. 3% of the requests are bad ones, and 3% of the clients hang up. Nine requests in ten are sampled, which
+leaves enough for the controls.
 """
 
 import asyncio
 import logging
+import random
 import sys
+import tempfile
 from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
-from bench.labs import lab, replay, requests
+import aiohttp
+
+from bench.labs import Body, lab, requests
+from driftgate import offline
 from driftgate.cli.logs import logging_to_stderr
+from driftgate.service import serving
+from driftgate.settings import ServeSettings
+from tests.doubles import vllm_apis
 
-AUDITS = 400
+MAX_REQUESTS = 3000
+CLIENTS = 16
+BAD_SHARE = HANG_UP_SHARE = 0.03
+BAD = [{"max_tokens": 10**6}, {"model": "nonesuch"}, {"temperature": -1}, {"messages": []}]
 
 
-async def main(runs: int = 100, first_seed: int = 1000) -> None:
-    verdicts: Counter[str] = Counter()
-    outcomes: Counter[str] = Counter()
-    for seed in range(first_seed, first_seed + runs):
-        async with lab(dtype="bfloat16", speculative=seed % 4 == 3) as candidate, lab() as reference:
-            verdict, records = await replay(
-                requests(seed, AUDITS, max_tokens=16),
-                candidate,
-                reference,
-                concurrency=32,
-                reference_concurrency=16,
+class Request(NamedTuple):
+    path: str
+    body: Body
+    hangs_up: bool = False
+
+
+class Result(NamedTuple):
+    seed: int
+    verdict: str
+    sampled: int
+    """Requests that had been sampled when the verdict came, whether or not their audits had ended."""
+    outcomes: Counter[str]
+    problems: list[str]
+
+
+def traffic(seed: int) -> Iterator[Request]:
+    rng = random.Random(seed)
+    for body in requests(seed, MAX_REQUESTS, max_tokens=16):
+        draw, text = rng.random(), body["messages"][0]["content"]
+        common = {"model": "lab", "stream": body["stream"], "temperature": rng.choice([0, 0.8])}
+        if draw < BAD_SHARE:
+            yield Request("/v1/chat/completions", body | rng.choice(BAD))
+        elif draw < BAD_SHARE + HANG_UP_SHARE:
+            yield Request(
+                "/v1/chat/completions", body | {"max_tokens": 400, "min_tokens": 400}, hangs_up=True
             )
-        verdicts[verdict["verdict"]] += 1
-        outcomes.update(record.reason or record.outcome for record in records)
-        for problem in [each.message for record in records for each in record.findings]:
-            print(f"seed {seed}: {problem}")
-        if verdict["verdict"] != "pass":
-            print(f"seed {seed}: {verdict['reasons']}")
-        print(dict(verdicts), dict(outcomes), flush=True)
+        elif draw < 0.14:
+            yield Request("/v1/completions", common | {"prompt": text, "max_tokens": 16})
+        elif draw < 0.22:
+            yield Request("/v1/responses", common | {"input": text, "max_output_tokens": 16})
+        elif draw < 0.26:  # only greedy ones can be judged
+            greedy = {"messages": body["messages"], "max_tokens": 16, "temperature": 0}
+            yield Request("/v1/messages", common | greedy)
+        else:
+            yield Request("/v1/chat/completions", body)
+
+
+async def send(client: aiohttp.ClientSession, url: str, request: Request) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(0.5 if request.hangs_up and not request.body["stream"] else None):
+            async with client.post(url + request.path, json=request.body) as reply:
+                if not request.hangs_up:
+                    await reply.read()
+                    return
+                for _ in range(12):
+                    await reply.content.readline()
+                reply.close()
+
+
+async def run(seed: int, ledger: str) -> Result:
+    async with AsyncExitStack() as stack:
+        candidate, reference = [
+            await stack.enter_async_context(
+                vllm_apis.serving(await stack.enter_async_context(lab(**options)))
+            )
+            for options in ({"dtype": "bfloat16", "speculative": seed % 4 == 3}, {})
+        ]
+        where = {"listen": "127.0.0.1:0", "admin": "127.0.0.1:0", "ledger": ledger, "preflight": "off"}
+        pace = {"sample_rate": 0.9, "reference_concurrency": CLIENTS, "reference_tokens_per_second": 1e9}
+        service = await stack.enter_async_context(
+            serving(ServeSettings(candidate=candidate, reference=reference, **where, **pace))
+        )
+        client = await stack.enter_async_context(aiohttp.ClientSession())
+        auditor, waiting, decided = service.auditor, traffic(seed), []
+        await auditor.identified.wait()
+
+        async def one_client() -> None:
+            while not decided and (request := next(waiting, None)):
+                await send(client, service.url, request)
+                while len(auditor.recorder.run.open_audits) > 2 * CLIENTS:  # the labs share one core
+                    await asyncio.sleep(0.01)
+                if (stated := auditor.verdict())["verdict"] != "undecided":
+                    ended = sum(stated["audits"].values()) - sum(stated["controls"].values())
+                    decided.append((stated, ended + len(auditor.recorder.run.open_audits)))
+
+        await asyncio.gather(*(one_client() for _ in range(CLIENTS)))
+        stated, sampled = decided[0] if decided else (auditor.verdict(), MAX_REQUESTS)
+    records = list(offline.stored_records(ledger, stated["run"]["id"]))
+    outcomes = Counter(
+        f"{'control ' * ('control' in each.traits.drawn)}{each.reason or each.outcome}" for each in records
+    )
+    problems = [each.message for record in records for each in record.findings]
+    problems += [each["message"] for each in stated["reasons"] if stated["verdict"] != "pass"]
+    return Result(seed, stated["verdict"], sampled, outcomes, problems)
+
+
+def run_alone(seed: int) -> Result:
+    with tempfile.TemporaryDirectory() as folder, logging_to_stderr("json", logging.CRITICAL):
+        return asyncio.run(run(seed, str(Path(folder, "ledger.db"))))
+
+
+def main(runs: int = 100, first_seed: int = 1000, processes: int = 2) -> None:
+    results = []
+    with ProcessPoolExecutor(processes) as pool:
+        for result in pool.map(run_alone, range(first_seed, first_seed + runs)):
+            results.append(result)
+            print(
+                f"seed {result.seed}: {result.verdict} after {result.sampled}", *result.problems, flush=True
+            )
+    counts = [each.sampled for each in results]
+    print(dict(Counter(each.verdict for each in results)))
+    print(f"sampled requests to a verdict: a median of {median(counts)}, and at most {max(counts)}")
+    print(dict(sum((each.outcomes for each in results), Counter()).most_common()))
 
 
 if __name__ == "__main__":
-    with logging_to_stderr("json", logging.CRITICAL):
-        asyncio.run(main(*map(int, sys.argv[1:])))
+    main(*map(int, sys.argv[1:]))
