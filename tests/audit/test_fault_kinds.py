@@ -5,7 +5,7 @@ import json
 import pytest
 
 from bench import detection
-from bench.labs import lab, replay, requests
+from bench.labs import TOOLS, lab, replay, requests
 from tests.support.servers import CHAT, chat, events
 
 NAMED = {1: "kl", 2: "kl", 3: "kl", 4: "kl", 6: "prompt", 7: "sampling", 8: "sampling", 9: "stop", 10: "text"}
@@ -54,6 +54,13 @@ async def test_a_default_that_the_reference_shares_is_no_sampling_fault(start_la
             await proxy.audit(chat(f"Question {number}", temperature=1))
         assert proxy.auditor.verdict()["verdict"] == expected
         reference.tamper = with_default_top_k
+
+
+async def test_offering_tools_does_not_hide_a_wrong_sampler(start_lab, start_proxy):
+    proxy = await start_proxy(await start_lab(force_greedy=True), await start_lab())
+    for number in range(5):
+        await proxy.audit(chat(f"Question {number}", temperature=1, tools=TOOLS))
+    assert [reason["code"] for reason in proxy.auditor.verdict()["reasons"]] == ["sampler"]
 
 
 async def test_one_seed_is_one_draw(start_lab, start_proxy):

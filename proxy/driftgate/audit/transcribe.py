@@ -98,7 +98,8 @@ async def with_sampler(
     served, decoding = transcript.served, transcript.decoding
     if not (
         served.index == 0
-        and not (decoding.greedy or decoding.steered or request.may_use_grammar)
+        and not (decoding.greedy or decoding.steered)
+        and (decoding.masked or not request.may_use_grammar)  # then its rows show what a grammar did
         and any(len(row) > 2 for row in served.rows)
         and candidate.values is not None
         and candidate.samples_as_asked
