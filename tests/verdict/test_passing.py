@@ -185,11 +185,19 @@ def test_controls_fail_a_run_hold_it_back_before_that_and_are_neutral_if_unjudge
     assert codes(verdict(clean + same[:1])) == ("undecided", ["controls"])
     failed = record("error", reason="candidate_error", traits=CONTROL)
     assert codes(verdict([*clean, failed])) == ("undecided", ["controls"])
-    blind = verdict(clean + many(300, "skipped", reason="tokens_uncertain", flagged=True, traits=CONTROL))
+    blind = verdict(clean + many(300, "skipped", reason="no_check_applied", traits=CONTROL))
     assert (blind["verdict"], blind["coverage"]) == ("pass", 1)
     assert "No untouched request (control) has been judged" in messages(blind)
     assert "(control)" not in messages(verdict([*clean, record(traits=CONTROL)]))
     assert verdict(many(300, traits=CONTROL))["verdict"] == "undecided"
+
+
+@pytest.mark.parametrize(
+    ("flagged", "clean", "expected"), [(2, 0, "pass"), (5, 20, "pass"), (5, 5, "undecided")]
+)
+def test_controls_that_mostly_disagree_without_convicting_hold_a_pass_back(flagged, clean, expected):
+    suspects = many(flagged, "skipped", reason="tokens_uncertain", flagged=True, traits=CONTROL)
+    assert verdict(many(300) + suspects + many(clean, traits=CONTROL))["verdict"] == expected
 
 
 def test_a_pass_names_the_stages_that_could_not_be_verified():

@@ -33,9 +33,6 @@ from driftgate.policy import Policy
 Rows = Mapping[int, Row]
 Results = dict[str, CheckResult]
 
-ENOUGH_TOKENS = 32
-"""A reply that had to be cut is clean only if this many of its tokens, or half of them, were left."""
-
 TAIL = -10.0
 """Below this, scoring and probes are not compared: the far tail is noisy on honest servers."""
 
@@ -73,7 +70,7 @@ class Judge:
         self._penalties_unknown: AuditError | None = None
 
     async def run(self) -> None:
-        self._served = fitted = self._session.fit(self._served)
+        self._served = self._session.fit(self._served)
         if not self._session.engine.scores:
             await self._by_probes()
         elif self._trust.fault is None:
@@ -84,8 +81,6 @@ class Judge:
         if self._penalties_unknown and not self.judgement.confirmed:
             self.judgement.flagged = True
             raise self._penalties_unknown
-        if not self.judgement.confirmed and len(fitted.token_ids) < min(ENOUGH_TOKENS, fitted.dropped):
-            raise Unauditable("cut_short", "too little of the reply could be checked to call it clean")
 
     async def _by_scoring(self) -> None:
         scoring = await self._session.score(self._served)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from driftgate.audit.comparable import require_same_length
 from driftgate.audit.judge import Judge, Judgement, Rows
 from driftgate.audit.reference import Session
-from driftgate.checks.text import SPECIAL
+from driftgate.checks.markup import SPECIAL
 from driftgate.engines import Engine
 from driftgate.engines.entries import is_whole
 from driftgate.engines.spelling import has_stand_ins

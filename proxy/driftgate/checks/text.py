@@ -18,8 +18,6 @@ from driftgate.checks.structure import written_arguments
 from driftgate.evidence import Delivered, Finding, Transcript
 from driftgate.policy import CheckLimits
 
-__all__ = ["SPECIAL", "check", "swallowed"]
-
 _SEAM = "<|seam|>"
 """Joins two texts as a marker that no client gets, so that white space may differ there."""
 

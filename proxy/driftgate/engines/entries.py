@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from driftgate.checks.text import SPECIAL
+from driftgate.checks.markup import SPECIAL
 from driftgate.engines.rows import is_nan, make_row, token_id
 from driftgate.evidence import Served, Unauditable, stand_in
 from driftgate.wire.jsontext import Json

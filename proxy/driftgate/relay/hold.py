@@ -15,6 +15,7 @@ _UNAUDITABLE_KINDS = (
     "client_error",
     "refusal_unchecked",
     "unsupported_route",
+    "option_matters",
     "multimodal",
     "stateful",
     "hidden_tokens",

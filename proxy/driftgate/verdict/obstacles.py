@@ -1,15 +1,17 @@
 """Everything that stands between a run and a pass."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 
 from driftgate.evidence import CONTROL
 from driftgate.verdict.bets import audits_until
 from driftgate.verdict.coverage import Coverage
-from driftgate.verdict.passing import PassEvidence, UnderBudget, lapse_rule
+from driftgate.verdict.passing import ControlResult, PassEvidence, UnderBudget, lapse_rule
 from driftgate.verdict.situation import Reason, Situation, percent, reason
 from driftgate.verdict.slices import ALL
 from driftgate.verdict.tally import Tally
 
+_FLAGGED_CONTROLS, _FLAGGED_SHARE = 2, 0.25
 _FEWEST_FOR_OVERDUE = 250
 """Overdue requests are held to the budget as a share of at least this many, so that one is not enough."""
 
@@ -52,11 +54,8 @@ def clean_audits_needed(tally: Tally, coverage: Coverage) -> int | None:
 def _in_evidence(tally: Tally, evidence: PassEvidence, coverage: Coverage) -> Iterator[Reason]:
     rules = tally.policy.verdict
     yield from coverage.obstacles()
-    if (bad := sum(evidence.controls)) > rules.budget * len(evidence.controls):
-        message = (
-            f"{bad:,} of the last {len(evidence.controls):,} controls were violations or failures, and a "
-            f"pass allows {percent(rules.budget)}. Controls are relayed untouched, like most of the traffic."
-        )
+    if trouble := _trouble_in(evidence.controls, rules.budget):
+        message = f"{trouble} Controls are relayed untouched, like most of the traffic."
         yield reason("controls", message, name=CONTROL)
     if not (evidence.replies.shown_overall() and evidence.requests.shown_overall()):
         yield reason("evidence", _more_evidence(tally, evidence, coverage))
@@ -67,6 +66,23 @@ def _in_evidence(tally: Tally, evidence: PassEvidence, coverage: Coverage) -> It
             f"over the budget of {percent(rules.budget)}. A pass needs {_to_pass(evidence)}."
         )
         yield reason("lapsed", message)
+
+
+def _trouble_in(controls: Collection[ControlResult], budget: float) -> str | None:
+    """Honest text may be flagged for being spelled with other tokens, so only many such flags count."""
+    counts = Counter(controls)
+    settled = counts["clean"] + counts["bad"]
+    if counts["bad"] > budget * settled:
+        return (
+            f"{counts['bad']:,} of the last {settled:,} controls were violations or failures, and a pass "
+            f"allows {percent(budget)}."
+        )
+    if counts["flagged"] > max(_FLAGGED_CONTROLS, _FLAGGED_SHARE * len(controls)):
+        return (
+            f"{counts['flagged']:,} of the last {len(controls):,} controls disagree with the reference, "
+            "though their text alone could not convict them."
+        )
+    return None
 
 
 def _outrun(tally: Tally, situation: Situation) -> str:

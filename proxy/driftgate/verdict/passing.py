@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import deque
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from driftgate.policy import VerdictRules
 from driftgate.verdict.bets import under_budget
@@ -16,15 +16,18 @@ _EXPECTED_IN_WINDOW = 20
 
 RECENT_CONTROLS = 200
 
+ControlResult = Literal["clean", "bad", "flagged"]
+"""`bad` is a violation, or the candidate's own failure."""
+
 
 class Bearing(NamedTuple):
-    """What one audit adds to the evidence. In each of the tests, True is against a pass, and None no part."""
+    """What one audit adds to the evidence. For each rate, True is against a pass, and None no part of it."""
 
     time: float
     served: Served | None = None
     among_replies: bool | None = None
     among_requests: bool | None = None
-    among_controls: bool | None = None
+    control: ControlResult | None = None
 
 
 class UnderBudget:
@@ -99,7 +102,7 @@ class PassEvidence:
         self.requests = UnderBudget(rules)
         """Requests as served, with every repeat and the candidate's own failures."""
         self.traffic = Traffic(rules.recent_audits)
-        self.controls: deque[bool] = deque(maxlen=RECENT_CONTROLS)
+        self.controls: deque[ControlResult] = deque(maxlen=RECENT_CONTROLS)
 
     def add(self, bearing: Bearing) -> None:
         if bearing.served:
@@ -108,8 +111,8 @@ class PassEvidence:
             self.replies.add(bearing.among_replies)
         if bearing.among_requests is not None:
             self.requests.add(bearing.among_requests)
-        if bearing.among_controls is not None:
-            self.controls.append(bearing.among_controls)
+        if bearing.control:
+            self.controls.append(bearing.control)
 
     def proves_budget(self, more: int = 0) -> bool:
         return self.replies.shown(more) and self.requests.shown(more)

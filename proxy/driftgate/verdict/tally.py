@@ -177,19 +177,20 @@ class Tally:
         )
 
     def _add_control(self, record: Record) -> Bearing | None:
-        """Text alone often cannot be judged, and then the control is neutral, even if it was flagged."""
+        """Text alone often cannot be judged, and then the control is neutral."""
         if record.outcome not in ("clean", "violation"):
             failed = record.reason in CANDIDATE_FAILURES
             self.controls["failed" if failed else "unjudged"] += 1
-            counts = failed and not self.policy.verdict.failures_tolerated
-            return Bearing(record.time, among_controls=True) if counts else None
+            if failed and not self.policy.verdict.failures_tolerated:
+                return Bearing(record.time, control="bad")
+            return Bearing(record.time, control="flagged") if record.flagged else None
         self.controls["judged"] += 1
         # The same reply may have been clean when its request was edited.
         key = record.fingerprint and f"{CONTROL} {record.fingerprint}"
         if key not in self._replies:
             self._replies.note(key, self._sampled)
             self._toward_fail(record, [CONTROL], base=False)
-        return Bearing(record.time, among_controls=record.outcome == "violation")
+        return Bearing(record.time, control="bad" if record.outcome == "violation" else "clean")
 
     def _note(self, record: Record) -> None:
         """Keep what any examined reply tells, even a repeat."""
