@@ -188,3 +188,14 @@ def test_there_is_one_control_for_ten_sampled_requests_as_far_as_any_are_left(op
     sampler = Sampler(ServeSettings(candidate="http://c", reference="http://r", **options))
     draws = [sampler.draw(b"{}", readable=True) for _ in range(20_000)]
     assert draws.count(("control",)) == pytest.approx(draws.count(("base",)) * per_sampled, abs=1.9)
+
+
+async def test_a_sampled_websocket_is_unread_and_not_refused(start_mock, start_proxy):
+    async def accept(request):
+        await (peer := web.WebSocketResponse()).prepare(request)
+        return peer
+
+    proxy = await start_proxy(await start_mock(accept))
+    async with proxy.client.ws_connect(proxy.url + "/v1/realtime"):
+        (record,) = await proxy.records(1)
+    assert (record.reason, record.neutral) == ("unsupported_route", False)

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 from hypothesis import given
@@ -34,3 +35,19 @@ def test_spellings_that_python_does_not_write(value):
 @pytest.mark.parametrize("data", [b"[]", b"{", b"", b'{"a":' + b"[" * 5000 + b"]" * 5000 + b"}"])
 def test_anything_else_is_no_object(data):
     assert parse_for_editing(data)[0] is None
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize(
+    "odd", [0, 2**70, math.nan, "\ud800", "x" * 2000 + '"logprobs'], ids=lambda odd: ascii(odd)[:9]
+)
+def test_a_large_reply_is_edited_around_its_logprobs(odd, indent):
+    part = {"logprobs": [{"logprob": -0.5}] * 20_000, "odd": odd}
+    reply = {"response": {"output": [{"content": [part, {"logprobs": []}]}]}}
+    value, write = parse_for_editing(json.dumps(reply, indent=indent).encode())
+    long, short = value["response"]["output"][0]["content"]
+    needs_the_lenient_parser = odd in (math.nan, "\ud800")
+    assert isinstance(long["logprobs"], list) == needs_the_lenient_parser
+    assert (bool(long["logprobs"]), short["logprobs"]) == (True, [])
+    assert json.dumps(json.loads(written := write(value))) == json.dumps(reply)
+    assert b"\n" not in written

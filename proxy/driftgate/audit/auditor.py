@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from driftgate.audit.collector import Budget
 from driftgate.audit.examine import Examination
+from driftgate.audit.parsing_room import ParsingRoom
 from driftgate.audit.reading import ReadReply, read_reply
 from driftgate.audit.recorder import Recorder
 from driftgate.audit.reference import Reference
@@ -56,6 +57,7 @@ class Auditor:
         self.identified = asyncio.Event()
         """Set when the first try to identify both servers has ended, however it went."""
         self.budget = Budget(int(settings.queue_mib * MIB), int(settings.max_reply_mib * MIB))
+        self._parsing_room = ParsingRoom(self.budget.size)
         self._command = command
         self._inputs = inputs
         self.recorder = Recorder(ledger, policy, self._binding(), resume, _process_name(settings))
@@ -175,7 +177,8 @@ class Auditor:
             why: Exception | None = Unauditable("shutdown")
             try:
                 if not sample.record.findings:
-                    await self._audit(sample)
+                    async with self._parsing_room.taken_by(sum(map(len, sample.payloads))):
+                        await self._audit(sample)
                 if sample.record.findings:  # make sure that they are this build's
                     await self.candidate.identify(FIRST_TRY_SECONDS)
                 why = None
@@ -186,6 +189,7 @@ class Auditor:
                 sample.record.build_changed = sample.run is not self.recorder.run and not same_build(*builds)
                 sample.end(why)
                 self._queue.task_done()
+                del sample, why  # an error's traceback would keep the parsed reply while this worker is idle
 
     async def _audit(self, sample: Sample) -> None:
         try:

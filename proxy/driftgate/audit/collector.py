@@ -20,6 +20,9 @@ from driftgate.wire.sse import DONE, Event
 MAX_REQUEST_BYTES = 8 << 20
 """A larger request is not parsed: it would stall other streams, and is too long to score anyway."""
 
+PART_OVERHEAD_BYTES = 64
+"""What Python spends on keeping one more `bytes` in a list."""
+
 _OVERHEAD_BYTES = 1024
 _LAST_EVENTS = (*responses.LAST_EVENTS, *messages.LAST_EVENTS)
 _ERROR_WITHIN_BYTES = 64
@@ -146,6 +149,8 @@ class Collector(ABC):
             self.abandon(Neutral(*_NOT_JSON))
         elif self.api is None and 300 <= status < 400:  # the request that follows has its own chance
             self.abandon(Neutral("client_error", why.detail))
+        elif status == 101:
+            self.abandon(Unauditable("unsupported_route", "driftgate cannot read a WebSocket"))
         elif isinstance(why, Refusal):
             self.withholds = None  # the client is owed the refusal as it came
             self.submit()
@@ -160,7 +165,7 @@ class Collector(ABC):
             status = error_status(parse_object(payload) or {})
             if status and status >= 500:
                 self.abandon(failure(status))
-        self.charge(len(payload))
+        self.charge(len(payload) + PART_OVERHEAD_BYTES)
         if self.collecting:
             self.payloads.append(payload)
 
@@ -216,14 +221,14 @@ class Collector(ABC):
     def _has_reply(self) -> bool:
         return self._bytes > len(self.request) + _OVERHEAD_BYTES
 
-    def fits(self, size: int) -> bool:
-        return self._bytes + size <= self._budget.max_reply
-
     def charge(self, size: int) -> None:
-        """Count bytes that are kept for this sample against the queue, and shed it if they do not fit."""
+        """Count bytes that are kept for this sample against the queue, and shed it if they do not fit.
+
+        A negative `size` gives bytes back.
+        """
         if not self.collecting:
             return
-        if not self.fits(size):
+        if self._bytes + size > self._budget.max_reply:
             self.abandon(Unauditable("too_large", "the reply is over --max-reply-mib"))
         elif self._budget.used + size > self._budget.size:
             self.abandon(Unauditable("queue_full"))

@@ -37,6 +37,7 @@ async def read_reply(sample: Sample) -> ReadReply:
         raise failure(course.status)
     long = sum(map(len, sample.payloads)) > 2 * LARGE_BYTES
     payloads = sample.payloads if course.streamed else [b"".join(sample.payloads)]
+    sample.payloads = []
     parsed = await aside(long, lambda: [each for each in map(parse_object, payloads) if each is not None])
     sample.engine.notice(parsed)
     body = parse_object(sample.request) or {}

@@ -13,6 +13,8 @@ class Tap:
         self._sample = sample
         self._splitter = EventSplitter() if streamed else None
         self._inflater = Inflater() if compressed else None
+        self._unended = 0
+        """Bytes charged for an event whose end has not come."""
 
     async def copying(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         """Yields `chunks` as they are, and submits the sample at their end."""
@@ -25,8 +27,11 @@ class Tap:
                     self._copy(part)
             except ValueError as error:
                 sample.abandon(AuditError("candidate_bad_reply", str(error)))
+            if not sample.collecting:
+                self._splitter = None  # what it holds is not charged any more
             yield chunk
         if self._splitter:
+            sample.charge(-self._unended)
             sample.keep_event(Event(bytes(self._splitter.rest)))
         sample.submit()
 
@@ -35,7 +40,8 @@ class Tap:
         if splitter is None:
             sample.keep(part)
             return
+        sample.charge(-self._unended)
         for event in splitter.feed(part):
             sample.keep_event(event)
-        if not sample.fits(len(splitter.rest)):
-            sample.charge(len(splitter.rest))
+        self._unended = len(splitter.rest)
+        sample.charge(self._unended)

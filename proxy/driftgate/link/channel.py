@@ -77,10 +77,15 @@ class Channel:
         with suppress(asyncio.IncompleteReadError):
             while True:
                 message, sizes = pickle.loads(await read(int.from_bytes(await read(_LENGTH_BYTES))))
-                joined = await read(sum(sizes))
-                blobs = [joined[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
-                del joined
-                yield message, blobs
+                yield message, await self._blobs(sizes)
+
+    async def _blobs(self, sizes: list[int]) -> list[bytes]:
+        """Small ones take one read. Large ones take one each, since cutting them apart would copy them."""
+        read = self._reader.readexactly
+        if sum(sizes) > _READ_BYTES:
+            return [await read(size) for size in sizes]
+        joined = await read(sum(sizes))
+        return [joined[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
     async def close(self, seconds: float = 0) -> None:
         """What is waiting gets `seconds` to go out."""

@@ -12,7 +12,7 @@ from driftgate.audit.collector import Budget, Collector
 from driftgate.audit.step_down import Shape, may_blame_fields
 from driftgate.engines import Engine
 from driftgate.engines.server import unconnected
-from driftgate.evidence import CONTROL, AuditError, EvidenceLevel, Record, Traits
+from driftgate.evidence import CONTROL, AuditError, EvidenceLevel, Record, Traits, Unauditable
 from driftgate.link.channel import Channel
 from driftgate.link.messages import (
     Captured,
@@ -73,7 +73,7 @@ class Desk:
         """Begin an audit. The caller must `submit` or `abandon` the sample."""
         record = Record(traits=traits, waived=self.standing.waived)
         sample = LinkedSample(self, api, record)
-        if self._has_room(0):
+        if self.has_room(0):
             self.samples[record.id], self._uncounted[record.id] = sample, record
             self.send(Opened(api, record))
         else:
@@ -94,7 +94,7 @@ class Desk:
                 self._field_failures[record.id] = record
 
     def capture(self, api: Api, body: bytes, encoding: str) -> None:
-        if self._has_room(len(body)):
+        if self.has_room(len(body)):
             self.send(Captured(api, encoding), [body])
         else:
             self.meter["capture_dropped",] += 1
@@ -116,7 +116,7 @@ class Desk:
         if channel:
             await channel.close(seconds)
 
-    def _has_room(self, size: int) -> bool:
+    def has_room(self, size: int) -> bool:
         return (
             self._channel is not None and self._channel.unsent + size < self.budget.used + _MAX_UNSENT_BYTES
         )
@@ -153,7 +153,7 @@ class Desk:
                     self._take_up(standing)
                     self.on_standing()
                     self.informed.set()
-                if self._lost and self._has_room(0):
+                if self._lost and self.has_room(0):
                     self._tell_lost()
                 self._report(number)
             case Judged(audit_id, record):
@@ -201,9 +201,13 @@ class LinkedSample(Collector):
 
     def keep(self, payload: bytes) -> None:
         super().keep(payload)
-        if len(self.payloads) >= _PAYLOADS_AT_ONCE:
+        if len(self.payloads) < _PAYLOADS_AT_ONCE:
+            return
+        if self._desk.has_room(0):
             self._desk.send(Collected(self.record.id), self.payloads)
             self.payloads = []
+        else:  # the parts of shed replies, which are not charged any more, fill the link
+            self.abandon(Unauditable("queue_full"))
 
     def overdue(self, withholds: Withholds) -> None:
         self._desk.send(Overdue(self.record.id, withholds))

@@ -9,7 +9,7 @@ import gc
 import pickle
 import socket
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import AbstractAsyncContextManager, closing, nullcontext, suppress
 
 from driftgate.audit.collector import Collector, shown
 from driftgate.engines.server import unconnected
@@ -17,7 +17,6 @@ from driftgate.wire.jsontext import LARGE_BYTES, parse_object
 from driftgate.wire.request import GenerationRequest
 
 HUGE_BYTES = 1 << 20
-_AT_ONCE = 2
 _SECONDS = 120
 _LENGTH_BYTES = 8
 _READ_BYTES = 1 << 18
@@ -28,14 +27,20 @@ class Editor:
     def __init__(self, connect: Callable[[], socket.socket] | None) -> None:
         """`connect` gives a socket to a new process that runs `edit_one`."""
         self._connect = connect
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._large_turn, self._huge_turn = asyncio.Lock(), asyncio.Lock()
+
+    def turn(self, size: int) -> AbstractAsyncContextManager[None]:
+        """To be held while a payload of `size` is whole in memory. Its holder must wait for no peer."""
+        if size <= LARGE_BYTES:
+            return nullcontext()
+        return self._large_turn if size <= HUGE_BYTES else self._huge_turn
 
     async def shown(self, sample: Collector, request: bytes, payload: bytes) -> bytes | None:
         if len(payload) <= LARGE_BYTES:
             return sample.shown(payload)
         if len(payload) > HUGE_BYTES and self._connect:
             with suppress(OSError, EOFError):
-                async with self._turns, asyncio.timeout(_SECONDS):
+                async with asyncio.timeout(_SECONDS):
                     return await _ask(self._connect(), sample, request, payload)
         return await asyncio.to_thread(sample.shown, payload)
 

@@ -18,6 +18,7 @@ from driftgate.relay.headers import MAX_HEADER_BYTES
 from driftgate.relay.hold import Hold
 from driftgate.relay.sampled import SampledExchange
 from driftgate.relay.sampler import Sampler
+from driftgate.relay.spool import SpoolMemory
 from driftgate.relay.upstream import Answer, Upstream
 from driftgate.relay.websocket import is_websocket, open_tunnel
 from driftgate.settings import MIB
@@ -33,6 +34,7 @@ class Relay:
         settings = desk.standing.settings
         self._desk = desk
         self._editor = editor
+        self._spool_memory = SpoolMemory(desk.budget.size // 2)
         self._max_body = int(settings.max_body_mib * MIB)
         self._max_requests = math.ceil(settings.max_requests / settings.workers)
         self._candidate = Upstream(settings.candidate, settings)
@@ -152,7 +154,9 @@ class Relay:
         exchange.sampled = CONTROL not in drawn
         sample = self._desk.open(api, Traits(api or "other", len(body), len(self._open) - 1, drawn))
         try:
-            sampled = SampledExchange(exchange, body, self._candidate, sample, self._editor)
+            sampled = SampledExchange(
+                exchange, body, self._candidate, sample, self._editor, self._spool_memory
+            )
             await sampled.serve(self._hold if exchange.sampled else None)
         except Exception as error:
             sample.abandon(error)

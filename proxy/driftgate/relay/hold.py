@@ -8,7 +8,8 @@ from functools import partial
 from driftgate.evidence import CANDIDATE_FAILURES, Record, Unauditable
 from driftgate.link import LinkedSample
 from driftgate.policy import Policy
-from driftgate.relay.exchange import chain, refusal
+from driftgate.relay.exchange import refusal
+from driftgate.relay.spool import Spool
 from driftgate.relay.upstream import Answer
 
 _UNAUDITABLE_KINDS = (
@@ -54,18 +55,17 @@ class Hold:
                 sample.withholds = None
         return sample.withholds is not None
 
-    async def wait(self, answer: Answer, sample: LinkedSample) -> Answer:
-        """Read the reply and wait for its audit. What is held counts against the audit queue's bytes."""
-        held = []
+    async def wait(self, answer: Answer, sample: LinkedSample, held: Spool) -> Answer:
+        """Read the reply into `held` for as long as the sample collects it, and wait for its audit."""
         while sample.collecting and (chunk := await anext(answer.chunks(), None)) is not None:
-            held.append(chunk)
+            await held.add(chunk)
         with suppress(TimeoutError):
             await asyncio.wait_for(sample.ended.wait(), self.seconds)
             if sample.record.withheld:
                 await asyncio.wait_for(sample.recorded.wait(), _COUNTED_SECONDS)
         if not sample.ended.is_set():
             sample.overdue(partial(_whatever_it_finds, self.reject_unfinished))
-        return replace(answer, body=chain(held, answer.chunks()))
+        return replace(answer, body=held.pieces(then=answer.chunks()))
 
     def refusal(self, sample: LinkedSample) -> Answer | None:
         """What the client gets in place of the reply, if anything."""

@@ -9,16 +9,17 @@ from driftgate.audit.collector import MAX_REQUEST_BYTES
 from driftgate.audit.tap import Tap
 from driftgate.evidence import AuditError, Unauditable, Unavailable
 from driftgate.link import LinkedSample
-from driftgate.link.editor import Editor, joined
+from driftgate.link.editor import Editor
 from driftgate.relay.connection import UpstreamError, failed
-from driftgate.relay.exchange import Exchange, chain
+from driftgate.relay.exchange import Exchange
 from driftgate.relay.headers import identifier
 from driftgate.relay.hold import Hold
 from driftgate.relay.sampled_stream import MAX_EDITED_BYTES, SampledStream
+from driftgate.relay.spool import Spool, SpoolMemory
 from driftgate.relay.upstream import Answer, Upstream
 from driftgate.relay.websocket import is_websocket, open_tunnel
 from driftgate.wire.encoding import INFLATABLE, Inflater, decoded_body
-from driftgate.wire.jsontext import LARGE_BYTES, dump, parse_object
+from driftgate.wire.jsontext import dump, parse_object
 from driftgate.wire.reply import REFUSALS, error_body, error_status
 from driftgate.wire.sse import data_event
 
@@ -27,7 +28,13 @@ _ERROR_BYTES = 1 << 20
 
 class SampledExchange:
     def __init__(
-        self, exchange: Exchange, body: bytes, upstream: Upstream, sample: LinkedSample, editor: Editor
+        self,
+        exchange: Exchange,
+        body: bytes,
+        upstream: Upstream,
+        sample: LinkedSample,
+        editor: Editor,
+        memory: SpoolMemory,
     ) -> None:
         self._exchange = exchange
         self._headers = exchange.request.headers
@@ -35,8 +42,16 @@ class SampledExchange:
         self._upstream = upstream
         self._sample = sample
         self._editor = editor
+        self._editing, self._held = Spool(memory), Spool(memory)
 
     async def serve(self, hold: Hold | None) -> None:
+        try:
+            await self._exchange.deliver(await self._answer(hold))
+        finally:
+            self._editing.clear()
+            self._held.clear()
+
+    async def _answer(self, hold: Hold | None) -> Answer:
         sample = self._sample
         sample.record.traceparent = identifier(self._headers.get("traceparent"))
         sample.record.request_id = identifier(self._headers.get("X-Request-Id"))
@@ -52,12 +67,12 @@ class SampledExchange:
                     self._send_untouched() if edited is None else self._send_edited(edited, bool(hold))
                 )
                 if hold and hold.admit(sample):
-                    answer = await hold.wait(answer, sample)
+                    answer = await hold.wait(answer, sample, self._held)
                     answer = hold.refusal(sample) or answer
         except UpstreamError as error:
             self._broke(error)
             raise
-        await self._exchange.deliver(answer)
+        return answer
 
     def _edited(self) -> bytes | None:
         sample, headers = self._sample, {name.lower(): value for name, value in self._headers.items()}
@@ -110,7 +125,7 @@ class SampledExchange:
         answer.set(b"Content-Length", None)
         if not answer.streamed:
             return await self._plain(answer)
-        stream = SampledStream(self._exchange, self._decoded, self._sample, self._editor)
+        stream = SampledStream(self._exchange, self._decoded, self._sample, self._editor, self._editing)
         events = stream.events(answer.chunks(None if held else stream.pass_on), self._stream_without_fields)
         return replace(answer, body=self._watched(events))
 
@@ -121,19 +136,20 @@ class SampledExchange:
         return self._tapped(answer)
 
     async def _plain(self, answer: Answer) -> Answer:
-        parts, size, sample = [], 0, self._sample
+        spool, sample = self._editing, self._sample
         async for chunk in answer.chunks():
-            parts.append(chunk)
-            if (size := size + len(chunk)) > MAX_EDITED_BYTES:
+            await spool.add(chunk)
+            if spool.size > MAX_EDITED_BYTES:
                 sample.abandon(Unauditable("too_large"))
-                return replace(answer, body=chain(parts, answer.chunks()))
-        whole = await joined(parts)
-        shown = await self._editor.shown(sample, self._decoded, whole) or whole
-        sample.keep(whole)
-        sample.submit()
-        answer.set(b"Content-Length", b"%d" % len(shown))
-        pieces = (shown[start : start + LARGE_BYTES] for start in range(0, len(shown), LARGE_BYTES))
-        return replace(answer, body=chain(pieces))
+                return replace(answer, body=spool.pieces(then=answer.chunks()))
+        async with self._editor.turn(spool.size):
+            whole = await spool.take()
+            shown = await self._editor.shown(sample, self._decoded, whole) or whole
+            sample.keep(whole)
+            sample.submit()
+            await spool.add(shown)
+        answer.set(b"Content-Length", b"%d" % spool.size)
+        return replace(answer, body=spool.pieces())
 
     async def _watched(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         try:

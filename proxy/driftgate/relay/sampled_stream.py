@@ -6,7 +6,8 @@ from driftgate.evidence import Unauditable
 from driftgate.link import LinkedSample
 from driftgate.link.editor import Editor
 from driftgate.relay.exchange import Exchange
-from driftgate.wire.jsontext import parse_object
+from driftgate.relay.spool import Spool
+from driftgate.wire.jsontext import LARGE_BYTES, parse_for_editing
 from driftgate.wire.reply import REFUSALS, error_status
 from driftgate.wire.sse import Event, EventSplitter
 
@@ -16,13 +17,25 @@ MAX_EDITED_BYTES = 256 << 20
 _AT_ONCE_BYTES = 16 << 10
 """Editing more than this in a read callback would hold up the other streams."""
 
+_BLANK_LINE_START_BYTES = 3
+"""The most that can have come of the blank line that ends an event. The splitter must keep these."""
+
+
+class _Refused(Exception):
+    def __init__(self, refusal: bytes) -> None:
+        self.refusal = refusal
+
 
 class SampledStream:
-    def __init__(self, exchange: Exchange, request: bytes, sample: LinkedSample, editor: Editor) -> None:
+    def __init__(
+        self, exchange: Exchange, request: bytes, sample: LinkedSample, editor: Editor, spool: Spool
+    ) -> None:
         self._exchange = exchange
         self._request = request
         self._sample = sample
         self._editor = editor
+        self._spool = spool
+        """The start of a long event, whose latest bytes are in the splitter."""
         self._splitter = EventSplitter()
         self._begun = False
 
@@ -30,32 +43,39 @@ class SampledStream:
         self, chunks: AsyncIterator[bytes], on_refusal: Callable[[bytes], AsyncIterator[bytes]]
     ) -> AsyncIterator[bytes]:
         """If the first event is a refusal, `on_refusal` gives the stream to send in this one's place."""
-        splitter = self._splitter
-        async for chunk in chunks:
-            shown = []
-            for event in splitter.feed(chunk):
-                if event.data and not self._begun:
-                    if error_status(parse_object(event.data) or {}) in REFUSALS:
-                        async for again in on_refusal(event.data):
-                            yield again
-                        return
-                    self._begun = True
-                shown.append(await self._shown(event))
-            if len(splitter.rest) > MAX_EDITED_BYTES:
-                self._sample.abandon(Unauditable("too_large"))
-                shown.append(bytes(splitter.rest))
-                splitter.rest.clear()
-            if any(shown):
-                yield b"".join(shown)
-        last = await self._shown(Event(bytes(splitter.rest)))
+        splitter, spool = self._splitter, self._spool
+        try:
+            async for chunk in chunks:
+                events = splitter.feed(chunk)
+                if events and spool.size:
+                    await self._edit_spooled(events.pop(0).raw)
+                    async for piece in spool.pieces():
+                        yield piece
+                if shown := b"".join([await self._shown(event) for event in events]):
+                    yield shown
+                if len(splitter.rest) > LARGE_BYTES:
+                    await spool.add(bytes(splitter.rest[:-_BLANK_LINE_START_BYTES]))
+                    del splitter.rest[:-_BLANK_LINE_START_BYTES]
+                if spool.size > MAX_EDITED_BYTES:
+                    self._sample.abandon(Unauditable("too_large"))
+                    async for piece in spool.pieces():
+                        yield piece
+        except _Refused as refused:
+            async for again in on_refusal(refused.refusal):
+                yield again
+            return
+        self._begun = True  # a stream that ends inside its first event has refused nothing
+        if splitter.rest:
+            await self._edit_spooled(bytes(splitter.rest))
         self._sample.submit()
-        if last:
-            yield last
+        async for piece in spool.pieces():
+            yield piece
 
     def pass_on(self, chunk: bytes) -> bool:
         """Edit and send `chunk` with no task to wake. False if it is left to `events`, which can wait."""
         splitter, sample = self._splitter, self._sample
-        if not self._begun or len(splitter.rest) + len(chunk) > _AT_ONCE_BYTES or self._exchange.behind:
+        unedited = self._spool.size + len(splitter.rest) + len(chunk)
+        if not self._begun or unedited > _AT_ONCE_BYTES or self._exchange.behind:
             return False
         shown = b""
         for event in splitter.feed(chunk):
@@ -64,7 +84,19 @@ class SampledStream:
         self._exchange.write(shown)
         return True
 
+    async def _edit_spooled(self, end: bytes) -> None:
+        """Complete the event in the spool, and leave there what the client should see of it."""
+        spool = self._spool
+        await spool.add(end)
+        async with self._editor.turn(spool.size):
+            if shown := await self._shown(Event(await spool.take())):
+                await spool.add(shown)
+
     async def _shown(self, event: Event) -> bytes:
+        if event.data and not self._begun:
+            if error_status(parse_for_editing(event.data)[0] or {}) in REFUSALS:
+                raise _Refused(event.data)
+            self._begun = True
         data = self._sample.keep_event(event)
         if data is None:
             return event.raw

@@ -11,6 +11,9 @@ from driftgate.engines.connection import JSON, Connection
 from driftgate.evidence import AuditError, Unauditable, Unavailable
 from driftgate.wire.reply import REFUSALS, Opening
 
+_REFUSAL_BYTES = 1 << 20
+"""A longer first event is taken for the start of a reply, and counts against the queue."""
+
 
 async def generate(connection: Connection, sample: Sample, body: bytes, silence_seconds: float) -> None:
     """Leaves the sample submitted or ended."""
@@ -67,7 +70,7 @@ async def _collect(reply: aiohttp.ClientResponse, sample: Sample, may_retry: boo
     while (
         may_retry
         and _streamed(reply)
-        and sample.fits(len(start))
+        and len(start) < _REFUSAL_BYTES
         and (chunk := await reply.content.readany())
     ):
         start += chunk

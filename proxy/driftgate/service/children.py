@@ -12,7 +12,7 @@ from driftgate.config import ConfigError
 from driftgate.policy import Policy
 from driftgate.service.door import Door
 from driftgate.service.halves import auditing, relaying
-from driftgate.service.heap import tend_heap
+from driftgate.service.heap import return_large_blocks, tend_heap
 from driftgate.service.memory import Memory
 from driftgate.settings import ServeSettings
 
@@ -49,6 +49,7 @@ async def relay(
     memory: Memory,
 ) -> None:
     orders, to_auditor, to_editor = Orders(pipe), doors[0].connect, doors[1].connect
+    return_large_blocks()
     async with relaying(settings, policy, traffic, to_auditor, to_editor, orders[HURRY], memory.recall()):
         await orders[DRAIN].wait()
 

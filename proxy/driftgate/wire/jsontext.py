@@ -6,6 +6,7 @@ times as fast and refuses what it would not keep, so it has the first go at anyt
 """
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,15 +19,50 @@ LARGE_BYTES = 1 << 17
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
 _STRICT = msgspec.json.Decoder()
+_ONE_LEVEL = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw])
+_LOGPROBS = re.compile(rb'"logprobs"')
+_LOGPROBS_DEPTH = 6
+"""They lie deepest in a Responses event: `response.output[].content[].logprobs`."""
+_SHORT_BYTES = 1024
 
 
 def parse_object(data: bytes) -> Json | None:
     """The JSON object in `data`, or None if it holds anything else."""
-    return parse_for_editing(data)[0]
+    return _parse(data)[0]
 
 
 def parse_for_editing(data: bytes, alone: bool = False) -> tuple[Json | None, Callable[[Json], bytes]]:
-    """The same, with the fastest writer that keeps its values. `alone` says that no thread wants the GIL."""
+    """The same, with the fastest writer that keeps its values. `alone` says that no thread wants the GIL.
+
+    In large `data`, each long value of a `logprobs` key stays unparsed: it can be kept, dropped or replaced.
+    Those are nearly all of such a reply, and as objects they would take six times their bytes.
+    """
+    if len(data) > LARGE_BYTES:
+        try:
+            one_line = msgspec.json.format(data, indent=-1) if b"\n" in data else data  # as an event needs
+            value = _around_logprobs(msgspec.Raw(one_line), _LOGPROBS_DEPTH)
+            return value if isinstance(value, dict) else None, msgspec.json.encode
+        except (ValueError, RecursionError):
+            pass
+    return _parse(data, alone)
+
+
+def _around_logprobs(raw: msgspec.Raw, depth: int) -> Any:
+    if not depth or len(raw) <= _SHORT_BYTES or not _LOGPROBS.search(memoryview(raw)):
+        return _STRICT.decode(raw)
+    try:
+        members = _ONE_LEVEL.decode(raw)
+    except msgspec.ValidationError:  # a text that ends in that word
+        return _STRICT.decode(raw)
+    if isinstance(members, list):
+        return [_around_logprobs(each, depth - 1) for each in members]
+    return {
+        name: each if name == "logprobs" and len(each) > _SHORT_BYTES else _around_logprobs(each, depth - 1)
+        for name, each in members.items()
+    }
+
+
+def _parse(data: bytes, alone: bool = False) -> tuple[Json | None, Callable[[Json], bytes]]:
     large = len(data) > LARGE_BYTES and not alone
     try:
         if not large:

@@ -1,0 +1,43 @@
+"""Limits how many long replies are in memory as objects, which take several times their bytes."""
+
+import asyncio
+import gc
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from driftgate.wire.jsontext import LARGE_BYTES
+
+PARSED_PER_BYTE = 8
+"""What a reply with logprobs takes during its audit, for each byte of its JSON."""
+
+
+class ParsingRoom:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._used = 0
+        self._uncollected = 0
+        """What has left since the last collection. An audit that met an error leaves its reply in a cycle."""
+        self._first_in_line = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def taken_by(self, size: int) -> AsyncIterator[None]:
+        """Long replies enter in the order that they came. One that is larger than the room has it alone."""
+        if size <= LARGE_BYTES:
+            yield
+            return
+        cost = size * PARSED_PER_BYTE
+        async with self._first_in_line:
+            while self._used and self._used + cost > self._size:
+                self._freed.clear()
+                await self._freed.wait()
+            if self._uncollected > self._size:
+                self._uncollected = 0
+                gc.collect()
+            self._used += cost
+        try:
+            yield
+        finally:
+            self._used -= cost
+            self._uncollected += cost
+            self._freed.set()
