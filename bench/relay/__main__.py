@@ -12,7 +12,7 @@ import traceback
 import click
 import uvloop
 
-from bench.relay import BenchError, churn, cpu, first_token, memory, stall
+from bench.relay import BenchError, churn, cpu, first_token, large, memory, stall
 from bench.relay.relays import ROUTER_VARIABLE, TITLES
 from bench.relay.rig import Rig, mock
 from bench.relay.tables import Target, show
@@ -23,6 +23,7 @@ PARTS = {
     "stall": stall.run,
     "streams": memory.many_streams,
     "reader": memory.stopped_reader,
+    "large": large.run,
     "churn": churn.run,
 }
 _PART_SECONDS = 900

@@ -9,6 +9,7 @@ from typing import Any
 from bench.soak.connection import Got
 from bench.soak.findings import Check, Findings
 from bench.soak.orders import BROKEN, MALFORMED, SOUND, Order
+from driftgate.evidence import CONTROL
 
 _LAST_EVENT = re.compile(rb"(?:^|(?<=\n\n)|(?<=\r\r))data: ?(\{\"error\".*)\n\n\Z")
 _BEFORE_ANY_REPLY = {"hangs_up": 502, "bad_status_line": 502, "silent": 504}
@@ -47,26 +48,39 @@ def judge_reply(findings: Findings, order: Order, got: Got) -> None:
         findings.expect(Check.SERVED, answered or (may_fail and not got.hung), subject, str(got))
 
 
+def _is_possible(record: dict[str, Any], order: Order | None) -> bool:
+    outcome, reason, traits = record["outcome"], record.get("reason"), record["traits"]
+    if order is None:  # a WebSocket, which has no request id
+        return traits["endpoint"] == "other" and reason in ("unsupported_route", "candidate_broke_off")
+    untouched = record["evidence"] == "text"
+    if order.sampled and (untouched or CONTROL in traits["drawn"]):
+        return False
+    if outcome == "clean":
+        return order.sampled and order.fault not in (*MALFORMED, "refuses_fields", *_BEFORE_ANY_REPLY)
+    if outcome == "violation" or reason == "internal":  # both servers run one model, whatever their faults
+        return False
+    return order.sampled or untouched or order.excused or reason in ("engine_unknown", "queue_full")
+
+
 def reconcile(
     findings: Findings, orders: dict[str, Order], stored: list[dict[str, Any]], logged: list[dict[str, Any]]
 ) -> None:
-    """Each request that the candidate saw sampled has one outcome, the same in the ledger and the log."""
+    """Each request that the candidate saw sampled has one outcome, the same in the ledger and the log.
+
+    One that it saw untouched may have one too: as a control, or because the evidence was stepped down.
+    """
     records = Counter(each.get("request_id") for each in stored)
     for order in orders.values():
         if order.sampled or records[order.nonce]:
             count = records[order.nonce]
             findings.expect(Check.COUNTED, count == 1, order.nonce, f"{count} records ({order.fault})")
-            findings.done["Sampled"]["seen by the candidate" if order.sampled else "ended before it"] += 1
+            findings.done["Sampled"]["seen by the candidate" if order.sampled else "untouched or unsent"] += 1
     for record in stored:
         nonce, outcome, reason = str(record.get("request_id")), record["outcome"], record.get("reason")
         findings.done["Outcomes"][outcome] += 1
-        if (of := orders.get(nonce)) is None:
-            possible = False
-        elif outcome == "clean":
-            possible = of.sampled and of.fault not in (*MALFORMED, "refuses_fields", *_BEFORE_ANY_REPLY)
-        else:  # both servers run one model, so no fault may pass for a violation
-            possible = outcome != "violation" and reason != "internal"
-            possible &= of.sampled or of.excused or reason in ("engine_unknown", "queue_full")
+        findings.done["Sampled"]["controls"] += CONTROL in record["traits"]["drawn"]
+        of = orders.get(nonce)
+        possible = _is_possible(record, of)
         what = f"{outcome}, {reason}, {record.get('detail')} ({of and of.fault})"
         findings.expect(Check.COUNTED, possible, nonce, f"its record cannot be right: {what}")
 

@@ -81,11 +81,11 @@ class Order:
     def status(self) -> int:
         return 503 if self.fault == "status_503" else 200
 
-    def pieces(self, observed: bool = False) -> list[bytes]:
-        """The reply's body, as its events. A client is due the one that is not `observed`."""
+    def pieces(self, ids: bool = False, logprobs: bool = False) -> list[bytes]:
+        """The reply's body, as its events. A client is due the one with neither `ids` nor `logprobs`."""
         if self.fault == "status_503":
             return [dump({"error": {"message": self.nonce, "code": 503}})]
-        payloads = [dump(each) for each in self._chunks(observed)]
+        payloads = [dump(each) for each in self._chunks(ids, logprobs)]
         if self.fault in ("bad_json", "length_too_short"):
             payloads[-1] = payloads[-1].partition(b'"logprobs"')[0]
         if not self.streamed:
@@ -95,7 +95,7 @@ class Order:
             return [*events[:-1], b"\xff\x00 no field\r\r: \n\ndata\n\ndata: [1\n\n\ndata: unended"]
         return [*events, b"data: [DONE]\n\n"]
 
-    def _chunks(self, observed: bool) -> list[dict[str, Any]]:
+    def _chunks(self, with_ids: bool, logprobs: bool) -> list[dict[str, Any]]:
         prompt = [1, *divmod(zlib.crc32(self.nonce.encode()) % _VOCABULARY**2, _VOCABULARY)]
         ids, entries = prompt[-1:], []
         for _ in range(self.tokens):
@@ -109,11 +109,11 @@ class Order:
             choice = {
                 "index": 0,
                 "delta" if self.streamed else "message": {"content": "".join(texts[start:stop])},
-                "logprobs": {"content": entries[start:stop]} if observed else None,
-                "token_ids": ids[1:][start:stop] if observed else None,
+                "logprobs": {"content": entries[start:stop]} if logprobs else None,
+                "token_ids": ids[1:][start:stop] if with_ids else None,
                 "finish_reason": "length" if stop == self.tokens else None,
             }
-            told = prompt if observed and start == 0 else None
+            told = prompt if with_ids and start == 0 else None
             return {"id": self.nonce, "choices": [choice], "prompt_token_ids": told}
 
         return [chunk(at, at + 1) for at in range(self.tokens)] if self.streamed else [chunk(0, self.tokens)]

@@ -190,7 +190,14 @@ class Candidate(Server):
         self.findings.expect(Check.ONCE, order.accepted == 1, order.nonce, f"sent again ({order.fault})")
         headers = (_SSE if order.streamed else _JSON) + b"X-Nonce: %s\r\n" % order.nonce.encode()
         chunked = order.streamed or rng.random() < 0.2
-        writes = _framed(order.status, headers, order.pieces(observed), chunked, order.fault, rng)
+        writes = _framed(
+            order.status,
+            headers,
+            order.pieces(observed, b'"logprobs"' in call.body),
+            chunked,
+            order.fault,
+            rng,
+        )
         if order.held:
             await _send(call, writes[:2], "none", rng)
             await self.release.wait()
