@@ -2,7 +2,7 @@
 
 import structlog
 
-from driftgate.evidence import Record
+from driftgate.evidence import CONTROL, Record
 
 log = structlog.get_logger()
 
@@ -30,6 +30,7 @@ def log_audit(record: Record, run_id: str | None) -> None:
             if first
             else {}
         ),
+        "control": CONTROL in record.traits.drawn or None,
         "withheld": record.withheld or None,
         "prompt_tokens": record.traits.prompt_tokens,
         "reply_tokens": record.traits.reply_tokens,

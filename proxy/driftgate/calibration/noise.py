@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from driftgate.evidence import Floats, Record
+from driftgate.evidence import CONTROL, Floats, Record
 from driftgate.policy import MeasuredNoise, Spread
 
 MEASURES = {
@@ -31,6 +31,8 @@ class Noise:
         self._tokens: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
         seen: set[str | None] = set()
         for record in records:
+            if CONTROL in record.traits.drawn:  # its token ids are a guess
+                continue
             if any(finding.check == "health" and finding.gross for finding in record.findings):
                 self.with_nan += 1
             elif record.outcome not in ("clean", "violation"):

@@ -144,7 +144,7 @@ class _Comparison:
         run = ledger.open_run(self._binding, self._policy, resume)
         unrecorded = max(each.failed for each in recordings)
         left_out = max(sum(each.left_out.values()) for each in recordings)
-        result = FixedSet(len(recordings[0]), unrecorded, left_out, self._policy.verdict.min_coverage)
+        result = FixedSet(len(recordings[0]), unrecorded, left_out, self._policy.verdict.needed_coverage)
         done = set()
         for earlier in ledger.records(run.id):
             if earlier.outcome != "error":  # those are tried again

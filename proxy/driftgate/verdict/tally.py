@@ -195,7 +195,8 @@ class Tally:
     def _note(self, record: Record) -> None:
         """Keep what any examined reply tells, even a repeat."""
         self.scoring_fault = record.scoring_fault
-        self.levels.add(record.evidence)
+        if not record.neutral:
+            self.levels.add(record.evidence)
         if record.outcome == "clean":
             self.unverified.update(f"{record.traits.endpoint} {stage}" for stage in record.unverified)
             for choice in record.choices:
