@@ -8,6 +8,7 @@ from driftgate.wire.jsontext import Json
 from driftgate.wire.request import PATHS, Api
 
 NOT_GENERATION = ("not_generation", "The record is not a request for generation.")
+UNRECOGNISED = ("malformed", "The record is not a request in any layout that driftgate knows.")
 NO_BODY = ("no_body", "The logger did not keep the request's body.")
 
 # Gateways and engines take a host to call, or a key to call it with, from these fields of a body.
@@ -18,6 +19,18 @@ _ROUTING = frozenset(
     provider_specific_header secret_fields vertex_credentials
     """.split()  # noqa: SIM905
 )
+_OF_RESPONSES = frozenset(
+    {
+        "instructions",
+        "max_output_tokens",
+        "previous_response_id",
+        "reasoning",
+        "tools",
+        "temperature",
+        "stream",
+    }
+)
+_OF_OTHER_ROUTES = frozenset({"input", "documents", "text_1", "tokens"})
 _BY_WHOLE_PATH: tuple[Api, ...] = ("responses", "messages")
 _MEDIA = ("image_url", "audio_url", "video_url", "file_url", "source")
 
@@ -34,18 +47,19 @@ def request(body: Any, arrival: float | None = None, endpoint: Api | None = None
     body = embedded(body)
     if body is None or body == {}:
         raise RecordError(*NO_BODY)
-    if not isinstance(body, dict) or "encoding_format" in body:
+    if not isinstance(body, dict):
+        raise RecordError(*UNRECOGNISED)
+    if "encoding_format" in body or (endpoint is None and is_for_another_route(body)):
         raise RecordError(*NOT_GENERATION)
     messages, prompt = body.get("messages"), body.get("prompt")
-    endpoint = endpoint or ("completions" if messages is None else "chat")
-    if endpoint == "responses":
-        if not isinstance(body.get("input"), str | list):
-            raise RecordError(*NOT_GENERATION)
-    elif endpoint in ("chat", "messages"):
+    endpoint = endpoint or (
+        "chat" if messages is not None else "responses" if _is_response(body) else "completions"
+    )
+    if endpoint in ("chat", "messages"):
         if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-            raise RecordError("not_generation", "The request has no list of messages with roles.")
-    elif not isinstance(prompt, str | list):
-        raise RecordError(*NOT_GENERATION)
+            raise RecordError("malformed", "The request has no list of messages with roles.")
+    elif not isinstance(body.get("input") if endpoint == "responses" else prompt, str | list):
+        raise RecordError("malformed", "The request has no prompt.")
     if links_to_media(body):
         raise RecordError("remote_media", "Replaying would make the server fetch a URL from the log.")
     return Request(endpoint, without_routing(body), arrival)
@@ -67,7 +81,17 @@ def links_to_media(body: Json) -> bool:
 
 
 def is_body(value: Any) -> bool:
-    return isinstance(value, dict) and ("messages" in value or "prompt" in value)
+    return isinstance(value, dict) and ("messages" in value or "prompt" in value or _is_response(value))
+
+
+def is_for_another_route(value: Any) -> bool:
+    """Whether it is the body of a request for embeddings, scores or a tokeniser."""
+    return isinstance(value, dict) and not is_body(value) and not _OF_OTHER_ROUTES.isdisjoint(value)
+
+
+def _is_response(body: Json) -> bool:
+    """Embeddings have an `input` too, so it takes another field to tell."""
+    return "input" in body and not _OF_RESPONSES.isdisjoint(body)
 
 
 def path_of(url: str) -> str:

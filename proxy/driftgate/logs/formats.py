@@ -6,7 +6,7 @@ from typing import Any
 
 from driftgate.config import printable
 from driftgate.logs import bare, batch, capture, field, foreign, har, litellm, sglang, sharegpt, vllm
-from driftgate.logs.body import NOT_GENERATION, Request
+from driftgate.logs.body import NOT_GENERATION, UNRECOGNISED, Request, is_for_another_route
 from driftgate.logs.framing import Text, Value
 from driftgate.logs.record import FileError, RecordError, Unusable
 from driftgate.logs.values import decode, parse
@@ -61,7 +61,7 @@ class Formats:
             self._recognised = True
             return bare.read(record)
         if not isinstance(record, dict):
-            raise RecordError(*NOT_GENERATION)
+            raise RecordError(*UNRECOGNISED)
         if self._body_field is not None:
             return self._read_field(record, self._body_field)
         for matches, read in self._table:
@@ -72,7 +72,9 @@ class Formats:
             foreign.check_record(record)
             if found := field.find(record):
                 raise FileError(f"the requests seem to be inside a field. Add {_option(found)}")
-        raise RecordError(*NOT_GENERATION)
+        # A record that is passed over as no request counts for nothing, so that must be certain.
+        other = self.server_log or is_for_another_route(record) or is_for_another_route(record.get("request"))
+        raise RecordError(*(NOT_GENERATION if other else UNRECOGNISED))
 
     def finish(self) -> Iterator[Unusable]:
         return self._vllm.finish()
