@@ -1,5 +1,7 @@
 """The audit's fields cost at most a few clients an error."""
 
+import math
+
 import pytest
 from aiohttp import web
 
@@ -63,9 +65,7 @@ async def test_repeated_refusals_lower_the_evidence_one_level_at_a_time(start_la
         record = await proxy.audit(chat(f"Question {number}", max_tokens=4))
         await proxy.service.proxy.hub.sync()
     assert (record.evidence, record.outcome) == (level, "clean")
-    assert (
-        f"stepped down to {level} for unstreamed chat requests" in proxy.auditor.verdict()["stepped_down"][0]
-    )
+    assert f"stepped down to {level} for chat requests" in proxy.auditor.verdict()["stepped_down"][0]
 
 
 async def test_bad_requests_and_an_overloaded_candidate_lower_nothing(start_lab, start_proxy):
@@ -77,22 +77,50 @@ async def test_bad_requests_and_an_overloaded_candidate_lower_nothing(start_lab,
     assert (await proxy.audit(chat())).evidence == "logprobs"
 
 
-def failing(step_down, times, evidence="logprobs", now=0):
+async def test_failures_among_successes_step_down_only_the_requests_that_fail(start_lab, start_proxy):
+    candidate = await start_lab()
+    candidate.tamper = minding("logprobs", 500, when=lambda body: "stop" in body)
+    proxy = await start_proxy(candidate, await start_lab())
+    replies = [
+        await proxy.post(chat(max_tokens=2, stop="zz") if n % 2 else chat(max_tokens=2)) for n in range(20)
+    ]
+    assert 1 <= sum(reply.status == 500 for reply in replies) <= 3
+    assert {each.evidence for each in await proxy.records(20) if not each.traits.options} == {"logprobs"}
+
+
+def failing(step_down, times, evidence="logprobs", now=0, reason="candidate_error", arrived=math.inf):
     for _ in range(times):
-        step_down.ended(Record("error", "candidate_error", evidence=evidence), now)
+        step_down.ended(Record("error", reason, evidence=evidence, time=arrived), now)
+
+
+def answering(step_down, times):
+    for _ in range(times):
+        step_down.answered(Record())
 
 
 def level(step_down, now=0):
     return step_down.allowance(now).level(Traits(), "logprobs")
 
 
+@pytest.mark.parametrize("reason", ["candidate_error", "candidate_broke_off", "candidate_stalled"])
+def test_fields_that_fail_only_now_and_then_are_dropped_after_three_times(reason):
+    step_down, levels = StepDown(), []
+    for _ in range(3):
+        answering(step_down, 4)
+        failing(step_down, 1, reason=reason)
+        levels.append(level(step_down))
+    assert levels == ["logprobs", "logprobs", "text"]
+
+
 def test_errors_that_do_not_come_from_the_fields_do_not_weaken_the_audit():
     step_down = StepDown()
     for _ in range(10):
+        answering(step_down, 10)
         failing(step_down, 2)
-        step_down.answered(Record())
+    answering(step_down, 10)
+    failing(step_down, 20, now=5, arrived=4)  # one crash
     assert level(step_down) == "logprobs"
-    failing(step_down, 3)
+    failing(step_down, 2)
     assert level(step_down) == "text"
     failing(step_down, 2, evidence="text")
     assert level(step_down) == "logprobs"

@@ -137,6 +137,39 @@ async def test_what_a_client_got_before_it_left_is_audited(
     assert (ended(record), record.choices[0].checked > 5) == (expected, True)
 
 
+@pytest.mark.parametrize("ignored", [{"stream": True}, {"n": 3, "temperature": 1}], ids=["stream", "n"])
+async def test_a_reply_in_another_shape_than_was_asked_for_is_the_candidates_failure(
+    start_lab, start_proxy, ignored
+):
+    async def ignoring(request, handler):
+        body = await request.json()
+        request._read_bytes = json.dumps({name: body[name] for name in body.keys() - ignored.keys()}).encode()
+        return await handler(request)
+
+    candidate = await start_lab()
+    candidate.tamper = ignoring
+    record = await (await start_proxy(candidate, await start_lab())).audit(chat(**ignored))
+    assert record.reason == "candidate_bad_reply"
+
+
+@pytest.mark.parametrize("odd", [{"logprobs": {}}, {"top_logprobs": []}, {"return_token_ids": [1]}], ids=str)
+async def test_sampling_does_not_make_a_bad_request_valid(start_lab, start_proxy, odd):
+    proxy = await start_proxy(await start_lab(), await start_lab())
+    assert (await proxy.post(chat(**odd))).status == 400
+    assert [ended(each) for each in await proxy.records(1)] == [("client_error", True)]
+
+
+async def test_the_reference_does_not_generate_at_length_to_settle_a_refusal(
+    start_lab, start_mock, start_proxy, monkeypatch
+):
+    monkeypatch.setattr("driftgate.audit.refusal.MAX_WAIT_SECONDS", 0.05)
+    candidate = await start_lab()
+    candidate.tamper = refusing(429)
+    proxy = await start_proxy(candidate, await start_mock(lambda request: asyncio.Future()))
+    record = await proxy.audit(chat(max_tokens=2000))
+    assert (record.reason, record.cost.tokens > 2000) == ("refusal_unchecked", True)
+
+
 async def test_a_client_that_leaves_before_the_stall_limit_is_neutral(start_mock, start_proxy):
     candidate = await start_mock(lambda request: asyncio.Future())
     proxy = await start_proxy(candidate)

@@ -103,7 +103,7 @@ class Auditor:
         self._bind()
 
     def enqueue(self, sample: Sample) -> None:
-        if sample.course.status == 200 and not sample.course.unjudgeable:
+        if sample.course.status == 200 and not (sample.course.unjudgeable or sample.course.client_left):
             self.step_down.answered(sample.record)
         self._queue.put_nowait(sample)
 
@@ -113,8 +113,8 @@ class Auditor:
         record.oldest_open = next(iter(run.open_audits.values()), None)
         record.outran = run.open_before(record.time) if record.findings else 0
         if record.traits.reply_tokens is not None:
-            run.longest_audit = max(run.longest_audit, time.time() - record.time)
-        self.step_down.ended(record, time.monotonic())
+            run.durations.append(time.time() - record.time)
+        self.step_down.ended(record, time.time())
         self.recorder.add(run, record, recorded)
 
     async def finish(self, seconds: float) -> None:
@@ -138,7 +138,7 @@ class Auditor:
         elif problem and problem.reason != "candidate_timeout":  # a busy server is slow, not gone
             doubt = f"The candidate is down, or is being replaced: {problem.detail}"
         servers = {each.connection.role: each.trouble for each in (self.candidate, self.reference)}
-        stepped_down = tuple(self.step_down.notes(time.monotonic()))
+        stepped_down = tuple(self.step_down.notes(time.time()))
         situation = Situation(
             time.time(),
             self._build(),
@@ -156,8 +156,10 @@ class Auditor:
 
     def _overdue(self) -> int:
         """A hung reply leaves no record until its client gives up, which may take many minutes."""
-        run = self.recorder.run
-        return run.open_before(time.time() - max(run.policy.verdict.stall_seconds, 2 * run.longest_audit))
+        run, rules = self.recorder.run, self.recorder.run.policy.verdict
+        # Fewer slow replies than half the budget could not hold a pass back, so they need no allowance.
+        usual = sorted(run.durations)[-1 - int(len(run.durations) * rules.budget / 2)] if run.durations else 0
+        return run.open_before(time.time() - max(rules.stall_seconds, 2 * usual))
 
     def _bind(self) -> None:
         self.recorder.bind(self._binding(), self.policy)

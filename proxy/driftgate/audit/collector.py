@@ -1,10 +1,12 @@
 """One sampled request, from its arrival until its reply is complete. None of it waits for anything."""
 
 import asyncio
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import NoneType
 
 from driftgate.audit.course import HEADERS_THAT_MAY_BE_REFUSED, Course
 from driftgate.checks import health
@@ -12,6 +14,7 @@ from driftgate.engines import Engine, Observation
 from driftgate.evidence import AuditError, EvidenceLevel, Neutral, Record, Unauditable, fingerprint
 from driftgate.policy import Policy
 from driftgate.wire import messages, responses
+from driftgate.wire.fields import FIELDS
 from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_for_editing, parse_object
 from driftgate.wire.reply import Refusal, error_status, failure
 from driftgate.wire.request import PATHS, Api, GenerationRequest
@@ -27,6 +30,12 @@ _OVERHEAD_BYTES = 1024
 _LAST_EVENTS = (*responses.LAST_EVENTS, *messages.LAST_EVENTS)
 _ERROR_WITHIN_BYTES = 64
 """An error names itself this early in its event."""
+_PROGRESS = re.compile(
+    rb'"(?:content|text|delta|reasoning|reasoning_content|thinking|arguments|partial_json|data)": ?"[^"]'
+    rb'|"token_ids": ?\[\d|"logprob"'
+)
+"""Text or a token in an event. Pings and empty deltas have neither, and do not end a stall."""
+_USUAL_FIELDS = frozenset({"model", "messages", "prompt", "input", "max_tokens", "max_output_tokens"})
 _NOT_JSON = "client_error", "the request is not a JSON object"
 
 
@@ -112,6 +121,7 @@ class Collector(ABC):
             raise Unauditable(*_NOT_JSON)
         traits, engine, as_sent = self.record.traits, self.engine, GenerationRequest("chat", fields)
         traits.streamed, traits.tools = as_sent.streamed, as_sent.tools
+        traits.options = tuple(sorted(filter(fields.get, (fields.keys() & FIELDS.keys()) - _USUAL_FIELDS)))
         if engine:
             model = engine.served_model(as_sent.model)
             traits.model = model if model in engine.identity.models else None
@@ -129,6 +139,12 @@ class Collector(ABC):
             or (level == "ids" and not engine.gives_bare_ids)
         ):
             return None
+        for name, ours in observation.fields.items():
+            if type(fields.get(name, ours)) not in (
+                type(ours),
+                NoneType,
+            ):  # ours would make it a valid request
+                raise Unauditable("client_error", f"{name} has the wrong type")
         edited = dump(fields | observation.fields)
         self.record.evidence, self.observation = level, observation
         return edited
@@ -159,7 +175,8 @@ class Collector(ABC):
 
     def keep(self, payload: bytes) -> None:
         """Add an event's data, or the next part of a plain reply, to the evidence."""
-        self._heard = time.monotonic()
+        if not (self.course.streamed and self.api) or _PROGRESS.search(payload):
+            self._heard = time.monotonic()
         # An error is not left for the auditor to find, since the audit's fields may be causing it.
         if b'"error"' in payload[:_ERROR_WITHIN_BYTES] and len(payload) < LARGE_BYTES:
             status = error_status(parse_object(payload) or {})

@@ -59,9 +59,21 @@ async def read_reply(sample: Sample) -> ReadReply:
             (chunks, seen), whole = await aside(long, _read, api, ended), False
         if whole and (course.unjudgeable or sample.record.evidence == "text"):
             _require_text(body, parsed, chunks, seen)
+    if type(stream := body.get("stream") or False) is bool and sample.request and stream != course.streamed:
+        raise AuditError(
+            "candidate_bad_reply", f"the reply {'is not' if stream else 'is'} streamed, unlike its request"
+        )
     if course.unjudgeable:
         raise Unauditable(*course.unjudgeable)
-    return ReadReply(GenerationRequest.of(api, body), chunks, seen, long, whole)
+    request = GenerationRequest.of(api, body)
+    if (
+        not course.client_left
+        and api == request.endpoint
+        and type(n := body.get("n")) is int
+        and len(seen) < n
+    ):
+        raise AuditError("candidate_bad_reply", f"the request is for {n} choices, and got {len(seen)}")
+    return ReadReply(request, chunks, seen, long, whole)
 
 
 def _read(api: Api, payloads: list[Json]) -> tuple[list[Json], dict[int, Delivered]]:

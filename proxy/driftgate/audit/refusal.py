@@ -1,5 +1,6 @@
 """Settling a refusal: the request was a bad one only if the reference refuses it too."""
 
+import asyncio
 import gzip
 
 from driftgate.audit.account import Account
@@ -8,6 +9,7 @@ from driftgate.audit.sample import Sample
 from driftgate.engines.connection import Connection
 from driftgate.evidence import AuditError, Neutral, Unauditable
 from driftgate.logs.body import links_to_media, without_routing
+from driftgate.wire.asked import asked
 from driftgate.wire.jsontext import Json, dump, parse_object
 from driftgate.wire.reply import Opening
 from driftgate.wire.request import GenerationRequest
@@ -17,6 +19,8 @@ _NO_ANSWER = (401, 403, 408, 429)
 _NO_ROUTE = (404, 405)
 _HARM_OTHERS = ("prompt_logprobs", "logprob_token_ids")
 _BYTES_PER_TOKEN = 4
+MAX_WAIT_SECONDS = 10
+"""A refusal comes at once. A reply that takes longer than this is dropped, which ends its generation."""
 
 
 async def settle_refusal(sample: Sample, status: int, reference: Reference) -> Unauditable | AuditError:
@@ -42,16 +46,27 @@ async def _status_on_reference(sample: Sample, body: Json, reference: Reference)
     """The request goes as it came, since a shorter or unstreamed one might be valid where it is not."""
     assert sample.engine is not None
     engine, listed = await reference.server.require(), sample.engine.identity.models
-    if asked := GenerationRequest("chat", body).model:
-        served = sample.engine.served_model(asked)
+    if model := GenerationRequest("chat", body).model:
+        served = sample.engine.served_model(model)
         if served in listed or served in reference.settings.model_map:
             body["model"] = reference.model_for(listed, engine, served)
     if sample.api == "responses" or body.get("store") is True:
         body["store"] = False
-    tokens = min(len(sample.request) // _BYTES_PER_TOKEN, reference.settings.reference_max_tokens)
-    await Account(reference.throttle, sample.record.cost).pay_ahead(tokens)
+    account, cap = Account(reference.throttle, sample.record.cost), reference.settings.reference_max_tokens
+    await account.pay_ahead(min(len(sample.request) // _BYTES_PER_TOKEN, cap))
     sample.record.cost.probes += 1
-    return await _status(engine.connection, sample.course.path, sample.course.headers, dump(body))
+    try:
+        async with asyncio.timeout(MAX_WAIT_SECONDS):
+            status = await _status(engine.connection, sample.course.path, sample.course.headers, dump(body))
+    except TimeoutError:
+        status = None
+    if status in (200, None) and not sample.record.traits.streamed:
+        await account.pay_ahead(min(asked(GenerationRequest("chat", body)).max_tokens or cap, cap))
+    if status is None:
+        raise AuditError(
+            "reference_timeout", f"the reference neither refused nor answered in {MAX_WAIT_SECONDS} s"
+        )
+    return status
 
 
 async def _status(connection: Connection, path: str, headers: dict[str, str], body: bytes) -> int:

@@ -19,6 +19,7 @@ MAX_BACKLOG = 10_000
 CHECKPOINT_RECORDS = 4000
 _APPENDED_AT_ONCE = 500
 _SLOW_SECONDS = 1
+_DURATIONS = 1000
 
 log = structlog.get_logger()
 
@@ -45,8 +46,8 @@ class Run:
     """Reported, but not yet stored."""
     open_audits: OrderedDict[str, float] = field(default_factory=OrderedDict)
     """By id, when each arrived that this process has begun and not ended. The oldest comes first."""
-    longest_audit: float = 0
-    """Seconds from arrival to the end of the audit, for the slowest reply that was read here."""
+    durations: deque[float] = field(default_factory=lambda: deque(maxlen=_DURATIONS))
+    """Seconds from arrival to the end of the audit, for the latest replies that were read here."""
     _told_open: OpenAudits | None = None
     _told_at: float = 0
     """What the ledger was last told of the open audits, and when, by the monotonic clock."""

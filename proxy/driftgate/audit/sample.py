@@ -20,7 +20,7 @@ class Sample(Collector):
         super().__init__(api, record, auditor.candidate.engine, self.run.policy, auditor.budget)
 
     def _level(self) -> EvidenceLevel:
-        allowance = self._auditor.step_down.allowance(time.monotonic())
+        allowance = self._auditor.step_down.allowance(time.time())
         return allowance.level(self.record.traits, self._auditor.settings.evidence)
 
     def _why_no_engine(self) -> str | None:

@@ -6,80 +6,114 @@ tried again after a while.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import structlog
 
-from driftgate.evidence import EvidenceLevel, Record, Traits
+from driftgate.evidence import LARGE_REQUEST_BYTES, EvidenceLevel, Record, Traits
 from driftgate.policy.traffic import kind_words
 
 MAX_FAILURES = 3
 MAX_REFUSALS = 3
 RETRY_SECONDS = 600
 """After failures, it doubles with each try."""
-_FAILURES_THAT_CLEAR_THE_FIELDS = 2
-"""In a row, among requests that were not edited."""
 
+# Either of these, in a row, shows that a shape's failures were not the fields' doing.
+_EDITED_ANSWERS = 10
+_UNEDITED_FAILURES = 2
+
+_MAX_SHAPES = 1000
+_MAX_SHAPES_NAMED = 3
 _LEVELS: tuple[EvidenceLevel, ...] = ("text", "ids", "logprobs")
+_FAILURES = ("candidate_error", "candidate_broke_off", "candidate_stalled")
 
 log = structlog.get_logger()
 
 
 class Shape(NamedTuple):
-    """Requests that an engine serves by the same code. It may mind the fields in some shapes only."""
+    """Requests that an engine serves by the same code. It may mind the audit's fields in some shapes only."""
 
     api: str
-    streamed: bool
-    tools: bool
     model: str | None
+    large: bool
+    options: tuple[str, ...]
 
     @classmethod
     def of(cls, traits: Traits) -> Self:
-        return cls(traits.endpoint, bool(traits.streamed), bool(traits.tools), traits.model)
+        return cls(traits.endpoint, traits.model, traits.request_bytes >= LARGE_REQUEST_BYTES, traits.options)
 
     def __str__(self) -> str:
-        words = f"{'streamed' if self.streamed else 'unstreamed'} {kind_words(f'api={self.api}')}"
-        return words + " with tools" * self.tools + (f" for {self.model!r}" if self.model else "")
+        words = "large " * self.large + kind_words(f"api={self.api}")
+        return words + (f" with {'+'.join(self.options)}" if self.options else "")
 
 
 class Allowance(NamedTuple):
     """What may be asked of the candidate just now. The relays get a copy."""
 
-    failures_left: int = MAX_FAILURES
-    sound: frozenset[Shape] = frozenset()
-    """The shapes whose last edited request was answered. These stay edited, whatever the others do."""
+    sound: Mapping[Shape, int] = {}
+    """The shapes on which the fields have worked, each with the failures that it may still have."""
+    untried: int = MAX_FAILURES
+    """The failures that all the other shapes together may still have."""
     lowered: Mapping[Shape, EvidenceLevel] = {}
 
     def level(
-        self, traits: Traits, wanted: EvidenceLevel, failed_since: Collection[Shape] = ()
+        self, traits: Traits, wanted: EvidenceLevel, failed_since: Sequence[Shape] = ()
     ) -> EvidenceLevel:
         """`failed_since` has the shape of each failure that this copy may not include."""
         shape = Shape.of(traits)
-        if len(failed_since) >= self.failures_left and (shape in failed_since or shape not in self.sound):
-            return "text"
-        return min(wanted, self.lowered.get(shape, wanted), key=_LEVELS.index)
+        if shape in self.sound:
+            left = self.sound[shape] - failed_since.count(shape)
+        else:
+            left = self.untried - sum(each not in self.sound for each in failed_since)
+        return min(wanted, self.lowered.get(shape, wanted), key=_LEVELS.index) if left > 0 else "text"
 
 
 def may_blame_fields(record: Record) -> bool:
     """Whether the candidate took an edited request, and failed on it."""
-    return record.evidence != "text" and _crashed(record)
+    return record.evidence != "text" and _failed(record)
 
 
-def _crashed(record: Record) -> bool:
-    return record.reason in ("candidate_error", "candidate_broke_off") and not record.unavailable
+def _failed(record: Record) -> bool:
+    return record.reason in _FAILURES and not record.unavailable
+
+
+class _Strikes:
+    """Failures that may be the fields' doing."""
+
+    def __init__(self) -> None:
+        self.by_shape: Counter[Shape] = Counter()
+        self.latest = float("-inf")
+        self._allowed = MAX_FAILURES
+        self._retries = 0
+
+    def left(self, now: float) -> int:
+        if self.by_shape.total() >= self._allowed and now >= self.latest + RETRY_SECONDS * 2**self._retries:
+            self._allowed, self._retries = self.by_shape.total() + 1, self._retries + 1
+        return self._allowed - self.by_shape.total()
+
+    def add(self, shape: Shape, now: float) -> None:
+        self.by_shape[shape] += 1
+        self.latest = now
+        if self.left(now) == 0:
+            log.warning("evidence lowered", to="text", detail=f"The audit's fields may make {shape} fail.")
+
+    def clear(self, shape: Shape) -> None:
+        del self.by_shape[shape]
+        if not self.by_shape:
+            self._allowed, self._retries = MAX_FAILURES, 0
 
 
 class StepDown:
+    """Its times are those of `Record.time`."""
+
     def __init__(self) -> None:
-        self._sound: set[Shape] = set()
+        self._sound: dict[Shape, _Strikes] = {}
+        self._untried = _Strikes()
         # Each of these counts only what happened in a row.
-        self._failures: Counter[Shape] = Counter()
-        self._refusals: Counter[Shape] = Counter()
+        self._edited_answers: Counter[Shape] = Counter()
         self._unedited_failures: Counter[Shape] = Counter()
-        self._allowed_failures = MAX_FAILURES
-        self._retries = 0
-        self._retry_at: float | None = None
+        self._refusals: Counter[Shape] = Counter()
         self._lowered: dict[Shape, tuple[EvidenceLevel, float]] = {}
         """Each with the time until which it holds."""
 
@@ -88,48 +122,54 @@ class StepDown:
         shape = Shape.of(record.traits)
         if record.evidence == "text":
             del self._unedited_failures[shape]
-        else:
-            self._sound.add(shape)
-            del self._refusals[shape]
-            self._clear(shape)
+            return
+        del self._refusals[shape]
+        self._untried.clear(shape)
+        if shape not in self._sound and len(self._sound) < _MAX_SHAPES:
+            self._sound[shape] = _Strikes()
+        if shape in self._sound and self._sound[shape].by_shape:
+            self._edited_answers[shape] += 1
+            if self._edited_answers[shape] >= _EDITED_ANSWERS:
+                self._sound[shape].clear(shape)
 
     def ended(self, record: Record, now: float) -> None:
         shape = Shape.of(record.traits)
+        strikes = self._sound.get(shape, self._untried)
         if record.reason == "fields_refused":
             self._refused(shape, record.evidence, now)
         elif may_blame_fields(record):
-            self._sound.discard(shape)
-            self._failures[shape] += 1
-            if self._retry_at is None and self._failures.total() >= self._allowed_failures:
-                self._retry_at = now + RETRY_SECONDS * 2**self._retries
-                log.warning(
-                    "evidence lowered", to="text", detail="The candidate fails on the audit's fields."
-                )
-        elif _crashed(record) and not record.traits.media:
+            del self._edited_answers[shape]
+            # One crash fails every request in flight. Where the fields have worked, that counts once.
+            if strikes is self._untried or record.time > strikes.latest:
+                strikes.add(shape, now)
+        elif _failed(record) and not record.traits.media and shape in strikes.by_shape:
             self._unedited_failures[shape] += 1
-            if self._unedited_failures[shape] >= _FAILURES_THAT_CLEAR_THE_FIELDS:
-                self._clear(shape)
+            if self._unedited_failures[shape] >= _UNEDITED_FAILURES:
+                del self._unedited_failures[shape]
+                strikes.clear(shape)
 
     def allowance(self, now: float) -> Allowance:
-        if self._retry_at is not None and now >= self._retry_at:
-            self._allowed_failures = self._failures.total() + 1
-            self._retries, self._retry_at = self._retries + 1, None
-        lowered = {shape: level for shape, (level, until) in self._lowered.items() if now < until}
-        return Allowance(self._allowed_failures - self._failures.total(), frozenset(self._sound), lowered)
+        sound = {shape: strikes.left(now) for shape, strikes in self._sound.items()}
+        self._lowered = {shape: each for shape, each in self._lowered.items() if now < each[1]}
+        lowered = {shape: level for shape, (level, _) in self._lowered.items()}
+        return Allowance(sound, self._untried.left(now), lowered)
 
     def notes(self, now: float) -> Iterator[str]:
         """For the verdict."""
         allowance = self.allowance(now)
-        if allowance.failures_left <= 0:
+        failing = [shape for shape, left in allowance.sound.items() if left <= 0]
+        if failing or allowance.untried <= 0:
+            others = ", and for any on which they have not yet worked" * (allowance.untried <= 0)
+            named = _listed([*failing, *(self._untried.by_shape if others else ())])
             yield (
-                f"The candidate failed {self._failures.total():,} requests that had the audit's fields, so "
-                f"evidence is stepped down to text for {', '.join(map(str, self._failures))}, and for any "
-                "others on which the fields have not been seen to work."
+                "The candidate failed requests that had the audit's fields, so evidence is stepped down to "
+                f"text for {named}{others}."
             )
-        for shape, level in allowance.lowered.items():
+        for level in sorted(set(allowance.lowered.values())):
+            named = _listed([shape for shape, each in allowance.lowered.items() if each == level])
             yield (
                 f"The candidate refuses the audit's fields, so evidence is stepped down to {level} "
-                f"for {shape}."
+                f"for {named}."
             )
 
     def _refused(self, shape: Shape, asked: EvidenceLevel, now: float) -> None:
@@ -140,9 +180,7 @@ class StepDown:
             self._lowered[shape] = level, now + RETRY_SECONDS
             log.warning("evidence lowered", to=level, detail=f"The candidate refuses the fields on {shape}.")
 
-    def _clear(self, shape: Shape) -> None:
-        del self._failures[shape]
-        if self._failures.total() < self._allowed_failures:
-            self._retry_at = None
-        if not self._failures:
-            self._allowed_failures, self._retries = MAX_FAILURES, 0
+
+def _listed(shapes: Sequence[Shape]) -> str:
+    more = len(shapes) - _MAX_SHAPES_NAMED
+    return ", ".join(map(str, shapes[:_MAX_SHAPES_NAMED])) + (f" and {more:,} more kinds" if more > 0 else "")

@@ -39,6 +39,7 @@ CANDIDATE_FAILURES = (
 
 CONTROL = "control"
 """Draws a request that was not sampled, to be relayed untouched and audited from its text."""
+SAMPLED_PER_CONTROL = 10
 
 LARGE_REQUEST_BYTES = 4096
 """About 1,000 tokens of English. Unlike its tokens, a request's size is known when it is sampled."""
@@ -136,6 +137,8 @@ class Traits:
     greedy: bool | None = None
     tools: bool | None = None
     media: bool | None = None
+    options: tuple[str, ...] = ()
+    """The fields that it sets, as far as they are known ones, and so never a client's own text."""
     model: str | None = None
     """Only ever a name that the candidate lists, so never a client's own text."""
     prompt_tokens: int | None = None

@@ -122,7 +122,7 @@ class Hub:
             each.engine.identity if each.engine else None for each in (auditor.candidate, auditor.reference)
         )
         unknown = None if candidate else auditor.candidate.trouble
-        tripped, allowance = self.tripped, auditor.step_down.allowance(time.monotonic())
+        tripped, allowance = self.tripped, auditor.step_down.allowance(time.time())
         return Standing(
             self.settings, auditor.policy, auditor.waived, tripped, candidate, reference, unknown, allowance
         )

@@ -2,10 +2,9 @@
 
 import os
 
-from driftgate.evidence import CONTROL, LARGE_REQUEST_BYTES
+from driftgate.evidence import CONTROL, LARGE_REQUEST_BYTES, SAMPLED_PER_CONTROL
 from driftgate.settings import ServeSettings
 
-SAMPLED_PER_CONTROL = 10
 _MAX_CONTROLS_OWED = 100
 """So that lowering the rate after a long time at 1 does not start a flood of them."""
 
