@@ -41,7 +41,7 @@ async def hanging_streams(request, handler):
         return await handler(request)
     response = await open_stream(request)
     while True:
-        await response.write(b": keep-alive\n\n")
+        await response.write(b': keep-alive\n\ndata: {"choices": [{"delta": {"content": ""}}]}\n\n')
         await asyncio.sleep(0.05)
 
 
@@ -202,9 +202,10 @@ async def test_a_build_that_is_right_only_when_asked_for_logprobs_fails_by_its_c
         ("{not json\n" * 270, "", "undecided", 0.1),
         ("{not json\n" * 2, "", "undecided", 0.9375),
         ("{not json\n" * 270, 'waived_traffic = ["unreadable"]', "pass", 1),
+        ('{"messages": "[REDACTED]"}\n' * 270, "", "undecided", 0.1),
         ('{"input": "embed me"}\n' * 270, "", "pass", 1),
     ],
-    ids=["90%", "6%", "waived", "other routes"],
+    ids=["90%", "6%", "waived", "redacted", "other routes"],
 )
 async def test_a_log_that_is_partly_unreadable_does_not_pass(
     start_lab, tmp_path, write_policy, junk, rules, expected, coverage

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from driftgate.config import ConfigError
-from driftgate.evidence import CANDIDATE_FAILURES
+from driftgate.evidence import CANDIDATE_FAILURES, SAMPLING_BETS, ChoiceResult
 from driftgate.policy import load_policy
 from tests.support.verdicts import DEFAULT, codes, ever, fold, many, record, verdict
 
@@ -198,6 +198,40 @@ def test_controls_fail_a_run_hold_it_back_before_that_and_are_neutral_if_unjudge
 def test_controls_that_mostly_disagree_without_convicting_hold_a_pass_back(flagged, clean, expected):
     suspects = many(flagged, "skipped", reason="tokens_uncertain", flagged=True, traits=CONTROL)
     assert verdict(many(300) + suspects + many(clean, traits=CONTROL))["verdict"] == expected
+
+
+def test_one_failed_control_is_outweighed_by_answered_ones_that_cannot_be_judged():
+    before = [*many(300), record("error", reason="candidate_error", traits=CONTROL)]
+    answered = many(49, "skipped", reason="no_check_applied", traits=CONTROL)
+    assert (verdict(before)["audits_needed"], verdict(before + answered)["verdict"]) == (490, "pass")
+
+
+def test_a_pass_says_how_few_of_its_controls_were_judged():
+    controls = many(2, traits=CONTROL) + many(28, "skipped", reason="no_check_applied", traits=CONTROL)
+    assert "Only 2 of 30 untouched requests (controls)" in messages(verdict(many(300) + controls))
+
+
+def test_repeats_do_not_make_a_rare_kind_look_common():
+    repeats = [each for _ in range(10) for each in [*many(99, fingerprint="popular"), record(**IMAGE)]]
+    assert verdict(many(300) + repeats)["verdict"] == "pass"
+
+
+def test_the_kind_that_is_named_is_the_narrowest_and_nobody_is_told_to_waive_everything():
+    unjudged = {"outcome": "skipped", "reason": "no_check_applied", "traits": {"greedy": False, "model": "m"}}
+    mostly = verdict(many(400, **unjudged) + many(300, traits={"greedy": True, "model": "m"}))["reasons"][0]
+    assert (mostly["slice"], 'add "sampled"' in mostly["message"]) == ("sampled", True)
+    wholly = verdict(many(400, **unjudged))["reasons"][0]
+    assert (wholly["slice"], "waived_traffic" in wholly["message"]) == ("sampled", False)
+
+
+def test_a_sampler_that_looks_wrong_holds_a_pass_back_before_it_fails():
+    def drawn(nats):
+        measures = {"sampling": dict.fromkeys(SAMPLING_BETS, nats)}
+        return replace(record(), choices=[ChoiceResult(0, 9, 9, "scoring", measures, {})])
+
+    suspect = [drawn(1) for _ in range(4)] + many(300)
+    assert codes(verdict(suspect)) == ("undecided", ["sampler_in_doubt"])
+    assert verdict([*suspect, drawn(-5)])["verdict"] == "pass"
 
 
 def test_a_pass_names_the_stages_that_could_not_be_verified():

@@ -25,6 +25,8 @@ def routes(proxy: Proxy) -> list[web.RouteDef]:
             await recorder.start_afresh(checksum)
         stated = await proxy.verdict_for_gate()
         verdict, why = stated["verdict"], " ".join(each["message"] for each in stated["reasons"])
+        if verdict == "undecided":
+            why = " ".join([why, *stated["stepped_down"]])
         if stated["run"]["revision"] != checksum:
             verdict, why = "undecided", "Another revision has just taken this one's place."
         status = 200 if verdict in YES_ON[request.match_info["hook"]] else 409

@@ -13,26 +13,28 @@ KINDS_BY_SKIP = {
     "stateful": "requests whose prompt or reply is kept on the server",
     "hidden_tokens": "replies that leave out some of their tokens",
     "unsupported_option": "requests with an option that cannot be audited",
+    "option_matters": "requests with an unknown option that changes the reply",
+    "no_token_ids": "replies whose tokens are not known",
     "encoded_request": "compressed requests or replies",
 }
-"""Skips that follow from the request. The requests that end in one of them are a kind, under its name."""
+"""Skips that are no accident. The requests that end in one of them are a kind, under its name."""
 
 PROMPT_LENGTHS = (256, 1024, 4096, 16384, 65536)
 REPLY_LENGTHS = (256, 1024, 4096)
 
 KINDS = {
     "unreadable": "log records that could not be read",
-    **KINDS_BY_SKIP,
     "images": "requests with images or other media",
     "api=other": "requests to generation routes that driftgate cannot read",
     "api=messages": "Messages requests",
     "api=responses": "Responses requests",
-    "api=completions": "completion requests",
-    "api=chat": "chat requests",
+    **KINDS_BY_SKIP,
     "tools": "requests with tools",
     **{f"prompt_tokens>={least}": f"prompts of {least:,} tokens or more" for least in PROMPT_LENGTHS[::-1]},
     **{f"reply_tokens>={least}": f"replies of {least:,} tokens or more" for least in REPLY_LENGTHS[::-1]},
     "sampled": "sampled (not greedy) requests",
+    "api=completions": "completion requests",
+    "api=chat": "chat requests",
     "greedy": "greedy requests",
     "streamed": "streamed requests",
     "unstreamed": "unstreamed requests",

@@ -13,6 +13,10 @@ _BY_LEVEL = {
         "not drift, KL, the sampler, the prompt's tokens, decoding or stopping."
     ),
 }
+_WHY_CONTROLS = (
+    "Asking for logprobs turns speculation and other fast paths off on some engines, "
+    "and only controls take them."
+)
 _STAGES = {
     "prompt": "the making of the prompt",
     "model": "the later part of the reply",
@@ -27,10 +31,13 @@ _NEUTRAL = {
 
 def blind_spots(tally: Tally, coverage: Coverage) -> Iterator[str]:
     yield from (_BY_LEVEL[level] for level in sorted(tally.levels & _BY_LEVEL.keys()))
-    if tally.levels - {"text"} and not tally.controls["judged"]:
+    judged, unjudged = tally.controls["judged"], tally.controls["unjudged"]
+    if tally.levels - {"text"} and not judged:
+        yield f"No untouched request (control) has been judged. {_WHY_CONTROLS}"
+    elif judged and unjudged:
         yield (
-            "No untouched request (control) has been judged. Asking for logprobs turns speculation and other "
-            "fast paths off on some engines, and those paths are then not audited."
+            f"Only {judged:,} of {judged + unjudged:,} untouched requests (controls) could be judged, since "
+            f"text alone shows only greedy replies. {_WHY_CONTROLS}"
         )
     for key, count in sorted(tally.unverified.items()):
         api, stage = key.split()

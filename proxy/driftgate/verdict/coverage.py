@@ -6,13 +6,15 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from driftgate.policy import VerdictRules
-from driftgate.policy.traffic import kind_words
+from driftgate.policy.traffic import MODEL, UNCHECKED_REFUSAL, kind_words
 from driftgate.verdict.kinds import Breakdown, Counts, Served, Traffic
 from driftgate.verdict.situation import Reason, Situation, percent, reason
 
 NOTABLE_SHARE = 0.02
 """A kind of traffic with more of the requests than this holds a pass back if it is mostly unjudged."""
 
+_NEARLY_ALL = 0.9
+"""Waiving a kind that is this much of the traffic is not suggested."""
 _MAX_KINDS_NAMED = 3
 _ROUNDING = 1e-9
 
@@ -26,6 +28,7 @@ _REMEDIES = {
     "reference_unreachable": "Check that the reference is up.",
     "reference_timeout": "Check the reference's load, or raise --reference-timeout.",
     "refusal_unchecked": "The audits' details say what each server answered.",
+    "no_check_applied": "Without the candidate's logprobs, only greedy replies can be judged.",
     "unreadable": "Mend the log, or the logger that wrote it.",
 }
 _OUTAGES = ("reference_", "engine_unknown", "internal", "queue_full")
@@ -91,11 +94,17 @@ class Coverage:
         if self.overall.coverage < 0.5:  # an outage leaves every kind unjudged, and none of them is its cause
             causes = self.overall.unjudged
             explained.update({why: count for why, count in causes.items() if why.startswith(_OUTAGES)})
-        for kind, counts in gaps.items():
+        for kind, counts in sorted(gaps.items(), key=self._rank):
             if (counts.unjudged - explained).total() > counts.requests / 2:
                 named.append(kind)
                 explained += counts.unjudged
         return named[:_MAX_KINDS_NAMED]
+
+    def _rank(self, gap: tuple[str, Counts]) -> tuple[bool, bool, float]:
+        """Refusals come first, since they need a waiver of their own, and then the least judged kinds."""
+        kind, counts = gap
+        only_model = kind.startswith(MODEL) and counts.requests == self.overall.requests
+        return kind != UNCHECKED_REFUSAL, only_model, -round(counts.unjudged.total() / counts.requests, 1)
 
     def failures(self) -> str:
         """The candidate's own failures, and the kind of traffic in which they gather."""
@@ -135,19 +144,14 @@ class Coverage:
         counts = self.breakdown.kinds[kind]
         cause, words = counts.unjudged.most_common(1)[0][0], kind_words(kind)
         share = percent(counts.requests / self.overall.requests)
-        waiver = (
-            f"add {json.dumps(kind, ensure_ascii=False)} to waived_traffic in the policy's [verdict] table"
-        )
-        remedy = _remedy(cause)
-        return (
-            f"{words[0].upper()}{words[1:]} are {share} of the traffic, and {counts.unjudged.total():,} of "
-            f"{counts.requests:,} were not judged ({cause}). "
-            + (
-                f"{remedy} Or, to pass without them, {waiver}."
-                if remedy
-                else f"To pass without them, {waiver}."
+        advice = [remedy] if (remedy := _remedy(cause)) else []
+        if counts.requests < self.overall.requests * _NEARLY_ALL:
+            name = json.dumps(kind, ensure_ascii=False)
+            advice.append(
+                f"To pass without them, add {name} to waived_traffic in the policy's [verdict] table."
             )
-        )
+        found = f"{counts.unjudged.total():,} of {counts.requests:,} were not judged ({cause})."
+        return " ".join([f"{words[0].upper()}{words[1:]} are {share} of the traffic, and {found}", *advice])
 
 
 def unread_holds_back(rules: VerdictRules, read: int, unread: Mapping[str, int]) -> bool:

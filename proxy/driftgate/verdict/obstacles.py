@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from driftgate.evidence import CONTROL
+from driftgate.evidence import CONTROL, SAMPLED_PER_CONTROL
 from driftgate.verdict.bets import audits_until
 from driftgate.verdict.coverage import Coverage
 from driftgate.verdict.passing import ControlResult, PassEvidence, UnderBudget, lapse_rule
@@ -11,6 +11,8 @@ from driftgate.verdict.situation import Reason, Situation, percent, reason
 from driftgate.verdict.slices import ALL
 from driftgate.verdict.tally import Tally
 
+_SAMPLER_ODDS = 2
+"""Far less than it takes to fail. The odds against an honest sampler soon fall to almost nothing."""
 _FLAGGED_CONTROLS, _FLAGGED_SHARE = 2, 0.25
 _FEWEST_FOR_OVERDUE = 250
 """Overdue requests are held to the budget as a share of at least this many, so that one is not enough."""
@@ -27,9 +29,12 @@ def obstacles(tally: Tally, situation: Situation, coverage: Coverage) -> Iterato
     if situation.overdue > rules.budget * max(len(tally.order.waiting), _FEWEST_FOR_OVERDUE):
         yield reason(
             "in_flight",
-            f"{situation.overdue:,} sampled requests have been open far longer than any that has ended. "
+            f"{situation.overdue:,} sampled requests have been open far longer than is usual. "
             "The candidate may be hanging.",
         )
+    if (odds := tally.sampler.wealth) >= _SAMPLER_ODDS:
+        message = f"The odds are {odds:,.0f} to 1 that tokens are not drawn as asked. More replies will tell."
+        yield reason("sampler_in_doubt", message, "sampling", "sampled")
     if tally.since_gross is not None and tally.since_gross < rules.recent_audits:
         wait = rules.recent_audits - tally.since_gross
         yield reason("recent_gross", f"A gross violation holds a pass back for {wait:,} more clean audits.")
@@ -48,7 +53,11 @@ def obstacles(tally: Tally, situation: Situation, coverage: Coverage) -> Iterato
 def clean_audits_needed(tally: Tally, coverage: Coverage) -> int | None:
     rules, needed = tally.policy.verdict, audits_until(tally.as_audited.proves_budget)
     after_gross = 0 if tally.since_gross is None else rules.recent_audits - tally.since_gross
-    return None if needed is None else max(needed, after_gross, coverage.requests_needed(), 1)
+    controls, more = tally.as_audited.controls.copy(), 0
+    while _trouble_in(controls, rules.budget):
+        controls.append("clean")
+        more += SAMPLED_PER_CONTROL
+    return None if needed is None else max(needed, after_gross, coverage.requests_needed(), more, 1)
 
 
 def _in_evidence(tally: Tally, evidence: PassEvidence, coverage: Coverage) -> Iterator[Reason]:
@@ -71,16 +80,16 @@ def _in_evidence(tally: Tally, evidence: PassEvidence, coverage: Coverage) -> It
 def _trouble_in(controls: Collection[ControlResult], budget: float) -> str | None:
     """Honest text may be flagged for being spelled with other tokens, so only many such flags count."""
     counts = Counter(controls)
-    settled = counts["clean"] + counts["bad"]
-    if counts["bad"] > budget * settled:
+    judged = counts["clean"] + counts["violation"]
+    allowed = f"and a pass allows {percent(budget)}."
+    if counts["violation"] > budget * judged:
+        return f"{counts['violation']:,} of the last {judged:,} judged controls were violations, {allowed}"
+    if counts["failed"] > budget * len(controls):
+        return f"The candidate failed {counts['failed']:,} of the last {len(controls):,} controls, {allowed}"
+    if counts["flagged"] > max(_FLAGGED_CONTROLS, _FLAGGED_SHARE * (judged + counts["flagged"])):
         return (
-            f"{counts['bad']:,} of the last {settled:,} controls were violations or failures, and a pass "
-            f"allows {percent(budget)}."
-        )
-    if counts["flagged"] > max(_FLAGGED_CONTROLS, _FLAGGED_SHARE * len(controls)):
-        return (
-            f"{counts['flagged']:,} of the last {len(controls):,} controls disagree with the reference, "
-            "though their text alone could not convict them."
+            f"{counts['flagged']:,} recent controls disagree with the reference, though their text alone "
+            f"could not convict them, and {counts['clean']:,} agree."
         )
     return None
 

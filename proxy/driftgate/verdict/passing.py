@@ -16,8 +16,7 @@ _EXPECTED_IN_WINDOW = 20
 
 RECENT_CONTROLS = 200
 
-ControlResult = Literal["clean", "bad", "flagged"]
-"""`bad` is a violation, or the candidate's own failure."""
+ControlResult = Literal["clean", "violation", "failed", "flagged", "unjudged"]
 
 
 class Bearing(NamedTuple):

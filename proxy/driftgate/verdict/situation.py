@@ -22,7 +22,7 @@ class Situation:
     tripped: bool = False
     """The ledger says that the run has failed. That stands, whatever the records that are left add up to."""
     overdue: int = 0
-    """Sampled requests that have been open far longer than any whose audit has ended."""
+    """Sampled requests that have been open far longer than audits have lately taken."""
     unread: Mapping[str, int] | None = None
     """For a replay: the log's requests that could not be sent, by kind of traffic. None for live traffic."""
     blind_spots: tuple[str, ...] = ()

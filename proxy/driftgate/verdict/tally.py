@@ -19,7 +19,7 @@ REMEMBERED = 200_000
 
 
 REPEAT_SPACING = 250
-"""Sampled requests that must pass before a repeat counts for coverage and freshness again."""
+"""Sampled requests that must pass before a repeat keeps a pass fresh again."""
 
 
 class FailTests:
@@ -144,9 +144,7 @@ class Tally:
             self._note(record)
         last_seen = self._replies.get(record.fingerprint)
         new, violated_before = last_seen is None, record.fingerprint in self._violating_replies
-        # One popular request must not stand in for all the traffic that went unchecked.
-        covers = not checked or last_seen is None or self._sampled - last_seen >= REPEAT_SPACING
-        if checked and covers:
+        if checked and (last_seen is None or self._sampled - last_seen >= REPEAT_SPACING):
             self._replies.note(record.fingerprint, self._sampled)
             if outcome == "clean":
                 self.last_clean = max(record.time, self.last_clean or 0)
@@ -171,7 +169,7 @@ class Tally:
         distinct = new or (outcome == "violation" and not violated_before)
         return Bearing(
             record.time,
-            Served(kinds_of(record), None if checked else record.reason or outcome) if covers else None,
+            Served(kinds_of(record), None if checked else record.reason or outcome),
             among_replies=suspect if judged and distinct else None,
             among_requests=suspect or failed if judged or failed else None,
         )
@@ -182,15 +180,15 @@ class Tally:
             failed = record.reason in CANDIDATE_FAILURES
             self.controls["failed" if failed else "unjudged"] += 1
             if failed and not self.policy.verdict.failures_tolerated:
-                return Bearing(record.time, control="bad")
-            return Bearing(record.time, control="flagged") if record.flagged else None
+                return Bearing(record.time, control="failed")
+            return Bearing(record.time, control="flagged" if record.flagged else "unjudged")
         self.controls["judged"] += 1
         # The same reply may have been clean when its request was edited.
         key = record.fingerprint and f"{CONTROL} {record.fingerprint}"
         if key not in self._replies:
             self._replies.note(key, self._sampled)
             self._toward_fail(record, [CONTROL], base=False)
-        return Bearing(record.time, control="bad" if record.outcome == "violation" else "clean")
+        return Bearing(record.time, control="violation" if record.outcome == "violation" else "clean")
 
     def _note(self, record: Record) -> None:
         """Keep what any examined reply tells, even a repeat."""
