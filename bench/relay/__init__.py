@@ -5,7 +5,7 @@ Everything runs on loopback, on Linux, and driftgate is driven only through its 
 - The servers: `model`, `dialect`, `mock` and `bulk` play vLLM, and `bare` is the plainest aiohttp relay.
 - The load: `traffic` makes requests, `client` sends and checks one, and `load` arranges many.
 - The rig: `processes` starts programs, `relays` knows each relay, `rig` joins them, and `tree` meters them.
-- The parts, each of which prints tables: `cpu`, `first_token`, `stall`, `memory` and `churn`.
+- The parts, each of which prints tables: `cpu`, `first_token`, `stall`, `memory`, `large` and `churn`.
 """
 
 
