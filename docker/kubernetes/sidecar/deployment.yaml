@@ -96,5 +96,8 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}  # long replies wait here, and not in memory
       volumes:
+        - {name: tmp, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory}}
