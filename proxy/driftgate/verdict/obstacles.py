@@ -30,7 +30,7 @@ def obstacles(tally: Tally, situation: Situation, coverage: Coverage) -> Iterato
         yield reason(
             "in_flight",
             f"{situation.overdue:,} sampled requests have been open far longer than is usual. "
-            "The candidate may be hanging.",
+            "The candidate or the reference may be hanging.",
         )
     if (odds := tally.sampler.wealth) >= _SAMPLER_ODDS:
         message = f"The odds are {odds:,.0f} to 1 that tokens are not drawn as asked. More replies will tell."
