@@ -33,7 +33,7 @@ def outcome(transcript):
     results = [check.check(transcript, LIMITS) for check in (text, structure, stop)]
     if any(each.findings for each in results):
         return "violation"
-    return "passed" if results[0].passed else "doubt"
+    return "passed" if results[0].passed and not any(each.doubted for each in results) else "doubt"
 
 
 HONEST = {
@@ -158,6 +158,117 @@ LONG = "the long brown box " * 9
 )
 def test_calls_may_be_rewritten_but_not_lost(decoded, calls, expected):
     assert outcome(made(decoded + END, calls=calls, asked=TOOLS)) == expected
+
+
+PAY = '{"to": "Ann", "amount": 8422, "now": true}'
+PAY_TOOLS = Asked(tools={"pay": None, "wipe": None})
+
+
+@pytest.mark.parametrize(
+    ("written", "asked"),
+    [
+        (f'<tool_call>{{"name": "pay", "arguments": {PAY}}}</tool_call>', PAY_TOOLS),
+        (f'<tool_call>{{"arguments": {PAY}, "name": "pay"}}</tool_call>', PAY_TOOLS),
+        (f'[{{"name": "pay", "parameters": {PAY}}}]', PAY_TOOLS),
+        (f"[TOOL_CALLS]pay[ARGS]{PAY}", PAY_TOOLS),
+        (f"<|channel|>commentary to=functions.pay <|constrain|>json<|message|>{PAY}", PAY_TOOLS),
+        (PAY, replace(PAY_TOOLS, named_tool="pay", must_call=True)),
+    ],
+)
+def test_a_sound_call_must_arrive_with_its_name_and_values(written, asked):
+    def got(name, arguments):
+        return outcome(made(written + END, calls=((name, arguments),), asked=asked))
+
+    assert got("pay", PAY) == got("pay", '{"now":true,"amount":8422.0,"to":"\\u0041nn"}') == "passed"
+    altered = ["{}", PAY.replace("8422", "8423"), PAY.replace("8422", '"8422"'), PAY.replace("true", "1")]
+    assert "passed" not in {got("wipe", PAY), *(got("pay", each) for each in altered)}
+    assert got("pay", altered[2]) == "doubt"
+
+
+def test_json_that_is_only_an_arguments_value_is_no_call():
+    value = {"name": "Ann", "parameters": {"a": 1}}
+    calls = (("track", json.dumps({"parcel": value})),)
+    assert outcome(made(XML.format(json.dumps(value)), calls=calls, asked=TOOLS)) == "passed"
+    named = replace(TOOLS, named_tool="track")
+    value["name"] = "track"
+    assert outcome(made(json.dumps(value), calls=(("track", json.dumps(value)),), asked=named)) == "passed"
+
+
+def test_a_required_call_must_come_where_the_engine_enforces_it():
+    required = replace(TOOLS, must_call=True)
+    assert outcome(made(SAID + END, SAID, asked=required, enforces_calls=True)) == "doubt"
+    assert outcome(made(SAID + END, SAID, asked=required)) == "passed"
+    assert outcome(made(SAID, SAID, finish="length", asked=required, enforces_calls=True)) == "passed"
+    for name, expected in (("track", "passed"), ("pay", "doubt")):
+        asked = replace(required, named_tool=name)
+        assert outcome(made(HERMES, calls=CALLS, asked=asked, enforces_calls=True)) == expected
+
+
+def test_tools_do_not_excuse_an_ignored_schema():
+    both = replace(TOOLS, schema={"type": "object"})
+    assert outcome(made(SAID + END, SAID, asked=both)) == "doubt"
+    assert outcome(made(SAID, SAID, finish="length", asked=both)) == "doubt"
+    assert outcome(made(ARGUMENTS + END, ARGUMENTS, asked=both)) == "passed"
+    assert outcome(made(SAID + HERMES + END, SAID, calls=CALLS, asked=both)) == "passed"
+
+
+@pytest.mark.parametrize(
+    ("decoded", "content", "ending", "expected"),
+    [
+        ("one.\n", "one.", ".\n", "passed"),
+        ("one. two\n", "one. two", "\n", "doubt"),
+        ("one. two", "one. two", "", "doubt"),
+        ("one." + LONG + "\n", "one." + LONG, "\n", "violation"),
+    ],
+)
+def test_only_the_last_token_excuses_one_of_several_stop_strings(decoded, content, ending, expected):
+    assert outcome(made(decoded, content, ending=ending, asked=Asked(stops=("\n", ".")))) == expected
+
+
+HARMONY = HONEST["harmony"].decoded
+
+
+@pytest.mark.parametrize(
+    ("decoded", "content", "reasoning", "opens_thought", "expected"),
+    [
+        (SAID + END, "", SAID, False, "doubt"),
+        (SAID + END, "", SAID, None, "doubt"),
+        (SAID, "", SAID, False, "doubt"),
+        (SAID, "jars here.", "There are many", False, "doubt"),
+        (SAID, "", SAID[6:], False, "doubt"),
+        (f"<think>{THOUGHT}</think>{SAID}{END}", "", THOUGHT + SAID, False, "doubt"),
+        (f"{THOUGHT}</think>{SAID}", "", THOUGHT + SAID, True, "doubt"),
+        (f"{THOUGHT}</think>{SAID}", THOUGHT, SAID, True, "doubt"),
+        (HARMONY, "", THOUGHT + SAID, False, "doubt"),
+        (f"<|channel|>final<|message|>{SAID}", "", SAID, False, "doubt"),
+        (THOUGHT, "", THOUGHT, True, "passed"),
+        (THOUGHT, "", THOUGHT, None, "passed"),
+        (THOUGHT + END, "", THOUGHT, True, "passed"),
+        (f"{THOUGHT}</thi", "", THOUGHT, True, "passed"),
+        (f"{THOUGHT}</think>\n", "", THOUGHT, True, "passed"),
+        (f"{THOUGHT}</think>{SAID}{END}", SAID, THOUGHT, True, "passed"),
+        (f"<|channel|>analysis<|message|>{THOUGHT}", "", THOUGHT, False, "passed"),
+        (f"<|inner_prefix|>{THOUGHT}<|inner_suffix|>{SAID}{END}", SAID, THOUGHT, False, "passed"),
+        (f"My thoughts: {THOUGHT}", "", THOUGHT, False, "passed"),
+    ],
+)
+def test_only_a_thought_may_be_given_as_reasoning(decoded, content, reasoning, opens_thought, expected):
+    finish = "stop" if decoded.endswith(END) else "length"
+    assert outcome(made(decoded, content, reasoning, finish=finish, opens_thought=opens_thought)) == expected
+
+
+@pytest.mark.parametrize(
+    ("decoded", "content", "expected"),
+    [
+        ("See [1] here.", "See  here.", "doubt"),
+        ("See [1] here.", "See [1] here.", "passed"),
+        ("<think>See [1].</think>Here.", "Here.", "passed"),
+        ("See STOP [1]", "See ", "passed"),
+    ],
+)
+def test_a_marker_of_several_tokens_is_owed_like_any_text(decoded, content, expected):
+    fields = {"plain_markers": frozenset({"[1]"}), "asked": Asked(stops=("STOP",))}
+    assert outcome(made(decoded, content, **fields)) == expected
 
 
 def test_the_content_may_keep_reasoning_that_is_also_given_apart():

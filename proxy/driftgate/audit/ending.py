@@ -8,7 +8,8 @@ from typing import Literal
 
 from driftgate.audit.judge import Judgement
 from driftgate.audit.reference import Session
-from driftgate.checks.markup import SPECIAL, THOUGHT_OPENS
+from driftgate.audit.transcribe import opens_thought
+from driftgate.checks.markup import SPECIAL
 from driftgate.engines.spelling import with_real_ids
 from driftgate.evidence import Finding, Transcript, Unauditable
 from driftgate.wire.request import GenerationRequest
@@ -59,7 +60,8 @@ async def require_whole_text(
             "tokens_uncertain", "the text does not account for all the tokens that were generated"
         )
     missing, limit = (generated or 0) - len(ids), unspelled + len(ids) // 2
-    if transcript.usage and missing > limit and not await _starts_in_thought(served.prompt_ids, session):
+    # A template that opens the reasoning itself lets a server hide it and leave no trace.
+    if transcript.usage and missing > limit and not await opens_thought(served.prompt_ids, session):
         measure = "count of generated tokens that the text lacks"
         judgement.confirmed = [Finding("text", measure, len(seen.content), missing, limit)]
         return
@@ -80,6 +82,9 @@ async def _continuation(
     own = await with_real_ids(await session.regenerate(request, len(prefix), length), engine, model)
     at_start = len(prefix) == len(transcript.served.prompt_ids)
 
+    asked, seen = transcript.asked, transcript.delivered
+    ends_with_stop = asked.stop_may_show and seen is not None and seen.content.endswith(asked.stops)
+
     def trimmed(text: str) -> str:
         return text.lstrip() if at_start else text
 
@@ -89,7 +94,8 @@ async def _continuation(
         for each in {token, *near}:
             text = trimmed(written + (await engine.pieces(model, [each]))[0])
             if text.startswith(left) and (
-                (each in transcript.asked.stop_tokens and written.startswith(left))
+                ends_with_stop
+                or (each in asked.stop_tokens and written.startswith(left))
                 or _would_not_show(transcript, text[len(left) :], last=room == step)
             ):
                 return "ends", step
@@ -115,8 +121,3 @@ def _would_not_show(transcript: Transcript, beyond: str, last: bool) -> bool:
     tails = [beyond[at:] for at in range(len(beyond) - len(visible) + 1) if beyond[at:]]
     stops = () if transcript.cut else transcript.asked.stops
     return any(stop.startswith(tail) or tail.startswith(stop) for stop in stops for tail in tails)
-
-
-async def _starts_in_thought(prompt: list[int], session: Session) -> bool:
-    """A template that opens the reasoning itself lets a server hide it and leave no trace."""
-    return THOUGHT_OPENS.search(await session.engine.detokenize(session.model, prompt[-4:])) is not None

@@ -7,7 +7,7 @@ import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
-from driftgate.audit import transcribe
+from driftgate.audit import cap, transcribe
 from driftgate.audit.comparable import acquit_default_penalty, shows_own_defaults, with_ids, with_prompt
 from driftgate.audit.conclude import Choice, Problem
 from driftgate.audit.ending import require_whole_text
@@ -72,7 +72,9 @@ class Stages:
         steps: list[tuple[Stage, Callable[[], Awaitable[None]]]] = [
             ("delivery", self._text),
             ("model", self._model),
+            ("delivery", self._thought),
             ("delivery", self._ending),
+            ("delivery", self._length),
             ("prompt", self._prompt),
             ("model", self._sampler),
         ]
@@ -171,6 +173,13 @@ class Stages:
             return Unauditable("cut_short", "some of the reply's tokens are not known, so they are unchecked")
         return None
 
+    async def _thought(self) -> None:
+        """After the model's stage, which finds the prompt of a candidate that does not tell it."""
+        prompt, seen = self._choice.served.prompt_ids, self.transcript.delivered
+        if self._on("text") and seen and seen.reasoning and prompt and self._session.engine.tokenises:
+            opened = await transcribe.opens_thought(prompt, self._session)
+            self.transcript = replace(self.transcript, opens_thought=opened)
+
     async def _ending(self) -> None:
         subject, transcript, judgement = self._subject, self.transcript, self._choice.judgement
         if not subject.from_text:
@@ -181,6 +190,33 @@ class Stages:
                 transcript, judgement, self._agreed, subject.policy.agreement.tie_nats, self._session
             )
             self._withdraw_if_in_doubt()
+
+    async def _length(self) -> None:
+        subject, served, session = self._subject, self._choice.served, self._session
+        if subject.from_text and not subject.generated:
+            return  # `require_whole_text` has held the text to the request's limit
+        most = self._generated()
+        context = subject.candidate.identity.context or session.engine.identity.context
+        if not (self._on("stop") and cap.ended_early(self.transcript, served.prompt_tokens, most, context)):
+            return
+        limited = self.transcript.asked.lowest_limit is not None
+        if not await cap.reference_cuts_too(session, subject.request.endpoint, limited, most):
+            self._choice.judgement.flagged = True
+            raise Unauditable(
+                "delivery_unknown",
+                "the reply ended by length short of its limit, and the reference shows no such cap",
+            )
+
+    def _generated(self) -> int:
+        """The choice's count of tokens or, if neither its list nor the usage tells, the most it may be."""
+        served, transcript = self._choice.served, self.transcript
+        known = len(served.token_ids) + served.dropped
+        if self._subject.generated or served.complete:
+            return max(known, self._subject.generated or 0)
+        text = transcript.delivered.text if transcript.delivered else ""
+        partial_characters = len(text.encode(errors="replace")) - len(text)
+        held_back = max((len(stop.encode(errors="replace")) for stop in transcript.asked.stops), default=0)
+        return known + partial_characters + held_back + _UNLISTED_TOKENS
 
     async def _prompt(self) -> None:
         subject = self._subject

@@ -4,16 +4,19 @@ These are tokeniser calls, and cost the reference no forward pass unless somethi
 fails raises, since a stage that was not checked is not clean.
 """
 
+from collections import Counter
 from dataclasses import replace
 
 from driftgate.audit.reference import Session
-from driftgate.checks.markup import MARKER, SPECIAL, grammar_start
+from driftgate.checks.markup import MARKER, SPECIAL, ends_in_thought, grammar_start, is_parsers
 from driftgate.engines import Engine
 from driftgate.evidence import STAND_IN, AuditError, Served, Transcript
 from driftgate.wire.asked import sampler
 from driftgate.wire.request import GenerationRequest
 
 MAX_SPECIALS = 8
+MAX_LOST_MARKERS = 32
+_PROMPT_END_TOKENS = 8
 
 
 async def with_text(transcript: Transcript, session: Session) -> Transcript:
@@ -36,13 +39,39 @@ async def with_text(transcript: Transcript, session: Session) -> Transcript:
     ending = ""
     if by_token and not _ends_special(decoded):
         (ending,) = await engine.pieces(session.model, certain[-1:])
-    return replace(transcript, decoded=decoded, guessed=guessed, ending=ending)
+    lost = _lost_markers(transcript, guessed or decoded)
+    plain = frozenset([each for each in lost if not await _is_one_token(each, session)])
+    return replace(transcript, decoded=decoded, guessed=guessed, ending=ending, plain_markers=plain)
+
+
+def _lost_markers(transcript: Transcript, written: str) -> list[str]:
+    """What looks like markup and did not reach the client. Beside a call, any of it may be the call's."""
+    seen = transcript.delivered
+    if seen is None or seen.calls:
+        return []
+    lost = Counter(MARKER.findall(written)) - Counter(MARKER.findall(seen.text))
+    return [each for each in lost if not is_parsers(each)][:MAX_LOST_MARKERS]
+
+
+async def _is_one_token(marker: str, session: Session) -> bool:
+    """Some tokenisers put a space before a text, so only its last token is looked at."""
+    last = (await session.engine.tokenize(session.model, marker))[-1:]
+    return marker in "".join(await session.engine.pieces(session.model, last))
+
+
+async def opens_thought(prompt: list[int], session: Session) -> bool:
+    """Whether the template opens the reasoning itself, so that the reply starts inside it."""
+    return ends_in_thought(await session.engine.detokenize(session.model, prompt[-_PROMPT_END_TOKENS:]))
 
 
 def _with_spelled_text(transcript: Transcript, listed: Served) -> Transcript:
     names = [listed.names[token] for token in listed.token_ids]
     text = b"".join(names).decode(errors="replace")
     ending = names[-1].decode(errors="replace") if transcript.asked.stop_tokens else ""
+    plain = (
+        each for each in _lost_markers(transcript, text) if not any(each.encode() in name for name in names)
+    )
+    transcript = replace(transcript, plain_markers=frozenset(plain))
     if listed.guessed_from is None:
         return replace(transcript, decoded=text, ending=ending)
     return replace(transcript, decoded="", guessed=text, ending=ending)

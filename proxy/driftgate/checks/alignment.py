@@ -7,7 +7,7 @@ piece's ends, and whole pieces that are a header or hidden reasoning, may be mis
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from driftgate.checks.markup import HEADER_OPENS, MARKER, THOUGHT_OPENS, UNFINISHED, thought_end
@@ -50,19 +50,26 @@ def cleaned(text: str) -> str:
     return _CLEANED.sub("", text)
 
 
-def align(written: str, delivered: Delivered, required: int, fenced: bool) -> Alignment:
-    """The client's text may end anywhere from `required` on. `fenced` lets a parser drop code fences."""
+def align(written: str, delivered: Delivered, required: int, fenced: bool, plain: Set[str]) -> Alignment:
+    """The client's text may end anywhere from `required` on. `fenced` lets a parser drop code fences.
+
+    The markers in `plain` are text like any other.
+    """
     pattern = _MARKER_OR_FENCE if fenced else MARKER
-    whole = _align(written, (delivered.reasoning, delivered.content), required, pattern)
+    whole = _align(written, (delivered.reasoning, delivered.content), required, pattern, plain)
     if whole == Alignment(None) or required >= len(written):
         return whole
     # A stop string, or the client's leaving, can end the text within a marker.
     trimmed = _HALF_MARKER.sub("", delivered.reasoning), _HALF_MARKER.sub("", delivered.content)
-    return Alignment(None) if _align(written, trimmed, required, pattern) == Alignment(None) else whole
+    return Alignment(None) if _align(written, trimmed, required, pattern, plain) == Alignment(None) else whole
 
 
-def _align(written: str, streams: tuple[str, str], required: int, pattern: re.Pattern[str]) -> Alignment:
-    missing = Counter(pattern.findall(written)) - Counter(pattern.findall("\n".join(streams)))
+def _align(
+    written: str, streams: tuple[str, str], required: int, pattern: re.Pattern[str], plain: Set[str]
+) -> Alignment:
+    missing = (
+        Counter(pattern.findall(written)) - Counter(pattern.findall("\n".join(streams)))
+    ).keys() - plain
 
     def comparable(text: str) -> str:
         text = pattern.sub(lambda marker: " " if marker[0] in missing else marker[0], text)

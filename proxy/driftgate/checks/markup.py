@@ -30,12 +30,24 @@ CALL_OPENS = re.compile(
 CALL_CLOSES = re.compile(r"</[^<>\s]{0,20}(?:tool|function|invoke)[^<>]{0,20}>|<[^<>]{1,9}call.end[^<>]?>")
 
 _BARE_CALL = re.compile(r'\A\s*[\[{]|\[?\{\s*"(?:name|type|tool|function)')
+_ANSWER_FRAME = re.compile(r"</?(?:answer|response)>")
+"""Some reasoning models wrap what follows their thought."""
 _FRAME = re.compile(r"<\|(?:channel|message|start|end)\|>")
 
 
 def thought_end(written: str) -> int:
     """Where the last marked piece of reasoning ends, or 0."""
     return max((each.end() for each in THOUGHT_CLOSES.finditer(written)), default=0)
+
+
+def ends_in_thought(text: str) -> bool:
+    return THOUGHT_OPENS.search(text, thought_end(text)) is not None
+
+
+def is_parsers(marker: str) -> bool:
+    """Whether a reasoning or tool parser is known to take this marker out, however it is tokenised."""
+    kinds = THOUGHT_OPENS, THOUGHT_CLOSES, _ANSWER_FRAME, HEADER_OPENS, _FRAME, CALL_OPENS, CALL_CLOSES
+    return any(kind.match(marker) for kind in kinds)
 
 
 def marked_call(written: str) -> int | None:

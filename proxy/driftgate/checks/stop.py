@@ -8,13 +8,16 @@ from driftgate.policy import CheckLimits
 
 _LONGEST_STEP = 64
 """With several stop strings in one step's text, an engine may cut at a later one and leave an earlier
-one in."""
+one in. A speculative step has several tokens, and a reply does not show where its steps began."""
 
 
 def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
     if transcript.delivered is None:
         return CheckResult(left_out="what the client got is not known")
     findings = list(_findings(transcript, transcript.delivered))
+    left = _stops_left(transcript, transcript.delivered)
+    if not findings and not all(_last_token_explains(transcript, stop) for stop, _ in left):
+        return CheckResult.in_doubt("a stop string is left in the text, before the token that ended it")
     return CheckResult({"faults": len(findings)}, findings)
 
 
@@ -26,7 +29,7 @@ def _findings(transcript: Transcript, delivered: Delivered) -> Iterator[Finding]
     if not asked.passes_end:
         for at in [at for at, token in enumerate(ids[:-1]) if transcript.end_tokens.get(token)][:1]:
             yield Finding("stop", "count of tokens after the end token", at, last - at, 0)
-    if not (asked.stop_may_show or delivered.parsed) and _missed_stop(transcript, delivered.content):
+    if any(len(asked.stops) == 1 or after > _LONGEST_STEP for _, after in _stops_left(transcript, delivered)):
         yield Finding("stop", "count of stop strings left in the text", last, 1, 0)
     if not served.complete or not ids:
         return
@@ -38,18 +41,25 @@ def _findings(transcript: Transcript, delivered: Delivered) -> Iterator[Finding]
             yield Finding("stop", "difference between usage and the count of tokens", last, wrong, 0)
 
 
-def _missed_stop(transcript: Transcript, text: str) -> bool:
-    stops = transcript.asked.stops
-    for stop in stops:
+def _stops_left(transcript: Transcript, delivered: Delivered) -> Iterator[tuple[str, int]]:
+    """Each stop string that should have ended the content, and how many characters follow it there."""
+    asked, text = transcript.asked, delivered.content
+    for stop in () if asked.stop_may_show or delivered.parsed else asked.stops:
         at = text.find(stop)
         # llama.cpp does not look while a character is unfinished, and sees special tokens that the text
         # lacks.
-        plain = (
+        if (
             at >= 0
-            and stop not in transcript.asked.prefill
+            and stop not in asked.prefill
             and text[max(0, at - 4) : at + len(stop) + 8].isascii()
             and stop in (transcript.decoded or "")
-        )
-        if plain and (len(stops) == 1 or len(text) - at - len(stop) > _LONGEST_STEP):
-            return True
-    return False
+        ):
+            yield stop, len(text) - at - len(stop)
+
+
+def _last_token_explains(transcript: Transcript, stop: str) -> bool:
+    """Whether the last token completed both this stop string and another."""
+    decoded = transcript.decoded or ""
+    before = decoded.removesuffix(transcript.ending)
+    completed = {each for each in transcript.asked.stops if each in decoded and each not in before}
+    return stop in completed and len(completed) > 1

@@ -8,9 +8,10 @@ import json
 import re
 from typing import Any
 
+from driftgate.checks.calls import were_altered
 from driftgate.checks.result import CheckResult
 from driftgate.checks.schema import judged, misfits
-from driftgate.evidence import Delivered, Finding, Transcript
+from driftgate.evidence import Asked, Delivered, Finding, Transcript
 from driftgate.policy import CheckLimits
 
 _BROKEN = object()
@@ -28,19 +29,36 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
     asked, delivered = transcript.asked, transcript.delivered
     if delivered is None or not (asked.tools or asked.schema is not None):
         return CheckResult(left_out="the request has neither tools nor a schema")
-    if asked.tools and asked.schema is not None and not delivered.calls:
-        return CheckResult(left_out="engines differ on whether a schema holds beside tools")
     cut = transcript.cut or transcript.may_have_stopped
-    if asked.tools:
-        fault = _calls_fault(transcript, delivered, cut)
-    else:  # an engine that repeats a continued message may hold the whole to the schema, or only the rest
-        content = delivered.content
-        rest = content.lstrip().removeprefix(asked.prefill.strip())
-        readings = {content, rest, asked.prefill + rest}
-        faults = [_format_fault(asked.schema, each, cut) for each in readings]
-        fault = faults[0] if all(faults) else None
+    fault = _calls_fault(transcript, delivered, cut) if asked.tools else _content_fault(asked, delivered, cut)
+    if asked.tools and not fault and (doubt := _doubt_beside_tools(transcript, delivered, cut)):
+        return CheckResult.in_doubt(doubt)
     findings = [Finding("structure", f"count of {fault}", 0, 1, 0)] if fault else []
     return CheckResult({"faults": len(findings)}, findings)
+
+
+def _doubt_beside_tools(transcript: Transcript, delivered: Delivered, cut: bool) -> str | None:
+    """What is wrong for the client, though some sound engine or stock parser does it too."""
+    asked = transcript.asked
+    if not (delivered.calls or asked.must_call) and _content_fault(asked, delivered, cut):
+        return "the reply does not fit its schema, which not every engine enforces beside tools"
+    if cut:
+        return None
+    called = {name for name, _ in delivered.calls}
+    lacks_call = not called or (asked.named_tool and asked.named_tool not in called)
+    if asked.must_call and transcript.enforces_calls and lacks_call:
+        return "the request required a tool call, and the reply ended without it"
+    if were_altered(delivered.calls, transcript.decoded or "", asked):
+        return "a tool call reached the client with another name or other arguments than the model wrote"
+    return None
+
+
+def _content_fault(asked: Asked, delivered: Delivered, cut: bool) -> str | None:
+    """An engine that repeats a continued message may hold the whole to the schema, or only the rest."""
+    content = delivered.content
+    rest = content.lstrip().removeprefix(asked.prefill.strip())
+    faults = [_format_fault(asked.schema, each, cut) for each in {content, rest, asked.prefill + rest}]
+    return faults[0] if all(faults) else None
 
 
 def _format_fault(schema: Any, content: str, cut: bool) -> str | None:

@@ -9,7 +9,9 @@ from driftgate.checks.markup import (
     CALL_OPENS,
     MARKER,
     SPECIAL,
+    THOUGHT_OPENS,
     bare_call,
+    ends_in_thought,
     marked_call,
     thought_end,
 )
@@ -24,6 +26,7 @@ _SEAM = "<|seam|>"
 _LONGEST_HELD = 256
 _LONGEST_LABEL = 32
 _LABEL = re.compile(rf"\A\s*[\w' ]{{1,{_LONGEST_LABEL}}}:")
+_THOUGHT_LABEL = re.compile(rf"[\w' ]{{1,{_LONGEST_LABEL}}}:|(?:(?:{MARKER.pattern})\s*)+|\W+think\W+")
 _ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}|\\.")
 _WORD = re.compile(r"[^\W\d_]{4,}")
 _NO_SUBSTANCE = re.compile(rf"{SPECIAL.pattern}|{_ESCAPE.pattern}|[^0-9A-Za-z]")
@@ -37,8 +40,17 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
     delivered, decoded, guessed = transcript.delivered, transcript.decoded, transcript.guessed
     if decoded is None or delivered is None:
         return CheckResult(left_out="the reference has no way to decode the tokens")
-    result = _compare(transcript, delivered, decoded)
-    if guessed is None or not result.passed or _compare(transcript, delivered, guessed).passed:
+    lenient = replace(transcript, plain_markers=frozenset())
+    result, written = _compare(lenient, delivered, decoded), guessed or decoded
+    if not result.passed:
+        return result
+    if transcript.plain_markers and not _compare(transcript, delivered, written).passed:
+        return CheckResult.in_doubt(
+            "the text lacks something that looks like markup, and is no special token"
+        )
+    if delivered.reasoning.strip() and not _only_thoughts_as_reasoning(lenient, delivered, written):
+        return CheckResult.in_doubt("the client got text as reasoning that the model wrote outside a thought")
+    if guessed is None or _compare(lenient, delivered, guessed).passed:
         return result
     # Tokens may be missing from a guessed list, so only a loss counts.
     if _in_order(cleaned(MARKER.sub("", guessed)).replace("\ufffd", "").strip(), delivered.text):
@@ -60,6 +72,23 @@ def swallowed(transcript: Transcript) -> bool:
     return not (withheld or delivered.text) and len(transcript.served.token_ids) > unspelled
 
 
+def _only_thoughts_as_reasoning(transcript: Transcript, delivered: Delivered, written: str) -> bool:
+    """If so, the content alone is a whole reply, as from a server that hides the reasoning."""
+    reasoning, opened = delivered.reasoning.strip(), transcript.opens_thought
+    if opened or (opened is None and (transcript.cut or transcript.may_have_stopped)):
+        written = "<think>" + written
+    if not (thought_end(written) or THOUGHT_OPENS.search(transcript.asked.prefill + written)):
+        # Other models set a thought off with a label, or with markers of their own.
+        label, found, answer = written.partition(reasoning)
+        closed = MARKER.match(answer.lstrip()) and (delivered.content.strip() or delivered.calls)
+        if "<|channel|>" not in written:
+            return bool(found and (closed or _THOUGHT_LABEL.fullmatch(label.strip())))
+    if transcript.guessed:  # tokens may be missing, so the texts cannot be lined up
+        answer = "" if ends_in_thought(written) else written[thought_end(written) :]
+        return bool(delivered.content.strip() or delivered.calls or not MARKER.sub("", answer).strip())
+    return _compare(transcript, replace(delivered, reasoning=""), written).passed
+
+
 def _compare(transcript: Transcript, delivered: Delivered, decoded: str) -> CheckResult:
     """Some engines repeat a continued message or the reasoning, and some drop labels in plain words."""
     result = _against(transcript, delivered, decoded)
@@ -79,19 +108,19 @@ def _compare(transcript: Transcript, delivered: Delivered, decoded: str) -> Chec
 
 def _against(transcript: Transcript, delivered: Delivered, written: str) -> CheckResult:
     asked, required = transcript.asked, _required(transcript, delivered, written)
-    marked = marked_call(written)
+    marked, plain = marked_call(written), transcript.plain_markers
     start = marked
     if start is None and (asked.tools or delivered.calls):
         start = bare_call(written, (name for name, _ in delivered.calls))
     if start is None or not delivered.calls:
-        lost_at, extra = align(written, delivered, required, fenced=asked.schema is not None)
+        lost_at, extra = align(written, delivered, required, fenced=asked.schema is not None, plain=plain)
         if lost_at is None and extra and transcript.served.complete:
             lost_at = len(written)
         if lost_at is None or start is None:
             return _result(lost_at)
     if (marked is None or asked.must_call or "python_tag" in written) and not delivered.content.strip():
         required = min(required, thought_end(written))  # these parsers give no content beside a call
-    lost_at, extra = align(written[:start], delivered, min(required, start), fenced=True)
+    lost_at, extra = align(written[:start], delivered, min(required, start), fenced=True, plain=plain)
     if lost_at is not None:
         return _result(lost_at)
     judge = _of_calls if delivered.calls else _of_withheld_call

@@ -9,6 +9,8 @@ from driftgate.evidence.tokens import Decoding, Served
 @dataclass(frozen=True, slots=True)
 class Asked:
     max_tokens: int | None = None
+    """The highest of its length limits. Engines differ on which of them wins."""
+    lowest_limit: float | None = None
     stops: tuple[str, ...] = ()
     stop_tokens: tuple[int, ...] = ()
     """Tokens of its own to stop at."""
@@ -21,6 +23,7 @@ class Asked:
     tools: dict[str, Any] = field(default_factory=dict)
     """Each tool that may be called, with its schema if it is a strict one."""
     must_call: bool = False
+    named_tool: str | None = None
     one_call: bool = False
     """It allows one call only, so an engine may drop the others."""
     prefill: str = ""
@@ -87,6 +90,10 @@ class Transcript:
     """Where some ids were guessed: all the reply's tokens as text."""
     ending: str = ""
     """The text of the last token, if that token ended the reply and does not look special."""
+    plain_markers: frozenset[str] = frozenset()
+    """Of the markup that the client did not get, what is neither one token nor known as a parser's."""
+    opens_thought: bool | None = None
+    """Whether the prompt ends inside a thought. It is asked only if the client got reasoning."""
     whole: bool = True
     """False if the client left first. The text may then lag behind the tokens."""
     end_tokens: dict[int, bool] = field(default_factory=dict)

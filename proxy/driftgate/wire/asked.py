@@ -41,6 +41,7 @@ def asked(request: GenerationRequest) -> Asked:
         max_tokens=max(lengths)
         if lengths and all(type(each) is int and each > 0 for each in lengths)
         else None,
+        lowest_limit=min((limit for each in lengths if (limit := _number(each)) >= 0), default=None),
         stops=texts,
         stop_tokens=tuple(each for each in stop_tokens if type(each) is int),
         passes_end=request.sets("ignore_eos") or request.sets("min_tokens"),
@@ -48,10 +49,19 @@ def asked(request: GenerationRequest) -> Asked:
         schema=_schema(body.get("response_format")),
         tools={} if choice == "none" else _enforced(functions),
         must_call=request.must_call,
+        named_tool=named if isinstance(named := _at(_at(choice, "function"), "name"), str) else None,
         one_call=body.get("parallel_tool_calls") is False or isinstance(choice, dict),
         prefill=_prefill(messages[-1]) if messages else "",
         hides_reasoning=body.get("include_reasoning") is False,
     )
+
+
+def _number(value: Any) -> float:
+    """Engines take `"5"` and `5.0` for 5."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
 
 
 def _prefill(message: Any) -> str:

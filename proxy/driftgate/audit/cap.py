@@ -1,0 +1,86 @@
+"""A reply that ends by `length` short of the request's limit and of the context was cut by its server.
+
+An honest server may have a cap of its own, so the reference is asked whether it has one too. A cap may hold
+for every request, or only for those that state no limit, and it may differ between chat and completions.
+"""
+
+from collections import defaultdict
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from driftgate.audit.reference import Session
+from driftgate.engines import Engine
+from driftgate.engines.connection import Refused
+from driftgate.engines.learned import Learned
+from driftgate.evidence import Transcript, Unauditable
+from driftgate.wire.jsontext import Json, parse_object
+from driftgate.wire.reply import usage
+from driftgate.wire.request import PATHS, Endpoint
+from driftgate.wire.sse import EventSplitter
+
+_CONTEXT_RESERVE = 8
+"""Engines keep the context's last few tokens free, and more when they speculate."""
+
+_PROMPT = "Count upward from one."
+_PROMPT_TOKENS = 64
+"""Room for that in a chat template."""
+
+_SHORTEST_TRIAL = 32
+_TOKENLESS_EVENTS = 8
+"""A stream's events for the role, the finish reason and the usage, with some to spare."""
+
+_Trial = tuple[str | None, Endpoint, bool, int]
+_caps: WeakKeyDictionary[Engine, dict[_Trial, Learned[int | None]]] = WeakKeyDictionary()
+"""For each build of the reference, what its trials showed."""
+
+
+def ended_early(transcript: Transcript, prompt_tokens: int, generated: int, context: int | None) -> bool:
+    """Whether it ended by `length`, though the request and the context allowed more."""
+    seen, limit = transcript.delivered, transcript.asked.lowest_limit
+    return (
+        transcript.whole
+        and seen is not None
+        and seen.finish_reason == "length"
+        and (limit is None or generated + 1 <= limit)
+        and (context is None or prompt_tokens + generated + _CONTEXT_RESERVE < context)
+    )
+
+
+async def reference_cuts_too(session: Session, endpoint: Endpoint, limited: bool, generated: int) -> bool:
+    """Whether it gives no more than `generated` tokens to a request with a limit, or to one without.
+
+    A trial's length is a power of two, so that replies of any lengths need few trials between them.
+    """
+    length = min(max(_SHORTEST_TRIAL, 1 << generated.bit_length()), session.max_tokens - _PROMPT_TOKENS)
+    if length <= generated:
+        raise Unauditable("too_long", "the reference has no room to show whether it caps a reply's length")
+    trials = _caps.setdefault(session.engine, defaultdict(Learned))
+    cap = await trials[session.model, endpoint, limited, length].get(
+        partial(_cap_below, length, session, endpoint, limited)
+    )
+    return cap is not None and cap <= generated
+
+
+async def _cap_below(length: int, session: Session, endpoint: Endpoint, limited: bool) -> int | None:
+    """The trial is streamed, since only hanging up can end a reply that has no limit."""
+    connection, path = session.engine.connection, PATHS[endpoint]
+    body: Json = {"model": session.model, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    body |= (
+        {"messages": [{"role": "user", "content": _PROMPT}]} if endpoint == "chat" else {"prompt": _PROMPT}
+    )
+    body |= {"max_tokens": length} if limited else {}
+    await session.account.before_call(body | {"max_tokens": length})
+    chunks: list[Json] = []
+    splitter = EventSplitter()
+    with connection.reaching(path), connection.reading("a trial of its cap on a reply's length"):
+        async with connection.session.post(connection.url + path, json=body, allow_redirects=False) as reply:
+            if reply.status == 429 or reply.status >= 500:
+                raise Refused(connection.role, path, reply.status)
+            async for data in reply.content.iter_any():
+                chunks += filter(None, (parse_object(each.data or b"") for each in splitter.feed(data)))
+                if len(chunks) > length + _TOKENLESS_EVENTS:
+                    return None
+        reasons = (choice.get("finish_reason") for chunk in chunks for choice in chunk.get("choices") or ())
+        counts = usage(chunks) if "length" in reasons else None
+    return counts[1] if counts and counts[1] < length else None
