@@ -9,6 +9,7 @@ import pytest
 from driftgate.checks import health, prompt, sampling, stop, structure, text
 from driftgate.checks.schema import misfits
 from driftgate.evidence import SAMPLING_BETS, Asked, Decoding, Delivered, Sampler, Served, Transcript
+from driftgate.evidence.penalties import Penalties
 from driftgate.policy import load_policy
 from driftgate.verdict.bets import WrongSampler
 from driftgate.wire.asked import NEUTRAL_SAMPLER, asked, sampler
@@ -175,8 +176,9 @@ def chances(logprobs, settings, heat_first):
 
 
 @pytest.mark.parametrize("heat_first", [True, False])
-def test_every_bet_on_an_honest_sampler_is_fair_or_worse_and_no_honest_token_is_outside(heat_first):
-    rng = random.Random(3)
+@pytest.mark.parametrize("penalty", [0, 1, -1])
+def test_every_bet_on_an_honest_sampler_is_fair_or_worse_and_no_honest_token_is_outside(heat_first, penalty):
+    rng, with_bets = random.Random(3), 0
     for _ in range(300):
         logits = [round(rng.gauss(0, 2) * 4) / 4 for _ in range(12)]  # rounded, so that some are tied
         logprobs = {t: value - math.log(sum(map(math.exp, logits))) for t, value in enumerate(logits)}
@@ -188,18 +190,39 @@ def test_every_bet_on_an_honest_sampler_is_fair_or_worse_and_no_honest_token_is_
             True,
         )
         expected = dict.fromkeys(SAMPLING_BETS, 0.0)
-        for token, chance in chances(logprobs, settings, heat_first).items():
+        *prompt, biased = rng.sample(range(12), 4)
+        penalties = Penalties(repetition=penalty, bias={biased: -2 * penalty})
+        moved = {token: penalty * rng.choice([0, 0.5, 3, 30]) for token in prompt} | {biased: 2 * penalty}
+        picked_from = {token: value - moved.get(token, 0) for token, value in logprobs.items()}
+        for token, chance in chances(picked_from, settings, heat_first).items():
             listed = dict.fromkeys(
                 [token, *sorted(logprobs, key=logprobs.get, reverse=True)]
             )  # as vLLM lists them
             row = {each: logprobs[each] for each in list(listed)[:5]}
-            result = sampling.check(Transcript(Served(0, [1], [token], [row]), sampler=settings), LIMITS)
+            served = Served(0, prompt, [token], [row], penalties=penalties)
+            result = sampling.check(Transcript(served, sampler=settings), LIMITS)
             assert not result.findings
+            with_bets += not result.left_out
             expected = {
                 name: total + chance * math.exp(result.measures.get(name, 0))
                 for name, total in expected.items()
             }
         assert max(expected.values()) <= 1 + 1e-9, (settings, logits)
+    assert with_bets > 10
+
+
+def test_only_tokens_that_nothing_lowered_can_put_a_draw_outside_top_k():
+    row = {0: -1.0, 1: -1.5, 2: -2.0, 3: -2.5, 4: -3.0}
+
+    def outside(prompt, penalties):
+        served = Served(0, prompt, [3], [row], penalties=penalties)
+        return bool(sampling.check(Transcript(served, sampler=Sampler(1, top_k=2)), LIMITS).findings)
+
+    assert outside([0], Penalties(repetition=1))
+    assert not outside([0, 1], Penalties(repetition=1))
+    assert not outside([], Penalties(repetition=1))
+    assert not outside([0], Penalties(bias={3: 5}))
+    assert not outside([0], Penalties(min_tokens=1))
 
 
 @pytest.mark.filterwarnings("error")

@@ -9,10 +9,10 @@ from aiohttp import web
 from driftgate.audit.judge import Judgement
 from driftgate.audit.retokenize import acquit_other_spellings
 from driftgate.engines import learned
-from driftgate.engines.penalties import Penalties
 from driftgate.engines.vllm_defaults import RENDER
 from driftgate.engines.watermark import Draws
 from driftgate.evidence import AuditError, Finding, Served, Unauditable
+from driftgate.evidence.penalties import Penalties
 from tests.support.servers import CHAT, COMPLETIONS, Backend, chat
 
 WATERMARK = 1
@@ -124,9 +124,12 @@ async def test_a_disagreement_is_neither_clean_nor_a_violation_while_the_default
         (Penalties(presence=1, count_prompt=True), {1: -1.5, 2: -1.5, 3: -0.5, 4: -4}),
         (Penalties(repetition=0.05), {1: -4, 2: -4, 3: -0.5, 4: -4}),
         (Penalties(presence=-1), {1: -0.5, 2: -0.5, 3: -0.5, 4: -4}),
+        (Penalties(bias={1: -1, 2: 5, 4: 0.5}), {1: -2, 2: -1, 3: -1, 4: -4}),
+        (Penalties(min_tokens=3, ends=frozenset({3})), {1: -0.5, 2: -0.5, 3: -4, 4: -4}),
+        (Penalties(min_tokens=3, ends=None), {}),
     ],
 )
-def test_only_tokens_that_came_before_lose_their_lead(penalties, expected):
+def test_only_tokens_that_a_setting_touches_lose_their_lead(penalties, expected):
     served = Served(0, prompt_ids=[1], token_ids=[2, 2, 4], rows=[])
     assert penalties.allowed_for(served, {2: {1: -0.5, 2: -0.5, 3: -0.5, 4: -4}}) == {2: expected}
 

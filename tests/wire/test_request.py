@@ -51,4 +51,4 @@ def test_the_neutral_values_that_frameworks_send_do_not_steer():
 )
 def test_media_is_never_scored_from_token_ids(body):
     with pytest.raises(Unauditable, match="images, audio or embeddings"):
-        GenerationRequest("chat", body).require_plain_tokens()
+        GenerationRequest("completions" if "prompt" in body else "chat", body).require_plain_tokens()

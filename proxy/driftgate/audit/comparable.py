@@ -11,12 +11,23 @@ from driftgate.engines import Engine
 from driftgate.engines.rows import LOGIT
 from driftgate.engines.spelling import has_stand_ins, with_real_ids
 from driftgate.evidence import Reply, Served, Unauditable
+from driftgate.wire.penalties import split_penalties
 from driftgate.wire.request import GenerationRequest
 
 NOT_LOGPROBS = "not_logprobs", "the candidate reports logits. On vLLM, set --logprobs-mode raw_logprobs"
 
 _COLDEST = 0.01
 """Below this temperature, one engine rounds it up, and another uses it as it is or turns greedy."""
+
+
+def allowing_for_penalties(reply: Reply, request: GenerationRequest, candidate: Engine) -> Reply:
+    """What moves only known tokens is allowed for token by token, so the reply does not count as steered."""
+    rest, penalties = split_penalties(request, candidate.ignore_eos_bans)
+    return replace(
+        reply,
+        choices=[replace(each, penalties=penalties) for each in reply.choices],
+        decoding=replace(reply.decoding, steered=candidate.decoding(rest).steered),
+    )
 
 
 def allowing_for_values(reply: Reply, request: GenerationRequest, candidate: Engine) -> Reply:
@@ -41,21 +52,24 @@ def allowing_for_values(reply: Reply, request: GenerationRequest, candidate: Eng
 
 def shows_own_defaults(served: Served, candidate: Engine) -> bool:
     """Whether a greedy reply picks against its own rows in a way that is no fault."""
+    rows = served.penalties.allowed_for(served, dict(enumerate(served.rows))).values()
     passed_over = {
         at: best
-        for at, (token, row) in enumerate(zip(served.token_ids, served.rows, strict=True))
+        for at, (token, row) in enumerate(zip(served.token_ids, rows, strict=True))
         if token in row and row[best := max(row, key=row.__getitem__)] - row[token] > LOGIT
     }
     return bool(passed_over) and (not candidate.samples_as_asked or penalty_explains(served, passed_over))
 
 
 def penalty_explains(served: Served, passed_over: Mapping[int, int]) -> bool:
-    """A penalty can only hold back a token that has come before."""
+    """A penalty can only hold back a token that has come before, and `min_tokens` may hold back any."""
     if not served.prompt_ids or served.guessed_from is not None:
         return True
     first = {token: at for at, token in reversed(list(enumerate(served.token_ids)))}
     first |= dict.fromkeys(served.prompt_ids, -1)
-    return all(first.get(token, at) < at for at, token in passed_over.items())
+    return all(
+        first.get(token, at) < at or served.penalties.bans_ends(at) for at, token in passed_over.items()
+    )
 
 
 def acquit_default_penalty(served: Served, judgement: Judgement) -> None:
@@ -65,7 +79,7 @@ def acquit_default_penalty(served: Served, judgement: Judgement) -> None:
     least = min(finding.limit for finding in judgement.confirmed)
     passed_over = {
         at: best
-        for at, row in judgement.rows.items()
+        for at, row in served.penalties.allowed_for(served, judgement.rows).items()
         if row
         and row[best := max(row, key=row.__getitem__)] - row.get(served.token_ids[at], -math.inf) > least
     }

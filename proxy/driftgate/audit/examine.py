@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from driftgate.aside import aside
 from driftgate.audit import keep
-from driftgate.audit.comparable import NOT_LOGPROBS, allowing_for_values
+from driftgate.audit.comparable import NOT_LOGPROBS, allowing_for_penalties, allowing_for_values
 from driftgate.audit.conclude import Choice, Problem, conclude
 from driftgate.audit.options import Options, Unsettled
 from driftgate.audit.reading import ReadReply
@@ -170,6 +170,7 @@ class Examination:
             raise Unauditable(*NOT_LOGPROBS) from None
         if not self._reply.whole:
             reply = replace(reply, choices=[replace(each, complete=False) for each in reply.choices])
+        reply = allowing_for_penalties(reply, request, candidate)
         has_rows = any(any(each.rows) for each in reply.choices)
         return allowing_for_values(reply, request, candidate) if has_rows else reply
 

@@ -16,8 +16,10 @@ import numpy as np
 from driftgate.aside import MANY_TOKENS, aside
 from driftgate.audit.reference import Session
 from driftgate.checks import REFERENCE_CHECKS, CheckResult, run_checks
+from driftgate.checks.markup import SPECIAL
 from driftgate.engines import Scoring
 from driftgate.evidence import (
+    STAND_IN,
     AuditError,
     Decoding,
     Evidence,
@@ -32,6 +34,9 @@ from driftgate.policy import Policy
 
 Rows = Mapping[int, Row]
 Results = dict[str, CheckResult]
+
+_PICK_CHECKS = {name: REFERENCE_CHECKS[name] for name in ("agreement", "health")}
+"""These judge which token was picked, so they must allow for penalties."""
 
 TAIL = -10.0
 """Below this, scoring and probes are not compared: the far tail is noisy on honest servers."""
@@ -198,7 +203,7 @@ class Judge:
         return f"its scoring and its generation differ by {worst:.3g} nats at position {at}"
 
     async def _results(self, rows: Rows, screen: Rows | None) -> Results:
-        """Check `rows`. Before a greedy token is blamed, find out whether a default penalty picked it."""
+        """Check `rows`. Before a pick is blamed, find out whether a default penalty or a ban explains it."""
         long, engine = len(rows) + len(screen or ()) > MANY_TOKENS, self._session.engine
         known = engine.penalties
         results = await aside(long, self._check_within, rows, screen)
@@ -208,8 +213,39 @@ class Judge:
             except AuditError as error:  # the other checks can still convict
                 self._penalties_unknown = error
             if self._penalties_unknown or engine.penalties != known:
-                return await aside(long, self._check_within, rows, screen)
+                results = await aside(long, self._check_within, rows, screen)
+        while await self._learn_end_tokens(rows, results):
+            results = await aside(long, self._check_within, rows, screen)
         return results
+
+    async def _learn_end_tokens(self, rows: Rows, results: Results) -> bool:
+        """Ask whether the worst picks passed over banned end tokens. True if anything was learned."""
+        penalties = self._served.penalties
+        blamed = self._suspects(each for each in _findings(results) if each.check in _PICK_CHECKS)
+        suspects = {at: rows[at] for at in blamed if penalties.bans_ends(at)}
+        if not suspects or penalties.ends is None:
+            return False
+        rivals = {max(row, key=row.__getitem__) for row in self._allowed(self._served, suspects).values()}
+        ends: frozenset[int] | None = None
+        try:
+            ends = penalties.ends | {token for token in sorted(rivals) if await self._may_end(token)}
+        except AuditError as error:
+            if error.reason != "reference_lacks":
+                self._penalties_unknown = error
+        self._served = replace(self._served, penalties=replace(penalties, ends=ends))
+        return ends != penalties.ends
+
+    async def _may_end(self, token: int) -> bool:
+        """Any special token may, since engines differ on which of them end a reply."""
+        engine, model = self._session.engine, self._session.model
+        if token >= STAND_IN or not engine.tokenises:
+            raise engine.connection.lacks("a way to tell an end token")
+        (piece,) = await engine.pieces(model, [token])
+        return not piece or bool(SPECIAL.fullmatch(piece)) or await engine.is_end_token(model, token)
+
+    def _allowed(self, served: Served, rows: Rows) -> Rows:
+        """`rows`, after the reference's default penalties and the request's own."""
+        return served.penalties.allowed_for(served, self._session.engine.penalties.allowed_for(served, rows))
 
     def _check_within(self, rows: Rows, screen: Rows | None) -> Results:
         """The positions that a check spares are the worst of all that were seen, not of these few again."""
@@ -239,9 +275,9 @@ class Judge:
         if engine.steers_unboundedly or self._penalties_unknown:
             decoding = replace(decoding, steered=True)
         results = run_checks(REFERENCE_CHECKS, Evidence.of(served, rows, decoding), self.policy)
-        if engine.penalties and decoding.greedy and not decoding.steered:
-            allowed = Evidence.of(served, engine.penalties.allowed_for(served, rows), decoding)
-            results |= run_checks({"agreement": REFERENCE_CHECKS["agreement"]}, allowed, self.policy)
+        if (engine.penalties or served.penalties) and not decoding.steered:
+            allowed = Evidence.of(served, self._allowed(served, rows), decoding)
+            results |= run_checks(_PICK_CHECKS, allowed, self.policy)
         return results
 
     def _worst(self, finding: Finding) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
     if not evidence.decoding.greedy:
         return CheckResult(left_out="the request was not greedy")
     if evidence.decoding.steered:
-        return CheckResult(left_out="a penalty, bias or grammar may have picked the tokens")
+        return CheckResult(left_out="a grammar, or a setting with no known bound, may have picked the tokens")
     reference = evidence.reference
     scores = reference.best() - reference.served
     if evidence.steered_from is not None:

@@ -7,13 +7,16 @@ so that numeric noise cannot add up too.
 
 Engines differ on whether top-p and min-p come before the temperature, so a token is inside or outside them
 only if it is so in both orders.
+
+Penalties and a bias come before all of these. The set then holds only tokens that they cannot have touched,
+which is settled before the draw.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
 from driftgate.checks.result import CheckResult
-from driftgate.evidence import Finding, Floats, Sampler, Scores, Transcript
+from driftgate.evidence import Finding, Floats, Ints, Sampler, Scores, Served, Transcript
 from driftgate.policy import CheckLimits
 
 Mask = NDArray[np.bool_]
@@ -34,25 +37,32 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
             left_out="the request is greedy or steered, has tools, or leaves a setting to an unknown default"
         )
     draws = enumerate(zip(served.token_ids[: served.certain], served.rows, strict=False))
-    positions = [at for at, (token, row) in draws if token in row and len(row) >= 3]
+    penalties = served.penalties
+    if penalties.raises and (sampler.top_k or sampler.top_p < 1 or sampler.min_p):
+        return CheckResult(left_out="a raised token may have pushed any other out of top-k, top-p or min-p")
+    positions = [
+        at for at, (token, row) in draws if token in row and len(row) >= 3 and at >= penalties.min_tokens
+    ]
     tokens = [served.token_ids[at] for at in positions]
     scores = Scores.of([served.rows[at] for at in positions], tokens)
     ids, values = scores.ranked(LISTED)
     elusive = np.isin(ids, list(served.elusive))
     drawn = ids == np.reshape(tokens, (-1, 1))
-    inside = _inside(values, sampler) & ~elusive
+    touched = _touched(served, positions, ids)
+    inside = _inside(values, sampler, touched) & ~elusive
     fresh = ~np.isin(positions, list(transcript.repeated_draws))
     bets = fresh & (inside & drawn).any(axis=1) & (inside.sum(axis=1) > 1)
     ratios = _log_ratios(np.where(inside, values, -np.inf)[bets], drawn[bets], sampler.temperature)
-    if sampler.observed and sampler.temperature <= 1:
-        full = fresh & np.isfinite(values[:, -1]) & ~elusive[:, :-1].any(axis=1)
+    if sampler.observed and sampler.temperature <= 1 and not penalties.raises:
+        full = fresh & np.isfinite(values[:, -1]) & ~(elusive | touched)[:, :-1].any(axis=1)
         for name in ("hotter", "much_hotter"):
             ratios[name] += _tail_log_ratio(
                 values[full, :-1], scores.served[full], sampler.temperature, _HEAT[name]
             )
-    outside = [positions[at] for at in np.flatnonzero(_outside(scores, sampler))]
+    rivals = scores if not penalties else _untouched(scores, ids, values, touched)
+    outside = [positions[at] for at in np.flatnonzero(_outside(rivals, sampler))]
     if not any(ratios.values()) and not outside:
-        return CheckResult(left_out="no position had two tokens that were certainly allowed")
+        return CheckResult(left_out="no position had two unpenalised tokens that were certainly allowed")
     findings = [
         Finding("sampling", "count of tokens outside top-k or top-p", at, len(outside), 0)
         for at in outside[:1]
@@ -60,11 +70,30 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
     return CheckResult({"positions": int(bets.sum()), **ratios}, findings)
 
 
-def _inside(values: Floats, sampler: Sampler) -> Mask:
-    """The last of a list is left out, since whether it is listed depends on the draw."""
+def _touched(served: Served, positions: list[int], ids: Ints) -> Mask:
+    """Which of the tokens `ids`, a row for each of `positions`, a penalty or a bias may have moved."""
+    touched = np.zeros(ids.shape, dtype=np.bool_)
+    rows = {at: row for row, at in enumerate(positions)}
+    for at, most in enumerate(served.penalties.reaches(served) if served.penalties else ()):
+        if at in rows:
+            touched[rows[at]] = [most(token, 1) + most(token, -1) > 0 for token in ids[rows[at]].tolist()]
+    return touched
+
+
+def _untouched(scores: Scores, ids: Ints, values: Floats, touched: Mask) -> Scores:
+    rows, places = np.nonzero(~touched)
+    return Scores(scores.served, rows, ids[rows, places], values[rows, places])
+
+
+def _inside(values: Floats, sampler: Sampler, touched: Mask) -> Mask:
+    """The last of a list is left out, since whether it is listed depends on the draw.
+
+    Lowering other tokens can push a token out of top-p only, and at worst by removing those behind it.
+    """
     allowed = min(sampler.top_k or LISTED, LISTED)
     first_out = np.minimum(np.isfinite(values).sum(axis=1, keepdims=True) - 1, allowed)
     inside: Mask = values > np.take_along_axis(values, first_out, axis=1)
+    inside &= ~touched
     if sampler.top_p >= 1 and not sampler.min_p:
         return inside
     as_good = values[:, None, :allowed] >= values[:, :, None]
@@ -73,8 +102,8 @@ def _inside(values: Floats, sampler: Sampler) -> Mask:
         inside &= weights >= sampler.min_p * (1 + MARGIN)
         if sampler.top_p < 1:
             before = (as_good * weights[:, None, :allowed]).sum(axis=2) - weights
-            total = weights[:, :allowed].sum(axis=1, keepdims=True)
-            inside &= (before <= 0) | (before / total < sampler.top_p - MARGIN)
+            total = ((as_good | ~touched[:, None, :allowed]) * weights[:, None, :allowed]).sum(axis=2)
+            inside &= (before <= 0) | (before < total * (sampler.top_p - MARGIN))
     return inside
 
 

@@ -13,12 +13,13 @@ from typing import ClassVar
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.entries import is_whole
 from driftgate.engines.learned import Learned
-from driftgate.engines.penalties import NO_PENALTIES, Penalties, measure_penalties
+from driftgate.engines.penalties import NO_PENALTIES, measure_penalties
 from driftgate.engines.pieces import Pieces
 from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, NotLogprobs
 from driftgate.engines.values import NOISE_NATS, QUESTION, Values, measure
 from driftgate.evidence import AuditError, Decoding, Reply, Row, Served, Unauditable
 from driftgate.evidence.binding import BEFORE_DETAIL
+from driftgate.evidence.penalties import Penalties
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import REFUSALS
 from driftgate.wire.request import PATHS, GenerationRequest
@@ -124,6 +125,8 @@ class Engine(ABC):
     has_salts: ClassVar[bool] = False
     penalties_show: ClassVar[bool] = False
     """Whether even its raw logprobs come after penalties and a bias."""
+    ignore_eos_bans: ClassVar[bool] = True
+    """Whether `ignore_eos` may rule the end tokens out, and not only go on after one."""
     hides_penalties: ClassVar[bool] = False
     """Whether its defaults can hold a penalty that only a trial shows. It must give ids, and score."""
 

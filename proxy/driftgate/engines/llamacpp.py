@@ -10,9 +10,9 @@ from typing import Any
 from driftgate.engines.base import OBSERVED_TOP_K, UNKNOWN, Engine, Identity, Observation, Prober
 from driftgate.engines.connection import Connection
 from driftgate.engines.llamacpp_tokens import Entry, Vocabulary, may_have_gaps, recover
-from driftgate.engines.penalties import Penalties
 from driftgate.engines.rows import is_nan, make_row, token_ids
 from driftgate.evidence import Reply, Row, Served, Unauditable
+from driftgate.evidence.penalties import Penalties
 from driftgate.wire.asked import NEUTRAL_SAMPLER
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import Part, cached_tokens, parts_by_choice

@@ -21,12 +21,12 @@ from driftgate.engines.base import (
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.entries import entries_in
 from driftgate.engines.fingerprints import Fingerprints
-from driftgate.engines.penalties import Penalties
 from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, token_ids
 from driftgate.engines.vllm_defaults import Defaults
 from driftgate.engines.vllm_replies import row_of, scoring_of, served, served_response
 from driftgate.engines.watermark import Draws
 from driftgate.evidence import Decoding, Reply, Row, Served, Unauditable
+from driftgate.evidence.penalties import Penalties
 from driftgate.wire import responses
 from driftgate.wire.jsontext import Json, parse_object
 from driftgate.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
@@ -79,6 +79,7 @@ class Vllm(Engine):
     gives_bare_ids = True
     enforces_calls = True
     hides_penalties = True
+    ignore_eos_bans = False
 
     def __init__(self, connection: Connection, identity: Identity) -> None:
         super().__init__(connection, identity)
@@ -196,6 +197,7 @@ class Vllm(Engine):
             body |= {"max_tokens": 1, "return_token_ids": True, "cache_salt": fresh_salt()}
         else:
             body = {name: request.body[name] for name in _FOR_TOKENIZE if request.body.get(name) is not None}
+        body.pop(request.stray, None)
         answer = await self.connection.call(
             PATHS[request.endpoint] if by_generation else "/tokenize", body | {"model": model}
         )

@@ -24,8 +24,8 @@ from driftgate.evidence.record import (
     Unavailable,
     fingerprint,
 )
+from driftgate.evidence.stand_ins import STAND_IN, stand_in
 from driftgate.evidence.tokens import (
-    STAND_IN,
     Decoding,
     Evidence,
     Floats,
@@ -35,7 +35,6 @@ from driftgate.evidence.tokens import (
     Scores,
     Served,
     mass,
-    stand_in,
     top,
 )
 from driftgate.evidence.transcript import Asked, Delivered, Sampler, Transcript

@@ -1,7 +1,6 @@
 """A served reply's tokens, and each server's logprobs for them."""
 
 import math
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -9,6 +8,8 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from driftgate.evidence.penalties import Penalties
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -23,15 +24,6 @@ def top(row: Row, count: int) -> Row:
 
 def mass(row: Row) -> float:
     return math.fsum(map(math.exp, row.values()))
-
-
-STAND_IN = 1 << 31
-"""No real token id is this large."""
-
-
-def stand_in(piece: bytes) -> int:
-    """Takes the place of an id, for a token that a server names only by its bytes."""
-    return STAND_IN | zlib.crc32(piece)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +72,8 @@ class Served:
     """The prompt's length by the candidate's own count, where its ids are missing."""
     steered_from: int | None = None
     """The first position at which the grammar of an optional tool call may have picked the token."""
+    penalties: Penalties = field(default_factory=Penalties)
+    """Those of its request that the checks are to allow for. `Decoding.steered` then leaves them out."""
 
     @property
     def prompt_tokens(self) -> int:

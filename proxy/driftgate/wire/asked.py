@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from driftgate.evidence import Asked, Sampler, Unauditable
+from driftgate.wire.penalties import split_penalties
 from driftgate.wire.request import GenerationRequest
 
 MAX_STOPS = 1024
@@ -75,13 +76,16 @@ def _prefill(message: Any) -> str:
 
 
 def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sampler | None:
-    """The sampler, if each setting is either stated or among the server's known `defaults`, and
-    nothing steers."""
-    decoding = request.decoding
+    """The sampler, if each setting is stated or among the server's known `defaults`, and nothing steers.
+
+    The request's own penalties are no part of it: the check keeps to the tokens that they do not touch.
+    """
+    rest, _ = split_penalties(request)
+    decoding = rest.decoding
     values: dict[str, Any] = {
         name: defaults.get(name) if request.body.get(name) is None else request.body[name]
         for name in NEUTRAL_SAMPLER
-    }
+    } | {name: off for name, off in _NO_PENALTIES.items() if request.sets(name)}
     if (
         decoding.greedy
         or decoding.steered

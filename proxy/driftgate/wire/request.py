@@ -195,11 +195,16 @@ class GenerationRequest:
 
     def sets(self, name: str) -> bool:
         """Whether the request gives the field a value that does something."""
-        return self.body.get(name) not in (None, *FIELDS.get(name, UNKNOWN).neutral)
+        return name != self.stray and self.body.get(name) not in (None, *FIELDS.get(name, UNKNOWN).neutral)
+
+    @property
+    def stray(self) -> str:
+        """The field that holds the other endpoint's text, and that this one ignores."""
+        return "prompt" if self.endpoint == "chat" else "messages"
 
     def require_plain_tokens(self) -> None:
         """Refuse a request whose reply token ids alone cannot reproduce."""
-        if self.body.get("prompt_embeds") or _has_media(self.body):
+        if self.body.get("prompt_embeds") or _has_media(self.body | {self.stray: None}):
             raise Unauditable("multimodal", "token ids do not hold a request's images, audio or embeddings")
         if self.body.get("echo"):
             raise Unauditable("unsupported_option", "echo")
