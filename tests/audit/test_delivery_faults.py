@@ -40,7 +40,7 @@ async def test_a_length_below_the_limit_is_clean_only_if_the_reference_has_that_
     candidate.tamper, reference.tamper = capped(3), reference_cap
     for fields in ({}, {"stream": True}, {"n": 2, "temperature": 1, "seed": 1}):
         assert ending(await proxy.audit(chat(max_tokens=limit, **fields))) == expected
-    assert len(reference.calls("stream")) == 1
+    assert [seen.headers["Connection"] for seen in reference.seen if "stream" in seen.json] == ["close"]
 
 
 async def test_a_default_length_excuses_only_a_request_that_states_none(pair):

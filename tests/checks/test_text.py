@@ -198,7 +198,15 @@ def test_a_required_call_must_come_where_the_engine_enforces_it():
     required = replace(TOOLS, must_call=True)
     assert outcome(made(SAID + END, SAID, asked=required, enforces_calls=True)) == "doubt"
     assert outcome(made(SAID + END, SAID, asked=required)) == "passed"
-    assert outcome(made(SAID, SAID, finish="length", asked=required, enforces_calls=True)) == "passed"
+    cut = {"finish": "length", "asked": required, "enforces_calls": True}
+    assert outcome(made(SAID, SAID, **cut)) == "doubt"
+    for written, content, reasoning in (
+        (HERMES[:18], "", ""),
+        ('[{"name": "tr', '[{"name": "tr', ""),
+        (SAID + HERMES[:18], SAID, ""),
+        (f"<think>{THOUGHT}", "", THOUGHT),
+    ):
+        assert outcome(made(written, content, reasoning, **cut)) == "passed"
     for name, expected in (("track", "passed"), ("pay", "doubt")):
         asked = replace(required, named_tool=name)
         assert outcome(made(HERMES, calls=CALLS, asked=asked, enforces_calls=True)) == expected

@@ -29,6 +29,9 @@ _SHORTEST_TRIAL = 32
 _TOKENLESS_EVENTS = 8
 """A stream's events for the role, the finish reason and the usage, with some to spare."""
 
+_CLOSE = {"Connection": "close"}
+"""llama.cpp drops a connection after a stream without saying so, which would fail the next call on it."""
+
 _Trial = tuple[str | None, Endpoint, bool, int]
 _caps: WeakKeyDictionary[Engine, dict[_Trial, Learned[int | None]]] = WeakKeyDictionary()
 """For each build of the reference, what its trials showed."""
@@ -74,7 +77,8 @@ async def _cap_below(length: int, session: Session, endpoint: Endpoint, limited:
     chunks: list[Json] = []
     splitter = EventSplitter()
     with connection.reaching(path), connection.reading("a trial of its cap on a reply's length"):
-        async with connection.session.post(connection.url + path, json=body, allow_redirects=False) as reply:
+        url = connection.url + path
+        async with connection.session.post(url, json=body, headers=_CLOSE, allow_redirects=False) as reply:
             if reply.status == 429 or reply.status >= 500:
                 raise Refused(connection.role, path, reply.status)
             async for data in reply.content.iter_any():

@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 from driftgate.checks.calls import were_altered
+from driftgate.checks.markup import marked_call
 from driftgate.checks.result import CheckResult
 from driftgate.checks.schema import judged, misfits
 from driftgate.evidence import Asked, Delivered, Finding, Transcript
@@ -42,13 +43,13 @@ def _doubt_beside_tools(transcript: Transcript, delivered: Delivered, cut: bool)
     asked = transcript.asked
     if not (delivered.calls or asked.must_call) and _content_fault(asked, delivered, cut):
         return "the reply does not fit its schema, which not every engine enforces beside tools"
-    if cut:
-        return None
     called = {name for name, _ in delivered.calls}
     lacks_call = not called or (asked.named_tool and asked.named_tool not in called)
-    if asked.must_call and transcript.enforces_calls and lacks_call:
-        return "the request required a tool call, and the reply ended without it"
-    if were_altered(delivered.calls, transcript.decoded or "", asked):
+    prose = delivered.content.removeprefix(asked.prefill).lstrip()[:1].isalnum()
+    on_its_way = cut and (not prose or marked_call(transcript.decoded or "") is not None)
+    if asked.must_call and transcript.enforces_calls and lacks_call and not on_its_way:
+        return "the request required a tool call, and the reply has none"
+    if not cut and were_altered(delivered.calls, transcript.decoded or "", asked):
         return "a tool call reached the client with another name or other arguments than the model wrote"
     return None
 
