@@ -241,5 +241,11 @@ def test_a_pass_names_the_stages_that_could_not_be_verified():
     )
 
 
+def test_a_pass_names_the_replies_whose_tokens_no_check_held_to_the_sampler():
+    forced = replace(record(), choices=[ChoiceResult(0, 9, 9, "scoring", {"kl": {}}, {})])
+    assert "In 1 clean chat requests, the choice of each token" in messages(verdict([*many(300), forced]))
+    assert "choice of each token" not in messages(verdict(many(300)))
+
+
 def test_a_length_that_is_not_known_is_in_no_slice():
     assert not [name for name in verdict(many(3, "violation"))["slices"] if "_tokens" in name]

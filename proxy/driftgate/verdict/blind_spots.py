@@ -20,6 +20,7 @@ _WHY_CONTROLS = (
 _STAGES = {
     "prompt": "the making of the prompt",
     "model": "the later part of the reply",
+    "pick": "the choice of each token, as opposed to its probability,",
     "delivery": "the step from the model's tokens to what the client got",
 }
 _NEUTRAL = {

@@ -196,7 +196,11 @@ class Tally:
         if not record.neutral:
             self.levels.add(record.evidence)
         if record.outcome == "clean":
-            self.unverified.update(f"{record.traits.endpoint} {stage}" for stage in record.unverified)
+            picks = any(
+                "agreement" in each.measures or "sampling" in each.measures for each in record.choices
+            )
+            for stage in record.unverified if picks else (*record.unverified, "pick"):
+                self.unverified[f"{record.traits.endpoint} {stage}"] += 1
             for choice in record.choices:
                 scored, tokens = self.tokens_scored
                 self.tokens_scored = scored + choice.checked, tokens + choice.tokens
