@@ -52,3 +52,12 @@ def test_the_neutral_values_that_frameworks_send_do_not_steer():
 def test_media_is_never_scored_from_token_ids(body):
     with pytest.raises(Unauditable, match="images, audio or embeddings"):
         GenerationRequest("completions" if "prompt" in body else "chat", body).require_plain_tokens()
+
+
+@pytest.mark.parametrize(("mode", "must"), [("auto", False), ("required", True)])
+def test_a_list_of_allowed_tools_requires_a_call_only_if_its_mode_does(mode, must):
+    tools = [{"type": "function", "name": "f"}]
+    chat = {"tools": tools, "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": mode}}}
+    response = {"input": "Hi", "tools": tools, "tool_choice": {"type": "allowed_tools", "mode": mode}}
+    requests = GenerationRequest.of("chat", chat), GenerationRequest.of("responses", response)
+    assert [each.must_call for each in requests] == [must, must]

@@ -82,7 +82,7 @@ class Examination:
                 wanted,
                 seen[served.index],
                 reply.usage if single else None,
-                enforces_calls=self._candidate.enforces_calls and self._request.api == "chat",
+                enforces_calls=self._candidate.enforces_calls,
                 whole=self._reply.whole,
             )
             choices.append(await self._examine(subject, served, transcript, problems))

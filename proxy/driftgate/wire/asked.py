@@ -37,7 +37,7 @@ def asked(request: GenerationRequest) -> Asked:
     functions = (
         [_at(tool, "function") for tool in body["tools"]] if isinstance(body.get("tools"), list) else []
     )
-    messages = body.get("messages") if isinstance(body.get("messages"), list) else None
+    messages = body["messages"] if request.sets("messages") and isinstance(body["messages"], list) else None
     return Asked(
         max_tokens=max(lengths)
         if lengths and all(type(each) is int and each > 0 for each in lengths)

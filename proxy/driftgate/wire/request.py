@@ -136,7 +136,10 @@ class GenerationRequest:
 
     @property
     def must_call(self) -> bool:
-        return self.tools and self.body.get("tool_choice") not in (None, "auto", "none")
+        choice = self.body.get("tool_choice")
+        if isinstance(choice, dict) and isinstance(allowed := choice.get("allowed_tools"), dict):
+            choice = allowed.get("mode")
+        return self.tools and choice not in (None, "auto", "none")
 
     @property
     def may_use_grammar(self) -> bool:

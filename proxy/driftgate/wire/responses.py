@@ -43,7 +43,7 @@ def as_chat(body: Json) -> Json:
         "max_tokens": body.get("max_output_tokens"),
         "reasoning_effort": (body.get("reasoning") or {}).get("effort"),
         "tools": [_tool(tool) for tool in body.get("tools") or ()] or None,
-        "tool_choice": {"type": "function", "function": choice} if isinstance(choice, dict) else choice,
+        "tool_choice": _tool_choice(choice),
         "response_format": shape
         and (
             {"type": "json_schema", "json_schema": shape} if shape.get("schema") else {"type": shape["type"]}
@@ -80,6 +80,13 @@ def _content(content: Any) -> Any:
         for part in content
     ]
     return parts[0]["text"] if len(parts) == 1 and parts[0]["type"] == "text" else parts
+
+
+def _tool_choice(choice: Any) -> Any:
+    if not isinstance(choice, dict):
+        return choice
+    kind = "allowed_tools" if choice.get("type") == "allowed_tools" else "function"
+    return {"type": kind, kind: choice}
 
 
 def _tool(tool: Json) -> Json:
