@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from driftgate.audit.events import headline_measures
-from driftgate.evidence import OUTCOMES, Record
+from driftgate.evidence import OUTCOMES, Reason, Record
 from driftgate.meter import NATS, SECONDS, Meter
 from driftgate.policy import CHECKS
 from driftgate.wire.request import PATHS
@@ -37,7 +37,7 @@ FAMILIES = {
         SECONDS, "Time that the proxy added before a reply began.", {"sampled": ("false", "true")}
     ),
     "audits": Family("counter", "Sampled requests, by how their audit ended.", {"outcome": OUTCOMES}),
-    "unaudited": Family("counter", "Skips and errors.", {"reason": ("queue_full",)}),
+    "unaudited": Family("counter", "Skips and errors.", {"reason": (Reason.QUEUE_FULL,)}),
     "violations": Family("counter", "Audits in which a check failed.", {"check": CHECKS}),
     "withheld": Family("counter", "Replies that block mode did not release."),
     "audit_seconds": Family(SECONDS, "From a sampled request's arrival to its record."),

@@ -21,7 +21,16 @@ from driftgate.audit.step_down import StepDown
 from driftgate.config import ConfigError
 from driftgate.engines import Server
 from driftgate.engines.server import FIRST_TRY_SECONDS
-from driftgate.evidence import AuditError, Binding, EvidenceLevel, Record, Traits, Unauditable, fingerprint
+from driftgate.evidence import (
+    AuditError,
+    Binding,
+    EvidenceLevel,
+    Reason,
+    Record,
+    Traits,
+    Unauditable,
+    fingerprint,
+)
 from driftgate.evidence.binding import same_build
 from driftgate.ledger import Ledger
 from driftgate.policy import Policy
@@ -84,7 +93,7 @@ class Auditor:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         while not self._queue.empty():
-            self._queue.get_nowait().end(Unauditable("shutdown"))
+            self._queue.get_nowait().end(Unauditable(Reason.SHUTDOWN))
         await self.recorder.close()
         await self.candidate.close()
         await self.reference.close()
@@ -135,7 +144,7 @@ class Auditor:
             unsure = (
                 f"The candidate's build is not known: {problem.detail if problem else 'it has not answered'}"
             )
-        elif problem and problem.reason != "candidate_timeout":  # a busy server is slow, not gone
+        elif problem and problem.reason != Reason.CANDIDATE_TIMEOUT:  # a busy server is slow, not gone
             doubt = f"The candidate is down, or is being replaced: {problem.detail}"
         servers = {each.connection.role: each.trouble for each in (self.candidate, self.reference)}
         stepped_down = tuple(self.step_down.notes(time.time()))
@@ -176,7 +185,7 @@ class Auditor:
     async def _work(self) -> None:
         while True:
             sample = await self._queue.get()
-            why: Exception | None = Unauditable("shutdown")
+            why: Exception | None = Unauditable(Reason.SHUTDOWN)
             try:
                 if not sample.record.findings:
                     async with self._parsing_room.taken_by(sum(map(len, sample.payloads))):

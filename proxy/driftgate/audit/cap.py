@@ -12,7 +12,7 @@ from driftgate.audit.reference import Session
 from driftgate.engines import Engine
 from driftgate.engines.connection import Refused
 from driftgate.engines.learned import Learned
-from driftgate.evidence import Transcript, Unauditable
+from driftgate.evidence import Reason, Transcript, Unauditable
 from driftgate.wire.jsontext import Json, parse_object
 from driftgate.wire.reply import usage
 from driftgate.wire.request import PATHS, Endpoint
@@ -56,7 +56,9 @@ async def reference_cuts_too(session: Session, endpoint: Endpoint, limited: bool
     """
     length = min(max(_SHORTEST_TRIAL, 1 << generated.bit_length()), session.max_tokens - _PROMPT_TOKENS)
     if length <= generated:
-        raise Unauditable("too_long", "the reference has no room to show whether it caps a reply's length")
+        raise Unauditable(
+            Reason.TOO_LONG, "the reference has no room to show whether it caps a reply's length"
+        )
     trials = _caps.setdefault(session.engine, defaultdict(Learned))
     cap = await trials[session.model, endpoint, limited, length].get(
         partial(_cap_below, length, session, endpoint, limited)

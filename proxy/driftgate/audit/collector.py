@@ -11,7 +11,7 @@ from types import NoneType
 from driftgate.audit.course import HEADERS_THAT_MAY_BE_REFUSED, Course
 from driftgate.checks import health
 from driftgate.engines import Engine, Observation
-from driftgate.evidence import AuditError, EvidenceLevel, Neutral, Record, Unauditable, fingerprint
+from driftgate.evidence import AuditError, EvidenceLevel, Neutral, Reason, Record, Unauditable, fingerprint
 from driftgate.policy import Policy
 from driftgate.wire import messages, responses
 from driftgate.wire.fields import FIELDS
@@ -36,7 +36,7 @@ _PROGRESS = re.compile(
 )
 """Text or a token in an event. Pings and empty deltas have neither, and do not end a stall."""
 _USUAL_FIELDS = frozenset({"model", "messages", "prompt", "input", "max_tokens", "max_output_tokens"})
-_NOT_JSON = "client_error", "the request is not a JSON object"
+_NOT_JSON = Reason.CLIENT_ERROR, "the request is not a JSON object"
 
 
 @dataclass(slots=True)
@@ -93,7 +93,7 @@ class Collector(ABC):
         self.record.evidence, edited = "text", None
         try:
             if not self._budget.admits:
-                self.abandon(Neutral("queue_full"))
+                self.abandon(Neutral(Reason.QUEUE_FULL))
                 return None
             edited = self._edited(body, headers)
         except Unauditable as why:
@@ -101,7 +101,9 @@ class Collector(ABC):
         except Exception as error:
             self.abandon(error)
         if self.engine is None:
-            self.abandon(Unauditable(*self.course.unjudgeable or ("engine_unknown", self._why_no_engine())))
+            self.abandon(
+                Unauditable(*self.course.unjudgeable or (Reason.ENGINE_UNKNOWN, self._why_no_engine()))
+            )
         kept = body if self.api and len(body) <= MAX_REQUEST_BYTES else b""
         self.charge(len(kept) + _OVERHEAD_BYTES)
         if not self.collecting:
@@ -114,9 +116,9 @@ class Collector(ABC):
         if self.course.unjudgeable:
             return None
         if self.api is None:
-            raise Unauditable("unsupported_route", "driftgate cannot read this route's requests")
+            raise Unauditable(Reason.UNSUPPORTED_ROUTE, "driftgate cannot read this route's requests")
         if len(body) > MAX_REQUEST_BYTES:
-            raise Unauditable("too_large", "the request is over 8 MiB")
+            raise Unauditable(Reason.TOO_LARGE, "the request is over 8 MiB")
         if (fields := parse_object(body)) is None:
             raise Unauditable(*_NOT_JSON)
         traits, engine, as_sent = self.record.traits, self.engine, GenerationRequest("chat", fields)
@@ -144,14 +146,14 @@ class Collector(ABC):
                 type(ours),
                 NoneType,
             ):  # ours would make it a valid request
-                raise Unauditable("client_error", f"{name} has the wrong type")
+                raise Unauditable(Reason.CLIENT_ERROR, f"{name} has the wrong type")
         edited = dump(fields | observation.fields)
         self.record.evidence, self.observation = level, observation
         return edited
 
     def cannot_judge(self, why: Unauditable) -> None:
         self.course.unjudgeable = why.reason, why.detail
-        self.record.traits.media = why.reason == "multimodal"
+        self.record.traits.media = why.reason == Reason.MULTIMODAL
 
     def answered(self, status: int, streamed: bool = False) -> None:
         """Take note of the reply's head. Nothing more is collected unless its status is 200."""
@@ -164,9 +166,9 @@ class Collector(ABC):
         if self.course.unjudgeable == _NOT_JSON:  # no server could have answered it
             self.abandon(Neutral(*_NOT_JSON))
         elif self.api is None and 300 <= status < 400:  # the request that follows has its own chance
-            self.abandon(Neutral("client_error", why.detail))
+            self.abandon(Neutral(Reason.CLIENT_ERROR, why.detail))
         elif status == 101:
-            self.abandon(Unauditable("unsupported_route", "driftgate cannot read a WebSocket"))
+            self.abandon(Unauditable(Reason.UNSUPPORTED_ROUTE, "driftgate cannot read a WebSocket"))
         elif isinstance(why, Refusal):
             self.withholds = None  # the client is owed the refusal as it came
             self.submit()
@@ -213,10 +215,10 @@ class Collector(ABC):
         if status != 200:
             self.answered(status)
         elif record.traits.streamed or not (self.engine and self.engine.refused_for_nan(refusal)):
-            self.cannot_judge(Unauditable("fields_refused"))
+            self.cannot_judge(Unauditable(Reason.FIELDS_REFUSED))
             self.answered(status, streamed)
         elif policy.action("health") == "off" or "health" in record.waived:
-            self.abandon(Unauditable("no_check_applied", "the candidate's logprobs are NaN"))
+            self.abandon(Unauditable(Reason.NO_CHECK_APPLIED, "the candidate's logprobs are NaN"))
         else:
             record.outcome, record.findings = "violation", [health.nan_finding(position=0, count=1)]
             record.fingerprint = record.prompt_fingerprint = fingerprint(self.request)
@@ -246,9 +248,9 @@ class Collector(ABC):
         if not self.collecting:
             return
         if self._bytes + size > self._budget.max_reply:
-            self.abandon(Unauditable("too_large", "the reply is over --max-reply-mib"))
+            self.abandon(Unauditable(Reason.TOO_LARGE, "the reply is over --max-reply-mib"))
         elif self._budget.used + size > self._budget.size:
-            self.abandon(Unauditable("queue_full"))
+            self.abandon(Unauditable(Reason.QUEUE_FULL))
         else:
             self._bytes += size
             self._budget.used += size
@@ -271,7 +273,7 @@ class Collector(ABC):
         if isinstance(why, Unauditable | AuditError):
             record.end_with(why)
         elif why is not None:
-            record.outcome, record.reason, record.detail = "error", "internal", _where(why)
+            record.outcome, record.reason, record.detail = "error", Reason.INTERNAL.value, _where(why)
         record.withheld = self.withholds is not None and self.withholds(record)
         self._release()
         self._file()

@@ -10,11 +10,11 @@ from driftgate.audit.rendering import render
 from driftgate.engines import Engine
 from driftgate.engines.rows import LOGIT
 from driftgate.engines.spelling import has_stand_ins, with_real_ids
-from driftgate.evidence import Reply, Served, Unauditable
+from driftgate.evidence import Reason, Reply, Served, Unauditable
 from driftgate.wire.penalties import split_penalties
 from driftgate.wire.request import GenerationRequest
 
-NOT_LOGPROBS = "not_logprobs", "the candidate reports logits. On vLLM, set --logprobs-mode raw_logprobs"
+NOT_LOGPROBS = Reason.NOT_LOGPROBS, "the candidate reports logits. On vLLM, set --logprobs-mode raw_logprobs"
 
 _COLDEST = 0.01
 """Below this temperature, one engine rounds it up, and another uses it as it is or turns greedy."""
@@ -86,7 +86,7 @@ def acquit_default_penalty(served: Served, judgement: Judgement) -> None:
     if penalty_explains(served, passed_over):
         judgement.confirmed, judgement.flagged = [], True
         raise Unauditable(
-            "defaults_unknown", "a penalty among the candidate's defaults could explain the reply"
+            Reason.DEFAULTS_UNKNOWN, "a penalty among the candidate's defaults could explain the reply"
         )
 
 
@@ -97,7 +97,9 @@ async def with_ids(served: Served, candidate: Engine, model: str | None, session
         if speller.tokenises:
             return await with_real_ids(served, speller, name)
     if reference.takes_ids and has_stand_ins(served):
-        raise Unauditable("no_token_ids", "the candidate gives no token ids, and neither server a tokeniser")
+        raise Unauditable(
+            Reason.NO_TOKEN_IDS, "the candidate gives no token ids, and neither server a tokeniser"
+        )
     return served
 
 
@@ -115,7 +117,7 @@ def require_same_length(candidate: int, reference: int) -> None:
     """Of the two servers' prompts, where both counts are known."""
     if candidate and reference and candidate != reference:
         raise Unauditable(
-            "prompt_unknown",
+            Reason.PROMPT_UNKNOWN,
             f"the candidate counts {candidate:,} tokens in the prompt, and the reference {reference:,}. "
             "Their chat templates may differ",
         )

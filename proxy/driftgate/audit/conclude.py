@@ -7,7 +7,7 @@ import numpy as np
 
 from driftgate.audit.judge import Judgement
 from driftgate.checks import NUMERIC_CHECKS, CheckResult
-from driftgate.evidence import AuditError, ChoiceResult, Record, Served, Stage, Unauditable
+from driftgate.evidence import AuditError, ChoiceResult, Reason, Record, Served, Stage, Unauditable
 
 Problem = Unauditable | AuditError
 
@@ -52,22 +52,26 @@ def conclude(record: Record, choices: list[Choice], problem: Problem | None, emp
     if record.findings:
         return
     if any(choice.swallowed for choice in choices):
-        raise AuditError("candidate_swallowed", "the candidate generated text, and the client got none of it")
+        raise AuditError(
+            Reason.CANDIDATE_SWALLOWED, "the candidate generated text, and the client got none of it"
+        )
     doubts = [(name, each) for choice in choices for name, each in choice.own.items() if each.doubted]
     record.flagged |= bool(doubts)
     if problem:
         raise problem
     for name, result in doubts:
-        raise Unauditable("prompt_unknown" if name == "prompt" else "delivery_unknown", result.left_out)
+        raise Unauditable(
+            Reason.PROMPT_UNKNOWN if name == "prompt" else Reason.DELIVERY_UNKNOWN, result.left_out
+        )
     if fault:
         return
     if not any(name in NUMERIC_CHECKS for each in record.choices for name in each.measures):
         why = (each.left_out.get(name) for each in record.choices for name in NUMERIC_CHECKS)
         raise Unauditable(
-            "no_check_applied", next(filter(None, why), "every check against the reference is off")
+            Reason.NO_CHECK_APPLIED, next(filter(None, why), "every check against the reference is off")
         )
     if empty:
-        raise Unauditable("empty_reply", "the reply has no text, which is no evidence for the candidate")
+        raise Unauditable(Reason.EMPTY_REPLY, "the reply has no text, which is no evidence for the candidate")
 
 
 def _add(record: Record, choice: Choice) -> None:

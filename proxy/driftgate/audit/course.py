@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from driftgate.evidence import AuditError, Neutral
+from driftgate.evidence import AuditError, Neutral, Reason
 
 HEADERS_THAT_MAY_BE_REFUSED = ("content-type", "content-encoding", "anthropic-version")
 
@@ -12,7 +12,7 @@ class Course:
     path: str
     headers: dict[str, str] = field(default_factory=dict)
     """Those of `HEADERS_THAT_MAY_BE_REFUSED` that it had. The reference gets them if it is asked too."""
-    unjudgeable: tuple[str, str | None] | None = None
+    unjudgeable: tuple[Reason, str | None] | None = None
     """Why the reply cannot be judged, as a reason and its detail. The candidate can still fail it."""
     status: int = 200
     streamed: bool = False
@@ -26,9 +26,9 @@ class Course:
         if self.stalled_for is None:
             return None
         detail = f"the client left after {self.stalled_for:,.0f} s of silence. See the policy's stall_seconds"
-        return AuditError("candidate_stalled", detail)
+        return AuditError(Reason.CANDIDATE_STALLED, detail)
 
     @property
     def why_unfinished(self) -> AuditError | Neutral:
         """For a reply whose client left before it had ended."""
-        return self.stall or Neutral("client_left")
+        return self.stall or Neutral(Reason.CLIENT_LEFT)

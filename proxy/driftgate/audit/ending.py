@@ -11,7 +11,7 @@ from driftgate.audit.reference import Session
 from driftgate.audit.transcribe import opens_thought
 from driftgate.checks.markup import SPECIAL
 from driftgate.engines.spelling import with_real_ids
-from driftgate.evidence import Finding, Transcript, Unauditable
+from driftgate.evidence import Finding, Reason, Transcript, Unauditable
 from driftgate.wire.request import GenerationRequest
 
 _LAST_TOKENS = 8
@@ -37,7 +37,7 @@ async def require_whole_text(
     generated = transcript.usage[1] if transcript.usage else asked.max_tokens if by_length else None
     if by_length and generated is None:
         raise Unauditable(
-            "tokens_uncertain", "neither usage nor max_tokens tells how long the reply should be"
+            Reason.TOKENS_UNCERTAIN, "neither usage nor max_tokens tells how long the reply should be"
         )
     if by_length and len(ids) >= (generated or 0):
         return
@@ -47,7 +47,7 @@ async def require_whole_text(
         return  # the judge has already found that it cannot follow this reply
     prefix = served.prompt_ids + ids[:start]
     if len(prefix) + 2 * _LAST_TOKENS > session.max_tokens:
-        raise Unauditable("too_long", "the reference has no room to show how the reply would go on")
+        raise Unauditable(Reason.TOO_LONG, "the reference has no room to show how the reply would go on")
     room = generated - start if by_length and generated else None
     way, steps = await _continuation(transcript, prefix, ids[start:], room, tie, session)
     unspelled = _TEXTLESS_TOKENS + (
@@ -57,7 +57,7 @@ async def require_whole_text(
         return
     if way != "goes on":
         raise Unauditable(
-            "tokens_uncertain", "the text does not account for all the tokens that were generated"
+            Reason.TOKENS_UNCERTAIN, "the text does not account for all the tokens that were generated"
         )
     missing, limit = (generated or 0) - len(ids), unspelled + len(ids) // 2
     # A template that opens the reasoning itself lets a server hide it and leave no trace.
@@ -67,7 +67,7 @@ async def require_whole_text(
         return
     # Near a tie, a model may spell a text with a token or two more than the tokeniser does.
     judgement.flagged |= not (by_length and missing <= 2)
-    raise Unauditable("text_incomplete", "the reference would go on where the text ends")
+    raise Unauditable(Reason.TEXT_INCOMPLETE, "the reference would go on where the text ends")
 
 
 async def _continuation(

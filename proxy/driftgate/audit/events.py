@@ -2,7 +2,7 @@
 
 import structlog
 
-from driftgate.evidence import CONTROL, Record
+from driftgate.evidence import CONTROL, Reason, Record
 
 log = structlog.get_logger()
 
@@ -42,6 +42,6 @@ def log_audit(record: Record, run_id: str | None) -> None:
         "id": record.id,
         "run": run_id,
     }
-    routine = record.outcome in ("clean", "skipped") and record.reason != "model_unmapped"
+    routine = record.outcome in ("clean", "skipped") and record.reason != Reason.MODEL_UNMAPPED
     emit = log.info if routine else log.warning
     emit("audit", **{name: value for name, value in fields.items() if value is not None})

@@ -20,6 +20,7 @@ from driftgate.evidence import (
     SAMPLING_BETS,
     AuditError,
     Delivered,
+    Reason,
     Reply,
     Served,
     Transcript,
@@ -142,7 +143,7 @@ class Examination:
                 raise Unsettled("the reference cannot be asked")
             if not await options.matter(suspect.served):
                 return
-            excuse = Unauditable("option_matters", "an unknown option changes the reference's reply too")
+            excuse = Unauditable(Reason.OPTION_MATTERS, "an unknown option changes the reference's reply too")
         except Unauditable as unsettled:
             excuse = unsettled
         problems.insert(0, excuse)

@@ -26,6 +26,7 @@ from driftgate.evidence import (
     Finding,
     Floats,
     Method,
+    Reason,
     Row,
     Served,
     Unauditable,
@@ -157,7 +158,7 @@ class Judge:
             return findings
         judgement.flagged = True
         raise Unauditable(
-            "tokens_uncertain", "a limit was passed only after token ids that had to be guessed"
+            Reason.TOKENS_UNCERTAIN, "a limit was passed only after token ids that had to be guessed"
         )
 
     async def _confirm(self, findings: list[Finding], probed: Rows) -> None:
@@ -230,7 +231,7 @@ class Judge:
         try:
             ends = penalties.ends | {token for token in sorted(rivals) if await self._may_end(token)}
         except AuditError as error:
-            if error.reason != "reference_lacks":
+            if error.reason != Reason.REFERENCE_LACKS:
                 self._penalties_unknown = error
         self._served = replace(self._served, penalties=replace(penalties, ends=ends))
         return ends != penalties.ends

@@ -15,7 +15,7 @@ from driftgate.engines import Engine
 from driftgate.engines.base import OBSERVED_TOP_K
 from driftgate.engines.plain import Plain
 from driftgate.engines.rows import MAX_ALTERNATIVES
-from driftgate.evidence import AuditError, Delivered, Served, Unauditable, fingerprint
+from driftgate.evidence import AuditError, Delivered, Reason, Served, Unauditable, fingerprint
 from driftgate.logs.body import without_routing
 from driftgate.wire.jsontext import Json, dump
 from driftgate.wire.reply import delivered, parts_by_choice, usage
@@ -42,7 +42,7 @@ _answers: WeakKeyDictionary[Engine, dict[str, bool]] = WeakKeyDictionary()
 
 class Unsettled(Unauditable):
     def __init__(self, why: str) -> None:
-        super().__init__("option_unsettled", f"an unknown option may explain a finding, and {why}")
+        super().__init__(Reason.OPTION_UNSETTLED, f"an unknown option may explain a finding, and {why}")
 
 
 @dataclass(frozen=True, slots=True)

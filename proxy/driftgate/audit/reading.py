@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from driftgate.aside import aside
 from driftgate.audit.sample import Sample
-from driftgate.evidence import AuditError, Delivered, Unauditable
+from driftgate.evidence import AuditError, Delivered, Reason, Unauditable
 from driftgate.wire import messages, responses
 from driftgate.wire.jsontext import LARGE_BYTES, Json, parse_object
 from driftgate.wire.reply import delivered, error_status, failure, parts_by_choice, usage
@@ -52,7 +52,7 @@ async def read_reply(sample: Sample) -> ReadReply:
                 raise connection.bad_reply("its reply is not JSON")
             chunks, seen = await aside(long, _read, api, parsed)
         except AuditError as error:
-            if not course.client_left or error.reason == "candidate_error":
+            if not course.client_left or error.reason == Reason.CANDIDATE_ERROR:
                 raise
             if course.stall or course.unjudgeable or not (course.streamed and (ended := _ended(api, parsed))):
                 raise course.why_unfinished from None
@@ -61,7 +61,8 @@ async def read_reply(sample: Sample) -> ReadReply:
             _require_text(body, parsed, chunks, seen)
     if type(stream := body.get("stream") or False) is bool and sample.request and stream != course.streamed:
         raise AuditError(
-            "candidate_bad_reply", f"the reply {'is not' if stream else 'is'} streamed, unlike its request"
+            Reason.CANDIDATE_BAD_REPLY,
+            f"the reply {'is not' if stream else 'is'} streamed, unlike its request",
         )
     if course.unjudgeable:
         raise Unauditable(*course.unjudgeable)
@@ -72,7 +73,7 @@ async def read_reply(sample: Sample) -> ReadReply:
         and type(n := body.get("n")) is int
         and len(seen) < n
     ):
-        raise AuditError("candidate_bad_reply", f"the request is for {n} choices, and got {len(seen)}")
+        raise AuditError(Reason.CANDIDATE_BAD_REPLY, f"the request is for {n} choices, and got {len(seen)}")
     return ReadReply(request, chunks, seen, long, whole)
 
 
@@ -107,7 +108,7 @@ def _require_text(body: Json, payloads: list[Json], chunks: list[Json], seen: di
     )
     if not (may_be_unfinished and any(each.finish_reason == "length" for each in seen.values())):
         raise AuditError(
-            "candidate_swallowed", f"{generated:,} tokens were generated, and the client got none"
+            Reason.CANDIDATE_SWALLOWED, f"{generated:,} tokens were generated, and the client got none"
         )
 
 

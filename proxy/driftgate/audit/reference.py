@@ -7,7 +7,7 @@ from driftgate.audit.account import Account, Throttle
 from driftgate.audit.trust import ScoringTrust
 from driftgate.engines import Engine, Scoring, Server
 from driftgate.engines.plain import spellings
-from driftgate.evidence import Cost, Row, Served, Unauditable
+from driftgate.evidence import Cost, Reason, Row, Served, Unauditable
 from driftgate.settings import Settings
 from driftgate.wire.request import GenerationRequest
 
@@ -46,7 +46,7 @@ def model_there(
         return model
     if len(listed) == 1 and served == (model,):
         return listed[0]
-    raise Unauditable("model_unmapped", f"the {role} does not list the model. Use --model-map.")
+    raise Unauditable(Reason.MODEL_UNMAPPED, f"the {role} does not list the model. Use --model-map.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +68,9 @@ class Session:
         """As much of the choice as the reference may be asked to score."""
         limit = self.max_tokens
         if served.prompt_tokens >= limit:
-            raise Unauditable("too_long", f"the prompt has {served.prompt_tokens} tokens; the cap is {limit}")
+            raise Unauditable(
+                Reason.TOO_LONG, f"the prompt has {served.prompt_tokens} tokens; the cap is {limit}"
+            )
         return served.first(limit - served.prompt_tokens)
 
     async def score(self, served: Served) -> Scoring:
@@ -88,7 +90,7 @@ class Session:
         """The start of the reference's own greedy reply."""
         greedy = GenerationRequest(request.endpoint, request.body | {"temperature": 0, "max_tokens": length})
         if not self.engine.reports_on(greedy):
-            raise Unauditable("no_check_applied", "the reference gives no logprobs for such a request")
+            raise Unauditable(Reason.NO_CHECK_APPLIED, "the reference gives no logprobs for such a request")
         await self.spend(prompt_tokens + length)
         self.cost.probes += 1
         body = self.engine.for_recording(greedy, self.reference.settings.reference_top_k)

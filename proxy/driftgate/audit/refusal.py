@@ -7,7 +7,7 @@ from driftgate.audit.account import Account
 from driftgate.audit.reference import Reference
 from driftgate.audit.sample import Sample
 from driftgate.engines.connection import Connection
-from driftgate.evidence import AuditError, Neutral, Unauditable
+from driftgate.evidence import AuditError, Neutral, Reason, Unauditable
 from driftgate.logs.body import links_to_media, without_routing
 from driftgate.wire.asked import asked
 from driftgate.wire.jsontext import Json, dump, parse_object
@@ -28,18 +28,24 @@ async def settle_refusal(sample: Sample, status: int, reference: Reference) -> U
     refused = f"the candidate answered {status}"
     unjudgeable, body = sample.course.unjudgeable, parse_object(sample.request) or {}
     # The reference has none of the candidate's state, and must not run a client's server-side tools.
-    unsafe = unjudgeable and unjudgeable[0] not in ("multimodal", "client_error", "fields_refused")
+    unsafe = unjudgeable and unjudgeable[0] not in (
+        Reason.MULTIMODAL,
+        Reason.CLIENT_ERROR,
+        Reason.FIELDS_REFUSED,
+    )
     if unsafe or links_to_media(body) or any(body.get(name) is not None for name in _HARM_OTHERS):
-        return Unauditable("refusal_unchecked", f"{refused} to a request that the reference cannot be sent")
+        return Unauditable(
+            Reason.REFUSAL_UNCHECKED, f"{refused} to a request that the reference cannot be sent"
+        )
     try:
         theirs = await _status_on_reference(sample, without_routing(body), reference)
     except (AuditError, Unauditable) as why:
-        return Unauditable("refusal_unchecked", f"{refused}, and {why}")
+        return Unauditable(Reason.REFUSAL_UNCHECKED, f"{refused}, and {why}")
     if theirs == 200:
-        return AuditError("candidate_rejected", f"{refused} to a request that the reference accepts")
+        return AuditError(Reason.CANDIDATE_REJECTED, f"{refused} to a request that the reference accepts")
     if theirs >= 500 or theirs in _NO_ANSWER or (theirs in _NO_ROUTE and theirs != status):
-        return Unauditable("refusal_unchecked", f"{refused}, and the reference {theirs}")
-    return Neutral("client_error", f"{refused}, and the reference {theirs}")
+        return Unauditable(Reason.REFUSAL_UNCHECKED, f"{refused}, and the reference {theirs}")
+    return Neutral(Reason.CLIENT_ERROR, f"{refused}, and the reference {theirs}")
 
 
 async def _status_on_reference(sample: Sample, body: Json, reference: Reference) -> int:
@@ -64,7 +70,7 @@ async def _status_on_reference(sample: Sample, body: Json, reference: Reference)
         await account.pay_ahead(min(asked(GenerationRequest("chat", body)).max_tokens or cap, cap))
     if status is None:
         raise AuditError(
-            "reference_timeout", f"the reference neither refused nor answered in {MAX_WAIT_SECONDS} s"
+            Reason.REFERENCE_TIMEOUT, f"the reference neither refused nor answered in {MAX_WAIT_SECONDS} s"
         )
     return status
 

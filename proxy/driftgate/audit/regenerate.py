@@ -15,7 +15,7 @@ from driftgate.checks.markup import SPECIAL
 from driftgate.engines import Engine
 from driftgate.engines.entries import is_whole
 from driftgate.engines.spelling import has_stand_ins
-from driftgate.evidence import STAND_IN, AuditError, Decoding, Row, Served, Unauditable, stand_in
+from driftgate.evidence import STAND_IN, AuditError, Decoding, Reason, Row, Served, Unauditable, stand_in
 from driftgate.policy import Policy
 from driftgate.wire.request import GenerationRequest
 
@@ -45,7 +45,7 @@ class RegeneratingJudge(Judge):
 
     async def run(self) -> None:
         if self._request.endpoint == "completions" and not isinstance(self._request.prompts[0], str):
-            raise Unauditable("unsupported_option", "the reference takes no prompt of token ids")
+            raise Unauditable(Reason.UNSUPPORTED_OPTION, "the reference takes no prompt of token ids")
         self._served = self._session.fit(self._served)
         judgement = self.judgement
         can_score = self._session.engine.scores and not has_stand_ins(self._served)
@@ -68,10 +68,12 @@ class RegeneratingJudge(Judge):
             return
         if suspect:
             judgement.flagged = True
-            raise Unauditable("unconfirmed", "scoring passed a limit only where regeneration does not reach")
+            raise Unauditable(
+                Reason.UNCONFIRMED, "scoring passed a limit only where regeneration does not reach"
+            )
         if len(rows) < min(ENOUGH_POSITIONS, len(self._served.token_ids) - 1):
             raise Unauditable(
-                "cut_short", "the reference's own reply parted from it too soon to call it clean"
+                Reason.CUT_SHORT, "the reference's own reply parted from it too soon to call it clean"
             )
 
     async def _by_regeneration(self, rows: Rows, screen: Rows | None) -> None:
@@ -138,7 +140,9 @@ class RegeneratingJudge(Judge):
             if picked != served.token_ids[at]:
                 break
         if not rows:
-            raise Unauditable("no_token_ids", "the reply's first token cannot be matched on the reference")
+            raise Unauditable(
+                Reason.NO_TOKEN_IDS, "the reply's first token cannot be matched on the reference"
+            )
         if theirs.guessed_from is not None and len(rows) < 2:  # its first entry may not be its first token
             self._served = replace(served, guessed_from=0)
         return rows

@@ -13,7 +13,7 @@ from driftgate.audit.reference import Session
 from driftgate.audit.rendering import render
 from driftgate.checks.markup import SPECIAL
 from driftgate.checks.result import first_difference
-from driftgate.evidence import Decoding, Delivered, Reply, Served, Unauditable
+from driftgate.evidence import Decoding, Delivered, Reason, Reply, Served, Unauditable
 from driftgate.wire.request import GenerationRequest
 
 _STOP_TOKENS = 16
@@ -34,19 +34,21 @@ async def from_text(
     session: Session,
 ) -> Reply:
     if not decoding.greedy or decoding.steered:
-        raise Unauditable("no_check_applied", "from text alone, only plainly greedy replies can be judged")
+        raise Unauditable(
+            Reason.NO_CHECK_APPLIED, "from text alone, only plainly greedy replies can be judged"
+        )
     if not (session.engine.tokenises and session.engine.takes_ids):
-        raise Unauditable("no_check_applied", "from text alone, the reference needs a tokeniser")
+        raise Unauditable(Reason.NO_CHECK_APPLIED, "from text alone, the reference needs a tokeniser")
     if request.body.get("include_reasoning") is False:
-        raise Unauditable("hidden_tokens", "the text leaves out the reasoning")
+        raise Unauditable(Reason.HIDDEN_TOKENS, "the text leaves out the reasoning")
     choices = []
     for index, choice in delivered.items():
         if choice.parsed or "\ufffd" in choice.content:
-            raise Unauditable("no_token_ids", "the text is not all that the model wrote")
+            raise Unauditable(Reason.NO_TOKEN_IDS, "the text is not all that the model wrote")
         prompt = await render(session, request.single(index))
         ids = await session.engine.tokenize(session.model, choice.content)
         if not ids:
-            raise Unauditable("empty_reply")
+            raise Unauditable(Reason.EMPTY_REPLY)
         served = Served(index, prompt, ids, [{} for _ in ids], complete=False)
         if request.sets("stop") and (choice.finish_reason != "length" or not whole):
             served = await _without_last_word(served, choice.content, session)
@@ -76,7 +78,9 @@ async def acquit_other_spellings(served: Served, judgement: Judgement, session: 
     for at in flips:
         row, token = judgement.rows.get(at), served.token_ids[at]
         if not row or token not in row:
-            raise Unauditable("tokens_uncertain", "a disagreement follows positions that were not scored")
+            raise Unauditable(
+                Reason.TOKENS_UNCERTAIN, "a disagreement follows positions that were not scored"
+            )
         rest = "".join(await session.engine.pieces(session.model, served.token_ids[at : at + 8]))
         for better in sorted((each for each in row if row[each] > row[token]), key=lambda each: -row[each])[
             :5
@@ -86,7 +90,7 @@ async def acquit_other_spellings(served: Served, judgement: Judgement, session: 
             if hidden or rest.startswith(piece) or piece.startswith(rest):
                 judgement.flagged = False
                 raise Unauditable(
-                    "tokens_uncertain", "the reference would spell the same text with other tokens"
+                    Reason.TOKENS_UNCERTAIN, "the reference would spell the same text with other tokens"
                 )
         # An earlier gap may be one that a default penalty explains.
         if any(at in (finding.position, *finding.suspects) for finding in confirmed if not finding.pooled):

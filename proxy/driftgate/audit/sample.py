@@ -4,7 +4,7 @@ import time
 from typing import TYPE_CHECKING
 
 from driftgate.audit.collector import Collector
-from driftgate.evidence import EvidenceLevel, Record
+from driftgate.evidence import EvidenceLevel, Reason, Record
 from driftgate.wire.request import Api
 
 if TYPE_CHECKING:
@@ -30,6 +30,6 @@ class Sample(Collector):
         self._auditor.enqueue(self)
 
     def _file(self) -> None:
-        replayed_on_resuming = self.record.item and self.record.reason == "shutdown"
+        replayed_on_resuming = self.record.item and self.record.reason == Reason.SHUTDOWN
         if not replayed_on_resuming:
             self._auditor.file(self.run, self.record, self.recorded)

@@ -22,7 +22,7 @@ from driftgate.engines import Engine
 from driftgate.engines.connection import Refused
 from driftgate.engines.entries import is_whole
 from driftgate.engines.plain import Plain
-from driftgate.evidence import STAND_IN, AuditError, Served, Stage, Transcript, Unauditable
+from driftgate.evidence import STAND_IN, AuditError, Reason, Served, Stage, Transcript, Unauditable
 from driftgate.policy import Policy
 from driftgate.wire.request import GenerationRequest
 
@@ -130,7 +130,7 @@ class Stages:
             if foreign and not subject.candidate.identity.sampler:
                 acquit_default_penalty(served, judgement)
         except Unauditable as why:
-            raise (self._unchecked_end() or why) if why.reason == "cut_short" else why from None
+            raise (self._unchecked_end() or why) if why.reason == Reason.CUT_SHORT else why from None
         self._withdraw_if_in_doubt()
         if unchecked := self._unchecked_end():
             raise unchecked
@@ -163,14 +163,16 @@ class Stages:
             served.dropped and context and served.prompt_tokens + known >= context
         ):
             return Unauditable(
-                "too_long",
+                Reason.TOO_LONG,
                 "the reply runs past --reference-max-tokens or the context, so its end is unchecked",
             )
         stops = self.transcript.asked.stops * (not self.transcript.cut)
         unlisted = _UNLISTED_TOKENS + max((len(stop.encode(errors="replace")) for stop in stops), default=0)
         counted = 0 if subject.from_text else subject.generated or 0
         if _dropped_text(self._reported, served) or counted > known + unlisted:
-            return Unauditable("cut_short", "some of the reply's tokens are not known, so they are unchecked")
+            return Unauditable(
+                Reason.CUT_SHORT, "some of the reply's tokens are not known, so they are unchecked"
+            )
         return None
 
     async def _thought(self) -> None:
@@ -203,7 +205,7 @@ class Stages:
         if not await cap.reference_cuts_too(session, subject.request.endpoint, limited, most):
             self._choice.judgement.flagged = True
             raise Unauditable(
-                "delivery_unknown",
+                Reason.DELIVERY_UNKNOWN,
                 "the reply ended by length short of its limit, and the reference shows no such cap",
             )
 
@@ -234,13 +236,13 @@ class Stages:
 
 
 def reference_is_gone(problems: list[Problem]) -> bool:
-    return any(each.reason in ("reference_timeout", "reference_unreachable") for each in problems)
+    return any(each.reason in (Reason.REFERENCE_TIMEOUT, Reason.REFERENCE_UNREACHABLE) for each in problems)
 
 
 def _no_such_route(why: Problem) -> bool:
     """Whether the reference's dialect or set-up offers no way to ask, as opposed to a call that failed."""
     hidden = isinstance(why, Refused) and why.status in (404, 405)
-    return hidden or why.reason in ("reference_lacks", "prompt_unknown")
+    return hidden or why.reason in (Reason.REFERENCE_LACKS, Reason.PROMPT_UNKNOWN)
 
 
 def looked_up(reported: Served) -> bool:
@@ -265,14 +267,16 @@ def _doubt(subject: Subject, served: Served, session: Session) -> Unauditable | 
     )
     assumed = subject.from_text or not (served.prompt_ids and session.engine.takes_ids)
     if assumed and not (same_rendering and served.prompt_tokens):
-        return Unauditable("prompt_unknown", "a limit was passed, but the two prompts may not be the same")
+        return Unauditable(
+            Reason.PROMPT_UNKNOWN, "a limit was passed, but the two prompts may not be the same"
+        )
     if (
         candidate.values is None
         and any(served.rows)
         and (request.body.get("temperature") != 0 or request.penalised)
     ):
         return Unauditable(
-            "logprobs_unknown",
+            Reason.LOGPROBS_UNKNOWN,
             "a limit was passed, but the candidate's logprobs may not be raw. "
             "Give --candidate-key, or --candidate-logprobs",
         )

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import structlog
 
-from driftgate.evidence import LARGE_REQUEST_BYTES, EvidenceLevel, Record, Traits
+from driftgate.evidence import LARGE_REQUEST_BYTES, EvidenceLevel, Reason, Record, Traits
 from driftgate.policy.traffic import kind_words
 
 MAX_FAILURES = 3
@@ -26,7 +26,7 @@ _UNEDITED_FAILURES = 2
 _MAX_SHAPES = 1000
 _MAX_SHAPES_NAMED = 3
 _LEVELS: tuple[EvidenceLevel, ...] = ("text", "ids", "logprobs")
-_FAILURES = ("candidate_error", "candidate_broke_off", "candidate_stalled")
+_FAILURES = (Reason.CANDIDATE_ERROR, Reason.CANDIDATE_BROKE_OFF, Reason.CANDIDATE_STALLED)
 
 log = structlog.get_logger()
 
@@ -135,7 +135,7 @@ class StepDown:
     def ended(self, record: Record, now: float) -> None:
         shape = Shape.of(record.traits)
         strikes = self._sound.get(shape, self._untried)
-        if record.reason == "fields_refused":
+        if record.reason == Reason.FIELDS_REFUSED:
             self._refused(shape, record.evidence, now)
         elif may_blame_fields(record):
             del self._edited_answers[shape]

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 
 from driftgate.audit.collector import Collector
-from driftgate.evidence import AuditError
+from driftgate.evidence import AuditError, Reason
 from driftgate.wire.encoding import Inflater
 from driftgate.wire.sse import Event, EventSplitter
 
@@ -26,7 +26,7 @@ class Tap:
                         break
                     self._copy(part)
             except ValueError as error:
-                sample.abandon(AuditError("candidate_bad_reply", str(error)))
+                sample.abandon(AuditError(Reason.CANDIDATE_BAD_REPLY, str(error)))
             if not sample.collecting:
                 self._splitter = None  # what it holds is not charged any more
             yield chunk

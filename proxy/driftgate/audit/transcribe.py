@@ -10,7 +10,7 @@ from dataclasses import replace
 from driftgate.audit.reference import Session
 from driftgate.checks.markup import MARKER, SPECIAL, ends_in_thought, grammar_start, is_parsers
 from driftgate.engines import Engine
-from driftgate.evidence import STAND_IN, AuditError, Served, Transcript
+from driftgate.evidence import STAND_IN, AuditError, Reason, Served, Transcript
 from driftgate.wire.asked import sampler
 from driftgate.wire.request import GenerationRequest
 
@@ -139,7 +139,7 @@ async def with_sampler(
     try:
         drawn = sampler(request, await candidate.sampler_defaults(session.engine, session.model))
     except AuditError as error:
-        if error.reason != "candidate_lacks":
+        if error.reason != Reason.CANDIDATE_LACKS:
             raise
         return transcript
     if drawn and candidate.values.mode == "processed":  # the rows have had the temperature already

@@ -10,7 +10,7 @@ from driftgate.audit.reference import Session
 from driftgate.checks import REFERENCE_CHECKS, CheckResult, run_checks
 from driftgate.checks.kl import bucketed_kl
 from driftgate.checks.result import first_difference
-from driftgate.evidence import Decoding, Evidence, Finding, Row, Served, Unauditable, top
+from driftgate.evidence import Decoding, Evidence, Finding, Reason, Row, Served, Unauditable, top
 from driftgate.policy import Policy
 from driftgate.recordings import Item
 
@@ -51,7 +51,9 @@ async def golden_rows(job: Job, golden: Item) -> None:
         max(row, key=row.__getitem__) not in recorded[at] for at, row in job.judgement.rows.items()
     )
     if unlisted and job.policy.action("drift") == job.policy.action("kl") == "off":
-        raise Unauditable("rows_too_short", "the candidate picks a token that the recorded row does not list")
+        raise Unauditable(
+            Reason.ROWS_TOO_SHORT, "the candidate picks a token that the recorded row does not list"
+        )
 
 
 async def _judge(job: Job, kind: type[Judge], item: Item) -> None:
@@ -61,7 +63,7 @@ async def _judge(job: Job, kind: type[Judge], item: Item) -> None:
     await kind(job.session, served, item.decoding, everywhere, random.SystemRandom(), job.judgement).run()
     if not job.judgement.confirmed and job.session.fit(served).dropped:
         raise Unauditable(
-            "cut_short", "the reply runs past --reference-max-tokens, or the live server's context"
+            Reason.CUT_SHORT, "the reply runs past --reference-max-tokens, or the live server's context"
         )
 
 
@@ -99,7 +101,9 @@ async def two_runs(job: Job, reference: Item, candidate: Item) -> None:
     equal = job.policy.action("equality") != "off"
     if first.prompt_ids != second.prompt_ids:
         if not equal:
-            raise Unauditable("prompt_differs", "the two servers made different tokens of the same request")
+            raise Unauditable(
+                Reason.PROMPT_DIFFERS, "the two servers made different tokens of the same request"
+            )
         job.judgement.confirmed = [Finding("equality", "count of prompts that differ", 0, 1, 0)]
         return
     parted = _divergence(first, second)
@@ -117,7 +121,7 @@ def _require_same_end(reference: Item, candidate: Item) -> None:
     shorter = reference if len(first.token_ids) < len(second.token_ids) else candidate
     trimmed = shorter.text_is == "cut" and reference.text == candidate.text
     if _divergence(first, second) == len(shorter.rows) and not trimmed:
-        raise Unauditable("length_differs", "one reply stops where the other goes on")
+        raise Unauditable(Reason.LENGTH_DIFFERS, "one reply stops where the other goes on")
 
 
 async def control_candidate_control(job: Job, control: Item, candidate: Item) -> None:
@@ -128,10 +132,10 @@ async def control_candidate_control(job: Job, control: Item, candidate: Item) ->
     assert job.session is not None
     first, second = control.served, candidate.served
     if first.prompt_ids != second.prompt_ids:
-        raise Unauditable("prompt_differs", "the two servers made different tokens of the same request")
+        raise Unauditable(Reason.PROMPT_DIFFERS, "the two servers made different tokens of the same request")
     at = _shared_length(first, second) - 1
     if len(job.session.fit(second).token_ids) <= at:
-        raise Unauditable("cut_short", "the divergence is past --reference-max-tokens")
+        raise Unauditable(Reason.CUT_SHORT, "the divergence is past --reference-max-tokens")
     rows = dict(enumerate(first.rows[: at + 1]))
     now = (await job.session.probe(second, [at], rows))[at]
     limits = job.policy.divergence

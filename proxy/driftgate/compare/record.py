@@ -11,7 +11,7 @@ from driftgate.engines import Engine, Server
 from driftgate.engines.connection import Refused
 from driftgate.engines.rows import NotLogprobs
 from driftgate.engines.spelling import with_real_ids
-from driftgate.evidence import AuditError, Progress, Row, Served, Unauditable
+from driftgate.evidence import AuditError, Progress, Reason, Row, Served, Unauditable
 from driftgate.logs import Inputs
 from driftgate.recordings import Item, Origin, RecordingWriter, request_key, unsound
 from driftgate.recordings.model import Position
@@ -189,7 +189,9 @@ class _Recorder:
         self.fingerprints.add(str(answer.get("system_fingerprint")))
         served = await with_real_ids(reply.choices[0], engine, request.model)
         if engine.penalties_show and (request.penalised or reply.decoding.exotic):
-            raise Unauditable("unsupported_option", "this engine's logprobs come after a penalty or a bias")
+            raise Unauditable(
+                Reason.UNSUPPORTED_OPTION, "this engine's logprobs come after a penalty or a bias"
+            )
         if served.misaligned:
             raise _not_aligned(source, f"the logprob at position {served.misaligned[0]} is another token's")
         # A recording has no reference at hand to say whether an option or a call's grammar picked a token.
@@ -197,7 +199,7 @@ class _Recorder:
         rows = await self._all_rows(request, served, may_steer)
         ids = served.token_ids[: len(rows)]
         if not ids:
-            raise Unauditable("tokens_uncertain", "the reply's first token is not known")
+            raise Unauditable(Reason.TOKENS_UNCERTAIN, "the reply's first token is not known")
         stopped = seen.finish_reason == "stop" and (request.sets("stop") or request.sets("stop_token_ids"))
         cut = stopped or len(ids) < len(served.token_ids) + served.dropped or text.endswith("\ufffd")
         pieces = await engine.pieces(request.model, ids)

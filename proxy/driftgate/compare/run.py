@@ -14,7 +14,7 @@ from driftgate.checks import health, run_checks
 from driftgate.compare import jobs
 from driftgate.config import ConfigError, printable
 from driftgate.engines import Server
-from driftgate.evidence import AuditError, Binding, Progress, Record, Traits, Transcript, Unauditable
+from driftgate.evidence import AuditError, Binding, Progress, Reason, Record, Traits, Transcript, Unauditable
 from driftgate.ledger import Ledger, LedgerError
 from driftgate.policy import Policy
 from driftgate.recordings import Item, Recording
@@ -194,7 +194,7 @@ class _Comparison:
         problem: Unauditable | AuditError | None = None
         try:
             if items[0].served.non_finite and (len(items) == 2 or self._plan.live_candidate):
-                raise Unauditable("reference_nan", "the recorded reference has NaN logprobs")
+                raise Unauditable(Reason.REFERENCE_NAN, "the recorded reference has NaN logprobs")
             session = None
             if self._live:
                 models = self._plan.recordings[-1].origin.models
@@ -206,7 +206,7 @@ class _Comparison:
             conclude(record, [choice], problem, empty=item.text is not None and not item.text.strip())
             if record.outcome == "clean" and _degenerate(item):
                 raise Unauditable(
-                    "degenerate_reply", "the reply only repeats itself, so a match shows nothing"
+                    Reason.DEGENERATE_REPLY, "the reply only repeats itself, so a match shows nothing"
                 )
         except (Unauditable, AuditError) as why:
             record.end_with(why)

@@ -5,16 +5,14 @@ import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal
 
 import aiohttp
 
 from driftgate.aside import aside
-from driftgate.evidence import AuditError
+from driftgate.evidence import AuditError, Reason
+from driftgate.evidence.reasons import Role
 from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
 from driftgate.wire.request import PATHS
-
-Role = Literal["candidate", "reference", "server"]
 
 JSON = {"Content-Type": "application/json"}
 
@@ -39,7 +37,7 @@ class Refused(AuditError):
 
     def __init__(self, role: Role, path: str, status: int) -> None:
         hint = "" if (role, status) == ("server", 400) else _HINTS.get(status, "").format(role=role)
-        super().__init__(f"{role}_refused", f"the {role} answered {status} to {path}.{hint}")
+        super().__init__(Reason.of_call(role, "refused"), f"the {role} answered {status} to {path}.{hint}")
         self.status = status
 
 
@@ -107,13 +105,13 @@ class Connection:
             yield
         except TimeoutError as error:
             detail = f"the {self.role} did not answer {path} within {self._timeout:g} s"
-            raise AuditError(f"{self.role}_timeout", detail) from error
+            raise AuditError(Reason.of_call(self.role, "timeout"), detail) from error
         except aiohttp.ClientConnectorCertificateError as error:
             detail = f"the certificate of the {self.role} at {self.url} is not trusted. See --ca-file"
-            raise AuditError(f"{self.role}_unreachable", detail) from error
+            raise AuditError(Reason.of_call(self.role, "unreachable"), detail) from error
         except aiohttp.ClientError as error:
             detail = f"the {self.role} at {self.url} did not answer {path} ({type(error).__name__})"
-            raise AuditError(f"{self.role}_unreachable", detail) from error
+            raise AuditError(Reason.of_call(self.role, "unreachable"), detail) from error
 
     @contextmanager
     def reading(self, what: str, letting: type[Exception] = AuditError) -> Iterator[None]:
@@ -126,7 +124,11 @@ class Connection:
             raise self.bad_reply(f"its reply to {what} has an unexpected shape") from error
 
     def bad_reply(self, why: str) -> AuditError:
-        return AuditError(f"{self.role}_bad_reply", f"the {self.role} cannot be understood: {why}")
+        return AuditError(
+            Reason.of_call(self.role, "bad_reply"), f"the {self.role} cannot be understood: {why}"
+        )
 
     def lacks(self, what: str) -> AuditError:
-        return AuditError(f"{self.role}_lacks", f"the {self.role}'s dialect does not offer {what}")
+        return AuditError(
+            Reason.of_call(self.role, "lacks"), f"the {self.role}'s dialect does not offer {what}"
+        )

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from driftgate.checks.markup import SPECIAL
 from driftgate.engines.rows import is_nan, make_row, token_id
-from driftgate.evidence import Served, Unauditable, stand_in
+from driftgate.evidence import Reason, Served, Unauditable, stand_in
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import Part, delivered, parts_by_choice, usage
 from driftgate.wire.request import GenerationRequest
@@ -95,14 +95,14 @@ def counted_choices(chunks: list[Json]) -> list[Served]:
     for index, parts in by_choice.items():
         served = replace(served_from(index, entries_of(parts)), prompt_count=prompt_count)
         if not served.token_ids:
-            raise Unauditable("no_token_ids", "the reply has no logprobs")
+            raise Unauditable(Reason.NO_TOKEN_IDS, "the reply has no logprobs")
         last = served.names.get(served.token_ids[-1])
         listed_end = last is not None and (not last or SPECIAL.fullmatch(last.decode(errors="replace")))
         unlisted_ends += seen[index].finish_reason != "length" and not listed_end
         choices.append(served)
     missing = total - sum(len(each.token_ids) for each in choices)
     if missing > unlisted_ends and any(each.parsed for each in seen.values()):
-        raise Unauditable("hidden_tokens", "the logprobs leave out reasoning or tool calls")
+        raise Unauditable(Reason.HIDDEN_TOKENS, "the logprobs leave out reasoning or tool calls")
     accounted = 0 <= missing <= unlisted_ends
     return [
         each if accounted and _spells(each, seen[each.index].content) else replace(each, guessed_from=0)

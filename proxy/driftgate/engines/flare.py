@@ -12,7 +12,7 @@ from driftgate.engines.entries import ID_PREFIX, asking_for_usage, counted_choic
 from driftgate.engines.plain import MAX_TOP_K
 from driftgate.engines.rows import MAX_ALTERNATIVES, is_nan, token_ids
 from driftgate.engines.vllm_replies import names_another, row_of, scoring_of
-from driftgate.evidence import Decoding, Reply, Row, Served, Unauditable
+from driftgate.evidence import Decoding, Reason, Reply, Row, Served, Unauditable
 from driftgate.wire import responses
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
@@ -117,7 +117,7 @@ class Flare(Engine):
                 return token_ids(prompt)
             if not self.scores:
                 raise Unauditable(
-                    "prompt_unknown", "without --prompt-logprobs, Flare cannot tokenise a prompt"
+                    Reason.PROMPT_UNKNOWN, "without --prompt-logprobs, Flare cannot tokenise a prompt"
                 )
             answer = await self._complete(prompt, {"max_tokens": 0, "echo": True, "logprobs": 0} | _AS_IDS)
             return token_ids(
@@ -182,7 +182,7 @@ def _chat_choices(chunks: list[Json]) -> list[Served]:
     prompt = next(filter(None, (chunk.get("prompt_token_ids") for chunk in chunks)), None)
     ids = token_ids(token for part in parts for token in part.choice.get("token_ids") or ())
     if not prompt or not ids:
-        raise Unauditable("no_token_ids", "the candidate did not report its token ids")
+        raise Unauditable(Reason.NO_TOKEN_IDS, "the candidate did not report its token ids")
     pairs = list(takewhile(lambda pair: not names_another(*pair), zip(entries_of(parts), ids, strict=False)))
     rows = [row_of(entry, token) for entry, token in pairs] + [{} for _ in ids[len(pairs) :]]
     non_finite = tuple(at for at, (entry, _) in enumerate(pairs) if is_nan(entry["logprob"]))

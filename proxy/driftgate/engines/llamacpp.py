@@ -11,7 +11,7 @@ from driftgate.engines.base import OBSERVED_TOP_K, UNKNOWN, Engine, Identity, Ob
 from driftgate.engines.connection import Connection
 from driftgate.engines.llamacpp_tokens import Entry, Vocabulary, may_have_gaps, recover
 from driftgate.engines.rows import is_nan, make_row, token_ids
-from driftgate.evidence import Reply, Row, Served, Unauditable
+from driftgate.evidence import Reason, Reply, Row, Served, Unauditable
 from driftgate.evidence.penalties import Penalties
 from driftgate.wire.asked import NEUTRAL_SAMPLER
 from driftgate.wire.jsontext import Json
@@ -71,7 +71,7 @@ class LlamaCpp(Engine):
         body = request.body
         for name in _UNSUPPORTED:
             if body.get(name):
-                raise Unauditable("unsupported_option", name)
+                raise Unauditable(Reason.UNSUPPORTED_OPTION, name)
         add_logprobs = not (body.get("logprobs") or body.get("n_probs"))
         add_counts = request.streamed and not body.get("timings_per_token")
         fields: Json = {}
@@ -162,7 +162,7 @@ class LlamaCpp(Engine):
         counted = request.streamed or index == 0
         prompt_tokens, total = _counts(parts[-1].chunk) if counted else (None, None)
         if prompt_tokens not in (None, len(prompt)):
-            raise Unauditable("prompt_unknown", "the prompt, tokenised again, has another length")
+            raise Unauditable(Reason.PROMPT_UNKNOWN, "the prompt, tokenised again, has another length")
         entries = await asyncio.to_thread(
             lambda: [each for part in parts for each in _entries(part, request.streamed)]
         )
@@ -177,7 +177,9 @@ class LlamaCpp(Engine):
             if total not in (len(served.token_ids), len(served.token_ids) + end_token):
                 served = replace(served, guessed_from=0)
         if not served.token_ids and not served.non_finite:
-            raise Unauditable("no_token_ids", "the candidate's logprobs leave out the reply's first token")
+            raise Unauditable(
+                Reason.NO_TOKEN_IDS, "the candidate's logprobs leave out the reply's first token"
+            )
         # Past its context, a server that shifts it no longer sees the whole prompt.
         return served.first(max(0, self.identity.context - len(prompt))) if self.identity.context else served
 

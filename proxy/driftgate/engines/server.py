@@ -9,7 +9,7 @@ from pydantic import SecretStr
 
 from driftgate.config import tls_context
 from driftgate.engines.base import UNKNOWN, Engine, Identity
-from driftgate.engines.connection import Connection, Role
+from driftgate.engines.connection import Connection
 from driftgate.engines.flare import Flare
 from driftgate.engines.llamacpp import LlamaCpp
 from driftgate.engines.plain import Plain
@@ -17,7 +17,8 @@ from driftgate.engines.sglang import Sglang
 from driftgate.engines.sparkinfer import Sparkinfer
 from driftgate.engines.values import Values
 from driftgate.engines.vllm import Vllm
-from driftgate.evidence import AuditError
+from driftgate.evidence import AuditError, Reason
+from driftgate.evidence.reasons import Role
 from driftgate.settings import CommandSettings
 from driftgate.wire.jsontext import Json
 
@@ -70,7 +71,9 @@ class Server:
             async with asyncio.timeout(seconds):
                 identity = await self._ask()
         except TimeoutError:
-            self._failed(AuditError(f"{role}_timeout", f"the {role} did not say what it is in time"))
+            self._failed(
+                AuditError(Reason.of_call(role, "timeout"), f"the {role} did not say what it is in time")
+            )
         except AuditError as error:
             self._failed(error)
         else:
@@ -106,7 +109,7 @@ class Server:
             return Vllm.name
         role = self.connection.role
         raise AuditError(
-            f"{role}_unknown",
+            Reason.of_call(role, "unknown"),
             f"the {role} is not recognised from /v1/models. Give --{role}-key if it needs one, "
             f"or --{role}-engine {'|'.join(DIALECTS)}.",
         )

@@ -21,7 +21,7 @@ from driftgate.engines.connection import Connection
 from driftgate.engines.entries import counted_choices, entries_of, served_from
 from driftgate.engines.rows import MAX_ALTERNATIVES, make_row, token_ids
 from driftgate.engines.values import Values
-from driftgate.evidence import Decoding, Reply, Row, Served, Unauditable
+from driftgate.evidence import Decoding, Reason, Reply, Row, Served, Unauditable
 from driftgate.wire import responses
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import Part, cached_tokens, parts_by_choice, usage
@@ -90,7 +90,7 @@ class Sglang(Engine):
         body = request.body
         for name in _UNSUPPORTED:
             if body.get(name):
-                raise Unauditable("unsupported_option", name)
+                raise Unauditable(Reason.UNSUPPORTED_OPTION, name)
         add_logprobs = (logprobs or request.api == "responses") and not request.has_logprob_settings
         fields = request.asking_for_logprobs(OBSERVED_TOP_K) if add_logprobs else {}
         if request.api == "responses":
@@ -245,7 +245,7 @@ def _served(index: int, parts: list[Part], extension: Json) -> Served:
         prompt = next(filter(None, (part.choice.get("prompt_token_ids") for part in parts)), None)
         ids = [token for part in parts for token in part.choice.get("token_ids") or ()]
     if not prompt or not ids:
-        raise Unauditable("no_token_ids", "the candidate did not report its token ids")
+        raise Unauditable(Reason.NO_TOKEN_IDS, "the candidate did not report its token ids")
     if not (entries := entries_of(parts)):
         return Served(index, token_ids(prompt), token_ids(ids), [{} for _ in ids])
     for entry in (each for own in entries for each in (own, *(own.get("top_logprobs") or ()))):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from driftgate.engines.base import Engine
 from driftgate.engines.entries import is_whole
 from driftgate.engines.pieces import MAX_TOKENS_PER_CHARACTER
-from driftgate.evidence import STAND_IN, Row, Served, Unauditable
+from driftgate.evidence import STAND_IN, Reason, Row, Served, Unauditable
 
 MAX_ALTERNATIVES_LOOKED_UP = 1024
 """Distinct ones in a reply. Each costs two tokeniser calls, the first time that it is met."""
@@ -61,7 +61,7 @@ async def _looked_up(served: Served, speller: Engine, model: str | None) -> tupl
             break
         used = at + 1
     if not ids and not served.non_finite:
-        raise Unauditable("no_token_ids", "the reply's first token is not one of the tokeniser's")
+        raise Unauditable(Reason.NO_TOKEN_IDS, "the reply's first token is not one of the tokeniser's")
     dropped = len(served.token_ids) - used
     return named, replace(served, token_ids=ids, guessed_from=guessed_from, dropped=served.dropped + dropped)
 

@@ -25,7 +25,7 @@ from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, token_ids
 from driftgate.engines.vllm_defaults import Defaults
 from driftgate.engines.vllm_replies import row_of, scoring_of, served, served_response
 from driftgate.engines.watermark import Draws
-from driftgate.evidence import Decoding, Reply, Row, Served, Unauditable
+from driftgate.evidence import Decoding, Reason, Reply, Row, Served, Unauditable
 from driftgate.evidence.penalties import Penalties
 from driftgate.wire import responses
 from driftgate.wire.jsontext import Json, parse_object
@@ -124,7 +124,7 @@ class Vllm(Engine):
     def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
         body = request.body
         if body.get("use_beam_search"):
-            raise Unauditable("unsupported_option", "use_beam_search")
+            raise Unauditable(Reason.UNSUPPORTED_OPTION, "use_beam_search")
         if request.api == "responses":
             return _observe_response(request, logprobs)
         add_ids = not body.get("return_token_ids")

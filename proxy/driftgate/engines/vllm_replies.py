@@ -8,7 +8,7 @@ import msgspec
 from driftgate.engines.base import Scoring
 from driftgate.engines.entries import ID_PREFIX, entries_in, served_from
 from driftgate.engines.rows import ID_LIMIT, SENTINEL, is_nan, make_row, sound_row, token_ids
-from driftgate.evidence import Row, Served, Unauditable
+from driftgate.evidence import Reason, Row, Served, Unauditable
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import Part, cached_tokens
 
@@ -30,9 +30,11 @@ def served(index: int, parts: list[Part], truncated: bool, hides_reasoning: bool
     non_finite = tuple(at for at, entry in enumerate(entries) if is_nan(entry["logprob"]))
     misaligned = tuple(at for at, (entry, token) in enumerate(pairs) if names_another(entry, token))
     if not ids and hides_reasoning:
-        raise Unauditable("hidden_tokens", "with include_reasoning false, vLLM reports no ids or logprobs")
+        raise Unauditable(
+            Reason.HIDDEN_TOKENS, "with include_reasoning false, vLLM reports no ids or logprobs"
+        )
     if not prompt or not ids:
-        raise Unauditable("no_token_ids", "the candidate did not report its token ids")
+        raise Unauditable(Reason.NO_TOKEN_IDS, "the candidate did not report its token ids")
     return Served(index, token_ids(prompt), ids, rows, non_finite, misaligned=misaligned)
 
 
@@ -40,7 +42,7 @@ def served_response(chunk: Json, truncated: bool) -> Served:
     """The ids of a Responses reply are among its raw messages, and its logprobs name tokens by their text."""
     prompts, outputs = (chunk["response"].get(name) or [] for name in ("input_messages", "output_messages"))
     if len(prompts) != 1 or len(outputs) != 1 or "tokens" not in outputs[0]:
-        raise Unauditable("no_token_ids", "the candidate did not report the token ids of one turn")
+        raise Unauditable(Reason.NO_TOKEN_IDS, "the candidate did not report the token ids of one turn")
     entries = entries_in(chunk["choices"][0])
     spelled = served_from(0, entries)
     return replace(

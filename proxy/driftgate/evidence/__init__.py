@@ -1,27 +1,30 @@
 """The data that an audit works on (`tokens`, `transcript`) and leaves behind (`record`)."""
 
 from driftgate.evidence.binding import Binding
-from driftgate.evidence.record import (
+from driftgate.evidence.reasons import (
     CANDIDATE_FAILURES,
+    AuditError,
+    Neutral,
+    Reason,
+    Unauditable,
+    Unavailable,
+)
+from driftgate.evidence.record import (
     CONTROL,
     LARGE_REQUEST_BYTES,
     OUTCOMES,
     SAMPLED_PER_CONTROL,
     SAMPLING_BETS,
-    AuditError,
     ChoiceResult,
     Cost,
     EvidenceLevel,
     Finding,
     Method,
-    Neutral,
     Outcome,
     Progress,
     Record,
     Stage,
     Traits,
-    Unauditable,
-    Unavailable,
     fingerprint,
 )
 from driftgate.evidence.stand_ins import STAND_IN, stand_in
@@ -63,6 +66,7 @@ __all__ = [
     "Neutral",
     "Outcome",
     "Progress",
+    "Reason",
     "Record",
     "Reply",
     "Row",

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from driftgate.evidence.reasons import AuditError, Neutral, Unauditable, Unavailable
+
 Outcome = Literal["clean", "violation", "reference_fault", "skipped", "error"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
@@ -27,16 +29,6 @@ SAMPLING_BETS = {
 }
 """The ways in which a sampler may be wrong. Each names a measure of the sampling check."""
 
-CANDIDATE_FAILURES = (
-    "candidate_error",
-    "candidate_broke_off",
-    "candidate_bad_reply",
-    "candidate_rejected",
-    "candidate_stalled",
-    "candidate_swallowed",
-)
-"""The reasons which say that the client got no usable reply. They count against `pass`, not toward `fail`."""
-
 CONTROL = "control"
 """Draws a request that was not sampled, to be relayed untouched and audited from its text."""
 SAMPLED_PER_CONTROL = 10
@@ -47,32 +39,6 @@ LARGE_REQUEST_BYTES = 4096
 
 def fingerprint(data: bytes) -> str:
     return hashlib.blake2b(data, digest_size=8).hexdigest()
-
-
-class Unauditable(Exception):
-    """The reply cannot be audited, through nobody's fault. The outcome is `skipped`."""
-
-    def __init__(self, reason: str, detail: str | None = None) -> None:
-        super().__init__(detail or reason)
-        self.reason = reason
-        self.detail = detail
-
-
-class Neutral(Unauditable):
-    """A skip that says nothing of the candidate, and so counts neither for nor against a pass."""
-
-
-class AuditError(Exception):
-    """The audit could not finish. The outcome is `error`, and `reason` starts with who is at fault."""
-
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(detail)
-        self.reason = reason
-        self.detail = detail
-
-
-class Unavailable(AuditError):
-    """The candidate was down or overloaded, so what the request held made no difference."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +127,7 @@ class Record:
 
     outcome: Outcome = "error"
     reason: str | None = None
+    """A `Reason`'s value. It is a string, since a newer release that shares the ledger may know others."""
     detail: str | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     time: float = field(default_factory=time.time)
@@ -207,7 +174,7 @@ class Record:
 
     def end_with(self, why: Unauditable | AuditError) -> None:
         self.outcome = "skipped" if isinstance(why, Unauditable) else "error"
-        self.reason, self.detail = why.reason, why.detail
+        self.reason, self.detail = why.reason.value, why.detail
         self.neutral, self.unavailable = isinstance(why, Neutral), isinstance(why, Unavailable)
 
 

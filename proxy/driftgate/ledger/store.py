@@ -9,7 +9,7 @@ import orjson
 import sqlalchemy as sql
 from pydantic import TypeAdapter, ValidationError
 
-from driftgate.evidence import Binding, Record
+from driftgate.evidence import Binding, Reason, Record
 from driftgate.ledger import open_audits
 from driftgate.ledger import runs as run_rows
 from driftgate.ledger.database import Database
@@ -216,4 +216,4 @@ def _record(audit_id: str, text: str) -> Record:
     try:
         return _RECORD.validate_json(text)
     except ValidationError:  # it may have been a violation, so it counts against a pass
-        return Record("error", "damaged_record", id=audit_id, flagged=True)
+        return Record("error", Reason.DAMAGED_RECORD, id=audit_id, flagged=True)

@@ -12,7 +12,7 @@ from driftgate.audit.collector import Budget, Collector
 from driftgate.audit.step_down import Shape, may_blame_fields
 from driftgate.engines import Engine
 from driftgate.engines.server import unconnected
-from driftgate.evidence import CONTROL, AuditError, EvidenceLevel, Record, Traits, Unauditable
+from driftgate.evidence import CONTROL, AuditError, EvidenceLevel, Reason, Record, Traits, Unauditable
 from driftgate.link.channel import Channel
 from driftgate.link.messages import (
     Captured,
@@ -39,7 +39,7 @@ _MAX_UNSENT_BYTES = 32 * MIB
 MAX_LOST = 10_000
 _LOST_AT_ONCE = 200
 _PAYLOADS_AT_ONCE = 256
-_NO_AUDITOR = AuditError("internal", "the audit process was not running")
+_NO_AUDITOR = AuditError(Reason.INTERNAL, "the audit process was not running")
 
 log = structlog.get_logger()
 
@@ -207,7 +207,7 @@ class LinkedSample(Collector):
             self._desk.send(Collected(self.record.id), self.payloads)
             self.payloads = []
         else:  # the parts of shed replies, which are not charged any more, fill the link
-            self.abandon(Unauditable("queue_full"))
+            self.abandon(Unauditable(Reason.QUEUE_FULL))
 
     def overdue(self, withholds: Withholds) -> None:
         self._desk.send(Overdue(self.record.id, withholds))

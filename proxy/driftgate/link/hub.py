@@ -13,7 +13,7 @@ import structlog
 
 from driftgate.audit import Auditor, Sample
 from driftgate.audit.run import Run
-from driftgate.evidence import AuditError, Record, Unauditable
+from driftgate.evidence import AuditError, Reason, Record, Unauditable
 from driftgate.link.channel import Channel
 from driftgate.link.messages import (
     Captured,
@@ -140,13 +140,13 @@ class Hub:
 
     async def _serve(self, end: socket.socket) -> None:
         self._links.add(link := _Link(await Channel.on(end)))
-        why: Exception = Unauditable("shutdown")
+        why: Exception = Unauditable(Reason.SHUTDOWN)
         try:
             self._tell(only_news=True)
             async for message, blobs in link.channel.messages():
                 self._hear(link, message, blobs)
                 del blobs
-            why = AuditError("internal", "the relay's process ended before the reply did")
+            why = AuditError(Reason.INTERNAL, "the relay's process ended before the reply did")
         except Exception as error:  # the relay connects again
             log.error("link failed", error=type(error).__name__)
             why = error
@@ -170,7 +170,7 @@ class Hub:
                 sample.payloads += blobs[1:]
                 if sample.engine is None or sample.engine.identity != observed_as:
                     record.build_changed = True
-                    sample.abandon(Unauditable("engine_unknown", "the candidate had just been replaced"))
+                    sample.abandon(Unauditable(Reason.ENGINE_UNKNOWN, "the candidate had just been replaced"))
                 sample.submit()
                 self._spawn(self._answer(link, sample, held=withholds is not None))
             case Overdue(audit_id, withholds) if audit_id in link.samples:

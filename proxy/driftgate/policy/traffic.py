@@ -1,21 +1,22 @@
 """The kinds of traffic that can hold a pass back, by the names under which a policy waives them."""
 
 from driftgate.config import printable
+from driftgate.evidence import Reason
 
 MODEL = "model="
 
-UNCHECKED_REFUSAL = "refusal_unchecked"
+UNCHECKED_REFUSAL = Reason.REFUSAL_UNCHECKED
 
 KINDS_BY_SKIP = {
     UNCHECKED_REFUSAL: "refusals that could not be put to the reference",
-    "too_long": "requests longer than the reference may score",
-    "too_large": "requests or replies too large to keep",
-    "stateful": "requests whose prompt or reply is kept on the server",
-    "hidden_tokens": "replies that leave out some of their tokens",
-    "unsupported_option": "requests with an option that cannot be audited",
-    "option_matters": "requests with an unknown option that changes the reply",
-    "no_token_ids": "replies whose tokens are not known",
-    "encoded_request": "compressed requests or replies",
+    Reason.TOO_LONG: "requests longer than the reference may score",
+    Reason.TOO_LARGE: "requests or replies too large to keep",
+    Reason.STATEFUL: "requests whose prompt or reply is kept on the server",
+    Reason.HIDDEN_TOKENS: "replies that leave out some of their tokens",
+    Reason.UNSUPPORTED_OPTION: "requests with an option that cannot be audited",
+    Reason.OPTION_MATTERS: "requests with an unknown option that changes the reply",
+    Reason.NO_TOKEN_IDS: "replies whose tokens are not known",
+    Reason.ENCODED_REQUEST: "compressed requests or replies",
 }
 """Skips that are no accident. The requests that end in one of them are a kind, under its name."""
 

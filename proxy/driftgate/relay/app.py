@@ -7,7 +7,7 @@ from contextlib import suppress
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
-from driftgate.evidence import CONTROL, Traits, Unauditable
+from driftgate.evidence import CONTROL, Reason, Traits, Unauditable
 from driftgate.link import Desk
 from driftgate.link.editor import Editor, joined
 from driftgate.meter import SECONDS
@@ -163,7 +163,7 @@ class Relay:
             raise
         finally:
             if self._drained:
-                sample.abandon(Unauditable("shutdown"))
+                sample.abandon(Unauditable(Reason.SHUTDOWN))
             sample.client_left(exchange.awaits_server)
 
     async def _upload(self, exchange: Exchange) -> bytes | Answer:

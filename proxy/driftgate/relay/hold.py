@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from driftgate.evidence import CANDIDATE_FAILURES, Record, Unauditable
+from driftgate.evidence import CANDIDATE_FAILURES, Reason, Record, Unauditable
 from driftgate.link import LinkedSample
 from driftgate.policy import Policy
 from driftgate.relay.exchange import refusal
@@ -13,19 +13,19 @@ from driftgate.relay.spool import Spool
 from driftgate.relay.upstream import Answer
 
 _UNAUDITABLE_KINDS = (
-    "client_error",
-    "refusal_unchecked",
-    "unsupported_route",
-    "option_matters",
-    "multimodal",
-    "stateful",
-    "hidden_tokens",
-    "unsupported_option",
-    "encoded_request",
-    "too_long",
-    "cut_short",
-    "no_check_applied",
-    "empty_reply",
+    Reason.CLIENT_ERROR,
+    Reason.REFUSAL_UNCHECKED,
+    Reason.UNSUPPORTED_ROUTE,
+    Reason.OPTION_MATTERS,
+    Reason.MULTIMODAL,
+    Reason.STATEFUL,
+    Reason.HIDDEN_TOKENS,
+    Reason.UNSUPPORTED_OPTION,
+    Reason.ENCODED_REQUEST,
+    Reason.TOO_LONG,
+    Reason.CUT_SHORT,
+    Reason.NO_CHECK_APPLIED,
+    Reason.EMPTY_REPLY,
 )
 """Skips that follow from the request. Any other audit with no judgement is unfinished."""
 
@@ -42,7 +42,7 @@ class Hold:
         if _blocking_checks(policy, record):
             return True
         # The client is owed the candidate's own errors as they came. A garbled reply is not one of those.
-        failed = record.reason in CANDIDATE_FAILURES and record.reason != "candidate_bad_reply"
+        failed = record.reason in CANDIDATE_FAILURES and record.reason != Reason.CANDIDATE_BAD_REPLY
         excused = failed or record.reason in (None, *_UNAUDITABLE_KINDS)
         return self.reject_unfinished and (record.flagged or not excused)
 

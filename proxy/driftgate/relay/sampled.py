@@ -7,7 +7,7 @@ from functools import partial
 
 from driftgate.audit.collector import MAX_REQUEST_BYTES
 from driftgate.audit.tap import Tap
-from driftgate.evidence import AuditError, Unauditable, Unavailable
+from driftgate.evidence import AuditError, Reason, Unauditable, Unavailable
 from driftgate.link import LinkedSample
 from driftgate.link.editor import Editor
 from driftgate.relay.connection import UpstreamError, failed
@@ -82,7 +82,7 @@ class SampledExchange:
         try:
             self._decoded = decoded_body(self._body, encoding, MAX_REQUEST_BYTES + 1)
         except ValueError as error:
-            sample.cannot_judge(Unauditable("encoded_request", str(error)))
+            sample.cannot_judge(Unauditable(Reason.ENCODED_REQUEST, str(error)))
         edited = sample.observe(self._decoded, headers)
         return gzip.compress(edited, compresslevel=1) if edited and encoding != "identity" else edited
 
@@ -109,7 +109,9 @@ class SampledExchange:
     def _tapped(self, answer: Answer) -> Answer:
         """The client gets the reply byte for byte as it comes, and the sample gets a copy."""
         if answer.encoding not in (b"identity", *INFLATABLE):
-            self._sample.abandon(Unauditable("encoded_request", "the reply is compressed, but not by gzip"))
+            self._sample.abandon(
+                Unauditable(Reason.ENCODED_REQUEST, "the reply is compressed, but not by gzip")
+            )
         if not self._sample.collecting:
             return answer
         tap = Tap(self._sample, answer.streamed, compressed=answer.encoding in INFLATABLE)
@@ -140,7 +142,7 @@ class SampledExchange:
         async for chunk in answer.chunks():
             await spool.add(chunk)
             if spool.size > MAX_EDITED_BYTES:
-                sample.abandon(Unauditable("too_large"))
+                sample.abandon(Unauditable(Reason.TOO_LARGE))
                 return replace(answer, body=spool.pieces(then=answer.chunks()))
         async with self._editor.turn(spool.size):
             whole = await spool.take()
@@ -174,7 +176,7 @@ class SampledExchange:
 
     def _broke(self, error: UpstreamError) -> None:
         kind = AuditError if self._exchange.connected else Unavailable
-        self._sample.abandon(kind("candidate_broke_off", str(error)))
+        self._sample.abandon(kind(Reason.CANDIDATE_BROKE_OFF, str(error)))
 
 
 async def _error_in(answer: Answer) -> bytes:

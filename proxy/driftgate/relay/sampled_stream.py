@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 
-from driftgate.evidence import Unauditable
+from driftgate.evidence import Reason, Unauditable
 from driftgate.link import LinkedSample
 from driftgate.link.editor import Editor
 from driftgate.relay.exchange import Exchange
@@ -57,7 +57,7 @@ class SampledStream:
                     await spool.add(bytes(splitter.rest[:-_BLANK_LINE_START_BYTES]))
                     del splitter.rest[:-_BLANK_LINE_START_BYTES]
                 if spool.size > MAX_EDITED_BYTES:
-                    self._sample.abandon(Unauditable("too_large"))
+                    self._sample.abandon(Unauditable(Reason.TOO_LARGE))
                     async for piece in spool.pieces():
                         yield piece
         except _Refused as refused:

@@ -8,7 +8,7 @@ from typing import Any
 
 from driftgate.audit import Auditor
 from driftgate.config import ConfigError
-from driftgate.evidence import Progress, Record, Unauditable, fingerprint
+from driftgate.evidence import Progress, Reason, Record, Unauditable, fingerprint
 from driftgate.logs import Entry, Inputs
 from driftgate.replay.generate import generate
 from driftgate.replay.shards import WHOLE, finish, reopen, wait_for_other_shards
@@ -138,7 +138,7 @@ class Replay:
         except Exception as error:
             sample.abandon(error)
         finally:
-            sample.abandon(Unauditable("shutdown"))
+            sample.abandon(Unauditable(Reason.SHUTDOWN))
             self._load -= 1
             self._generating.release()
         await sample.recorded.wait()
@@ -153,7 +153,7 @@ class Replay:
         return dump(body | {"model": model} if model else body)
 
     def _note(self, record: Record) -> None:
-        failed = record.outcome == "error" or record.reason == "engine_unknown"
+        failed = record.outcome == "error" or record.reason == Reason.ENGINE_UNKNOWN
         self._failures_in_a_row = self._failures_in_a_row + 1 if failed else 0
         if self._failures_in_a_row >= GIVE_UP_AFTER:
             self._gave_up = True

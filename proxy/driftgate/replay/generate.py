@@ -8,7 +8,7 @@ import aiohttp
 from driftgate.audit import Sample
 from driftgate.audit.tap import Tap
 from driftgate.engines.connection import JSON, Connection
-from driftgate.evidence import AuditError, Unauditable, Unavailable
+from driftgate.evidence import AuditError, Reason, Unauditable, Unavailable
 from driftgate.wire.reply import REFUSALS, Opening
 
 _REFUSAL_BYTES = 1 << 20
@@ -19,7 +19,7 @@ async def generate(connection: Connection, sample: Sample, body: bytes, silence_
     """Leaves the sample submitted or ended."""
     edited = sample.observe(body, {name.lower(): value for name, value in JSON.items()})
     # Images are sent, to see whether the candidate fails on them. The rest may need state or run tools.
-    if (why := sample.course.unjudgeable) and why[0] != "multimodal":
+    if (why := sample.course.unjudgeable) and why[0] != Reason.MULTIMODAL:
         sample.abandon(Unauditable(*why))
     if not sample.collecting:
         return
@@ -42,7 +42,9 @@ async def generate(connection: Connection, sample: Sample, body: bytes, silence_
     except (aiohttp.ClientError, TimeoutError) as error:
         kind = Unavailable if isinstance(error, aiohttp.ClientConnectorError) else AuditError
         sample.abandon(
-            kind("candidate_broke_off", f"the connection to the candidate failed ({type(error).__name__})")
+            kind(
+                Reason.CANDIDATE_BROKE_OFF, f"the connection to the candidate failed ({type(error).__name__})"
+            )
         )
 
 

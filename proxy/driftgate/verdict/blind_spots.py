@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from driftgate.evidence import Reason
 from driftgate.policy.traffic import kind_words
 from driftgate.verdict.coverage import Coverage
 from driftgate.verdict.tally import Tally
@@ -23,10 +24,10 @@ _STAGES = {
     "pick": "the choice of each token, as opposed to its probability,",
     "delivery": "the step from the model's tokens to what the client got",
 }
-_NEUTRAL = {
-    "client_left": "whose client left",
-    "client_error": "that were bad or unauthorised",
-    "queue_full": "that were shed",
+_NEUTRAL: dict[str, str] = {
+    Reason.CLIENT_LEFT: "whose client left",
+    Reason.CLIENT_ERROR: "that were bad or unauthorised",
+    Reason.QUEUE_FULL: "that were shed",
 }
 
 

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 
+from driftgate.evidence import Reason
 from driftgate.policy import VerdictRules
 from driftgate.policy.traffic import MODEL, UNCHECKED_REFUSAL, kind_words
 from driftgate.verdict.kinds import Breakdown, Counts, Served, Traffic
-from driftgate.verdict.situation import Reason, Situation, percent, reason
+from driftgate.verdict.situation import Explanation, Situation, percent, reason
 
 NOTABLE_SHARE = 0.02
 """A kind of traffic with more of the requests than this holds a pass back if it is mostly unjudged."""
@@ -18,29 +19,35 @@ _NEARLY_ALL = 0.9
 _MAX_KINDS_NAMED = 3
 _ROUNDING = 1e-9
 
-_REMEDIES = {
-    "too_long": "Raise --reference-max-tokens, and give the reference as much context as the candidate.",
-    "too_large": "Raise --max-reply-mib.",
-    "queue_full": "Raise --queue-mib or --reference-concurrency, or lower --sample-rate.",
-    "model_unmapped": "Load that model on the reference, or name it there with --model-map.",
-    "engine_unknown": "Give --candidate-key or --candidate-engine.",
-    "logprobs_unknown": "Give --candidate-key or --candidate-logprobs.",
-    "reference_unreachable": "Check that the reference is up.",
-    "reference_timeout": "Check the reference's load, or raise --reference-timeout.",
-    "refusal_unchecked": "The audits' details say what each server answered.",
-    "no_check_applied": "Without the candidate's logprobs, only greedy replies can be judged.",
+_REMEDIES: dict[str, str] = {
+    Reason.TOO_LONG: "Raise --reference-max-tokens, and give the reference as much context as the candidate.",
+    Reason.TOO_LARGE: "Raise --max-reply-mib.",
+    Reason.QUEUE_FULL: "Raise --queue-mib or --reference-concurrency, or lower --sample-rate.",
+    Reason.MODEL_UNMAPPED: "Load that model on the reference, or name it there with --model-map.",
+    Reason.ENGINE_UNKNOWN: "Give --candidate-key or --candidate-engine.",
+    Reason.LOGPROBS_UNKNOWN: "Give --candidate-key or --candidate-logprobs.",
+    Reason.REFERENCE_UNREACHABLE: "Check that the reference is up.",
+    Reason.REFERENCE_TIMEOUT: "Check the reference's load, or raise --reference-timeout.",
+    Reason.REFUSAL_UNCHECKED: "The audits' details say what each server answered.",
+    Reason.NO_CHECK_APPLIED: "Without the candidate's logprobs, only greedy replies can be judged.",
     "unreadable": "Mend the log, or the logger that wrote it.",
 }
-_OUTAGES = ("reference_", "engine_unknown", "internal", "queue_full")
-_DOCTOR_HELPS = ("reference_", "no_token_ids", "not_logprobs", "fields_refused", "prompt_unknown")
+_OUTAGES = ("reference_", Reason.ENGINE_UNKNOWN, Reason.INTERNAL, Reason.QUEUE_FULL)
+_DOCTOR_HELPS = (
+    "reference_",
+    Reason.NO_TOKEN_IDS,
+    Reason.NOT_LOGPROBS,
+    Reason.FIELDS_REFUSED,
+    Reason.PROMPT_UNKNOWN,
+)
 
 _FAILURES = {
-    "candidate_error": "got a 5xx",
-    "candidate_broke_off": "broke off",
-    "candidate_bad_reply": "were garbled",
-    "candidate_rejected": "were refused, though the reference accepts them",
-    "candidate_stalled": "stalled",
-    "candidate_swallowed": "came back empty",
+    Reason.CANDIDATE_ERROR: "got a 5xx",
+    Reason.CANDIDATE_BROKE_OFF: "broke off",
+    Reason.CANDIDATE_BAD_REPLY: "were garbled",
+    Reason.CANDIDATE_REJECTED: "were refused, though the reference accepts them",
+    Reason.CANDIDATE_STALLED: "stalled",
+    Reason.CANDIDATE_SWALLOWED: "came back empty",
 }
 
 
@@ -70,7 +77,7 @@ class Coverage:
         gaps = {} if self._rules.coverage_lowered else self.gaps
         return {kind: counts for kind, counts in gaps.items() if counts.requests > least}
 
-    def obstacles(self) -> Iterator[Reason]:
+    def obstacles(self) -> Iterator[Explanation]:
         overall, rules = self.overall, self._rules
         if overall.failed.total() > rules.max_candidate_error_rate * overall.requests + _ROUNDING:
             allowed = percent(rules.max_candidate_error_rate)

@@ -7,7 +7,7 @@ from driftgate.evidence import CONTROL, SAMPLED_PER_CONTROL
 from driftgate.verdict.bets import audits_until
 from driftgate.verdict.coverage import Coverage
 from driftgate.verdict.passing import ControlResult, PassEvidence, UnderBudget, lapse_rule
-from driftgate.verdict.situation import Reason, Situation, percent, reason
+from driftgate.verdict.situation import Explanation, Situation, percent, reason
 from driftgate.verdict.slices import ALL
 from driftgate.verdict.tally import Tally
 
@@ -18,7 +18,7 @@ _FEWEST_FOR_OVERDUE = 250
 """Overdue requests are held to the budget as a share of at least this many, so that one is not enough."""
 
 
-def obstacles(tally: Tally, situation: Situation, coverage: Coverage) -> Iterator[Reason]:
+def obstacles(tally: Tally, situation: Situation, coverage: Coverage) -> Iterator[Explanation]:
     rules = tally.policy.verdict
     if situation.doubt:
         yield reason("doubt", situation.doubt)
@@ -60,7 +60,7 @@ def clean_audits_needed(tally: Tally, coverage: Coverage) -> int | None:
     return None if needed is None else max(needed, after_gross, coverage.requests_needed(), more, 1)
 
 
-def _in_evidence(tally: Tally, evidence: PassEvidence, coverage: Coverage) -> Iterator[Reason]:
+def _in_evidence(tally: Tally, evidence: PassEvidence, coverage: Coverage) -> Iterator[Explanation]:
     rules = tally.policy.verdict
     yield from coverage.obstacles()
     if trouble := _trouble_in(evidence.controls, rules.budget):

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from driftgate.evidence import Cost, Record
+from driftgate.evidence import Cost, Reason, Record
 from driftgate.verdict.tally import Tally
 
 MAX_MOMENTS = 400
@@ -89,7 +89,7 @@ class Overview:
         self.cost.scoring_calls += record.cost.scoring_calls
         self.cost.probes += record.cost.probes
         self.cost.tokens += record.cost.tokens
-        failed = record.outcome == "error" or record.reason == "engine_unknown"
+        failed = record.outcome == "error" or record.reason == Reason.ENGINE_UNKNOWN
         self.failures_in_a_row = self.failures_in_a_row + 1 if failed else 0
         if record.detail:
             self.details[record.reason or record.outcome] = record.detail

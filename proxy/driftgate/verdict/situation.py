@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from driftgate.verdict.slices import ALL
 
-Reason = dict[str, str | None]
+Explanation = dict[str, str | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Situation:
     blind_spots: tuple[str, ...] = ()
 
 
-def reason(code: str, message: str, check: str | None = None, name: str = ALL) -> Reason:
+def reason(code: str, message: str, check: str | None = None, name: str = ALL) -> Explanation:
     return {"check": check, "slice": name, "message": message, "code": code}
 
 

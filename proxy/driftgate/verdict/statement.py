@@ -10,7 +10,7 @@ from driftgate.verdict.blind_spots import blind_spots
 from driftgate.verdict.coverage import Coverage
 from driftgate.verdict.diagnosis import suggestion
 from driftgate.verdict.obstacles import clean_audits_needed, obstacles
-from driftgate.verdict.situation import Reason, Situation, percent, reason
+from driftgate.verdict.situation import Explanation, Situation, percent, reason
 from driftgate.verdict.slices import ALL, REPEATED, words
 from driftgate.verdict.tally import Tally
 
@@ -87,7 +87,7 @@ def _traffic(coverage: Coverage) -> dict[str, dict[str, Any]]:
     }
 
 
-def _failures(tally: Tally) -> Iterator[Reason]:
+def _failures(tally: Tally) -> Iterator[Explanation]:
     """The most telling first.
 
     A slice is named only if the fault is concentrated there, or nothing else failed.
@@ -105,7 +105,7 @@ def _failures(tally: Tally) -> Iterator[Reason]:
         yield reason("sampler", message, "sampling", "sampled")
 
 
-def _suggestion(tally: Tally, first: Reason) -> str:
+def _suggestion(tally: Tally, first: Explanation) -> str:
     """A slice need not have failed on its own to show where the violations gather."""
     overall = tally.fail.slices[ALL]
     gathered = {
@@ -123,7 +123,7 @@ def _concentrated(test: OverBudget, overall: OverBudget) -> bool:
     return elsewhere > 0 and (overall.violations - test.violations) / elsewhere < test.rate / 2
 
 
-def _failure(code: str, test: OverBudget, name: str, what: str) -> Reason:
+def _failure(code: str, test: OverBudget, name: str, what: str) -> Explanation:
     check = test.checks.most_common(1)[0][0]
     counts = f"{test.violations:,} of {test.audits:,} audited {words(name)} are {what}"
     lately = "" if test.rate > test.budget else " They came close together."
@@ -134,7 +134,7 @@ def _failure(code: str, test: OverBudget, name: str, what: str) -> Reason:
     return reason(code, message, check, name)
 
 
-def _claim(tally: Tally, coverage: Coverage, caveats: list[str], unseen: dict[str, list[str]]) -> Reason:
+def _claim(tally: Tally, coverage: Coverage, caveats: list[str], unseen: dict[str, list[str]]) -> Explanation:
     """A gate may show nothing but this message, so it holds every caveat."""
     rules, requests = tally.policy.verdict, tally.as_audited.requests
     sentences = [

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from driftgate.evidence import CANDIDATE_FAILURES
+from driftgate.evidence import CANDIDATE_FAILURES, Reason
 
 
 def from_version_1(old: dict[str, Any]) -> dict[str, Any]:
@@ -15,7 +15,7 @@ def from_version_1(old: dict[str, Any]) -> dict[str, Any]:
     checked = outcomes["clean"] + outcomes["violation"]
     bad = max(outcomes["violation"], old["against"]) + sum(unaudited[each] for each in CANDIDATE_FAILURES)
     flags = zip(old["checked"]["_values"], old["candidate_failures"]["_values"], strict=True)
-    causes = [None if fine else "candidate_error" if failed else "unrecorded" for fine, failed in flags]
+    causes = [None if fine else Reason.CANDIDATE_ERROR if failed else "unrecorded" for fine, failed in flags]
     totals = {None: checked, "reference_fault": outcomes["reference_fault"], **unaudited}
     evidence = {
         "replies": _rate(old["evidence"], old["against"]),

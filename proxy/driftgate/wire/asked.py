@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from driftgate.evidence import Asked, Sampler, Unauditable
+from driftgate.evidence import Asked, Reason, Sampler, Unauditable
 from driftgate.wire.penalties import split_penalties
 from driftgate.wire.request import GenerationRequest
 
@@ -31,7 +31,7 @@ def asked(request: GenerationRequest) -> Asked:
     stops = body.get("stop") if isinstance(body.get("stop"), list) else [body.get("stop")]
     texts = tuple(each for each in stops or () if each and isinstance(each, str))
     if len(texts) > MAX_STOPS:
-        raise Unauditable("unsupported_option", f"more than {MAX_STOPS:,} stop strings")
+        raise Unauditable(Reason.UNSUPPORTED_OPTION, f"more than {MAX_STOPS:,} stop strings")
     stop_tokens = body["stop_token_ids"] if isinstance(body.get("stop_token_ids"), list) else []
     choice = body.get("tool_choice")
     functions = (

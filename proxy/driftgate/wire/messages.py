@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from driftgate.evidence import AuditError, Unauditable
+from driftgate.evidence import AuditError, Reason, Unauditable
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import error_status, failure
 
@@ -31,7 +31,7 @@ def as_chat(body: Json) -> Json:
 
 def _tool(tool: Json) -> Json:
     if "input_schema" not in tool:
-        raise Unauditable("unsupported_option", "a tool that the server defines itself")
+        raise Unauditable(Reason.UNSUPPORTED_OPTION, "a tool that the server defines itself")
     described = {name: tool[name] for name in ("name", "description") if name in tool}
     return {"type": "function", "function": described | {"parameters": tool["input_schema"]}}
 
@@ -40,10 +40,10 @@ def _text(content: Any) -> str:
     if isinstance(content, str):
         return content
     if any(block["type"] in ("image", "document", "audio") for block in content):
-        raise Unauditable("multimodal", "text does not hold a request's images or documents")
+        raise Unauditable(Reason.MULTIMODAL, "text does not hold a request's images or documents")
     if len(content) != 1 or content[0]["type"] != "text":
         raise Unauditable(
-            "unsupported_option", "each engine makes its own prompt of several blocks or tool use"
+            Reason.UNSUPPORTED_OPTION, "each engine makes its own prompt of several blocks or tool use"
         )
     return str(content[0]["text"])
 
@@ -61,7 +61,7 @@ def as_chunk(payloads: list[Json]) -> Json:
         usage |= message.get("usage") or {}
         stop_reason = delta.get("stop_reason") or message.get("stop_reason") or stop_reason
     if stop_reason is None:
-        raise AuditError("candidate_broke_off", "the reply ended without finishing")
+        raise AuditError(Reason.CANDIDATE_BROKE_OFF, "the reply ended without finishing")
     written = {
         "content": "".join(block.get("text") or "" for block in blocks),
         "reasoning": "".join(block.get("thinking") or "" for block in blocks),

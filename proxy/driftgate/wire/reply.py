@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
-from driftgate.evidence import AuditError, Delivered, Neutral, Unauditable, Unavailable
+from driftgate.evidence import AuditError, Delivered, Neutral, Reason, Unauditable, Unavailable
 from driftgate.wire.jsontext import Json, dump, parse_object
 from driftgate.wire.sse import EventSplitter
 
@@ -61,7 +61,7 @@ class Refusal(Unauditable):
     """The candidate would not take the request. Only the reference can say whether it was a bad one."""
 
     def __init__(self, status: int) -> None:
-        super().__init__("client_error", f"the candidate answered {status}")
+        super().__init__(Reason.CLIENT_ERROR, f"the candidate answered {status}")
         self.status = status
 
 
@@ -69,8 +69,8 @@ def failure(status: int) -> Unauditable | AuditError:
     """How an audit ends when the candidate answers with `status` in place of a reply."""
     detail = f"the candidate answered {status}"
     if status >= 500:
-        return (Unavailable if status in _UNAVAILABLE else AuditError)("candidate_error", detail)
-    return Neutral("client_error", detail) if status in _UNAUTHORISED else Refusal(status)
+        return (Unavailable if status in _UNAVAILABLE else AuditError)(Reason.CANDIDATE_ERROR, detail)
+    return Neutral(Reason.CLIENT_ERROR, detail) if status in _UNAUTHORISED else Refusal(status)
 
 
 def count(value: Any) -> int:
@@ -89,13 +89,13 @@ def parts_by_choice(chunks: list[Json]) -> dict[int, list[Part]]:
         for choice in chunk.get("choices") or ():
             choices[count(choice.get("index", 0))].append(Part(chunk, choice))
     if not choices:
-        raise AuditError("candidate_bad_reply", "the reply has no choices")
+        raise AuditError(Reason.CANDIDATE_BAD_REPLY, "the reply has no choices")
     for parts in choices.values():
         reasons = [part.choice.get("finish_reason") for part in parts]
         if not all(isinstance(reason, str) for reason in reasons if reason):
-            raise AuditError("candidate_bad_reply", "a finish reason is not a string")
+            raise AuditError(Reason.CANDIDATE_BAD_REPLY, "a finish reason is not a string")
         if not any(reasons) or "error" in reasons or "abort" in reasons:
-            raise AuditError("candidate_broke_off", "the reply ended without finishing")
+            raise AuditError(Reason.CANDIDATE_BROKE_OFF, "the reply ended without finishing")
     return dict(sorted(choices.items()))
 
 

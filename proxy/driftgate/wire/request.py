@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from driftgate.evidence import Decoding, Unauditable
+from driftgate.evidence import Decoding, Reason, Unauditable
 from driftgate.wire import messages, responses
 from driftgate.wire.fields import FIELDS, UNKNOWN, Changes, Field
 from driftgate.wire.jsontext import Json, parse_object
@@ -51,7 +51,7 @@ class GenerationRequest:
     def parse(cls, api: Api, data: bytes) -> Self:
         body = parse_object(data)
         if body is None:
-            raise Unauditable("client_error", "the request is not a JSON object")
+            raise Unauditable(Reason.CLIENT_ERROR, "the request is not a JSON object")
         return cls.of(api, body)
 
     @classmethod
@@ -62,7 +62,7 @@ class GenerationRequest:
             return cls("chat", (responses if api == "responses" else messages).as_chat(body), (api, body))
         except (LookupError, TypeError, AttributeError):
             raise Unauditable(
-                "client_error", f"the request does not have the shape of {PATHS[api]}"
+                Reason.CLIENT_ERROR, f"the request does not have the shape of {PATHS[api]}"
             ) from None
 
     @property
@@ -208,9 +208,11 @@ class GenerationRequest:
     def require_plain_tokens(self) -> None:
         """Refuse a request whose reply token ids alone cannot reproduce."""
         if self.body.get("prompt_embeds") or _has_media(self.body | {self.stray: None}):
-            raise Unauditable("multimodal", "token ids do not hold a request's images, audio or embeddings")
+            raise Unauditable(
+                Reason.MULTIMODAL, "token ids do not hold a request's images, audio or embeddings"
+            )
         if self.body.get("echo"):
-            raise Unauditable("unsupported_option", "echo")
+            raise Unauditable(Reason.UNSUPPORTED_OPTION, "echo")
 
 
 def _has_media(body: Json) -> bool:

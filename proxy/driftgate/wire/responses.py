@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from driftgate.evidence import AuditError, Unauditable
+from driftgate.evidence import AuditError, Reason, Unauditable
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import error_status, failure
 
@@ -28,10 +28,12 @@ def as_chat(body: Json) -> Json:
     """Fields that it does not know are kept, so that they count as unknown options."""
     for name in _STATEFUL:
         if body.get(name):
-            raise Unauditable("stateful", f"with {name}, the prompt or the reply is kept on the server")
+            raise Unauditable(Reason.STATEFUL, f"with {name}, the prompt or the reply is kept on the server")
     for name in _OF_CHAT:
         if body.get(name) is not None:
-            raise Unauditable("unsupported_option", f"{name} is not a Responses field, and may be ignored")
+            raise Unauditable(
+                Reason.UNSUPPORTED_OPTION, f"{name} is not a Responses field, and may be ignored"
+            )
     chat = {
         name: value for name, value in body.items() if name not in _STATEFUL + _TRANSLATED + _WITHOUT_EFFECT
     }
@@ -68,7 +70,7 @@ def _message(item: Json) -> Json:
     if kind == "reasoning":
         return {"role": "assistant", "content": "", "reasoning": _text(item.get("content") or ())}
     raise Unauditable(
-        "stateful" if kind == "item_reference" else "unsupported_option", "an item of the input"
+        Reason.STATEFUL if kind == "item_reference" else Reason.UNSUPPORTED_OPTION, "an item of the input"
     )
 
 
@@ -91,7 +93,7 @@ def _tool_choice(choice: Any) -> Any:
 
 def _tool(tool: Json) -> Json:
     if tool["type"] != "function":
-        raise Unauditable("unsupported_option", "a tool that the server runs itself")
+        raise Unauditable(Reason.UNSUPPORTED_OPTION, "a tool that the server runs itself")
     return {"type": "function", "function": {name: value for name, value in tool.items() if name != "type"}}
 
 
@@ -107,7 +109,7 @@ def as_chunk(payloads: list[Json]) -> Json:
     ends = [each["response"] for each in payloads if each.get("type") in LAST_EVENTS]
     response = ends[-1] if ends else payloads[-1] if payloads else {}
     if response.get("status") not in ("completed", "incomplete"):
-        raise AuditError("candidate_broke_off", "the reply ended without finishing")
+        raise AuditError(Reason.CANDIDATE_BROKE_OFF, "the reply ended without finishing")
 
     def items(kind: str) -> list[Json]:
         return [item for item in response["output"] if item["type"] == kind]
