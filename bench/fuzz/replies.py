@@ -139,5 +139,5 @@ async def read(engine: Engine, request: GenerationRequest, payloads: list[Json])
 
 
 def _is_count(value: Any) -> bool:
-    """Records are stored by orjson, and tokens go into numpy. Neither takes more than 64 bits."""
+    """Counts go into the ledger, and tokens into numpy. Neither takes more than 64 bits."""
     return type(value) is int and 0 <= value < 2**63

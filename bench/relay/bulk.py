@@ -7,7 +7,7 @@ import socket
 import threading
 from contextlib import suppress
 
-import orjson
+import msgspec
 
 from bench.relay import dialect
 
@@ -26,7 +26,9 @@ def start() -> socket.socket:
         request, descriptors, *_ = socket.recv_fds(theirs, 1 << 16, 1)
         if not request:
             os._exit(0)
-        threading.Thread(target=_answer, args=(orjson.loads(request), *descriptors), daemon=True).start()
+        threading.Thread(
+            target=_answer, args=(msgspec.json.decode(request), *descriptors), daemon=True
+        ).start()
 
 
 def hand_over(channel: socket.socket, request: bytes, descriptor: int) -> None:

@@ -5,7 +5,7 @@ import time
 from typing import Any, Self, cast
 
 import httptools
-import orjson
+import msgspec
 
 from bench.relay import BenchError
 from bench.relay.processes import HOST
@@ -55,7 +55,7 @@ class Client(asyncio.Protocol):
         return self._json()
 
     def _json(self) -> dict[str, Any]:
-        return orjson.loads(b"".join(self._pieces))
+        return msgspec.json.decode(b"".join(self._pieces))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from orjson import Fragment, dumps
+from msgspec import Raw
+from msgspec.json import encode
 
 from bench.relay import model
 from bench.relay.model import LOGPROBS, RANKS, WORDS, successor
@@ -25,7 +26,7 @@ _RNG = random.Random(0)
 
 
 def whole(answer: Json, status: bytes = b"200 OK") -> bytes:
-    body = dumps(answer)
+    body = encode(answer)
     head = b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
     return head % (status, len(body)) + body
 
@@ -109,7 +110,7 @@ def _steps(body: Json) -> Iterator[model.Step]:
 
 def _event(choice: Json, **fields: object) -> bytes:
     event = _ENVELOPE | {"object": "chat.completion.chunk", "choices": [choice]} | fields
-    return chunk(b"data: %b\n\n" % dumps(event))
+    return chunk(b"data: %b\n\n" % encode(event))
 
 
 @cache
@@ -127,7 +128,7 @@ def _token_event(token: int, rank: int, with_ids: bool, logprobs: bool, last: bo
 
 
 @cache
-def _entry(token: int, rank: int) -> Fragment:
+def _entry(token: int, rank: int) -> Raw:
     """The top 5 lead with the token that was drawn."""
 
     def named(rank: int) -> Json:
@@ -136,11 +137,11 @@ def _entry(token: int, rank: int) -> Fragment:
 
     listed = list(dict.fromkeys([rank, *range(5)]))[:5]
     spelling = list(WORDS[successor(token, rank)].encode())
-    return Fragment(dumps(named(rank) | {"bytes": spelling, "top_logprobs": list(map(named, listed))}))
+    return Raw(encode(named(rank) | {"bytes": spelling, "top_logprobs": list(map(named, listed))}))
 
 
 @cache
-def _scores(token: int, following: int) -> Fragment:
+def _scores(token: int, following: int) -> Raw:
     """The top 20 after `token`, and the token that follows it."""
     ranks = dict.fromkeys([model.rank_of(token, following), *range(RANKS)])
     row = {
@@ -151,4 +152,4 @@ def _scores(token: int, following: int) -> Fragment:
         }
         for rank in ranks
     }
-    return Fragment(dumps(row))
+    return Raw(encode(row))

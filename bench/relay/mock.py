@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import ClassVar, cast
 
 import httptools
-import orjson
+import msgspec
 import uvloop
 
 from bench.relay import bulk, dialect, model
@@ -49,7 +49,7 @@ class Mock(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         path, request, self._path, self._body = self._path, self._body, b"", b""
-        body = orjson.loads(request or b"{}")
+        body = msgspec.json.decode(request or b"{}")
         if path == b"/v1/chat/completions":
             self._chat(body, request)
         elif route := ROUTES.get(path):

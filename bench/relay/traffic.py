@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 from functools import cached_property
 
-import orjson
+import msgspec
 
 from bench.relay import model
 
@@ -44,12 +44,12 @@ class Chat:
         body = {
             "model": model.NAME,
             "messages": [{"role": "user", "content": filler + "%b"}],
-            "temperature": orjson.Fragment(b"%d"),
+            "temperature": msgspec.Raw(b"%d"),
             "max_tokens": self.tokens,
             "stream": self.gap_ms is not None,
             "user": str(self.gap_ms or 0),
         }
-        return orjson.dumps(body)
+        return msgspec.json.encode(body)
 
 
 SHORT = Chat(16)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 
-import orjson
+import msgspec
 from aiohttp import web
 
 from tests.doubles.lab_client import (
@@ -410,7 +410,7 @@ async def _stream(request, generation):
         nonlocal sent
         name = f"event: {data['type']}\n".encode() if named else b""
         data, sent = data | {"sequence_number": sent} if named else data, sent + 1
-        await response.write(name + b"data: " + orjson.dumps(data) + b"\n\n")
+        await response.write(name + b"data: " + msgspec.json.encode(data) + b"\n\n")
 
     with suppress(ConnectionResetError):
         await response.prepare(request)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import aiohttp
-import orjson
+import msgspec
 from aiohttp import web
 
 from driftgate.lab import tiny
@@ -65,7 +65,7 @@ class Lab:
                 await _read(response)
             async for line in response.content:
                 if line.startswith(b"data: {"):
-                    chunk = orjson.loads(line[6:])
+                    chunk = msgspec.json.decode(line[6:])
                     if "error" in chunk:
                         raise Refusal(chunk["error"]["message"], 500)
                     yield chunk
@@ -110,8 +110,8 @@ def alternatives(row, count):
 
 async def read_body(request):
     try:
-        body = orjson.loads(await request.read())
-    except orjson.JSONDecodeError:
+        body = msgspec.json.decode(await request.read())
+    except msgspec.DecodeError:
         body = None
     if not isinstance(body, dict):
         raise Refusal("The body must be a JSON object.")
@@ -119,7 +119,7 @@ async def read_body(request):
 
 
 def reply(body, status=200):
-    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
 
 
 def refusals(shape):
@@ -146,11 +146,11 @@ async def stream(request, chunks, shape):
     try:
         try:
             async for chunk in chunks:
-                await send(orjson.dumps(chunk))
+                await send(msgspec.json.encode(chunk))
         except Refusal as refusal:
             if not response.prepared:
                 raise
-            await send(orjson.dumps(shape(refusal)))
+            await send(msgspec.json.encode(shape(refusal)))
         await send(b"[DONE]")
     except ConnectionResetError:
         pass
@@ -160,7 +160,7 @@ async def stream(request, chunks, shape):
 
 
 async def _read(response):
-    body = orjson.loads(await response.read())
+    body = msgspec.json.decode(await response.read())
     if response.status != 200:
         error = body.get("error")
         raise Refusal(error["message"] if isinstance(error, dict) else str(body), response.status)

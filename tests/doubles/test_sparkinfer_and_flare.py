@@ -1,7 +1,7 @@
 """The quirks that the doubles of sparkinfer and Flare must keep."""
 
 import aiohttp
-import orjson
+import msgspec
 import pytest
 
 from tests.doubles import flare, sparkinfer
@@ -33,9 +33,9 @@ def start(start_lab, listen, stack):
                 text = await response.text()
             assert response.status == status, text
             if response.content_type == "application/json":
-                return orjson.loads(text)
+                return msgspec.json.decode(text)
             assert text.endswith("data: [DONE]\n\n") == (path != RESPONSES)
-            return [orjson.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+            return [msgspec.json.decode(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
 
         return call
 

@@ -10,7 +10,7 @@ are no images or reasoning.
 
 from contextlib import aclosing, asynccontextmanager, suppress
 
-import orjson
+import msgspec
 from aiohttp import web
 
 from tests.doubles.lab_client import CHAT, Lab, Refusal, pick, read_body, reply
@@ -82,7 +82,9 @@ async def _answer(request, lab, translate):
 
     async def send(event):
         await response.prepare(request)
-        await response.write(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event)))
+        await response.write(
+            b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+        )
 
     try:
         body = await read_body(request)

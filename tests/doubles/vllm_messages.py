@@ -3,7 +3,7 @@
 import zlib
 from contextlib import suppress
 
-import orjson
+import msgspec
 
 from tests.doubles.lab_client import Refusal, pick
 from tests.doubles.vllm_responses import chat_call, text_parts
@@ -20,7 +20,7 @@ class Message:
             "messages": system + [turn for message in body["messages"] for turn in self._turns(message)],
             "max_tokens": body["max_tokens"],
             "stop": body.get("stop_sequences"),
-            "seed": zlib.crc32(orjson.dumps(body["messages"])) if repeatable else None,
+            "seed": zlib.crc32(msgspec.json.encode(body["messages"])) if repeatable else None,
         }
         if tools := body.get("tools"):
             choice = body.get("tool_choice") or {"type": "auto"}
@@ -42,7 +42,9 @@ class Message:
             if block["type"] == "tool_result":
                 results.append({"role": "tool", "content": text_parts(block.get("content") or "")})
             elif block["type"] == "tool_use":
-                calls.append(chat_call(block["id"], block["name"], orjson.dumps(block["input"]).decode()))
+                calls.append(
+                    chat_call(block["id"], block["name"], msgspec.json.encode(block["input"]).decode())
+                )
             else:
                 rest.append(block)
         own = {"role": message["role"], "content": text_parts(rest), "tool_calls": calls}
@@ -54,8 +56,10 @@ class Message:
         blocks = [{"type": "text", "text": text or ""}] if text or not calls else []
         for call in calls:
             try:
-                blocks.append(self._tool_use(call) | {"input": orjson.loads(call["function"]["arguments"])})
-            except orjson.JSONDecodeError as error:
+                blocks.append(
+                    self._tool_use(call) | {"input": msgspec.json.decode(call["function"]["arguments"])}
+                )
+            except msgspec.DecodeError as error:
                 raise Refusal(str(error)) from None
         ending = self._ending(choice, calls[-1]["function"]["arguments"] if calls else None)
         message = self._envelope(completion) | {"content": blocks, "usage": self._usage(completion["usage"])}
@@ -113,8 +117,8 @@ class Message:
         matched = choice["stop_reason"] if isinstance(choice["stop_reason"], str) else None
         if choice["finish_reason"] == "length":
             return {"stop_reason": "max_tokens", "stop_sequence": None}
-        with suppress(orjson.JSONDecodeError):
-            orjson.loads(last_arguments or "")
+        with suppress(msgspec.DecodeError):
+            msgspec.json.decode(last_arguments or "")
             matched = None
         called = last_arguments is not None or choice["finish_reason"] == "tool_calls"
         reason = "stop_sequence" if matched else "tool_use" if called else "end_turn"

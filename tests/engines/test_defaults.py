@@ -11,7 +11,7 @@ from driftgate.audit.retokenize import acquit_other_spellings
 from driftgate.engines import learned
 from driftgate.engines.vllm_defaults import RENDER
 from driftgate.engines.watermark import Draws
-from driftgate.evidence import AuditError, Finding, Served, Unauditable
+from driftgate.evidence import AuditError, Finding, Reason, Served, Unauditable
 from driftgate.evidence.penalties import Penalties
 from tests.support.servers import CHAT, COMPLETIONS, Backend, chat
 
@@ -180,7 +180,7 @@ async def test_a_question_that_keeps_failing_is_asked_less_and_less_often(monkey
 
     async def fail():
         asked.append(now)
-        raise AuditError("reference_timeout", "no answer")
+        raise AuditError(Reason.REFERENCE_TIMEOUT, "no answer")
 
     while now < 200:
         with pytest.raises(AuditError, match="no answer"):

@@ -4,7 +4,7 @@ import sys
 from dataclasses import asdict, replace
 
 import click
-import orjson
+import msgspec
 
 from driftgate.cli.options import with_settings
 from driftgate.config import ConfigError
@@ -31,7 +31,7 @@ def export(settings: LedgerSettings, with_content: bool) -> None:
                 for position, record in ledger.positioned(run.id):
                     shown = _without_credentials(record) if with_content else replace(record, content=None)
                     line = {"driftgate_export": VERSION, "run": about, "position": position, "audit": shown}
-                    sys.stdout.buffer.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
+                    sys.stdout.buffer.write(msgspec.json.encode(line) + b"\n")
             sys.stdout.flush()
         except BrokenPipeError:
             raise

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-import orjson
+import msgspec
 
 from driftgate.engines.base import fresh_salt
 from driftgate.engines.connection import Connection, Refused
@@ -51,7 +51,9 @@ class Defaults:
         body = {"model": model, "prompt": "a", "max_tokens": 1} | fields
         answer = await self._connection.call_unparsed(RENDER, body, 0)
         with self._connection.reading(RENDER):
-            told = NEUTRAL_SAMPLER | orjson.loads(answer)[0]["sampling_params"]  # it omits neutral ones
+            told = (
+                NEUTRAL_SAMPLER | msgspec.json.decode(answer)[0]["sampling_params"]
+            )  # it omits neutral ones
             return {name: type(neutral)(told[name]) for name, neutral in NEUTRAL_SAMPLER.items()}
 
     async def _generate(self, model: str | None, settings: Json) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-import orjson
+import msgspec
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 
@@ -33,8 +33,8 @@ class Addressed(Body):
     @classmethod
     def read(cls, raw: bytes, names: Sequence[str]) -> Self:
         try:
-            body = cls.model_validate(orjson.loads(raw))
-        except orjson.JSONDecodeError as error:
+            body = cls.model_validate(msgspec.json.decode(raw))
+        except (msgspec.DecodeError, RecursionError) as error:
             raise ApiError(f"The body is not valid JSON: {error}") from None
         except ValidationError as error:
             first = error.errors()[0]

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-import orjson
+import msgspec
 
 from driftgate.lab.config import Faults
 from driftgate.lab.grammar import Either, Pattern
@@ -25,7 +25,7 @@ def call_pattern(arguments: Mapping[str, Pattern]) -> Pattern:
 
 
 def _opening(name: str) -> str:
-    return f'{OPEN}{{"name":{orjson.dumps(name).decode()},"arguments":'
+    return f'{OPEN}{{"name":{msgspec.json.encode(name).decode()},"arguments":'
 
 
 class CallParser:

@@ -6,7 +6,7 @@ declared order, and short values. A model that never thinks of closing a string 
 
 from typing import Any
 
-import orjson
+import msgspec
 
 from driftgate.lab.grammar import Either, Pattern, Repeat
 
@@ -66,8 +66,8 @@ ANY_OBJECT: Pattern = (b"{", _list((_string(1, 8), b":", ANY_VALUE), 1, 2), b"}"
 
 def compile_schema(schema: Any) -> Pattern:
     try:
-        size = len(orjson.dumps(schema))
-    except orjson.JSONEncodeError:
+        size = len(msgspec.json.encode(schema))
+    except RecursionError:
         raise SchemaError("it is nested too deeply") from None
     if size > MAX_SCHEMA_BYTES:
         raise SchemaError(f"it is longer than {MAX_SCHEMA_BYTES} bytes")
@@ -90,7 +90,7 @@ def _value(schema: Any, depth: int) -> Pattern:
         values = [schema["const"]] if "const" in schema else schema["enum"]
         if not isinstance(values, list) or not values:
             raise SchemaError("`enum` must list at least one value")
-        return Either(tuple(map(orjson.dumps, values)))
+        return Either(tuple(map(msgspec.json.encode, values)))
     if kind == "object":
         return _object(schema, depth)
     if kind == "array":
@@ -112,7 +112,7 @@ def _object(schema: dict[str, Any], depth: int) -> Pattern:
     values = {name: _value(inner, depth - 1) for name, inner in properties.items()}
     members: list[Pattern] = []
     for name in filter(required.__contains__, values):
-        members += [(b"," if members else b"") + orjson.dumps(name) + b":", values[name]]
+        members += [(b"," if members else b"") + msgspec.json.encode(name) + b":", values[name]]
     return (b"{", *members, b"}")
 
 

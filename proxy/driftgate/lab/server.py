@@ -9,7 +9,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
-import orjson
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -184,7 +184,7 @@ async def _stream(request: web.Request, reply: Reply[Any]) -> web.StreamResponse
 
     async def send(chunks: list[Json]) -> None:
         for chunk in chunks:
-            await response.write(b"data: " + orjson.dumps(chunk) + b"\n\n")
+            await response.write(b"data: " + msgspec.json.encode(chunk) + b"\n\n")
 
     with suppress(ConnectionError):
         await response.prepare(request)
@@ -212,4 +212,4 @@ def _error(error: Exception, status: int, param: str | None = None) -> Json:
 
 
 def _json(body: Json, status: int = 200) -> web.Response:
-    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
-import orjson
 
 from driftgate.lab.checkpoint import Checkpoint, Message, Shape, Tokenizer, Tools
 from driftgate.lab.config import LabError
@@ -47,7 +47,7 @@ def load() -> Checkpoint:
         from safetensors import safe_open
 
     folder = download()
-    config = orjson.loads((folder / "config.json").read_bytes())
+    config = msgspec.json.decode((folder / "config.json").read_bytes())
     shape = Shape(
         layers=config["num_hidden_layers"],
         heads=config["num_attention_heads"],
@@ -74,7 +74,7 @@ def _tokenizer(folder: Path, eos: int) -> Tokenizer:
     bpe: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     if hasattr(bpe, "compile"):  # From tokenizers 1.0, only a compiled tokenizer can encode.
         bpe = bpe.compile()
-    source = orjson.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
+    source = msgspec.json.decode((folder / "tokenizer_config.json").read_bytes())["chat_template"]
     template = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(source)
 
     def render(messages: Sequence[Message], add_generation_prompt: bool, tools: Tools = ()) -> str:

@@ -11,8 +11,8 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
+import msgspec
 import numpy as np
-import orjson
 
 from driftgate.lab.checkpoint import ASSISTANT_HEADER, Checkpoint, Message, Shape, Tokenizer, Tools
 from driftgate.lab.numerics import Array
@@ -78,7 +78,7 @@ def _render(messages: Sequence[Message], add_generation_prompt: bool, tools: Too
         messages = [{"role": "system", "content": SYSTEM_PROMPT}, *messages]
     texts = [turn["content"] + turn.get("calls", "") for turn in messages]
     if tools:
-        listing = "".join(f"{orjson.dumps(tool).decode()}\n" for tool in tools)
+        listing = "".join(f"{msgspec.json.encode(tool).decode()}\n" for tool in tools)
         texts[0] += f"\nYou may call these:\n<tools>\n{listing}</tools>"
     turns = "".join(
         f"<|im_start|>{turn['role']}\n{text}<|im_end|>\n" for turn, text in zip(messages, texts, strict=True)

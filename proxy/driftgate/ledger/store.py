@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-import orjson
+import msgspec
 import sqlalchemy as sql
 from pydantic import TypeAdapter, ValidationError
 
@@ -126,7 +126,7 @@ class Ledger:
             others = open_audits.exchange(db, run.id, still_open) if still_open else []
             for record in records:
                 open_audits.allow_for(others, record)
-            texts = {each.id: orjson.dumps(each, option=orjson.OPT_NON_STR_KEYS).decode() for each in records}
+            texts = {each.id: msgspec.json.encode(each).decode() for each in records}
             known = set(db.scalars(_KNOWN, {"ids": list(texts)}))
             rows = [
                 {"id": each.id, "run": run.id, "position": position, "time": each.time}

@@ -7,7 +7,7 @@ MODEL = "model="
 
 UNCHECKED_REFUSAL = Reason.REFUSAL_UNCHECKED
 
-KINDS_BY_SKIP = {
+KINDS_BY_SKIP: dict[str, str] = {
     UNCHECKED_REFUSAL: "refusals that could not be put to the reference",
     Reason.TOO_LONG: "requests longer than the reference may score",
     Reason.TOO_LARGE: "requests or replies too large to keep",

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import orjson
+import msgspec
 
 from driftgate.evidence import Record, Row, top
 from driftgate.ledger import Ledger
@@ -74,7 +74,9 @@ def _audit(record: Record) -> Audit:
     findings = sorted(record.findings, key=lambda each: -each.severity)[:SHOWN_FINDINGS]
     bare, content = replace(record, content=None, choices=[], findings=findings), None
     if record.content:
-        with suppress(LookupError, TypeError, ValueError, AttributeError):  # the ledger does not check it
+        with suppress(
+            LookupError, TypeError, ValueError, AttributeError, RecursionError
+        ):  # the ledger does not check it
             content = _content(record.content, bare)
     return Audit(bare, content)
 
@@ -119,8 +121,8 @@ def _content(stored: dict[str, Any], record: Record) -> Content:
 
 def _turns(request: str) -> list[tuple[str, str]]:
     """A chat's messages, a completion's prompt, or else the request as it came."""
-    with suppress(LookupError, TypeError, ValueError, AttributeError):
-        body = orjson.loads(request)
+    with suppress(LookupError, TypeError, ValueError, AttributeError, RecursionError):
+        body = msgspec.json.decode(request)
         if "messages" in body:
             return [(str(each["role"]), _text(each.get("content") or each)) for each in body["messages"]]
         return [("prompt", _text(body["prompt"]))]
@@ -128,7 +130,7 @@ def _turns(request: str) -> list[tuple[str, str]]:
 
 
 def _text(value: object) -> str:
-    return value if isinstance(value, str) else orjson.dumps(value).decode()
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 def _cut(text: str) -> str:

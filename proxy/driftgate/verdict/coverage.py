@@ -41,7 +41,7 @@ _DOCTOR_HELPS = (
     Reason.PROMPT_UNKNOWN,
 )
 
-_FAILURES = {
+_FAILURES: dict[str, str] = {
     Reason.CANDIDATE_ERROR: "got a 5xx",
     Reason.CANDIDATE_BROKE_OFF: "broke off",
     Reason.CANDIDATE_BAD_REPLY: "were garbled",

@@ -9,7 +9,7 @@ from collections import Counter, deque
 from itertools import islice
 from typing import Any, Self
 
-import orjson
+import msgspec
 from pydantic import TypeAdapter
 
 from driftgate.evidence import Record
@@ -61,13 +61,13 @@ class Fold:
         self.overview.add(record, self.tally)
 
     def checkpoint(self) -> bytes:
-        overview = orjson.Fragment(_OVERVIEW.dump_json(self.overview))
-        return orjson.dumps({"version": VERSION, "tally": _state(self.tally), "overview": overview})
+        overview = msgspec.Raw(_OVERVIEW.dump_json(self.overview))
+        return msgspec.json.encode({"version": VERSION, "tally": _state(self.tally), "overview": overview})
 
     @classmethod
     def resumed(cls, policy: Policy, checkpoint: bytes) -> Self:
         """Raises `ValueError` if the checkpoint cannot be read."""
-        fold, state = cls(policy), orjson.loads(checkpoint)
+        fold, state = cls(policy), msgspec.json.decode(checkpoint)
         try:
             version = state["version"]
             if version not in (1, VERSION):
@@ -85,7 +85,7 @@ def _state(value: Any) -> Any:
     if isinstance(value, Seen):
         pairs = iter(value.items())
         return [
-            orjson.Fragment(orjson.dumps(each)) for each in iter(lambda: dict(islice(pairs, _AT_ONCE)), {})
+            msgspec.Raw(msgspec.json.encode(each)) for each in iter(lambda: dict(islice(pairs, _AT_ONCE)), {})
         ]
     if isinstance(value, dict):
         return {name: _state(each) for name, each in value.items()}
@@ -95,7 +95,7 @@ def _state(value: Any) -> Any:
 def _part_state(owner: Any, name: str) -> Any:
     part = getattr(owner, name)
     if adapter := _TYPED.get((type(owner), name)):
-        return orjson.Fragment(adapter.dump_json(list(part.items() if isinstance(part, Counter) else part)))
+        return msgspec.Raw(adapter.dump_json(list(part.items() if isinstance(part, Counter) else part)))
     return _state(part)
 
 
