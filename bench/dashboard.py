@@ -1,4 +1,4 @@
-"""Print the figures in docs/dashboard.md: `python -m bench.dashboard [AUDITS]`.
+"""Print the figures in docs/reference/dashboard.md: `python -m bench.dashboard [AUDITS]`.
 
 Real audits of the lab's tiny model are copied, as distinct replies, until the ledger is full. One in 200 is a
 violation with its content. The checkpoint is as far behind as `serve` ever leaves it. A million audits take

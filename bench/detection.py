@@ -3,7 +3,7 @@
 Each fault meets traffic that it touches, on the tiny model, under the default policy. The baselines judge
 the same replies, and their flags feed the same kind of sequential test, with the whole error budget to
 itself. Seeds under 1000 are for tuning, and the docs report the default ones. It prints a table, and draws
-docs/detection.svg.
+docs/reference/detection.svg.
 """
 
 import asyncio
@@ -129,7 +129,7 @@ async def main(runs: int = 3, first_seed: int = 1000) -> None:
         tokens = median(result.reference_tokens for result in results)
         print(f"| {case.name} | {own} | {check} | {tokens:,.0f} | {' | '.join(others)} |", flush=True)
     plot = dot_plot(medians, METHODS, LIMIT, first_honest=len(FAULTY))
-    (Path(__file__).parents[1] / "docs" / "detection.svg").write_text(plot)
+    (Path(__file__).parents[1] / "docs/reference/detection.svg").write_text(plot)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Print the figures in docs/lab.md: `python bench/lab_noise.py tiny|smollm2`.
+"""Print the figures in docs/reference/lab.md: `python bench/lab_noise.py tiny|smollm2`.
 
 data/smollm2-on-vllm.jsonl holds 16 model-written prompts, SmolLM2's replies to them, and the logprobs
 that vLLM 0.32.0 gave those replies in float32.

@@ -1,4 +1,4 @@
-"""Print the figures in docs/logs.md: `python bench/log_reading.py [MEGABYTES]`.
+"""Print the figures in docs/reference/logs.md: `python bench/log_reading.py [MEGABYTES]`.
 
 Each layout is read at two sizes, each time in a process of its own. Time is linear if the cost of a
 megabyte is the same at both. The logs are written to the temporary folder and deleted.

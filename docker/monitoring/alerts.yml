@@ -1,4 +1,4 @@
-# docs/metrics.md says what to do about each. Test them with: promtool test rules alerts.test.yml
+# docs/reference/metrics.md says what to do about each. Test them with: promtool test rules alerts.test.yml
 groups:
   - name: driftgate
     rules:

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.deploy.support import ROOT, WIDE_POLICY, alert_rules, dashboard, panel_queries
 from tests.support.servers import chat, completion
 
-PAGE = (ROOT / "docs/metrics.md").read_text()
+PAGE = (ROOT / "docs/reference/metrics.md").read_text()
 
 
 async def families(proxy):

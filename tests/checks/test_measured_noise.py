@@ -1,4 +1,4 @@
-"""The checks on replies from real engines: the tables in docs/policies.md."""
+"""The checks on replies from real engines: the tables in docs/reference/policies.md."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""llama.cpp's dialect. `docs/engines.md` says what each choice here rests on."""
+"""llama.cpp's dialect. `docs/reference/engines.md` says what each choice here rests on."""
 
 import asyncio
 from collections.abc import AsyncIterator

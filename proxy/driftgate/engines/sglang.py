@@ -1,4 +1,4 @@
-"""SGLang's dialect. `docs/engines.md` says what each choice here rests on."""
+"""SGLang's dialect. `docs/reference/engines.md` says what each choice here rests on."""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping

@@ -1,4 +1,4 @@
-"""sparkinfer's dialect. `docs/engines.md` says what each choice here rests on."""
+"""sparkinfer's dialect. `docs/reference/engines.md` says what each choice here rests on."""
 
 from driftgate.engines.base import OBSERVED_TOP_K, UNKNOWN, Identity, Observation, Scoring
 from driftgate.engines.connection import Connection

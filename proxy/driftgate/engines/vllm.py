@@ -1,4 +1,4 @@
-"""vLLM's dialect. `docs/engines.md` says what each choice here rests on."""
+"""vLLM's dialect. `docs/reference/engines.md` says what each choice here rests on."""
 
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
