@@ -14,7 +14,7 @@ FEW, MANY = 8, 32
 _BYTES_PER_TOKEN = 690
 """Of an unstreamed reply with five logprobs."""
 _QUEUES, _REPLIES = 4, 12
-"""The bound in docs/reference/relay.md: this many times --queue-mib, and this many times the largest reply."""
+"""The bound in docs/reference/relay.md, as multiples of --queue-mib and of the largest reply."""
 
 
 async def run(rig: Rig) -> list[Target]:
