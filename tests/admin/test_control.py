@@ -7,7 +7,7 @@ import pytest
 import trustme
 from aiohttp import web
 
-from driftgate.admin import chores
+from driftgate.admin import retention, webhook
 from driftgate.config import ConfigError
 from driftgate.lab import LabConfig, create_app
 from tests.support.servers import CHAT, Backend, chat, open_stream, until
@@ -93,13 +93,13 @@ async def test_a_change_needs_the_token_and_never_comes_from_a_page(start_proxy,
     assert [await status(guarded), await status(guarded, Authorization="Bearer no")] == [403, 403]
     assert [await status(guarded, **bearer), await status(guarded, **bearer, Origin="null")] == [200, 403]
     exposed = plain.settings.model_copy(update={"admin": plain.settings.admin._replace(host="192.0.2.1")})
-    plain.service.proxy.hub.use(exposed)
+    plain.service.proxy.audit_server.use(exposed)
     assert await status(plain) == 403
 
 
 async def test_a_fleet_announces_each_change_of_verdict_once(start_lab, start_mock, start_proxy, monkeypatch):
-    monkeypatch.setattr(chores, "WATCH_SECONDS", 0.01)
-    monkeypatch.setattr(chores, "RETRY_SECONDS", (0.01,))
+    monkeypatch.setattr(webhook, "WATCH_SECONDS", 0.01)
+    monkeypatch.setattr(webhook, "RETRY_SECONDS", (0.01,))
     heard = []
 
     async def hear(request):
@@ -129,7 +129,7 @@ async def test_trace_and_request_ids_pass_through_and_are_stored_unless_they_are
 
 
 async def test_keep_days_prunes_a_running_proxys_ledger(start_lab, start_proxy, monkeypatch):
-    monkeypatch.setattr(chores, "PRUNE_SECONDS", 0.01)
+    monkeypatch.setattr(retention, "PRUNE_SECONDS", 0.01)
     lab = await start_lab()
     proxy = await start_proxy(lab, lab, keep_days=1e-9)
     await proxy.post(chat())

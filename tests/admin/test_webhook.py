@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 from aiohttp import web
 
-from driftgate.admin import chores
+from driftgate.admin import webhook
 from driftgate.ledger import LedgerError
 from tests.admin.test_gates import drive, verdict
 from tests.deploy.support import WIDE_POLICY
@@ -29,8 +29,8 @@ def receiver():
 
 @pytest.fixture
 async def start(start_lab, start_mock, start_proxy, write_policy, receiver, monkeypatch):
-    monkeypatch.setattr(chores, "WATCH_SECONDS", 0.01)
-    monkeypatch.setattr(chores, "RETRY_SECONDS", (600,))
+    monkeypatch.setattr(webhook, "WATCH_SECONDS", 0.01)
+    monkeypatch.setattr(webhook, "RETRY_SECONDS", (600,))
     honest, faulty, hook = await start_lab(), await start_lab(weight_bits=3), await start_mock(receiver.hear)
 
     def start(fails=False, policy="", **options):
@@ -63,7 +63,7 @@ async def test_a_pass_that_no_longer_holds_is_not_tried_again(start, receiver):
 
 
 async def test_a_fail_is_tried_again_even_after_a_reset(start, receiver, monkeypatch):
-    monkeypatch.setattr(chores, "RETRY_SECONDS", (0.05,) * 600)
+    monkeypatch.setattr(webhook, "RETRY_SECONDS", (0.05,) * 600)
     proxy, receiver.up = await start(fails=True), False
     await drive(proxy, "fail")
     await until(lambda: receiver.refused)

@@ -63,7 +63,7 @@ async def test_repeated_refusals_lower_the_evidence_one_level_at_a_time(start_la
     proxy = await start_proxy(candidate, await start_lab())
     for number in range(8):
         record = await proxy.audit(chat(f"Question {number}", max_tokens=4))
-        await proxy.service.proxy.hub.sync()
+        await proxy.service.proxy.audit_server.sync()
     assert (record.evidence, record.outcome) == (level, "clean")
     assert f"stepped down to {level} for chat requests" in proxy.auditor.verdict()["stepped_down"][0]
 

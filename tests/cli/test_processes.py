@@ -17,7 +17,7 @@ import pytest
 
 from driftgate.ledger import Ledger
 from driftgate.policy import load_policy
-from driftgate.service import pulse
+from driftgate.service import heartbeat
 from tests.support.process import DRIFTGATE, eventually, fetch, lab, serve
 from tests.support.servers import CHAT, COMPLETIONS, chat, completion, until
 
@@ -49,7 +49,7 @@ def changed(assignment):
     return (
         sys.executable,
         "-c",
-        f"import runpy; from driftgate.service import halves, pulse; {assignment}; {start}",
+        f"import runpy; from driftgate.service import startup, heartbeat; {assignment}; {start}",
     )
 
 
@@ -140,7 +140,7 @@ def test_traffic_outlives_the_auditor_and_each_process_is_replaced(tmp_path, hon
 
 @pytest.mark.parametrize(("hung", "sound"), [("dg-relay", "dg-audit"), ("dg-audit", "dg-relay")])
 def test_a_child_that_hangs_is_replaced_and_no_other(tmp_path, honest, hung, sound):
-    with serve(tmp_path, honest, honest, command=changed("pulse.HUNG_SECONDS = 6")) as proxy:
+    with serve(tmp_path, honest, honest, command=changed("heartbeat.HUNG_SECONDS = 6")) as proxy:
         before = children(proxy, sound)
         with stopped(*children(proxy, hung)):
             (event,) = eventually(lambda: proxy.events("process restarted"))
@@ -149,21 +149,21 @@ def test_a_child_that_hangs_is_replaced_and_no_other(tmp_path, honest, hung, sou
         assert children(proxy, sound) == before
 
 
-async def test_the_pulse_ends_with_the_work_though_the_loop_goes_on(monkeypatch):
-    monkeypatch.setattr(pulse, "HUNG_SECONDS", 2)
-    watched = pulse.Pulse()
+async def test_the_heartbeat_ends_with_the_work_though_the_loop_goes_on(monkeypatch):
+    monkeypatch.setattr(heartbeat, "HUNG_SECONDS", 2)
+    watched = heartbeat.Heartbeat()
     await watched.beat_during(asyncio.sleep(0))
     await until(watched.has_stopped)
 
 
 def test_a_pause_of_every_process_is_no_hang(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(pulse, "time", clock)
-    watched, seen = pulse.Pulse(), []
-    for second in range(3600, 3600 + pulse.HUNG_SECONDS):
+    monkeypatch.setattr(heartbeat, "time", clock)
+    watched, seen = heartbeat.Heartbeat(), []
+    for second in range(3600, 3600 + heartbeat.HUNG_SECONDS):
         clock.monotonic = lambda: second  # noqa: B023
         seen += [watched.has_stopped(), watched.has_stopped()]
-    assert seen == [False] * (2 * pulse.HUNG_SECONDS - 2) + [True] * 2
+    assert seen == [False] * (2 * heartbeat.HUNG_SECONDS - 2) + [True] * 2
 
 
 def test_samples_that_no_auditor_saw_count_once_against_coverage(tmp_path, honest):
@@ -212,7 +212,7 @@ def test_a_new_relay_keeps_the_breaker_while_the_auditor_is_stuck(tmp_path, hone
 
 
 def test_a_drain_brings_back_the_auditor_to_count_what_it_missed(tmp_path, honest):
-    with serve(tmp_path, honest, honest, command=changed("halves._HAND_OVER_SECONDS = 50")) as proxy:
+    with serve(tmp_path, honest, honest, command=changed("startup._HAND_OVER_SECONDS = 50")) as proxy:
         with without_auditor(proxy):
             assert ask(proxy, 1) == 200
             proxy.process.terminate()
@@ -347,8 +347,8 @@ def test_a_ledger_that_can_never_work_stops_every_process(tmp_path, honest):
 @pytest.mark.parametrize(
     "fault",
     [
-        "halves.Relay.drain = lambda *_: {}['own'.upper()]",
-        "import os; halves.Relay.drain = lambda *_: os._exit(1)",
+        "startup.Relay.drain = lambda *_: {}['own'.upper()]",
+        "import os; startup.Relay.drain = lambda *_: os._exit(1)",
         "from driftgate.service import supervisor as s; s.Supervisor._drain = lambda _: {}['own'.upper()]",
     ],
     ids=["child", "native library", "supervisor"],

@@ -3,7 +3,7 @@
 import pytest
 from aiohttp import web
 
-from driftgate.audit.account import Account, Throttle
+from driftgate.audit.throttle import CallMeter, Throttle
 from driftgate.evidence import Cost
 from tests.support.servers import chat, rewriting
 
@@ -79,14 +79,14 @@ async def test_every_call_that_runs_the_references_model_is_paced_and_counted(
 
 
 async def test_a_second_try_at_a_probe_costs_its_prefix_unless_that_is_cached():
-    account = Account(Throttle(1e9), cost := Cost())
+    meter = CallMeter(Throttle(1e9), cost := Cost())
     probe = {"prompt": [7] * 100, "max_tokens": 1, "cache_salt": "a"}
-    await account.pay_ahead(100)
-    await account.before_call(probe)
+    await meter.reserve(100)
+    await meter.before_call(probe)
     assert cost == Cost(tokens=100)
-    await account.before_call(probe)
+    await meter.before_call(probe)
     assert cost == Cost(probes=1, tokens=101)
-    await account.before_call(probe | {"cache_salt": "b"})
+    await meter.before_call(probe | {"cache_salt": "b"})
     assert cost == Cost(probes=2, tokens=202)
 
 

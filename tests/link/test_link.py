@@ -6,7 +6,7 @@ import socket
 import pytest
 import uvloop
 
-from driftgate.link import Desk, Hub
+from driftgate.link import AuditClient, AuditServer
 from driftgate.link.channel import Channel
 from tests.support.servers import chat, until
 
@@ -28,7 +28,7 @@ def test_what_a_peer_sent_before_it_ended_is_heard_though_a_write_to_it_fails(ru
     assert run(heard()) == [(number, [b"a", b"bc"]) for number in range(3)]
 
 
-@pytest.mark.parametrize("side", [Desk, Hub])
+@pytest.mark.parametrize("side", [AuditClient, AuditServer])
 async def test_a_bug_at_either_end_costs_one_audit_and_not_the_link(
     start_lab, start_proxy, monkeypatch, side
 ):
@@ -44,15 +44,15 @@ async def test_a_bug_at_either_end_costs_one_audit_and_not_the_link(
     monkeypatch.setattr(side, "_hear", buggy)
     assert (await proxy.post(chat("one"))).status == 503
     await proxy.records(1)
-    await until(lambda: proxy.service.proxy.hub.relays)
+    await until(lambda: proxy.service.proxy.audit_server.relays)
     assert (await proxy.post(chat("two"))).status == 200
     _, second = await proxy.records(2)
-    await proxy.service.proxy.hub.sync()
+    await proxy.service.proxy.audit_server.sync()
     assert (second.outcome, proxy.service.proxy.verdict()["queue"]["bytes"]) == ("clean", 0)
 
 
 async def test_a_long_stream_is_handed_over_in_parts_and_audited_whole(start_lab, start_proxy, monkeypatch):
-    monkeypatch.setattr("driftgate.link.desk._PAYLOADS_AT_ONCE", 4)
+    monkeypatch.setattr("driftgate.link.client._PAYLOADS_AT_ONCE", 4)
     proxy = await start_proxy(await start_lab(), await start_lab())
     record = await proxy.audit(chat(stream=True, max_tokens=21, ignore_eos=True))
     assert (record.outcome, record.choices[0].checked) == ("clean", 21)

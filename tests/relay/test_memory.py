@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from driftgate.audit import auditor
-from driftgate.audit.parsing_room import PARSED_PER_BYTE, ParsingRoom
+from driftgate.audit.parse_limiter import PARSED_PER_BYTE, ParseLimiter
 from driftgate.link.editor import Editor
 from driftgate.relay.spool import Spool, SpoolMemory
 from driftgate.wire.jsontext import LARGE_BYTES, dump
@@ -143,10 +143,10 @@ async def test_long_replies_are_parsed_in_turn_and_not_kept(start_mock, start_pr
 
 
 async def test_a_short_reply_does_not_wait_for_room_and_a_long_one_is_not_overtaken():
-    room, entered, leave = ParsingRoom(5 * LARGE_BYTES * PARSED_PER_BYTE), [], asyncio.Event()
+    room, entered, leave = ParseLimiter(5 * LARGE_BYTES * PARSED_PER_BYTE), [], asyncio.Event()
 
     async def audit(name, size):
-        async with room.taken_by(size * LARGE_BYTES):
+        async with room.reserve(size * LARGE_BYTES):
             entered.append(name)
             await leave.wait()
 

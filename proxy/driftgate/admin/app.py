@@ -38,7 +38,7 @@ def admin_app(proxy: Proxy) -> web.Application:
     async def tell_the_relays(request: web.Request, handler: Handler) -> web.StreamResponse:
         response = await handler(request)
         if request.method != "GET":
-            await proxy.hub.sync()
+            await proxy.audit_server.sync()
         return response
 
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[tell_the_relays])

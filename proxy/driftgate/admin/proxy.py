@@ -9,7 +9,7 @@ import structlog
 from pydantic import BaseModel, ConfigDict
 
 from driftgate.admin.metrics import count_audit
-from driftgate.link import Hub
+from driftgate.link import AuditServer
 from driftgate.meter import Meter
 from driftgate.policy import load_policy
 from driftgate.settings import Mode, Rate, ServeSettings
@@ -29,17 +29,17 @@ class Adjustable(BaseModel):
 
 
 class Proxy:
-    def __init__(self, hub: Hub, extras: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, audit_server: AuditServer, extras: Callable[[], dict[str, Any]]) -> None:
         """`extras` gives further keys of the verdict object."""
-        self.hub = hub
-        self.auditor = hub.auditor
+        self.audit_server = audit_server
+        self.auditor = audit_server.auditor
         self.draining = False
         self._extras = extras
-        self.auditor.recorder.on_record = lambda record: count_audit(hub.meter, record)
+        self.auditor.recorder.on_record = lambda record: count_audit(audit_server.meter, record)
 
     @property
     def settings(self) -> ServeSettings:
-        return self.hub.settings
+        return self.audit_server.settings
 
     @property
     def adjustable(self) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class Proxy:
 
     def not_ready(self) -> str | None:
         """The reason, or None when it should get traffic."""
-        started = self.auditor.identified.is_set() and self.hub.relays
+        started = self.auditor.identified.is_set() and self.audit_server.relays
         return "draining" if self.draining else None if started else "starting"
 
     async def verdict_for_gate(self, name: str | None = None) -> dict[str, Any]:
@@ -62,20 +62,20 @@ class Proxy:
 
     def verdict(self, name: str | None = None, doubt: str | None = None) -> dict[str, Any]:
         """`name` is the `--run` that the asker means, and `doubt` its reason to hold back a pass."""
-        settings, gauges, unsure = self.settings, self.hub.gauges, None
+        settings, gauges, unsure = self.settings, self.audit_server.gauges, None
         if name is not None and name != settings.run:
             unsure = "This proxy audits another build than the one that was asked about."
         stated = self.auditor.verdict(doubt, unsure)
         stated["queue"]["bytes"] = gauges["queue_bytes"]
-        stated["ledger"]["lost"] += int(self.hub.meter["ledger_lost_records",])
+        stated["ledger"]["lost"] += int(self.audit_server.meter["ledger_lost_records",])
         action = settings.on_fail if settings.mode == "block" else "continue"
         return stated | {
             "breaker": {
-                "tripped": action != "continue" and self.hub.tripped,
+                "tripped": action != "continue" and self.audit_server.tripped,
                 "on_fail": action,
             },
             "relay": {
-                "workers": self.hub.relays,
+                "workers": self.audit_server.relays,
                 "requests": gauges["requests_in_flight"],
                 "tasks": gauges["tasks"],
             },
@@ -85,10 +85,10 @@ class Proxy:
 
     async def meter(self) -> Meter:
         """The counts so far, with the present size of each queue."""
-        await self.hub.sync()
+        await self.audit_server.sync()
         meter, recorder = Meter(), self.auditor.recorder
-        meter.update(self.hub.meter)
-        meter.update({(name,): value for name, value in self.hub.gauges.items()})
+        meter.update(self.audit_server.meter)
+        meter.update({(name,): value for name, value in self.audit_server.gauges.items()})
         meter["queue_audits",] = self.auditor.queue["waiting"]
         meter["ledger_unsaved_records",] = recorder.unsaved
         meter["ledger_lost_records",] += recorder.lost
@@ -97,7 +97,7 @@ class Proxy:
     async def reset_breaker(self) -> bool:
         """A failed run stays failed, so a reset begins a new one. Says whether there was one to leave."""
         recorder = self.auditor.recorder
-        if not (self.hub.tripped or recorder.run.tally.fail.failed):
+        if not (self.audit_server.tripped or recorder.run.tally.fail.failed):
             return False
         log.warning("breaker reset")
         await recorder.start_afresh()
@@ -106,7 +106,7 @@ class Proxy:
     async def adjust(self, changes: dict[str, Any]) -> None:
         """Raises `ValidationError`, and then changes nothing."""
         chosen = Adjustable.model_validate(self.adjustable | changes).model_dump()
-        self.hub.use(self.settings.model_copy(update=chosen))
+        self.audit_server.use(self.settings.model_copy(update=chosen))
         log.warning("settings changed", **chosen)
 
     async def reload_policy(self) -> bool:

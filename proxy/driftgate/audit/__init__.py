@@ -4,15 +4,15 @@ A `Sample` is opened when a request is chosen, collects the reply, and ends in e
 `Auditor` queues finished samples, has each choice judged against the reference, and gives the record to
 the `Recorder`, which logs it, stores it and folds it into its run's verdict. In that order:
 
-collector, sample, course, tap   editing the request, and keeping its reply
+sample, reply_copier             editing the request, and keeping its reply
 step_down                        asking for less when the edit makes the candidate fail
 reading, refusal                 what the client got, and whether the reference would have refused too
 examine, stages                  each choice through its prompt, model and delivery stages
 judge, regenerate, retokenize    the model stage: by scoring, by regenerating, from text alone
 rendering, transcribe, ending,   the other questions to the reference
-cap, options
+length_limit, options
 conclude                         the one outcome
-recorder, run, events            the ledger, the verdict and the log
+recorder, run, audit_log         the ledger, the verdict and the log
 """
 
 from driftgate.audit.auditor import Auditor

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from driftgate.audit.collector import Budget
 from driftgate.audit.examine import Examination
-from driftgate.audit.parsing_room import ParsingRoom
+from driftgate.audit.parse_limiter import ParseLimiter
 from driftgate.audit.reading import ReadReply, read_reply
 from driftgate.audit.recorder import Recorder
 from driftgate.audit.reference import Reference
@@ -66,7 +66,7 @@ class Auditor:
         self.identified = asyncio.Event()
         """Set when the first try to identify both servers has ended, however it went."""
         self.budget = Budget(int(settings.queue_mib * MIB), int(settings.max_reply_mib * MIB))
-        self._parsing_room = ParsingRoom(self.budget.size)
+        self._parse_limiter = ParseLimiter(self.budget.size)
         self._command = command
         self._inputs = inputs
         self.recorder = Recorder(ledger, policy, self._binding(), resume, _process_name(settings))
@@ -188,7 +188,7 @@ class Auditor:
             why: Exception | None = Unauditable(Reason.SHUTDOWN)
             try:
                 if not sample.record.findings:
-                    async with self._parsing_room.taken_by(sum(map(len, sample.payloads))):
+                    async with self._parse_limiter.reserve(sum(map(len, sample.payloads))):
                         await self._audit(sample)
                 if sample.record.findings:  # make sure that they are this build's
                     await self.candidate.identify(FIRST_TRY_SECONDS)

@@ -3,8 +3,7 @@
 import random
 from dataclasses import replace
 
-from driftgate.aside import aside
-from driftgate.audit import keep
+from driftgate.audit import kept_content
 from driftgate.audit.comparable import NOT_LOGPROBS, allowing_for_penalties, allowing_for_values
 from driftgate.audit.conclude import Choice, Problem, conclude
 from driftgate.audit.options import Options, Unsettled
@@ -28,6 +27,7 @@ from driftgate.evidence import (
     fingerprint,
 )
 from driftgate.policy import Policy
+from driftgate.threads import run_in_thread
 from driftgate.wire.asked import asked
 from driftgate.wire.jsontext import dump
 from driftgate.wire.reply import usage
@@ -108,7 +108,7 @@ class Examination:
                 transcript = stages.transcript
             except (Unauditable, AuditError) as why:
                 problems.append(why)
-        choice.own = await aside(
+        choice.own = await run_in_thread(
             self._long, run_checks, TRANSCRIPT_CHECKS, transcript, self._policy_for(served)
         )
         unread = transcript.decoded is None and any(isinstance(each, AuditError) for each in problems)
@@ -199,13 +199,13 @@ class Examination:
         record, wanted = self._record, self._sample.keep_content
         if not (wanted == "all" or (wanted == "violations" and record.findings)):
             return
-        record.content = keep.content(self._sample.request, self._model, choices, seen)
+        record.content = kept_content.content(self._sample.request, self._model, choices, seen)
         if not (ask and self._opened and self._opened.engine.tokenises):
             return
         shown = record.findings[0].choice if record.findings else choices[0].served.index
         suspects = {at for each in record.findings for at in (each.position, *each.suspects)}
         kept = next(each for each in record.content["choices"] if each["index"] == shown)
-        await keep.name_tokens(kept, suspects, self._opened.engine, self._opened.model)
+        await kept_content.name_tokens(kept, suspects, self._opened.engine, self._opened.model)
 
 
 def _best_bet(choice: Choice) -> float:

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from driftgate.aside import MANY_TOKENS, aside
 from driftgate.audit.reference import Session
 from driftgate.checks import REFERENCE_CHECKS, CheckResult, run_checks
 from driftgate.checks.markup import SPECIAL
@@ -32,6 +31,7 @@ from driftgate.evidence import (
     Unauditable,
 )
 from driftgate.policy import Policy
+from driftgate.threads import MANY_TOKENS, run_in_thread
 
 Rows = Mapping[int, Row]
 Results = dict[str, CheckResult]
@@ -193,7 +193,7 @@ class Judge:
         order = list(REFERENCE_CHECKS)
         judgement, rows = self.judgement, self.judgement.rows
         if self._session.engine.penalties:  # a probe may just have shown one
-            judgement.results = await aside(len(rows) > MANY_TOKENS, self._check, rows)
+            judgement.results = await run_in_thread(len(rows) > MANY_TOKENS, self._check, rows)
         judgement.confirmed = sorted(confirmed, key=lambda finding: order.index(finding.check))
         judgement.flagged = False
 
@@ -207,16 +207,16 @@ class Judge:
         """Check `rows`. Before a pick is blamed, find out whether a default penalty or a ban explains it."""
         long, engine = len(rows) + len(screen or ()) > MANY_TOKENS, self._session.engine
         known = engine.penalties
-        results = await aside(long, self._check_within, rows, screen)
+        results = await run_in_thread(long, self._check_within, rows, screen)
         if "agreement" in results and results["agreement"].findings:
             try:
                 await engine.learn_penalties(self._session.model)
             except AuditError as error:  # the other checks can still convict
                 self._penalties_unknown = error
             if self._penalties_unknown or engine.penalties != known:
-                results = await aside(long, self._check_within, rows, screen)
+                results = await run_in_thread(long, self._check_within, rows, screen)
         while await self._learn_end_tokens(rows, results):
-            results = await aside(long, self._check_within, rows, screen)
+            results = await run_in_thread(long, self._check_within, rows, screen)
         return results
 
     async def _learn_end_tokens(self, rows: Rows, results: Results) -> bool:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from driftgate.aside import aside
 from driftgate.audit.sample import Sample
 from driftgate.evidence import AuditError, Delivered, Reason, Unauditable
+from driftgate.threads import run_in_thread
 from driftgate.wire import messages, responses
 from driftgate.wire.jsontext import LARGE_BYTES, Json, parse_object
 from driftgate.wire.reply import delivered, error_status, failure, parts_by_choice, usage
@@ -38,7 +38,9 @@ async def read_reply(sample: Sample) -> ReadReply:
     long = sum(map(len, sample.payloads)) > 2 * LARGE_BYTES
     payloads = sample.payloads if course.streamed else [b"".join(sample.payloads)]
     sample.payloads = []
-    parsed = await aside(long, lambda: [each for each in map(parse_object, payloads) if each is not None])
+    parsed = await run_in_thread(
+        long, lambda: [each for each in map(parse_object, payloads) if each is not None]
+    )
     sample.engine.notice(parsed)
     body = parse_object(sample.request) or {}
     if course.unjudgeable and (sample.api is None or any(map(body.get, _RESHAPE_THE_REPLY))):
@@ -50,13 +52,13 @@ async def read_reply(sample: Sample) -> ReadReply:
         try:
             if len(parsed) != len(payloads):
                 raise connection.bad_reply("its reply is not JSON")
-            chunks, seen = await aside(long, _read, api, parsed)
+            chunks, seen = await run_in_thread(long, _read, api, parsed)
         except AuditError as error:
             if not course.client_left or error.reason == Reason.CANDIDATE_ERROR:
                 raise
             if course.stall or course.unjudgeable or not (course.streamed and (ended := _ended(api, parsed))):
                 raise course.why_unfinished from None
-            (chunks, seen), whole = await aside(long, _read, api, ended), False
+            (chunks, seen), whole = await run_in_thread(long, _read, api, ended), False
         if whole and (course.unjudgeable or sample.record.evidence == "text"):
             _require_text(body, parsed, chunks, seen)
     if type(stream := body.get("stream") or False) is bool and sample.request and stream != course.streamed:

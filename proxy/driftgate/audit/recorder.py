@@ -14,7 +14,7 @@ from typing import Any
 
 import structlog
 
-from driftgate.audit.events import log_audit
+from driftgate.audit.audit_log import log_audit
 from driftgate.audit.run import MAX_BACKLOG, Run
 from driftgate.config import ConfigError
 from driftgate.evidence import Binding, Record

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from driftgate.audit.account import Account, Throttle
+from driftgate.audit.throttle import CallMeter, Throttle
 from driftgate.audit.trust import ScoringTrust
 from driftgate.engines import Engine, Scoring, Server
 from driftgate.engines.plain import spellings
@@ -23,10 +23,10 @@ class Reference:
 
     async def session(self, served_models: tuple[str, ...], model: str | None, cost: Cost) -> "Session":
         engine = await self.server.require()
-        account = Account(self.throttle, cost)
-        engine.connection.meter_with(account.before_call)
+        meter = CallMeter(self.throttle, cost)
+        engine.connection.meter_with(meter.before_call)
         await engine.learn_routes()
-        return Session(self, engine, self.model_for(served_models, engine, model), cost, account)
+        return Session(self, engine, self.model_for(served_models, engine, model), cost, meter)
 
     def model_for(self, served_models: tuple[str, ...], reference: Engine, model: str | None) -> str | None:
         role = self.server.connection.role
@@ -57,7 +57,7 @@ class Session:
     engine: Engine
     model: str | None
     cost: Cost
-    account: Account
+    meter: CallMeter
 
     @property
     def max_tokens(self) -> int:
@@ -115,4 +115,4 @@ class Session:
 
     async def spend(self, tokens: int) -> None:
         """Wait for the throttle, and count the tokens of the next call that runs the reference's model."""
-        await self.account.pay_ahead(tokens)
+        await self.meter.reserve(tokens)

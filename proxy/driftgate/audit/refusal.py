@@ -3,9 +3,9 @@
 import asyncio
 import gzip
 
-from driftgate.audit.account import Account
 from driftgate.audit.reference import Reference
 from driftgate.audit.sample import Sample
+from driftgate.audit.throttle import CallMeter
 from driftgate.engines.connection import Connection
 from driftgate.evidence import AuditError, Neutral, Reason, Unauditable
 from driftgate.logs.body import links_to_media, without_routing
@@ -58,8 +58,8 @@ async def _status_on_reference(sample: Sample, body: Json, reference: Reference)
             body["model"] = reference.model_for(listed, engine, served)
     if sample.api == "responses" or body.get("store") is True:
         body["store"] = False
-    account, cap = Account(reference.throttle, sample.record.cost), reference.settings.reference_max_tokens
-    await account.pay_ahead(min(len(sample.request) // _BYTES_PER_TOKEN, cap))
+    meter, cap = CallMeter(reference.throttle, sample.record.cost), reference.settings.reference_max_tokens
+    await meter.reserve(min(len(sample.request) // _BYTES_PER_TOKEN, cap))
     sample.record.cost.probes += 1
     try:
         async with asyncio.timeout(MAX_WAIT_SECONDS):
@@ -67,7 +67,7 @@ async def _status_on_reference(sample: Sample, body: Json, reference: Reference)
     except TimeoutError:
         status = None
     if status in (200, None) and not sample.record.traits.streamed:
-        await account.pay_ahead(min(asked(GenerationRequest("chat", body)).max_tokens or cap, cap))
+        await meter.reserve(min(asked(GenerationRequest("chat", body)).max_tokens or cap, cap))
     if status is None:
         raise AuditError(
             Reason.REFERENCE_TIMEOUT, f"the reference neither refused nor answered in {MAX_WAIT_SECONDS} s"

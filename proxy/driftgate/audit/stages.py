@@ -7,7 +7,7 @@ import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
-from driftgate.audit import cap, transcribe
+from driftgate.audit import length_limit, transcribe
 from driftgate.audit.comparable import acquit_default_penalty, shows_own_defaults, with_ids, with_prompt
 from driftgate.audit.conclude import Choice, Problem
 from driftgate.audit.ending import require_whole_text
@@ -199,10 +199,13 @@ class Stages:
             return  # `require_whole_text` has held the text to the request's limit
         most = self._generated()
         context = subject.candidate.identity.context or session.engine.identity.context
-        if not (self._on("stop") and cap.ended_early(self.transcript, served.prompt_tokens, most, context)):
+        if not (
+            self._on("stop")
+            and length_limit.ended_early(self.transcript, served.prompt_tokens, most, context)
+        ):
             return
         limited = self.transcript.asked.lowest_limit is not None
-        if not await cap.reference_cuts_too(session, subject.request.endpoint, limited, most):
+        if not await length_limit.reference_cuts_too(session, subject.request.endpoint, limited, most):
             self._choice.judgement.flagged = True
             raise Unauditable(
                 Reason.DELIVERY_UNKNOWN,

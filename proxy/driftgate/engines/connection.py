@@ -8,9 +8,9 @@ from contextvars import ContextVar
 
 import aiohttp
 
-from driftgate.aside import aside
 from driftgate.evidence import AuditError, Reason
 from driftgate.evidence.reasons import Role
+from driftgate.threads import run_in_thread
 from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
 from driftgate.wire.request import PATHS
 
@@ -62,7 +62,7 @@ class Connection:
     async def call(self, path: str, body: Json | None = None, logprobs: int = 0) -> Json:
         """GET `path`, or POST `body` to it. A reply far larger than the `logprobs` asked for is refused."""
         whole = await self.call_unparsed(path, body, logprobs)
-        answer = await aside(len(whole) > LARGE_BYTES, parse_object, whole)
+        answer = await run_in_thread(len(whole) > LARGE_BYTES, parse_object, whole)
         if answer is None:
             raise self.bad_reply(f"its reply to {path} is not a JSON object")
         return answer

@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import TypeVar
 
-from driftgate.aside import MANY_TOKENS, aside
 from driftgate.engines.base import (
     OBSERVED_TOP_K,
     UNKNOWN,
@@ -27,6 +26,7 @@ from driftgate.engines.vllm_replies import row_of, scoring_of, served, served_re
 from driftgate.engines.watermark import Draws
 from driftgate.evidence import Decoding, Reason, Reply, Row, Served, Unauditable
 from driftgate.evidence.penalties import Penalties
+from driftgate.threads import MANY_TOKENS, run_in_thread
 from driftgate.wire import responses
 from driftgate.wire.jsontext import Json, parse_object
 from driftgate.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
@@ -169,7 +169,7 @@ class Vllm(Engine):
             ]
 
         return Reply(
-            await aside(not 1 < len(chunks) <= MANY_TOKENS, choices),
+            await run_in_thread(not 1 < len(chunks) <= MANY_TOKENS, choices),
             self.decoding(request),
             cached_tokens(chunks),
             usage(chunks),
@@ -234,7 +234,7 @@ class Vllm(Engine):
         fields = {"prompt_logprobs": top_k}
         body = await self._call(self.connection.call_unparsed, model, prompt + reply, fresh_salt(), fields)
         with self.connection.reading("a scoring call"):
-            scoring = await aside(len(reply) > MANY_TOKENS, scoring_of, body, prompt, reply)
+            scoring = await run_in_thread(len(reply) > MANY_TOKENS, scoring_of, body, prompt, reply)
         self._note(scoring.fingerprint)
         return scoring
 

@@ -2,12 +2,12 @@
 
 channel    messages over a socket
 messages   what each side tells the other
-desk       a relay's end
-hub        the auditor's end
+audits       a relay's end
+audit_server        the auditor's end
 editor     taking the audit's fields out of a large reply, in a process that does nothing else
 """
 
-from driftgate.link.desk import Desk, LinkedSample
-from driftgate.link.hub import Hub
+from driftgate.link.client import AuditClient, LinkedSample
+from driftgate.link.server import AuditServer
 
-__all__ = ["Desk", "Hub", "LinkedSample"]
+__all__ = ["AuditClient", "AuditServer", "LinkedSample"]

@@ -15,7 +15,7 @@ from driftgate.wire.request import Api
 Withholds = Callable[[Record], bool]
 
 
-class Standing(NamedTuple):
+class RelayState(NamedTuple):
     """All that a relay needs to know of the audits."""
 
     settings: ServeSettings
@@ -30,10 +30,10 @@ class Standing(NamedTuple):
 
 
 class Sync(NamedTuple):
-    """Asks for a `Report`. It has a standing only if that has changed."""
+    """Asks for a `Report`. It has a state only if that has changed."""
 
     number: int
-    standing: Standing | None
+    state: RelayState | None
 
 
 class Judged(NamedTuple):

@@ -8,7 +8,7 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from driftgate.evidence import CONTROL, Reason, Traits, Unauditable
-from driftgate.link import Desk
+from driftgate.link import AuditClient
 from driftgate.link.editor import Editor, joined
 from driftgate.meter import SECONDS
 from driftgate.relay.breaker import Breaker, generates
@@ -30,34 +30,34 @@ _CLASSES = {hundreds: f"{hundreds}xx" for hundreds in range(1, 6)}
 
 
 class Relay:
-    def __init__(self, desk: Desk, editor: Editor) -> None:
-        settings = desk.standing.settings
-        self._desk = desk
+    def __init__(self, audits: AuditClient, editor: Editor) -> None:
+        settings = audits.state.settings
+        self._audits = audits
         self._editor = editor
-        self._spool_memory = SpoolMemory(desk.budget.size // 2)
+        self._spool_memory = SpoolMemory(audits.budget.size // 2)
         self._max_body = int(settings.max_body_mib * MIB)
         self._max_requests = math.ceil(settings.max_requests / settings.workers)
         self._candidate = Upstream(settings.candidate, settings)
-        self._breaker = Breaker(desk)
+        self._breaker = Breaker(audits)
         self._sampler = Sampler(settings)
         self._written = Written(False), Written(True)
         self._draining = self._drained = False
         self._open: set[Exchange] = set()
         self._idle = asyncio.Event()
-        desk.on_standing = self._take_up_standing
-        desk.gauges = lambda: {"requests_in_flight": len(self._open), "tasks": len(asyncio.all_tasks())}
-        self._take_up_standing()
+        audits.on_state = self._take_up_state
+        audits.gauges = lambda: {"requests_in_flight": len(self._open), "tasks": len(asyncio.all_tasks())}
+        self._take_up_state()
 
-    def _take_up_standing(self) -> None:
+    def _take_up_state(self) -> None:
         """Requests in flight go on as they began."""
-        self._settings = settings = self._desk.standing.settings
+        self._settings = settings = self._audits.state.settings
         reject = settings.on_unfinished == "reject"
         self._hold = Hold(settings.hold_seconds, reject) if settings.mode == "block" else None
         self._sampler.settings = settings
         self._tripped = (
-            settings.mode == "block" and settings.on_fail != "continue" and self._desk.standing.tripped
+            settings.mode == "block" and settings.on_fail != "continue" and self._audits.state.tripped
         )
-        engine = self._desk.candidate
+        engine = self._audits.candidate
         self._candidate.reuses_after_stream = engine is not None and engine.keeps_alive_after_stream
 
     def runner(self) -> web.BaseRunner:
@@ -113,7 +113,7 @@ class Relay:
                 self._idle.set()
 
     def _count(self, exchange: Exchange, api: Api | None) -> None:
-        meter = self._desk.meter
+        meter = self._audits.meter
         if exchange.status:
             meter["requests", api or "other", _CLASSES.get(exchange.status // 100, "5xx")] += 1
         if exchange.added_seconds is not None:
@@ -141,7 +141,7 @@ class Relay:
             return body
         exchange.begin()
         if api and self._settings.capture:
-            self._desk.capture(api, body, request.headers.get("Content-Encoding", "identity"))
+            self._audits.capture(api, body, request.headers.get("Content-Encoding", "identity"))
         if diverted:
             return await self._breaker.serve(exchange, body)
         if (api or generates(request)) and (drawn := self._sampler.draw(body, readable=bool(api))):
@@ -152,7 +152,7 @@ class Relay:
     async def _audit(self, exchange: Exchange, api: Api | None, body: bytes, drawn: tuple[str, ...]) -> None:
         """Relay a request that was drawn, and deliver its answer."""
         exchange.sampled = CONTROL not in drawn
-        sample = self._desk.open(api, Traits(api or "other", len(body), len(self._open) - 1, drawn))
+        sample = self._audits.open(api, Traits(api or "other", len(body), len(self._open) - 1, drawn))
         try:
             sampled = SampledExchange(
                 exchange, body, self._candidate, sample, self._editor, self._spool_memory

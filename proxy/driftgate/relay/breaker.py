@@ -7,7 +7,7 @@ from aiohttp import web
 
 from driftgate.audit.reference import model_there
 from driftgate.evidence import Unauditable
-from driftgate.link import Desk
+from driftgate.link import AuditClient
 from driftgate.relay.exchange import Exchange, refusal
 from driftgate.relay.upstream import Answer, Upstream
 from driftgate.relay.websocket import is_websocket, open_tunnel
@@ -25,13 +25,13 @@ def generates(request: web.BaseRequest) -> bool:
 
 
 class Breaker:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
-        self.reference = Upstream(desk.standing.settings.reference, desk.standing.settings)
+    def __init__(self, audits: AuditClient) -> None:
+        self._audits = audits
+        self.reference = Upstream(audits.state.settings.reference, audits.state.settings)
 
     async def serve(self, exchange: Exchange, body: bytes | None) -> Answer:
         """The request goes with the client's credentials, never the audit's key. A WebSocket has no body."""
-        if self._desk.standing.settings.on_fail != "reference":
+        if self._audits.state.settings.on_fail != "reference":
             why = "The model server failed its audits, and is out of service until the breaker is reset."
             return refusal(503, "breaker_tripped", why)
         if body is None:
@@ -43,14 +43,14 @@ class Breaker:
 
     def _renamed(self, body: bytes) -> bytes:
         """The body, asking for the model by the name that it has on the reference."""
-        standing, candidate, fields = self._desk.standing, self._desk.candidate, parse_object(body)
+        state, candidate, fields = self._audits.state, self._audits.candidate, parse_object(body)
         asked = GenerationRequest("chat", fields).model if fields else None
         if not (fields and asked):
             return body
-        mapped = standing.settings.model_map
+        mapped = state.settings.model_map
         name = mapped.get(asked, asked)
-        if candidate and standing.reference and name == asked:
-            served, listed = candidate.identity.models, standing.reference.models
+        if candidate and state.reference and name == asked:
+            served, listed = candidate.identity.models, state.reference.models
             with suppress(Unauditable):
                 name = (
                     model_there(candidate.served_model(asked), served, listed, mapped, "reference") or asked

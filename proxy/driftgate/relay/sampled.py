@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from driftgate.audit.collector import MAX_REQUEST_BYTES
-from driftgate.audit.tap import Tap
+from driftgate.audit.reply_copier import ReplyCopier
 from driftgate.evidence import AuditError, Reason, Unauditable, Unavailable
 from driftgate.link import LinkedSample
 from driftgate.link.editor import Editor
@@ -114,7 +114,7 @@ class SampledExchange:
             )
         if not self._sample.collecting:
             return answer
-        tap = Tap(self._sample, answer.streamed, compressed=answer.encoding in INFLATABLE)
+        tap = ReplyCopier(self._sample, answer.streamed, compressed=answer.encoding in INFLATABLE)
         return replace(answer, body=self._watched(tap.copying(answer.chunks())))
 
     async def _send_edited(self, edited: bytes, held: bool) -> Answer:

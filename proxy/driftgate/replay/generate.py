@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 
 from driftgate.audit import Sample
-from driftgate.audit.tap import Tap
+from driftgate.audit.reply_copier import ReplyCopier
 from driftgate.engines.connection import JSON, Connection
 from driftgate.evidence import AuditError, Reason, Unauditable, Unavailable
 from driftgate.wire.reply import REFUSALS, Opening
@@ -86,6 +86,6 @@ async def _collect(reply: aiohttp.ClientResponse, sample: Sample, may_retry: boo
         while sample.collecting and (chunk := await reply.content.readany()):
             yield chunk
 
-    async for _ in Tap(sample, _streamed(reply)).copying(chunks()):
+    async for _ in ReplyCopier(sample, _streamed(reply)).copying(chunks()):
         pass
     return None

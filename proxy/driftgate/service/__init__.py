@@ -1,5 +1,5 @@
 """`serve`, put together: its two halves, and the processes that run them."""
 
-from driftgate.service.halves import Service, serving
+from driftgate.service.startup import Service, serving
 
 __all__ = ["Service", "serving"]

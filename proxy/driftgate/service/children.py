@@ -10,10 +10,10 @@ import structlog
 from driftgate.admin import Proxy
 from driftgate.config import ConfigError
 from driftgate.policy import Policy
-from driftgate.service.door import Door
-from driftgate.service.halves import auditing, relaying
 from driftgate.service.heap import return_large_blocks, tend_heap
-from driftgate.service.memory import Memory
+from driftgate.service.shared_state import SharedState
+from driftgate.service.socket_broker import SocketBroker
+from driftgate.service.startup import auditing, relaying
 from driftgate.settings import ServeSettings
 
 DRAIN, FINISH, HURRY, RELOAD = b"d", b"f", b"h", b"r"
@@ -44,11 +44,11 @@ async def relay(
     settings: ServeSettings,
     policy: Policy,
     traffic: socket.socket,
-    doors: tuple[Door, Door],
+    brokers: tuple[SocketBroker, SocketBroker],
     pipe: int,
-    memory: Memory,
+    memory: SharedState,
 ) -> None:
-    orders, to_auditor, to_editor = Orders(pipe), doors[0].connect, doors[1].connect
+    orders, to_auditor, to_editor = Orders(pipe), brokers[0].connect, brokers[1].connect
     return_large_blocks()
     async with relaying(settings, policy, traffic, to_auditor, to_editor, orders[HURRY], memory.recall()):
         await orders[DRAIN].wait()
@@ -58,9 +58,9 @@ async def audit(
     settings: ServeSettings,
     policy: Policy,
     admin: socket.socket,
-    door: Door,
+    broker: SocketBroker,
     pipe: int,
-    memory: Memory,
+    memory: SharedState,
     dropped_lines: Callable[[], int],
     started: Callable[..., None],
 ) -> None:
@@ -72,10 +72,10 @@ async def audit(
         auditing(settings, policy, admin, dropped_lines, orders[HURRY], inherited) as proxy,
         asyncio.TaskGroup() as group,
     ):
-        proxy.hub.on_standing = memory.keep
-        memory.keep(proxy.hub.standing)
+        proxy.audit_server.on_state = memory.keep
+        memory.keep(proxy.audit_server.state)
         reloads = group.create_task(_reload_when(orders[RELOAD], proxy, memory))
-        loop.add_reader(door.inside, _let_in, door, proxy)
+        loop.add_reader(broker.inside, _let_in, broker, proxy)
         started(**settings.model_dump(include={"mode", "sample_rate", "policy", "workers"}))
         await orders[DRAIN].wait()
         proxy.draining = True
@@ -85,17 +85,17 @@ async def audit(
     log.info("stopped")
 
 
-def _let_in(door: Door, proxy: Proxy) -> None:
-    if end := door.accept():
-        proxy.hub.accept(end)
+def _let_in(broker: SocketBroker, proxy: Proxy) -> None:
+    if end := broker.accept():
+        proxy.audit_server.accept(end)
 
 
-async def _reload_when(asked: asyncio.Event, proxy: Proxy, memory: Memory) -> None:
+async def _reload_when(asked: asyncio.Event, proxy: Proxy, memory: SharedState) -> None:
     while await asked.wait():
         asked.clear()
         try:
             with memory.reloading():
                 await proxy.reload_policy()
-                await proxy.hub.sync()  # which also keeps the policy for the next auditor
+                await proxy.audit_server.sync()  # which also keeps the policy for the next auditor
         except ConfigError as error:
             log.error("policy not reloaded", detail=str(error))

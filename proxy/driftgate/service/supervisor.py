@@ -26,10 +26,10 @@ from driftgate.link.editor import edit_one
 from driftgate.policy import load_policy
 from driftgate.service import children
 from driftgate.service.crash import CRASHED, report_crash
-from driftgate.service.door import Door
-from driftgate.service.halves import listener, url_of
-from driftgate.service.memory import Memory
-from driftgate.service.pulse import Pulse
+from driftgate.service.heartbeat import Heartbeat
+from driftgate.service.shared_state import SharedState
+from driftgate.service.socket_broker import SocketBroker
+from driftgate.service.startup import listener, url_of
 from driftgate.settings import ServeSettings
 
 RESTART_SECONDS = 1
@@ -55,7 +55,7 @@ class _Child:
     pipe: int = -1
     started: float = -RESTART_SECONDS
     last_status: int | None = None
-    pulse: Pulse = field(default_factory=Pulse)
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
     hung: bool = False
     """Whether the last process of this name was killed for that."""
 
@@ -70,7 +70,7 @@ class _Child:
             os.kill(self.pid, number)
 
     def kill_if_hung(self) -> None:
-        if self.pid and self.pulse.has_stopped():
+        if self.pid and self.heartbeat.has_stopped():
             self.hung = True
             self.signal(signal.SIGKILL)
 
@@ -86,9 +86,9 @@ class Supervisor:
             listener(settings.admin, "--admin"),
         )
         self._urls = {"url": url_of(self._traffic), "admin": url_of(self._admin)}
-        self._to_auditor, self._to_editor = Door(), Door()
+        self._to_auditor, self._to_editor = SocketBroker(), SocketBroker()
         self._signals, self._alarm = socket.socketpair()
-        self._memory = Memory()
+        self._memory = SharedState()
         self._auditor, self._relays = (
             _Child("dg-audit"),
             [_Child("dg-relay") for _ in range(settings.workers)],
@@ -186,7 +186,7 @@ class Supervisor:
 
     def _start(self, child: _Child) -> None:
         child.started = time.monotonic()
-        child.pulse.clear()
+        child.heartbeat.clear()
         theirs, child.pipe = os.pipe()
         try:
             child.pid = self._fork(child.name, partial(self._live, child, theirs))
@@ -241,16 +241,16 @@ class Supervisor:
                 log.error("process restarted", process=child.name, status=child.last_status, hung=child.hung)
             if child.name == "dg-relay":
                 self._admin.close()
-                doors = self._to_auditor, self._to_editor
-                work = children.relay(settings, policy, self._traffic, doors, pipe, self._memory)
+                brokers = self._to_auditor, self._to_editor
+                work = children.relay(settings, policy, self._traffic, brokers, pipe, self._memory)
             else:
                 self._traffic.close()
                 _give_way()
-                door, started = self._to_auditor, partial(log.info, "listening", **self._urls)
+                broker, started = self._to_auditor, partial(log.info, "listening", **self._urls)
                 work = children.audit(
-                    settings, policy, self._admin, door, pipe, self._memory, dropped, started
+                    settings, policy, self._admin, broker, pipe, self._memory, dropped, started
                 )
-            uvloop.run(child.pulse.beat_during(work))
+            uvloop.run(child.heartbeat.beat_during(work))
 
 
 def _exit_status(of_child: int) -> int:

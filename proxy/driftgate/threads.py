@@ -10,5 +10,5 @@ T = TypeVar("T")
 MANY_TOKENS = 512
 
 
-async def aside(long: bool, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+async def run_in_thread(long: bool, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     return await asyncio.to_thread(work, *args, **kwargs) if long else work(*args, **kwargs)

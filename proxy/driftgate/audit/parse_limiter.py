@@ -11,7 +11,7 @@ PARSED_PER_BYTE = 8
 """What a reply with logprobs takes during its audit, for each byte of its JSON."""
 
 
-class ParsingRoom:
+class ParseLimiter:
     def __init__(self, size: int) -> None:
         self._size = size
         self._used = 0
@@ -21,7 +21,7 @@ class ParsingRoom:
         self._freed = asyncio.Event()
 
     @asynccontextmanager
-    async def taken_by(self, size: int) -> AsyncIterator[None]:
+    async def reserve(self, size: int) -> AsyncIterator[None]:
         """Long replies enter in the order that they came. One that is larger than the room has it alone."""
         if size <= LARGE_BYTES:
             yield

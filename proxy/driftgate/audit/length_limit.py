@@ -75,7 +75,7 @@ async def _cap_below(length: int, session: Session, endpoint: Endpoint, limited:
         {"messages": [{"role": "user", "content": _PROMPT}]} if endpoint == "chat" else {"prompt": _PROMPT}
     )
     body |= {"max_tokens": length} if limited else {}
-    await session.account.before_call(body | {"max_tokens": length})
+    await session.meter.before_call(body | {"max_tokens": length})
     chunks: list[Json] = []
     splitter = EventSplitter()
     with connection.reaching(path), connection.reading("a trial of its cap on a reply's length"):

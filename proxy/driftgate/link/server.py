@@ -24,8 +24,8 @@ from driftgate.link.messages import (
     Lost,
     Opened,
     Overdue,
+    RelayState,
     Report,
-    Standing,
     Submitted,
     Sync,
 )
@@ -42,21 +42,23 @@ log = structlog.get_logger()
 @dataclass(eq=False, slots=True)
 class _Link:
     channel: Channel
-    told: Standing | None = None
+    told: RelayState | None = None
     reported: int = 0
     gauges: dict[str, int] = field(default_factory=dict)
     samples: dict[str, Sample] = field(default_factory=dict)
 
 
-class Hub:
-    def __init__(self, settings: ServeSettings, auditor: Auditor, inherited: Standing | None = None) -> None:
+class AuditServer:
+    def __init__(
+        self, settings: ServeSettings, auditor: Auditor, inherited: RelayState | None = None
+    ) -> None:
         """`inherited` is how things stood when the auditor before this one died."""
         self.meter = Meter()
         """The relays' counts, added up."""
         self.on_capture: Callable[[Api, bytes, str], None] = lambda api, body, encoding: None
-        self.on_standing: Callable[[Standing], None] = lambda standing: None
+        self.on_state: Callable[[RelayState], None] = lambda state: None
         self.auditor = auditor
-        self._standing = self._inherited = inherited
+        self._state = self._inherited = inherited
         self._first_run = auditor.recorder.run
         self.use(settings)
         self._links: set[_Link] = set()
@@ -91,7 +93,7 @@ class Hub:
         self._spawn(self._serve(end))
 
     async def sync(self) -> None:
-        """Wait, briefly, until each relay knows the standing and has reported its counts."""
+        """Wait, briefly, until each relay knows the state and has reported its counts."""
         number = self._tell()
         await self._until(lambda: all(link.reported >= number for link in self._links), _PATIENCE_SECONDS)
 
@@ -116,21 +118,21 @@ class Hub:
             await asyncio.sleep(SYNC_SECONDS)
 
     @property
-    def standing(self) -> Standing:
+    def state(self) -> RelayState:
         auditor = self.auditor
         candidate, reference = (
             each.engine.identity if each.engine else None for each in (auditor.candidate, auditor.reference)
         )
         unknown = None if candidate else auditor.candidate.trouble
         tripped, allowance = self.tripped, auditor.step_down.allowance(time.time())
-        return Standing(
+        return RelayState(
             self.settings, auditor.policy, auditor.waived, tripped, candidate, reference, unknown, allowance
         )
 
     def _tell(self, only_news: bool = False) -> int:
-        if (now := self.standing) != self._standing:
-            self._standing = now
-            self.on_standing(now)
+        if (now := self.state) != self._state:
+            self._state = now
+            self.on_state(now)
         self._syncs += 1
         for link in self._links:
             news, link.told = link.told != now, now

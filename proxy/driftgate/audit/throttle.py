@@ -21,7 +21,7 @@ class Throttle:
         return max(0.0, self._paid_until - now)
 
 
-class Account:
+class CallMeter:
     """One audit's calls that run the reference's model.
 
     A caller that knows a call's size pays ahead. Any other call, such as a dialect's second try at a probe or
@@ -34,7 +34,7 @@ class Account:
         self._calls_paid = 0
         self._cached: tuple[object, object] | None = None
 
-    async def pay_ahead(self, tokens: int) -> None:
+    async def reserve(self, tokens: int) -> None:
         if tokens:
             await self._pay(tokens)
             self._calls_paid += 1

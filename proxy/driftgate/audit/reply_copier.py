@@ -8,7 +8,7 @@ from driftgate.wire.encoding import Inflater
 from driftgate.wire.sse import Event, EventSplitter
 
 
-class Tap:
+class ReplyCopier:
     def __init__(self, sample: Collector, streamed: bool, compressed: bool = False) -> None:
         self._sample = sample
         self._splitter = EventSplitter() if streamed else None

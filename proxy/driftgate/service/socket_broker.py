@@ -3,7 +3,7 @@
 import socket
 
 
-class Door:
+class SocketBroker:
     """A socket pair that every child inherits. One end of a new pair is passed through it."""
 
     def __init__(self) -> None:

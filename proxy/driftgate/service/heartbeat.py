@@ -9,7 +9,7 @@ HUNG_SECONDS = 60
 """Well above the longest step of a huge audit, on a busy machine and at the auditor's priority."""
 
 
-class Pulse:
+class Heartbeat:
     """A shared count, which the supervisor raises each second and the child clears.
 
     It counts looks and not time, so pausing the whole container or machine makes no child seem hung.

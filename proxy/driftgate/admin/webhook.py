@@ -11,11 +11,10 @@ import structlog
 
 from driftgate.admin.proxy import Proxy
 from driftgate.config import tls_context
-from driftgate.ledger import LedgerError, OtherBuild, history
+from driftgate.ledger import LedgerError
 
 WATCH_SECONDS = 0.5
 RETRY_SECONDS = (1, 5, 25)
-PRUNE_SECONDS = 3600
 
 log = structlog.get_logger()
 
@@ -86,7 +85,7 @@ async def _deliver(proxy: Proxy, session: aiohttp.ClientSession, url: str, messa
                 problem = f"it answered {reply.status}"
         except (aiohttp.ClientError, TimeoutError) as error:  # the error's words hold the URL, often a secret
             problem = type(error).__name__
-    proxy.hub.meter["webhook_failures",] += 1
+    proxy.audit_server.meter["webhook_failures",] += 1
     log.error("webhook failed", detail=problem)
     return False
 
@@ -102,17 +101,3 @@ async def _still_news_after(seconds: float, proxy: Proxy, message: dict[str, Any
         if message["verdict"] not in ("fail", verdict):
             return False
     return True
-
-
-async def prune_hourly(proxy: Proxy, days: float) -> None:
-    while True:
-        batches, deleted = history.prune(proxy.auditor.recorder.ledger, time.time() - days * 86_400), 0
-        try:
-            while (count := await asyncio.to_thread(next, batches, None)) is not None:
-                deleted += count
-                await asyncio.sleep(0.05)  # the recorder needs the lock too
-        except (LedgerError, OtherBuild) as error:
-            log.warning("not pruned", detail=str(error))
-        if deleted:
-            log.info("pruned", records=deleted)
-        await asyncio.sleep(PRUNE_SECONDS)

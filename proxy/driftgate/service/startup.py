@@ -11,13 +11,14 @@ from typing import Any
 from aiohttp import web
 
 from driftgate.admin import Proxy, admin_app
-from driftgate.admin.chores import announce_changes, prune_hourly
+from driftgate.admin.retention import prune_hourly
+from driftgate.admin.webhook import announce_changes
 from driftgate.audit import Auditor
 from driftgate.config import ConfigError
 from driftgate.doctor import Preflight
-from driftgate.link import Desk, Hub
+from driftgate.link import AuditClient, AuditServer
 from driftgate.link.editor import Editor
-from driftgate.link.messages import Standing
+from driftgate.link.messages import RelayState
 from driftgate.policy import Policy, load_policy
 from driftgate.relay import Relay
 from driftgate.relay.capture import Capture
@@ -54,15 +55,15 @@ async def relaying(
     to_auditor: Connect,
     to_editor: Connect | None,
     hurry: asyncio.Event,
-    inherited: Standing | None = None,
+    inherited: RelayState | None = None,
 ) -> AsyncIterator[None]:
     """Leaving the block closes the port, and waits for the open requests, until `hurry` is set."""
     async with AsyncExitStack() as stack:
-        desk = Desk(inherited or Standing(settings, policy), to_auditor)
-        stack.push_async_callback(desk.close, _HAND_OVER_SECONDS)
-        relay = Relay(desk, Editor(to_editor))
+        audits = AuditClient(inherited or RelayState(settings, policy), to_auditor)
+        stack.push_async_callback(audits.close, _HAND_OVER_SECONDS)
+        relay = Relay(audits, Editor(to_editor))
         stack.callback(relay.close)
-        await _until(hurry, desk.informed.wait(), _REMINDED_SECONDS if inherited else _INFORMED_SECONDS)
+        await _until(hurry, audits.informed.wait(), _REMINDED_SECONDS if inherited else _INFORMED_SECONDS)
         site = await _site(stack, relay.runner(), traffic)
         try:
             yield
@@ -79,7 +80,7 @@ async def auditing(
     admin: socket.socket,
     dropped_lines: Callable[[], int],
     hurry: asyncio.Event,
-    inherited: Standing | None = None,
+    inherited: RelayState | None = None,
 ) -> AsyncIterator[Proxy]:
     """Leave it after the relays. It waits for queued audits until `hurry` is set, and flushes the ledger."""
     async with AsyncExitStack() as stack:
@@ -88,25 +89,25 @@ async def auditing(
         capture = settings.capture and Capture(
             settings.capture, int(settings.capture_mib * MIB), settings.capture_files
         )
-        hub = Hub(settings, auditor, inherited)
+        audit_server = AuditServer(settings, auditor, inherited)
         if capture:
             stack.push_async_callback(asyncio.to_thread, capture.close)
-            hub.on_capture = capture.add
-        stack.push_async_callback(hub.close)
+            audit_server.on_capture = capture.add
+        stack.push_async_callback(audit_server.close)
 
         def extras() -> dict[str, Any]:
-            captured = capture and capture.state(int(hub.meter["capture_dropped",]))
+            captured = capture and capture.state(int(audit_server.meter["capture_dropped",]))
             return {"capture": captured, "doctor": preflight.report, "log_lines_dropped": dropped_lines()}
 
-        proxy = Proxy(hub, extras)
+        proxy = Proxy(audit_server, extras)
         if settings.webhook:
             _in_background(stack, announce_changes(proxy, settings.webhook.get_secret_value()))
         if settings.keep_days:
-            _in_background(stack, prune_hourly(proxy, settings.keep_days))
+            _in_background(stack, prune_hourly(auditor.recorder.ledger, settings.keep_days))
         await _site(stack, web.AppRunner(admin_app(proxy), access_log=None, shutdown_timeout=1), admin)
         yield proxy
         proxy.draining = True
-        await hub.relays_gone(_HAND_OVER_SECONDS)
+        await audit_server.relays_gone(_HAND_OVER_SECONDS)
         await _until(hurry, auditor.finish(settings.drain_audit_seconds))
 
 
@@ -130,11 +131,11 @@ async def serving(settings: ServeSettings) -> AsyncIterator[Service]:
 
             def to_auditor() -> socket.socket:
                 ours, theirs = socket.socketpair()
-                proxy.hub.accept(theirs)
+                proxy.audit_server.accept(theirs)
                 return ours
 
             async with relaying(settings, policy, traffic, to_auditor, None, never):
-                await proxy.hub.sync()
+                await proxy.audit_server.sync()
                 yield Service(url_of(traffic), url_of(admin), proxy)
                 proxy.draining = True
 

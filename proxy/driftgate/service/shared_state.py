@@ -5,14 +5,14 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from driftgate.link.messages import Standing
+from driftgate.link.messages import RelayState
 
 _SLOT_BYTES = 16 << 20
 """Only the pages that are written take memory."""
 _ASKED, _DONE = 0, 1
 
 
-class Memory:
+class SharedState:
     """Shared by every child. Its first byte names the slot that is whole, even if the writer was killed."""
 
     def __init__(self) -> None:
@@ -36,14 +36,14 @@ class Memory:
         finally:
             self._reloads[_DONE] = asked
 
-    def keep(self, standing: Standing) -> None:
-        data, spare = pickle.dumps(standing), 2 if self._shared[0] == 1 else 1
+    def keep(self, state: RelayState) -> None:
+        data, spare = pickle.dumps(state), 2 if self._shared[0] == 1 else 1
         fits = len(data) <= _SLOT_BYTES
         if fits:
             self._slot(spare)[: len(data)] = data
         self._shared[0] = spare if fits else 0
 
-    def recall(self) -> Standing | None:
+    def recall(self) -> RelayState | None:
         whole = self._shared[0]
         return pickle.loads(self._slot(whole)) if whole else None
 

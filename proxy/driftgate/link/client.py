@@ -23,8 +23,8 @@ from driftgate.link.messages import (
     Lost,
     Opened,
     Overdue,
+    RelayState,
     Report,
-    Standing,
     Submitted,
     Sync,
     Withholds,
@@ -44,18 +44,18 @@ _NO_AUDITOR = AuditError(Reason.INTERNAL, "the audit process was not running")
 log = structlog.get_logger()
 
 
-class Desk:
-    def __init__(self, standing: Standing, connect: Callable[[], socket.socket]) -> None:
+class AuditClient:
+    def __init__(self, state: RelayState, connect: Callable[[], socket.socket]) -> None:
         """`connect` gives one end of a socket pair whose other end is on its way to the auditor."""
-        settings = standing.settings
-        self._take_up(standing)
+        settings = state.settings
+        self._take_up(state)
         self.informed = asyncio.Event()
-        """Set once the auditor has told its standing, and until it is gone."""
+        """Set once the auditor has told its state, and until it is gone."""
         self.budget = Budget(
             int(settings.queue_mib * MIB / settings.workers), int(settings.max_reply_mib * MIB)
         )
         self.meter = Meter()
-        self.on_standing: Callable[[], None] = lambda: None
+        self.on_state: Callable[[], None] = lambda: None
         self.gauges: Callable[[], dict[str, int]] = dict
         self.samples: dict[str, LinkedSample] = {}
         """Those that the auditor has been told of, and has not finished with."""
@@ -71,7 +71,7 @@ class Desk:
 
     def open(self, api: Api | None, traits: Traits) -> "LinkedSample":
         """Begin an audit. The caller must `submit` or `abandon` the sample."""
-        record = Record(traits=traits, waived=self.standing.waived)
+        record = Record(traits=traits, waived=self.state.waived)
         sample = LinkedSample(self, api, record)
         if self.has_room(0):
             self.samples[record.id], self._uncounted[record.id] = sample, record
@@ -84,7 +84,7 @@ class Desk:
     def level_for(self, traits: Traits) -> EvidenceLevel:
         """It counts the failures that the auditor has yet to hear of, so that no further client gets one."""
         failed = [Shape.of(record.traits) for record in self._field_failures.values()]
-        return self.standing.allowance.level(traits, self.standing.settings.evidence, failed)
+        return self.state.allowance.level(traits, self.state.settings.evidence, failed)
 
     def end(self, record: Record) -> None:
         """Tell the auditor of an audit that got its outcome here."""
@@ -148,10 +148,10 @@ class Desk:
 
     def _hear(self, message: Sync | Judged | Counted) -> None:
         match message:
-            case Sync(number, standing):
-                if standing:
-                    self._take_up(standing)
-                    self.on_standing()
+            case Sync(number, state):
+                if state:
+                    self._take_up(state)
+                    self.on_state()
                     self.informed.set()
                 if self._lost and self.has_room(0):
                     self._tell_lost()
@@ -166,9 +166,9 @@ class Desk:
                 if held := self.samples.pop(audit_id, None):
                     held.recorded.set()
 
-    def _take_up(self, standing: Standing) -> None:
-        self.standing = standing
-        self.candidate: Engine | None = unconnected(standing.candidate) if standing.candidate else None
+    def _take_up(self, state: RelayState) -> None:
+        self.state = state
+        self.candidate: Engine | None = unconnected(state.candidate) if state.candidate else None
 
     def _keep_lost(self, record: Record) -> None:
         if len(self._lost) < MAX_LOST:
@@ -195,22 +195,22 @@ def _as_lost(record: Record) -> Record:
 
 
 class LinkedSample(Collector):
-    def __init__(self, desk: Desk, api: Api | None, record: Record) -> None:
-        super().__init__(api, record, desk.candidate, desk.standing.policy, desk.budget)
-        self._desk = desk
+    def __init__(self, audits: AuditClient, api: Api | None, record: Record) -> None:
+        super().__init__(api, record, audits.candidate, audits.state.policy, audits.budget)
+        self._audits = audits
 
     def keep(self, payload: bytes) -> None:
         super().keep(payload)
         if len(self.payloads) < _PAYLOADS_AT_ONCE:
             return
-        if self._desk.has_room(0):
-            self._desk.send(Collected(self.record.id), self.payloads)
+        if self._audits.has_room(0):
+            self._audits.send(Collected(self.record.id), self.payloads)
             self.payloads = []
         else:  # the parts of shed replies, which are not charged any more, fill the link
             self.abandon(Unauditable(Reason.QUEUE_FULL))
 
     def overdue(self, withholds: Withholds) -> None:
-        self._desk.send(Overdue(self.record.id, withholds))
+        self._audits.send(Overdue(self.record.id, withholds))
 
     def judged(self, record: Record | None) -> None:
         self.record = record or self.record
@@ -218,24 +218,24 @@ class LinkedSample(Collector):
 
     def lose(self) -> None:
         """The auditor is gone or stuck, so the audit cannot be finished."""
-        self._desk.samples.pop(self.record.id, None)
+        self._audits.samples.pop(self.record.id, None)
         self.collecting = False
         if not self.ended.is_set():
             self.end(_NO_AUDITOR)
 
     def _level(self) -> EvidenceLevel:
-        return "text" if CONTROL in self.record.traits.drawn else self._desk.level_for(self.record.traits)
+        return "text" if CONTROL in self.record.traits.drawn else self._audits.level_for(self.record.traits)
 
     def _why_no_engine(self) -> str | None:
-        return self._desk.standing.unknown
+        return self._audits.state.unknown
 
     def _enqueue(self) -> None:
         identity = self.engine.identity if self.engine else None
-        self._desk.send(
+        self._audits.send(
             Submitted(self.record, self.course, identity, self.withholds), [self.request, *self.payloads]
         )
         self.request, self.payloads = b"", []
 
     def _file(self) -> None:
-        self._desk.end(self.record)
+        self._audits.end(self.record)
         self.recorded.set()
