@@ -11,7 +11,7 @@ from statistics import median
 from typing import NamedTuple
 
 from bench.relay import BenchError, audits, tree
-from bench.relay.client import Client
+from bench.relay.client import Client, get
 from bench.relay.load import connections
 from bench.relay.receiver import receiver
 from bench.relay.relays import RATES, UNSAMPLED, Relay
@@ -110,21 +110,26 @@ async def _beside(rig: Rig, relay: Relay, work: Callable[[], Awaitable[object]])
     assert relay.admin
     assert STREAM.gap_ms
     over = asyncio.Event()
+    probe_seconds: list[float] = []
 
     async def stream(at: int, client: Client) -> None:
         await asyncio.sleep(at * 0.013)
         while not over.is_set():
             await client.chat(_OTHER)
 
-    async def probe(client: Client) -> None:
+    async def probe(admin: int) -> None:
+        """Each probe has its own connection, since the admin port closes one after its reply."""
         while not over.is_set():
-            await client.get("/healthz")
+            start = time.perf_counter()
+            await get(admin, "/healthz")
+            probe_seconds.append(time.perf_counter() - start)
             await asyncio.sleep(0.02)
 
     async def timed(clients: list[Client]) -> float:
         await asyncio.sleep(0.3)
         for client in clients:
             client.longest_wait = 0
+        probe_seconds.clear()
         start = time.perf_counter()
         try:
             await work()
@@ -135,9 +140,8 @@ async def _beside(rig: Rig, relay: Relay, work: Callable[[], Awaitable[object]])
     async with (
         connections(relay.port, OTHERS) as others,
         connections(rig.candidate.port, OTHERS) as direct,
-        connections(relay.admin, 1) as (admin,),
     ):
         streams = (stream(*each) for group in (others, direct) for each in enumerate(group))
-        seconds, *_ = await asyncio.gather(timed([*others, *direct, admin]), probe(admin), *streams)
+        seconds, *_ = await asyncio.gather(timed([*others, *direct]), probe(relay.admin), *streams)
     gaps = (1000 * max(each.longest_wait for each in group) - STREAM.gap_ms for group in (others, direct))
-    return Stall(seconds, *gaps, 1000 * admin.longest_wait)
+    return Stall(seconds, *gaps, 1000 * max(probe_seconds))
