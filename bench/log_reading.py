@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from driftgate.logs import Logged, read_log
+from driftgate.logs import LoggedRequest, read_log
 
 TURN = {"role": "user", "content": 'List the parts of a "butt" hinge [brass], 雨.\n' * 20}
 BODY = json.dumps({"model": "demo", "messages": [TURN] * 4, "temperature": 0.7, "max_tokens": 256})
@@ -29,7 +29,7 @@ LAYOUTS = {
 
 def read(path: str) -> None:
     start = time.process_time()
-    requests = sum(isinstance(item, Logged) for item in read_log(path))
+    requests = sum(isinstance(item, LoggedRequest) for item in read_log(path))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(json.dumps([requests, time.process_time() - start, peak / 1e6]))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from driftgate.config import ConfigError
-from driftgate.logs import Logged, read_log, source
+from driftgate.logs import LoggedRequest, read_log, source
 from driftgate.wire.jsontext import dump, parse_object
 from driftgate.wire.request import PATHS
 
@@ -28,11 +28,11 @@ def check(data: bytes) -> None:
 
 def _read(data: bytes, chunk_bytes: int) -> list[object]:
     items: list[object] = []
-    stdin = io.TextIOWrapper(io.BytesIO(data))
+    stdin = io.TextIOWrapper(io.BufferedReader(io.BytesIO(data)))
     with patch.object(sys, "stdin", stdin), patch.object(source, "CHUNK_BYTES", chunk_bytes):
         try:
             for item in read_log("-"):
-                if isinstance(item, Logged):
+                if isinstance(item, LoggedRequest):
                     assert item.endpoint in PATHS
                     assert item.arrival is None or math.isfinite(item.arrival)
                     assert parse_object(dump(item.body)) is not None

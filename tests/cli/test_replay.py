@@ -12,7 +12,7 @@ import pytest
 from aiohttp import web
 
 from driftgate import api
-from driftgate.logs import Entry, Logged
+from driftgate.logs import Entry, LoggedRequest
 from driftgate.policy import load_policy
 from driftgate.replay import driver
 from tests.support.process import DRIFTGATE, eventually, fetch, lab, serve
@@ -176,7 +176,7 @@ def test_the_python_api_takes_a_limit_a_model_and_stops_when_decided(tmp_path, l
 
 def test_pacing_keeps_the_logged_gaps_over_the_speed():
     def entry(arrival):
-        return Entry("log:1", Logged(1, "chat", {}, arrival, None), None)
+        return Entry("log:1", LoggedRequest(1, "chat", {}, arrival, None), None)
 
     pacer = driver.Pacer(speed=4)
     steps = [(1000, 50), (1008, 50.5), (None, 52), (990, 52), (1040, 55)]

@@ -2,12 +2,12 @@ import json
 
 import pytest
 
-from driftgate.logs import Logged, read_log
+from driftgate.logs import LoggedRequest, read_log
 
 
 @pytest.fixture
 def read(tmp_path):
-    """Reads bytes, text, or a list of lines in which anything but text is written as JSON."""
+    """Reads a log given as bytes, text, or a list of lines. Lines that are not text are written as JSON."""
 
     def read(content, **options):
         if isinstance(content, list):
@@ -23,10 +23,10 @@ def read(tmp_path):
 
 @pytest.fixture
 def outcomes(read):
-    """Each record's line, with its body or the reason why it has none."""
+    """Reads a log, and gives each record's line number with its body, or the reason why it is unusable."""
 
     def outcomes(content, **options):
         items = read(content, **options)
-        return [(item.line, item.body if isinstance(item, Logged) else item.reason) for item in items]
+        return [(item.line, item.body if isinstance(item, LoggedRequest) else item.reason) for item in items]
 
     return outcomes

@@ -33,7 +33,7 @@ def test_media_is_replayed_only_if_it_is_inline(outcomes):
         ("OPTIONS", "https://a.example/v1/chat/completions", "not_generation"),
     ],
 )
-def test_a_logged_call_is_judged_by_its_method_and_path(outcomes, method, url, expected):
+def test_method_and_path_decide_whether_a_call_is_a_generation_request(outcomes, method, url, expected):
     call = {"method": method, "url": url, "postData": {"text": json.dumps(CHAT)}}
     har = {"log": {"entries": [{"startedDateTime": "", "request": call}]}}
     batch = {"custom_id": "a", "method": method, "url": url, "body": CHAT}
@@ -96,12 +96,12 @@ def test_the_body_field_is_a_key_or_a_dotted_path(outcomes, record, field, expec
     assert outcomes([record], body_field=field) == [(1, expected)]
 
 
-def test_a_wrong_body_field_is_met_with_the_right_one(read):
+def test_the_error_for_a_wrong_body_field_suggests_the_right_one(read):
     with pytest.raises(ConfigError, match=r"no field body\. Try --body-field http\.sent"):
         read([{"http": {"sent": json.dumps(CHAT)}}], body_field="body")
 
 
-def test_nginxs_default_escaping_is_met_with_the_setting_that_mends_it(read):
+def test_the_error_for_default_nginx_escaping_names_the_setting_to_change(read):
     [item] = read([r'{"body": "{\x22prompt\x22: \x22a\x22}"}'], body_field="body")
     assert "escape=json" in item.detail
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from driftgate.config import ConfigError
 from driftgate.logs import read_log, source
-from driftgate.logs.values import MAX_DEPTH, MAX_RECORD_BYTES
+from driftgate.logs.parsing import MAX_DEPTH, MAX_RECORD_BYTES
 
 A, B, C = ({"prompt": text} for text in "abc")
 REPLY = {"choices": []}
@@ -71,7 +71,7 @@ def test_a_damaged_line_is_reported_and_the_rest_go_on(outcomes, damaged, reason
     assert outcomes(data) == [(1, reason), (2, A), (4, reason), (5, B)]
 
 
-def test_a_failed_pair_still_gives_its_request(outcomes):
+def test_a_request_paired_with_an_error_is_still_read(outcomes):
     assert outcomes([[A, ["rate limit"]], {"request": B, "response": REPLY}]) == [(1, A), (2, B)]
 
 
@@ -89,7 +89,7 @@ def test_a_cut_off_array_keeps_its_records_and_says_so_once(outcomes, end):
     assert outcomes('[{"prompt": "a"}' + end) == [(1, A), (1, "cut_off")]
 
 
-def test_a_remark_above_a_document_does_not_hide_it(outcomes):
+def test_a_document_is_read_after_a_comment_line(outcomes):
     assert outcomes("# exported\n" + json.dumps([A], indent=2)) == [(1, "not_json"), (3, A)]
 
 
@@ -98,7 +98,7 @@ def test_joined_files_may_each_start_with_a_byte_order_mark(outcomes):
 
 
 @pytest.mark.parametrize("layout", ["%s\n%s\n%s\n", "[%s,\n%s,\n%s]"])
-def test_a_record_over_the_size_limit_is_passed_over(outcomes, layout):
+def test_a_record_over_the_size_limit_is_skipped(outcomes, layout):
     large = '{"prompt": "%s"}' % ("x" * (MAX_RECORD_BYTES - 13))
     assert outcomes(layout % (json.dumps(A), large, json.dumps(B))) == [(1, A), (2, "too_large"), (3, B)]
 
@@ -138,7 +138,9 @@ def test_progress_rises_to_one(read):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_pipe_is_read_with_no_progress(monkeypatch, pack):
-    monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=io.BytesIO(pack(b'{"prompt": "a"}\n'))))
+    monkeypatch.setattr(
+        "sys.stdin", SimpleNamespace(buffer=io.BufferedReader(io.BytesIO(pack(b'{"prompt": "a"}\n'))))
+    )
     assert [(item.body, item.progress) for item in read_log("-")] == [(A, None)]
 
 
@@ -167,7 +169,7 @@ def test_a_wrong_gzip_checksum_is_reported(outcomes):
         (b'{"driftgate_capture": 2}', "version 2.*Upgrade"),
     ],
 )
-def test_a_useless_file_is_refused_with_its_name_and_cause(read, content, cause):
+def test_an_unusable_file_is_refused_with_its_name_and_cause(read, content, cause):
     with pytest.raises(ConfigError, match=f"log: .*{cause}"):
         read(content)
 

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from driftgate.config import ConfigError
-from driftgate.logs import Logged, read_log
+from driftgate.logs import LoggedRequest, read_log
 
 SAMPLES = Path(__file__).parents[1] / "data/logs"
 TIME = 1772442000.0
@@ -65,7 +65,7 @@ def options(name):
 
 
 def brief(item):
-    if isinstance(item, Logged):
+    if isinstance(item, LoggedRequest):
         return item.line, item.endpoint, item.body, item.arrival
     return item.line, item.reason
 
@@ -75,7 +75,7 @@ def brief(item):
 def test_a_sample_gives_its_requests_with_their_keys_in_order(read, name, saved):
     items = read(SAVED[saved]((SAMPLES / name).read_bytes()), **options(name))
     assert [brief(item) for item in items] == EXPECTED[name]
-    assert [list(item.body) for item in items if isinstance(item, Logged)] == [
+    assert [list(item.body) for item in items if isinstance(item, LoggedRequest)] == [
         list(each[2]) for each in EXPECTED[name] if len(each) == 4
     ]
 
@@ -108,7 +108,7 @@ def test_a_sample_that_cannot_be_read_is_named_with_advice(name, advice):
 def test_a_log_cut_anywhere_gives_no_request_that_it_did_not_hold(read, name, size):
     with suppress(ConfigError):
         for item in read((SAMPLES / name).read_bytes()[:size], **options(name)):
-            assert not isinstance(item, Logged) or brief(item) in EXPECTED[name]
+            assert not isinstance(item, LoggedRequest) or brief(item) in EXPECTED[name]
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=200)
@@ -122,4 +122,4 @@ def test_damage_is_explained_without_quoting_the_log(read, name, at, lost, noise
     data = (SAMPLES / name).read_bytes()
     with suppress(ConfigError):
         for item in read(data[:at] + bytes(noise) + data[at + lost :], **options(name)):
-            assert isinstance(item, Logged) or "hinge" not in item.detail
+            assert isinstance(item, LoggedRequest) or "hinge" not in item.detail

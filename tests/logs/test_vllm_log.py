@@ -39,7 +39,7 @@ def test_interleaved_requests_keep_their_own_prompts(outcomes):
     assert outcomes(log) == [(1, BY_IDS), (2, BY_IDS | {"prompt": [3]})]
 
 
-def test_a_prompt_that_looks_like_the_log_does_not_confuse_it(outcomes):
+def test_a_prompt_that_looks_like_a_log_line_does_not_confuse_the_reader(outcomes):
     prompt = "', prompt_token_ids: [9], \" Received request b: params: ("
     assert outcomes([details("a", prompt), received("a")]) == [(1, BY_IDS)]
 
@@ -50,7 +50,7 @@ def test_a_templated_prompt_with_no_ids_gets_no_second_start_token(outcomes):
     ]
 
 
-def test_parameters_that_steer_are_kept_and_internal_ones_are_not(read):
+def test_parameters_that_affect_the_reply_are_kept_and_internal_ones_are_not(read):
     params = (
         "SamplingParams(n=1, seed=0, watermarking=None, stop=['<a: b>'], kind=<Kind.DELTA: 1>, "
         "structured_outputs=StructuredOutputsParams(json=None, regex='a+', _backend=None), extra_args=None)"
@@ -82,7 +82,7 @@ def test_a_request_that_cannot_be_rebuilt_is_reported_once(outcomes, log, reason
     assert outcomes(log) == [(1, reason)]
 
 
-def test_the_length_limit_that_the_server_prints_exposes_cut_requests(outcomes):
+def test_max_log_len_in_the_startup_line_reveals_truncated_requests(outcomes):
     log = [line("non-default args: {'max_log_len': 2}"), details("a", None), received("a")]
     assert outcomes([*log, body("b", json.dumps(CHAT)[:-2])]) == [(2, "truncated"), (4, "truncated")]
 
@@ -98,7 +98,7 @@ def test_json_logging_is_read_like_text(outcomes):
 
 
 @pytest.mark.parametrize("days", [("12-31", "01-01"), ("02-28", "03-01"), ("02-29", "03-01")])
-def test_gaps_survive_the_end_of_a_year_and_of_february(read, days):
+def test_time_between_requests_is_right_across_new_year_and_leap_day(read, days):
     times = f"{days[0]} 23:59:59", f"{days[1]} 00:00:01"
     first, second = read([each for time in times for each in (details("a"), received("a", time=time))])
     assert second.arrival - first.arrival == 2

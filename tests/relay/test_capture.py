@@ -56,7 +56,11 @@ def test_a_line_that_a_crash_cut_off_costs_no_other(tmp_path):
     with (tmp_path / "c").open("a") as file:
         file.write('{"driftgate_capture": 1, "ti')
     write(tmp_path / "c", [2])
-    assert [type(each).__name__ for each in read_log(tmp_path / "c")] == ["Logged", "Unusable", "Logged"]
+    assert [type(each).__name__ for each in read_log(tmp_path / "c")] == [
+        "LoggedRequest",
+        "Unusable",
+        "LoggedRequest",
+    ]
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")

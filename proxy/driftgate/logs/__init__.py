@@ -1,11 +1,12 @@
-"""Reading the request logs that operators already have, as a stream.
+"""Reads the request logs that operators already have, one request at a time, in bounded memory.
 
-`source` gives bytes, `framing` cuts them into records, and a reader from the table in `formats` finds the
-requests in each record. Every request passes through `body`, whatever its format.
+Start at `read.read_log`, which reads one file; `inputs.Inputs` joins several. `source` supplies the bytes,
+`framing` splits them into records with a `cursor`, and `formats` picks the module that understands each
+record (`batch`, `har`, `vllm` and so on). `body` then checks every request, whatever its format.
 """
 
 from driftgate.logs.inputs import Entry, Inputs
 from driftgate.logs.read import read_log
-from driftgate.logs.record import Logged, Unusable
+from driftgate.logs.record import LoggedRequest, Problem, Unusable
 
-__all__ = ["Entry", "Inputs", "Logged", "Unusable", "read_log"]
+__all__ = ["Entry", "Inputs", "LoggedRequest", "Problem", "Unusable", "read_log"]

@@ -1,14 +1,15 @@
-"""Request bodies on their own, or paired with their responses."""
+"""Logs of bare request bodies, each on its own or paired with its response."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from driftgate.logs.body import Request, is_body, request
-from driftgate.logs.times import arrival_in
+from driftgate.logs.body import is_body, request
+from driftgate.logs.parsing import arrival_in
+from driftgate.logs.record import LoggedRequest
 
 
 def is_pair(record: Any) -> bool:
-    """Whether this is [request, response] or [request, errors], perhaps with metadata after them."""
+    """Whether the record is [request, response] or [request, errors], perhaps followed by metadata."""
     if not (isinstance(record, list) and len(record) in (2, 3) and isinstance(record[0], dict)):
         return False
     reply = record[1]
@@ -23,7 +24,7 @@ def matches(record: Any) -> bool:
     return is_body(record) or is_pair(record) or (isinstance(record, dict) and is_body(record.get("request")))
 
 
-def read(record: Any) -> Iterator[Request]:
+def read(record: Any) -> Iterator[LoggedRequest]:
     if isinstance(record, list):
         yield request(record[0])
     elif is_body(record.get("request")):

@@ -1,15 +1,15 @@
 """The checks that every logged request passes, whatever its format."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from driftgate.logs.record import RecordError
-from driftgate.logs.values import embedded, walk
+from driftgate.logs.parsing import embedded, walk
+from driftgate.logs.record import LoggedRequest, Problem, RecordError
 from driftgate.wire.jsontext import Json
 from driftgate.wire.request import PATHS, Api
 
-NOT_GENERATION = ("not_generation", "The record is not a request for generation.")
-UNRECOGNISED = ("malformed", "The record is not a request in any layout that driftgate knows.")
-NO_BODY = ("no_body", "The logger did not keep the request's body.")
+NOT_GENERATION = (Problem.NOT_GENERATION, "The record is not a request for generation.")
+UNRECOGNISED = (Problem.MALFORMED, "The record is not a request in any layout that driftgate knows.")
+NO_BODY = (Problem.NO_BODY, "The logger did not keep the request's body.")
 
 # Gateways and engines take a host to call, or a key to call it with, from these fields of a body.
 _ROUTING = frozenset(
@@ -19,31 +19,15 @@ _ROUTING = frozenset(
     provider_specific_header secret_fields vertex_credentials
     """.split()  # noqa: SIM905
 )
-_OF_RESPONSES = frozenset(
-    {
-        "instructions",
-        "max_output_tokens",
-        "previous_response_id",
-        "reasoning",
-        "tools",
-        "temperature",
-        "stream",
-    }
+_RESPONSES_API_FIELDS = frozenset(
+    "instructions max_output_tokens previous_response_id reasoning tools temperature stream".split()  # noqa: SIM905
 )
-_OF_OTHER_ROUTES = frozenset({"input", "documents", "text_1", "tokens"})
-_BY_WHOLE_PATH: tuple[Api, ...] = ("responses", "messages")
+_OTHER_ROUTE_FIELDS = frozenset({"input", "documents", "text_1", "tokens"})
 _MEDIA = ("image_url", "audio_url", "video_url", "file_url", "source")
 
 
-class Request(NamedTuple):
-    endpoint: Api
-    body: Json
-    arrival: float | None
-    line: int | None = None  # only if the request starts before the record that completes it
-
-
-def request(body: Any, arrival: float | None = None, endpoint: Api | None = None) -> Request:
-    """`body`, an object or its JSON, as a request. With no `endpoint`, the body's fields decide."""
+def request(body: Any, arrival: float | None = None, endpoint: Api | None = None) -> LoggedRequest:
+    """Check a logged body, given as an object or as JSON text. Its fields decide a missing `endpoint`."""
     body = embedded(body)
     if body is None or body == {}:
         raise RecordError(*NO_BODY)
@@ -52,17 +36,16 @@ def request(body: Any, arrival: float | None = None, endpoint: Api | None = None
     if "encoding_format" in body or (endpoint is None and is_for_another_route(body)):
         raise RecordError(*NOT_GENERATION)
     messages, prompt = body.get("messages"), body.get("prompt")
-    endpoint = endpoint or (
-        "chat" if messages is not None else "responses" if _is_response(body) else "completions"
-    )
+    if endpoint is None:
+        endpoint = "chat" if messages is not None else "responses" if _is_responses(body) else "completions"
     if endpoint in ("chat", "messages"):
         if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-            raise RecordError("malformed", "The request has no list of messages with roles.")
+            raise RecordError(Problem.MALFORMED, "The request has no list of messages with roles.")
     elif not isinstance(body.get("input") if endpoint == "responses" else prompt, str | list):
-        raise RecordError("malformed", "The request has no prompt.")
+        raise RecordError(Problem.MALFORMED, "The request has no prompt.")
     if links_to_media(body):
-        raise RecordError("remote_media", "Replaying would make the server fetch a URL from the log.")
-    return Request(endpoint, without_routing(body), arrival)
+        raise RecordError(Problem.REMOTE_MEDIA, "Replaying would make the server fetch a URL from the log.")
+    return LoggedRequest(0, endpoint, without_routing(body), arrival)
 
 
 def without_routing(body: Json) -> Json:
@@ -81,17 +64,17 @@ def links_to_media(body: Json) -> bool:
 
 
 def is_body(value: Any) -> bool:
-    return isinstance(value, dict) and ("messages" in value or "prompt" in value or _is_response(value))
+    return isinstance(value, dict) and ("messages" in value or "prompt" in value or _is_responses(value))
 
 
 def is_for_another_route(value: Any) -> bool:
-    """Whether it is the body of a request for embeddings, scores or a tokeniser."""
-    return isinstance(value, dict) and not is_body(value) and not _OF_OTHER_ROUTES.isdisjoint(value)
+    """Whether the value is the body of a request for embeddings, scores or tokenization."""
+    return isinstance(value, dict) and not is_body(value) and not _OTHER_ROUTE_FIELDS.isdisjoint(value)
 
 
-def _is_response(body: Json) -> bool:
-    """Embeddings have an `input` too, so it takes another field to tell."""
-    return "input" in body and not _OF_RESPONSES.isdisjoint(body)
+def _is_responses(body: Json) -> bool:
+    """Whether the body is for the Responses API. `input` is not enough, since embeddings have it too."""
+    return "input" in body and not _RESPONSES_API_FIELDS.isdisjoint(body)
 
 
 def path_of(url: str) -> str:
@@ -105,7 +88,7 @@ def endpoint_of(method: Any, url: Any) -> Api | None:
     if not isinstance(url, str) or not url:
         return None
     path = "/" + path_of(url)
-    for api in _BY_WHOLE_PATH:
+    for api in ("responses", "messages"):
         if path.endswith(PATHS[api]):
             return api
     if not path.endswith("/completions"):

@@ -1,10 +1,10 @@
-"""driftgate's own captures."""
+"""The request logs that `driftgate serve --capture` writes."""
 
 from collections.abc import Iterator
 
-from driftgate.logs.body import NOT_GENERATION, Request, request, without_routing
-from driftgate.logs.record import FileError, RecordError
-from driftgate.logs.times import epoch
+from driftgate.logs.body import NOT_GENERATION, request, without_routing
+from driftgate.logs.parsing import epoch
+from driftgate.logs.record import FileError, LoggedRequest, Problem, RecordError
 from driftgate.wire.credentials import without_credentials
 from driftgate.wire.jsontext import Json, dump, parse_object
 from driftgate.wire.request import PATHS, Api
@@ -13,32 +13,26 @@ VERSION = 1
 
 
 def capture_line(arrival: float, endpoint: Api, body: bytes) -> bytes:
-    """Holds no header, and no field of the body that carries a key."""
+    """One line of a capture. It has no HTTP headers, and no body field that could hold a credential."""
     fields = parse_object(without_credentials(body).encode())
     if fields is None:
         raise ValueError("the request is not a JSON object")
-    return dump(
-        {
-            "driftgate_capture": VERSION,
-            "time": round(arrival, 6),
-            "endpoint": endpoint,
-            "body": without_routing(fields),
-        }
-    )
+    line = {"driftgate_capture": VERSION, "time": round(arrival, 6), "endpoint": endpoint}
+    return dump(line | {"body": without_routing(fields)})
 
 
 def matches(record: Json) -> bool:
     return "driftgate_capture" in record
 
 
-def read(record: Json) -> Iterator[Request]:
+def read(record: Json) -> Iterator[LoggedRequest]:
     version, endpoint = record["driftgate_capture"], record.get("endpoint")
     if isinstance(version, int | float) and version > VERSION:
         raise FileError(
             f"a capture of version {version!s:.20}, and this driftgate reads version {VERSION}. Upgrade it."
         )
     if version != VERSION:
-        raise RecordError("malformed", "The capture's version is not one that driftgate has written.")
+        raise RecordError(Problem.MALFORMED, "The capture's version is not one that driftgate has written.")
     if endpoint not in tuple(PATHS):
         raise RecordError(*NOT_GENERATION)
     yield request(record.get("body"), epoch(record.get("time")), endpoint)

@@ -1,14 +1,14 @@
 """Taking one line or one JSON value at a time from a source, in bounded memory and linear time.
 
-A value is delimited here and parsed elsewhere. That keeps line numbers, lets the standard library's parser
-decide what JSON is, and lets a record that is too large be passed over without being held.
+The cursor only finds where a value ends, and `parsing` parses it. That way line numbers are kept, the
+standard library decides what is valid JSON, and an oversized record is skipped without being held in memory.
 """
 
 import re
 
-from driftgate.logs.record import RecordError
+from driftgate.logs.parsing import CUT_OFF, MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE
+from driftgate.logs.record import Problem, RecordError
 from driftgate.logs.source import Source
-from driftgate.logs.values import CUT_OFF, MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE
 
 _BOM = b"\xef\xbb\xbf"
 # Rotating a log by copy and truncate leaves NUL bytes at its start.
@@ -57,9 +57,9 @@ class Cursor:
         del self._buffer[:size]
 
     def skip_blank(self) -> bytes:
-        """Move to the next byte that means something, and return it. At the end there is none."""
+        """Skip white space, NULs and byte order marks. Return the next byte, or no bytes at the end."""
         while self._buffer or self._fill():
-            if size := self._match(_BLANK, 0):
+            if size := _match_end(_BLANK, self._buffer, 0):
                 _, newline, indent = self._buffer[:size].rpartition(b"\n")
                 self._indent = ((b"" if newline else self._indent) + indent)[:_MAX_INDENT]
                 self.skip(size)
@@ -78,49 +78,49 @@ class Cursor:
         return data
 
     def take_value(self) -> bytes:
-        """The object, array, string or scalar that starts here. Always moves on."""
+        """Take the JSON value that starts here. The cursor always advances, even if this raises."""
         if self.peek(1) not in b'{["':
-            data = self.peek(max(1, _end(_SCALAR, self.peek(_MAX_INDENT), 0)))
+            data = self.peek(max(1, _match_end(_SCALAR, self.peek(_MAX_INDENT), 0)))
             self.skip(len(data))
             return data
-        depth, refusal = 0, None
+        depth, problem = 0, None
         in_string = self.peek(1) == b'"'
         at = int(in_string)
         while True:
-            at = self._match(_IN_STRING if in_string else _TO_BRACKET, at)
+            at = _match_end(_IN_STRING if in_string else _TO_BRACKET, self._buffer, at)
             mark = bytes(self._buffer[at : at + 2])
             if mark in (b"", b"\\"):
-                if refusal or at > MAX_RECORD_BYTES:
-                    refusal = refusal or TOO_LARGE
+                if problem or at > MAX_RECORD_BYTES:
+                    problem = problem or TOO_LARGE
                     self.skip(at)
                     at = 0
                 if not self._fill():
                     self.skip(len(self._buffer))
-                    raise RecordError(*refusal or CUT_OFF)
+                    raise RecordError(*problem or CUT_OFF)
                 continue
             if mark.startswith(b'"'):
                 in_string, at = not in_string, at + 1
             elif in_string:
                 self.skip(at)
-                self._skip_to_sibling()
-                raise RecordError("not_json", "A string in the record is not closed on its line.")
-            elif run := self._match(_OPENERS, at) - at:
+                self._skip_to_next_record()
+                raise RecordError(Problem.NOT_JSON, "A string in the record is not closed on its line.")
+            elif run := _match_end(_OPENERS, self._buffer, at) - at:
                 depth, at = depth + run, at + run
-                refusal = refusal or (TOO_DEEP if depth > MAX_DEPTH else None)
+                problem = problem or (TOO_DEEP if depth > MAX_DEPTH else None)
             else:
-                run = min(depth, self._match(_CLOSERS, at) - at)
+                run = min(depth, _match_end(_CLOSERS, self._buffer, at) - at)
                 depth, at = depth - run, at + run
             if depth == 0:
                 break
-        refusal = refusal or (TOO_LARGE if at > MAX_RECORD_BYTES else None)
-        data = b"" if refusal else self.peek(at)
+        problem = problem or (TOO_LARGE if at > MAX_RECORD_BYTES else None)
+        data = b"" if problem else self.peek(at)
         self.skip(at)
-        if refusal:
-            raise RecordError(*refusal)
+        if problem:
+            raise RecordError(*problem)
         return data
 
-    def _skip_to_sibling(self) -> None:
-        """Brackets mean nothing after a lost quote, so look for a record indented like the broken one."""
+    def _skip_to_next_record(self) -> None:
+        """After an unclosed string, brackets cannot be counted, so find the next record by its indent."""
         starts = (self._indent + b"{", self._indent + b"[")
         self._skip_line()
         while (ahead := self.peek(len(starts[0]))) and ahead not in starts:
@@ -133,9 +133,6 @@ class Cursor:
                 return
         self.skip(end + 1)
 
-    def _match(self, pattern: re.Pattern[bytes], start: int) -> int:
-        return _end(pattern, self._buffer, start)
-
     def _fill(self) -> bool:
         data = b"" if self._ended else self._source.read()
         self._buffer += data
@@ -143,6 +140,6 @@ class Cursor:
         return not self._ended
 
 
-def _end(pattern: re.Pattern[bytes], data: bytes | bytearray, start: int) -> int:
+def _match_end(pattern: re.Pattern[bytes], data: bytes | bytearray, start: int) -> int:
     match = pattern.match(data, start)
     return match.end() if match else start

@@ -1,18 +1,17 @@
-"""Logs that hold the body in a field of the operator's choice: nginx, Envoy and Helicone."""
+"""Access logs (nginx, Envoy, Helicone) that hold the request body in the field that --body-field names."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from driftgate.logs.body import NOT_GENERATION, Request, endpoint_of, is_body, path_of, request
-from driftgate.logs.record import RecordError
-from driftgate.logs.times import arrival_in
-from driftgate.logs.values import embedded
+from driftgate.logs.body import NOT_GENERATION, endpoint_of, is_body, path_of, request
+from driftgate.logs.parsing import arrival_in, embedded
+from driftgate.logs.record import LoggedRequest, RecordError
 from driftgate.wire.jsontext import Json
 from driftgate.wire.request import Api
 
 _URL_FIELDS = ("request_path", "request_uri", "uri", "path", "url", "request")
-# A gateway may serve chat under any path, so only these, whose bodies can pass for chat, rule it out.
+# A gateway may serve chat under any path, so only these are rejected: their bodies look like chat requests.
 _OTHER_APIS = tuple(
     """
     /api/chat /api/generate /apply-template /classify /count_tokens /embeddings /generations /pooling /render
@@ -22,12 +21,12 @@ _OTHER_APIS = tuple(
 _SEARCH_DEPTH = 4
 
 
-def read(record: Json, field: str) -> Iterator[Request]:
+def read(record: Json, field: str) -> Iterator[LoggedRequest]:
     endpoint = _endpoint(record)
     yield request(_look_up(record, field), arrival_in(record), endpoint)
 
 
-def holds(record: Json, field: str) -> bool:
+def exists(record: Json, field: str) -> bool:
     try:
         return _look_up(record, field) is not None
     except RecordError:
@@ -48,7 +47,7 @@ def find(record: Json, depth: int = _SEARCH_DEPTH) -> str | None:
 
 
 def _look_up(value: Any, field: str) -> Any:
-    """Keys may have dots of their own, as Envoy's filter names do, so the longest key wins."""
+    """Follow a dotted path. A key may contain dots, as Envoy's filter names do, so the longest key wins."""
     if not isinstance(value, dict):
         return None
     if field in value:

@@ -1,4 +1,4 @@
-"""Cutting a log into records: one to a line, or the values of JSON documents that span lines."""
+"""Splitting a log into records: one per line, or the values of a JSON document that spans many lines."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,19 +6,19 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from driftgate.logs import bare, foreign
+from driftgate.logs import bare, unsupported
 from driftgate.logs.cursor import Cursor
-from driftgate.logs.record import FileError, RecordError, Unusable
-from driftgate.logs.values import decode, parse
+from driftgate.logs.parsing import decode, parse
+from driftgate.logs.record import FileError, Problem, RecordError, Unusable
 
 _SNIFF_BYTES = 1 << 20
-# Narrower than JSON, because lines of plain text also start with a bracket: "[12:00:01] ready".
+# Stricter than JSON's own rule, because plain text can also start with a bracket: "[12:00:01] ready".
 _JSON_START = re.compile(rb'\{\s*(?:["}]|$)|\[\s*(?:[\[{\]]|$)')
 _HAR_START = re.compile(
     rb'\{\s*"log"\s*:\s*\{\s*(?="(?:version|creator|browser|pages|entries|comment|_\w*)")'
 )
-_REMARK = re.compile(rb"(?:#|//|```)[^\x00]*\n")
-_BARE_RETURN = re.compile(rb"[}\].]\r[^\s\]},]")
+_COMMENT = re.compile(rb"(?:#|//|```)[^\x00]*\n")
+_LONE_CARRIAGE_RETURN = re.compile(rb"[}\].]\r[^\s\]},]")
 
 
 class Value(NamedTuple):
@@ -32,18 +32,18 @@ class Text(NamedTuple):
 
 
 def records(cursor: Cursor) -> Iterator[Value | Text | Unusable]:
-    while cursor.skip_blank() in (b"#", b"/", b"`") and _REMARK.fullmatch(remark := cursor.peek_line(1024)):
-        yield Text(cursor.line, remark)
-        cursor.skip(len(remark))
+    while cursor.skip_blank() in (b"#", b"/", b"`") and _COMMENT.fullmatch(comment := cursor.peek_line(1024)):
+        yield Text(cursor.line, comment)
+        cursor.skip(len(comment))
     first = cursor.peek_line(_SNIFF_BYTES)
-    foreign.check_bytes(first if _JSON_START.match(first) else cursor.peek(512))
-    if not first.endswith(b"\n") and _BARE_RETURN.search(first):
+    unsupported.check_bytes(first if _JSON_START.match(first) else cursor.peek(512))
+    if not first.endswith(b"\n") and _LONE_CARRIAGE_RETURN.search(first):
         raise FileError("its lines end with a carriage return alone. Save it with LF or CRLF line endings.")
     yield from _documents(cursor) if _opens_document(cursor, first) else _lines(cursor)
 
 
 def _opens_document(cursor: Cursor, first: bytes) -> bool:
-    """Tells the start of a document from a first line of JSON Lines, even one that is damaged."""
+    """Whether the file is a JSON document, rather than JSON Lines whose `first` line may be damaged."""
     if _HAR_START.match(first):
         return True
     if not _JSON_START.match(first):
@@ -72,7 +72,7 @@ def _lines(cursor: Cursor) -> Iterator[Value | Text | Unusable]:
             if not _JSON_START.match(data):
                 yield Text(line, data)
             elif isinstance(value := parse(decode(data.rstrip())), list):
-                yield from _unless_pair(line, (Value(line, each) for each in value))
+                yield from _elements_or_pair(line, (Value(line, each) for each in value))
             else:
                 yield Value(line, value)
         except RecordError as error:
@@ -82,7 +82,7 @@ def _lines(cursor: Cursor) -> Iterator[Value | Text | Unusable]:
 def _documents(cursor: Cursor) -> Iterator[Value | Unusable]:
     while mark := cursor.skip_blank():
         if mark == b"[":
-            yield from _unless_pair(cursor.line, _elements(cursor))
+            yield from _elements_or_pair(cursor.line, _elements(cursor))
         elif mark == b",":
             cursor.skip(1)
         elif har := _HAR_START.match(cursor.peek(256)):
@@ -110,12 +110,12 @@ def _elements(cursor: Cursor) -> Iterator[Value | Unusable]:
             yield (element := _value(cursor))
             reported = isinstance(element, Unusable) and not cursor.peek(1)
     if not mark and not reported:
-        yield Unusable(cursor.line, "cut_off", "The log stops before the end of its array.")
+        yield Unusable(cursor.line, Problem.CUT_OFF, "The log stops before the end of its array.")
     cursor.skip(1)
 
 
-def _unless_pair(line: int, elements: Iterable[Value | Unusable]) -> Iterator[Value | Unusable]:
-    """An array's elements, or the array as one record if it is a request with its response."""
+def _elements_or_pair(line: int, elements: Iterable[Value | Unusable]) -> Iterator[Value | Unusable]:
+    """An array's elements, or the whole array as one record if it is a request with its response."""
     rest = iter(elements)
     head = list(islice(rest, 2))
     if bare.is_pair(pair := [each.value for each in head if isinstance(each, Value)]):
@@ -143,4 +143,4 @@ def _har_entries(cursor: Cursor) -> Iterator[Value | Unusable]:
                 yield error.at(line)
                 found = found or not cursor.peek(1)
     if depth and not found:
-        yield Unusable(cursor.line, "cut_off", "The HAR file stops before its entries.")
+        yield Unusable(cursor.line, Problem.CUT_OFF, "The HAR file stops before its entries.")

@@ -1,9 +1,10 @@
-"""The entries of an HTTP Archive. Headers, cookies and hosts are never looked at."""
+"""The entries of an HTTP Archive (HAR) file. Their headers, cookies and hosts are never read."""
 
 from collections.abc import Iterator
 
-from driftgate.logs.body import Request, endpoint_of, request
-from driftgate.logs.times import epoch
+from driftgate.logs.body import endpoint_of, request
+from driftgate.logs.parsing import epoch
+from driftgate.logs.record import LoggedRequest
 from driftgate.wire.jsontext import Json
 
 
@@ -11,7 +12,7 @@ def matches(record: Json) -> bool:
     return "startedDateTime" in record and isinstance(record.get("request"), dict)
 
 
-def read(record: Json) -> Iterator[Request]:
+def read(record: Json) -> Iterator[LoggedRequest]:
     call = record["request"]
     endpoint = endpoint_of(call.get("method"), call.get("url"))
     posted = call.get("postData")

@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from driftgate.logs.body import NOT_GENERATION, Request, request
-from driftgate.logs.record import RecordError
-from driftgate.logs.times import epoch
-from driftgate.logs.values import embedded, walk
+from driftgate.logs.body import NOT_GENERATION, request
+from driftgate.logs.parsing import embedded, epoch, walk
+from driftgate.logs.record import LoggedRequest, Problem, RecordError
 from driftgate.wire.jsontext import Json
 from driftgate.wire.request import Endpoint
 
@@ -31,30 +30,32 @@ def matches(record: Json) -> bool:
     )
 
 
-def read(record: Json) -> Iterator[Request]:
+def read(record: Json) -> Iterator[LoggedRequest]:
     call = str(record["call_type"] or "")
     if call not in _CALLS:
         raise RecordError(*NOT_GENERATION)
-    body = _received(record) or _rebuilt(record, _CALLS[call])
+    body = _original_body(record) or _rebuild_body(record, _CALLS[call])
     for text in walk(body):
         if text == _REDACTED:
-            raise RecordError("redacted", "LiteLLM replaced the request's text with a placeholder.")
+            raise RecordError(Problem.REDACTED, "LiteLLM replaced the request's text with a placeholder.")
         if isinstance(text, str) and _TRUNCATED.search(text):
-            raise RecordError("truncated", "LiteLLM shortened the request's text.")
-    body |= _object(body.get("extra_body"))
+            raise RecordError(Problem.TRUNCATED, "LiteLLM shortened the request's text.")
+    body |= _as_object(body.get("extra_body"))
     body = {k: v for k, v in body.items() if k not in _GATEWAY_FIELDS and not k.startswith("litellm_")}
     yield request(body, epoch(record.get("startTime")), _CALLS[call])
 
 
-def _received(record: Json) -> Json:
-    call = _object(record.get("proxy_server_request"))
-    return _object(call["body"]) if "body" in call and "url" in call else call
+def _original_body(record: Json) -> Json:
+    call = _as_object(record.get("proxy_server_request"))
+    return _as_object(call["body"]) if "body" in call and "url" in call else call
 
 
-def _rebuilt(record: Json, endpoint: Endpoint | None) -> Json:
+def _rebuild_body(record: Json, endpoint: Endpoint | None) -> Json:
     messages = record.get("messages")
     if "model_parameters" not in record or not messages:
-        raise RecordError("no_body", "LiteLLM did not keep the request; see store_prompts_in_spend_logs.")
+        raise RecordError(
+            Problem.NO_BODY, "LiteLLM did not keep the request; see store_prompts_in_spend_logs."
+        )
     body: Json = {}
     if isinstance(model := record.get("model"), str) and model:
         body["model"] = model.removeprefix(f"{record.get('custom_llm_provider')}/")
@@ -64,7 +65,7 @@ def _rebuilt(record: Json, endpoint: Endpoint | None) -> Json:
         body["messages"] = (
             embedded(messages) if isinstance(messages, str) and messages[0] == "[" else messages
         )
-    body |= {k: v for k, v in _object(record["model_parameters"]).items() if k not in body}
+    body |= {k: v for k, v in _as_object(record["model_parameters"]).items() if k not in body}
     if isinstance(record.get("stream"), bool):
         body["stream"] = record["stream"]
     return body
@@ -78,6 +79,6 @@ def _prompt(messages: Any) -> Any:
     return prompts[0] if len(prompts) == 1 else prompts
 
 
-def _object(value: Any) -> Json:
+def _as_object(value: Any) -> Json:
     value = embedded(value)
     return value if isinstance(value, dict) else {}

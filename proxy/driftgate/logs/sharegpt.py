@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from driftgate.logs.body import Request, request
-from driftgate.logs.record import RecordError
-from driftgate.logs.values import embedded
+from driftgate.logs.body import request
+from driftgate.logs.parsing import embedded
+from driftgate.logs.record import LoggedRequest, Problem, RecordError
 from driftgate.wire.jsontext import Json, dump
 
 _ROLES = {
@@ -21,7 +21,7 @@ def matches(record: Json) -> bool:
     return isinstance(record.get("conversations"), list)
 
 
-def read(record: Json) -> Iterator[Request]:
+def read(record: Json) -> Iterator[LoggedRequest]:
     tools = _tools(record.get("tools"))
     system = record.get("system")
     messages = [{"role": "system", "content": system}] if isinstance(system, str) and system else []
@@ -32,7 +32,7 @@ def read(record: Json) -> Iterator[Request]:
             asked = True
             yield request({"messages": list(messages)} | tools)
     if not asked:
-        raise RecordError("not_generation", "The conversation has no human turn.")
+        raise RecordError(Problem.NOT_GENERATION, "The conversation has no human turn.")
 
 
 def _message(turn: Any, before: list[Json]) -> Json:
@@ -40,7 +40,9 @@ def _message(turn: Any, before: list[Json]) -> Json:
     speaker = str(fields.get("from", fields.get("role"))).lower()
     text = fields.get("value", fields.get("content"))
     if speaker not in _ROLES or not isinstance(text, str):
-        raise RecordError("malformed", "A turn has no text or an unknown speaker, so the rest is left out.")
+        raise RecordError(
+            Problem.MALFORMED, "A turn has no text or an unknown speaker, so the rest is left out."
+        )
     if speaker == "function_call":
         return {"role": "assistant", "content": None, "tool_calls": [_call(text, len(before))]}
     if _ROLES[speaker] == "tool" and before and "tool_calls" in before[-1]:
@@ -51,7 +53,7 @@ def _message(turn: Any, before: list[Json]) -> Json:
 def _call(text: str, position: int) -> Json:
     call = embedded(text)
     if not isinstance(call, dict) or "name" not in call:
-        raise RecordError("malformed", "A function call has no name, so the rest is left out.")
+        raise RecordError(Problem.MALFORMED, "A function call has no name, so the rest is left out.")
     arguments = call.get("arguments", {})
     arguments = arguments if isinstance(arguments, str) else dump(arguments).decode()
     # The API needs an id to tie a result to its call. Mistral's templates take only nine letters or digits.
@@ -67,7 +69,7 @@ def _tools(field: Any) -> Json:
     if not tools:
         return {}
     if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise RecordError("malformed", "The conversation's tools are not a list of functions.")
+        raise RecordError(Problem.MALFORMED, "The conversation's tools are not a list of functions.")
     return {
         "tools": [each if "function" in each else {"type": "function", "function": each} for each in tools]
     }

@@ -1,4 +1,4 @@
-"""The Python representations in vLLM's log lines, read as literals. Nothing in them is run."""
+"""Reading the Python `repr`s in vLLM's log lines as literals, without running any of them."""
 
 import ast
 import re
@@ -6,21 +6,22 @@ import warnings
 from typing import Any
 
 from driftgate.logs.body import NOT_GENERATION
-from driftgate.logs.record import RecordError
-from driftgate.logs.values import CUT_OFF, parse, walk
+from driftgate.logs.parsing import CUT_OFF, parse, walk
+from driftgate.logs.record import Problem, RecordError
 from driftgate.wire.jsontext import Json
 
 MAX_PARAMS_CHARS = 1 << 18  # a syntax tree takes hundreds of times the memory of its text
 
-_MALFORMED = ("malformed", "The line does not follow a known layout of vLLM's request log.")
+_MALFORMED = (Problem.MALFORMED, "The line does not follow a known layout of vLLM's request log.")
 _STRING = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
 _NAME = re.compile(r"(?:, )?([a-z_ ]{1,40}): ")
 _TOKEN = re.compile(rf"{_STRING}|[(\[{{]|[)\]}}]|, (?=[a-z_ ]{{1,40}}: )|['\"]")
 _ENUM = re.compile(rf"({_STRING})|<[\w.]+: [^<>]{{1,40}}>")
 
 # A server fills these from the model's own defaults if a request leaves them out, so they are always kept.
-_ALWAYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
-_UNLESS: Json = {
+_ALWAYS_KEPT = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
+# These are kept only if they differ from the value given here.
+_DEFAULTS: Json = {
     "n": 1,
     "presence_penalty": 0,
     "frequency_penalty": 0,
@@ -68,7 +69,7 @@ def string(text: str) -> str | None:
         return None
     if not re.fullmatch(_STRING, text):
         raise RecordError(*_MALFORMED)
-    return str(_literal(_tree(text)))
+    return str(_literal(_syntax_tree(text)))
 
 
 def token_ids(text: str) -> list[int] | None:
@@ -84,28 +85,28 @@ def adapter(text: str) -> str | None:
 
 
 def sampling(text: str) -> Json:
-    """The fields of a completions request that ask for these parameters."""
+    """Turn the text `SamplingParams(...)` into the matching fields of a completions request."""
     if text.startswith("BeamSearchParams(") or "use_beam_search=True" in text:
-        raise RecordError("unsupported", "The request used beam search.")
+        raise RecordError(Problem.UNSUPPORTED, "The request used beam search.")
     if not text.startswith("SamplingParams("):
         raise RecordError(*NOT_GENERATION)
     if len(text) > MAX_PARAMS_CHARS:
-        raise RecordError("too_large", "The sampling parameters are longer than the limit of 256 KiB.")
+        raise RecordError(Problem.TOO_LARGE, "The sampling parameters are longer than the limit of 256 KiB.")
     body: Json = {}
-    for name, node in _keywords(_tree(_ENUM.sub(lambda match: match[1] or "None", text))).items():
+    for name, node in _keywords(_syntax_tree(_ENUM.sub(lambda match: match[1] or "None", text))).items():
         if name in ("structured_outputs", "guided_decoding") and isinstance(node, ast.Call):
             given = {key: _literal(each) for key, each in _keywords(node).items() if key in _CONSTRAINTS}
             body["structured_outputs"] = {key: value for key, value in given.items() if value is not None}
-        elif name in _ALWAYS or name in _UNLESS:
-            if (value := _literal(node)) not in (None, _UNLESS.get(name)):
+        elif name in _ALWAYS_KEPT or name in _DEFAULTS:
+            if (value := _literal(node)) not in (None, _DEFAULTS.get(name)):
                 body[name] = value
         elif name == "extra_args" and isinstance(value := _literal(node), dict):
-            value.pop("kv_transfer_params", None)  # names another host
+            value.pop("kv_transfer_params", None)  # it would make the server call another host
             body |= {"vllm_xargs": value} if value else {}
     return body
 
 
-def _tree(text: str) -> ast.expr:
+def _syntax_tree(text: str) -> ast.expr:
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(text, mode="eval").body

@@ -1,15 +1,14 @@
-"""Files that cannot be replayed, but can be named, and what to do about each."""
+"""Recognising the kinds of file that cannot be replayed, so that the error can say what to do instead."""
 
 import re
-from collections.abc import Callable
 
 from driftgate.logs.record import FileError
 from driftgate.wire.jsontext import Json
 
-CONVERT = "Convert it to JSON Lines with one request body to a line."
+CONVERT = "Convert it to JSON Lines with one request body per line."
 _UNPACK = "Unpack it first, or pipe it to standard input. Only gzip is read directly."
 
-_STARTS = {
+_BY_FIRST_BYTES = {
     rb"\x80[\x02-\x05]|\([dl]p\d+\n|[\]}]q\x00": (
         "a Python pickle, which is never loaded because that can run code. "
         "Convert it to JSON Lines with the program that wrote it."
@@ -25,26 +24,11 @@ _STARTS = {
     rb"\d+:\d+:[a-z_]+;": "a mitmproxy flow file. Save it as HAR: mitmdump -nr FILE --set hardump=FILE.har",
 }
 
-_RECORDS: dict[str, Callable[[Json], bool]] = {
-    "OpenAI Batch output, which holds no requests. Give the batch's input file.": lambda record: (
-        "custom_id" in record and "response" in record
-    ),
-    f"a Langfuse export, which does not keep the original requests. {CONVERT}": lambda record: (
-        "input" in record and not record.keys().isdisjoint(("trace_id", "traceId"))
-    ),
-    f"OpenTelemetry data, which does not keep the original requests. {CONVERT}": lambda record: (
-        not record.keys().isdisjoint(("resourceLogs", "resourceSpans"))
-    ),
-    "Docker's own log file. Give the output of `docker logs CONTAINER 2>&1`.": lambda record: (
-        isinstance(record.get("log"), str) and record.get("stream") in ("stdout", "stderr")
-    ),
-}
-
 _SGLANG_TEXT = re.compile(rb"""[^"']{0,256}?(?:Receive|Finish): obj=""")
 
 
 def check_bytes(start: bytes) -> None:
-    for pattern, problem in _STARTS.items():
+    for pattern, problem in _BY_FIRST_BYTES.items():
         if re.match(pattern, start):
             raise FileError(problem)
     if not start.startswith((b"{", b"[")) and b"\x00" in start:
@@ -52,9 +36,14 @@ def check_bytes(start: bytes) -> None:
 
 
 def check_record(record: Json) -> None:
-    for problem, matches in _RECORDS.items():
-        if matches(record):
-            raise FileError(problem)
+    if "custom_id" in record and "response" in record:
+        raise FileError("OpenAI Batch output, which holds no requests. Give the batch's input file.")
+    if "input" in record and record.keys() & {"trace_id", "traceId"}:
+        raise FileError(f"a Langfuse export, which does not keep the original requests. {CONVERT}")
+    if record.keys() & {"resourceLogs", "resourceSpans"}:
+        raise FileError(f"OpenTelemetry data, which does not keep the original requests. {CONVERT}")
+    if isinstance(record.get("log"), str) and record.get("stream") in ("stdout", "stderr"):
+        raise FileError("Docker's own log file. Give the output of `docker logs CONTAINER 2>&1`.")
 
 
 def check_text(line: bytes) -> None:
