@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from driftgate.audit.audit_log import headline_measures
+from driftgate.audit.recorder import headline_measures
 from driftgate.evidence import OUTCOMES, Reason, Record
 from driftgate.meter import NATS, SECONDS, Meter
 from driftgate.policy import CHECKS

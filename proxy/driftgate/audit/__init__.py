@@ -12,7 +12,7 @@ judge, regenerate, retokenize    the model stage: by scoring, by regenerating, f
 rendering, transcribe, ending,   the other questions to the reference
 length_limit, options
 conclude                         the one outcome
-recorder, run, audit_log         the ledger, the verdict and the log
+recorder, run                    the ledger, the verdict and the log
 """
 
 from driftgate.audit.auditor import Auditor

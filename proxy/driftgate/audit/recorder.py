@@ -14,10 +14,9 @@ from typing import Any
 
 import structlog
 
-from driftgate.audit.audit_log import log_audit
 from driftgate.audit.run import MAX_BACKLOG, Run
 from driftgate.config import ConfigError
-from driftgate.evidence import Binding, Record
+from driftgate.evidence import CONTROL, Binding, Reason, Record
 from driftgate.ledger import Ledger, LedgerError, OtherBuild
 from driftgate.policy import Policy
 from driftgate.verdict import Situation, statement
@@ -29,6 +28,7 @@ SILENCE_SECONDS = 10
 """A ledger that has not answered for this long may hold violations, so nothing passes."""
 START_SECONDS = 1
 """How long starting waits for a resumed run's history. A longer one goes on loading behind the traffic."""
+_HEADLINES = {"mean_kl": ("kl", "mean"), "mean_drift": ("drift", "mean"), "max_gap": ("agreement", "max_gap")}
 
 log = structlog.get_logger()
 
@@ -185,3 +185,38 @@ class Recorder:
                     self.run = Run(self._known, run.policy, True, revision=stored.revision, stored=stored)
                     self._touch(self.run)
                     log.info("run", id=stored.id, ledger=self.ledger.name)
+
+
+def headline_measures(record: Record) -> dict[str, float]:
+    """The worst choice's value of each headline measure that was taken."""
+    taken = {
+        label: [choice.measures[check][name] for choice in record.choices if check in choice.measures]
+        for label, (check, name) in _HEADLINES.items()
+    }
+    return {label: float(f"{max(values):.3g}") for label, values in taken.items() if values}
+
+
+def log_audit(record: Record, run_id: str | None) -> None:
+    """Write an audit's log event. It holds numbers and driftgate's own words, never a client's text."""
+    first = record.findings[0] if record.findings else None
+    fields = {
+        "outcome": record.outcome,
+        "message": "; ".join(finding.message for finding in record.findings[:4]) or None,
+        "reason": record.reason,
+        "detail": record.detail,
+        **{name: getattr(first, name, None) for name in ("check", "position", "value", "limit")},
+        "control": CONTROL in record.traits.drawn or None,
+        "withheld": record.withheld or None,
+        "prompt_tokens": record.traits.prompt_tokens,
+        "reply_tokens": record.traits.reply_tokens,
+        "checked_tokens": sum(choice.checked for choice in record.choices) or None,
+        **headline_measures(record),
+        "source": record.source,
+        "traceparent": record.traceparent,
+        "request_id": record.request_id,
+        "id": record.id,
+        "run": run_id,
+    }
+    routine = record.outcome in ("clean", "skipped") and record.reason != Reason.MODEL_UNMAPPED
+    emit = log.info if routine else log.warning
+    emit("audit", **{name: value for name, value in fields.items() if value is not None})

@@ -19,7 +19,7 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElaps
 from rich.table import Column, Table
 from rich.text import Text
 
-from driftgate.audit.audit_log import headline_measures
+from driftgate.audit.recorder import headline_measures
 from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import BadInput
 from driftgate.cli.report import write_report

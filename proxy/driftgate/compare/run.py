@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack, closing
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from driftgate.audit.audit_log import log_audit
 from driftgate.audit.conclude import Choice, conclude
+from driftgate.audit.recorder import log_audit
 from driftgate.audit.reference import Reference
 from driftgate.checks import health, run_checks
 from driftgate.compare import jobs
