@@ -1,4 +1,4 @@
-"""A pass speaks for the traffic that was served, and is about now."""
+"""What blocks a pass: failed requests, unjudged traffic, controls, open audits and recent regressions."""
 
 from dataclasses import replace
 
@@ -14,10 +14,11 @@ CONTROL = {"drawn": ("control",)}
 
 
 def one_in(count, total=600, **odd):
+    """Clean records, except that every `count`-th one has the `odd` fields."""
     return [record(**odd) if at % count == 0 else record() for at in range(1, total + 1)]
 
 
-def ruled(**rules):
+def with_rules(**rules):
     return DEFAULT.changed(verdict=rules)
 
 
@@ -26,7 +27,7 @@ def messages(stated):
 
 
 @pytest.mark.parametrize("reason", CANDIDATE_FAILURES)
-def test_the_candidates_failures_hold_a_pass_back_name_their_traffic_and_never_fail_it(reason):
+def test_failed_requests_block_a_pass_and_their_traffic_is_named_but_the_run_does_not_fail(reason):
     records = one_in(5, 300, outcome="error", reason=reason, traits={"tools": True})
     assert ever(records) == {"undecided"}
     assert "It failed 60 of the 60 requests with tools." in messages(verdict(records))
@@ -48,7 +49,7 @@ def test_a_popular_prompt_that_is_always_wrong_counts_each_time():
     assert "500 of 1,000 requests count against a pass" in messages(verdict(records))
 
 
-def test_popular_clean_replies_neither_hide_the_rest_nor_make_rare_failures_look_common():
+def test_repeated_clean_replies_do_not_hide_violations_but_do_count_in_the_failure_rate():
     def with_repeats(records):
         return [each for one in records for each in [one, *many(9, fingerprint="popular")]]
 
@@ -62,7 +63,7 @@ def test_popular_clean_replies_neither_hide_the_rest_nor_make_rare_failures_look
 
 
 @pytest.mark.parametrize(("count", "expected"), [(11, "pass"), (9, "undecided")])
-def test_a_tenth_may_go_unjudged(count, expected):
+def test_up_to_a_tenth_of_requests_may_go_unjudged(count, expected):
     assert verdict(one_in(count, outcome="error", reason="reference_timeout"))["verdict"] == expected
 
 
@@ -88,15 +89,15 @@ def test_a_kind_that_is_mostly_unjudged_holds_the_pass_back_until_it_is_waived_b
     odd = {"outcome": "skipped"} | odd
     (reason,) = verdict(one_in(25, **odd))["reasons"]
     assert (reason["code"], reason["slice"], advice in reason["message"]) == ("unjudged_traffic", kind, True)
-    waived = verdict(one_in(3, **odd), ruled(waived_traffic=[kind]))
+    waived = verdict(one_in(3, **odd), with_rules(waived_traffic=[kind]))
     assert (waived["verdict"], "and 200 of them were not judged" in messages(waived)) == ("pass", True)
-    assert verdict(one_in(25, **odd), ruled(waived_traffic=["stateful"]))["verdict"] == "undecided"
+    assert verdict(one_in(25, **odd), with_rules(waived_traffic=["stateful"]))["verdict"] == "undecided"
     rare = verdict(one_in(50, **odd))
     assert (rare["verdict"], "12 of 12 " in messages(rare)) == ("pass", True)
 
 
 def test_a_waiver_covers_neither_failures_nor_refusals_nor_violations_of_its_kind():
-    policy, images = ruled(waived_traffic=["images"]), {"media": True}
+    policy, images = with_rules(waived_traffic=["images"]), {"media": True}
     for odd in (
         {"outcome": "error", "reason": "candidate_error"},
         {"outcome": "skipped", "reason": "refusal_unchecked"},
@@ -105,22 +106,22 @@ def test_a_waiver_covers_neither_failures_nor_refusals_nor_violations_of_its_kin
         assert verdict(one_in(20, traits=images, **odd), policy)["verdict"] != "pass"
 
 
-def test_a_dead_reference_is_named_and_no_kind_of_traffic_is_blamed():
+def test_an_unreachable_reference_is_named_and_no_kind_of_traffic_is_blamed():
     stated = verdict(many(300, "error", reason="reference_unreachable"))
     assert codes(stated) == ("undecided", ["coverage", "evidence"])
     assert "Check that the reference is up." in messages(stated)
 
 
-def test_rules_that_were_loosened_on_purpose_keep_their_meaning_and_the_pass_owns_up():
-    stated = verdict(one_in(3, **IMAGE), ruled(min_coverage=0.5))
+def test_loosened_coverage_rules_apply_and_the_pass_says_what_they_let_through():
+    stated = verdict(one_in(3, **IMAGE), with_rules(min_coverage=0.5))
     assert (stated["verdict"], "200 of 200 requests with images" in messages(stated)) == ("pass", True)
-    assert verdict(one_in(3, **IMAGE), ruled(min_coverage=0.7))["verdict"] == "undecided"
+    assert verdict(one_in(3, **IMAGE), with_rules(min_coverage=0.7))["verdict"] == "undecided"
     assert (
-        verdict(one_in(8, outcome="skipped", reason="cut_short"), ruled(min_coverage=0.8))["verdict"]
+        verdict(one_in(8, outcome="skipped", reason="cut_short"), with_rules(min_coverage=0.8))["verdict"]
         == "undecided"
     )
     failing = one_in(20, outcome="error", reason="candidate_error")
-    stated = verdict(failing, ruled(max_candidate_error_rate=0.1))
+    stated = verdict(failing, with_rules(max_candidate_error_rate=0.1))
     assert (stated["verdict"], "The candidate failed 30 of the last 600" in messages(stated)) == (
         "pass",
         True,
@@ -135,15 +136,15 @@ def test_a_misspelt_kind_is_refused_with_the_right_names(write_policy):
 def test_neutral_requests_count_neither_way_and_the_pass_says_how_many():
     stated = verdict(one_in(2, outcome="skipped", reason="client_left", neutral=True))
     assert (stated["verdict"], stated["coverage"], stated["evidence"]["replies"]) == ("pass", 1, 300)
-    assert "count neither way: 300 whose client left" in messages(stated)
+    assert "count neither for nor against a pass: 300 whose client left" in messages(stated)
 
 
-def test_the_clean_starts_of_abandoned_replies_dilute_the_violations_among_them():
+def test_partly_scored_abandoned_replies_count_in_the_denominator_of_the_violation_rate():
     start = replace(record(), outcome="skipped", reason="client_left", neutral=True)
     assert not fold([each for _ in range(20) for each in [*[start] * 99, record("violation")]]).fail.failed
 
 
-def test_a_lapsed_pass_must_be_won_again_and_cannot_flicker_back():
+def test_a_lapsed_pass_needs_new_clean_audits_and_does_not_return_while_the_rate_stays_high():
     before = many(20_000) + one_in(40, 520, outcome="error", reason="candidate_error")
     stated = verdict(before)
     assert codes(stated) == ("undecided", ["lapsed"])
@@ -164,21 +165,21 @@ def test_evidence_waits_for_an_older_open_audit():
     assert verdict([*outrunning, record(time=0.5)], now=400)["verdict"] == "pass"
 
 
-def test_bad_news_does_not_wait_for_an_open_audit():
+def test_failures_withdraw_a_pass_without_waiting_for_an_older_open_audit():
     later = many(20, "error", reason="candidate_error", time=2, oldest_open=1)
     assert verdict(many(2000) + later)["verdict"] == "undecided"
 
 
-def test_requests_that_hang_take_a_pass_back_before_their_clients_give_up():
+def test_overdue_requests_withdraw_a_pass_before_they_end():
     assert [verdict(many(300), overdue=count)["verdict"] for count in (5, 6)] == ["pass", "undecided"]
 
 
-def test_a_log_is_judged_whole_since_it_has_no_recent_part():
+def test_a_replay_counts_coverage_over_the_whole_log_and_live_traffic_over_recent_requests():
     records = many(500, **IMAGE) + many(1000)
     assert [verdict(records, unread=unread)["verdict"] for unread in (None, {})] == ["pass", "undecided"]
 
 
-def test_controls_fail_a_run_hold_it_back_before_that_and_are_neutral_if_unjudged():
+def test_bad_controls_block_a_pass_or_fail_the_run_and_unjudged_controls_do_neither():
     clean = many(300)
     same = [record("violation", traits=CONTROL, fingerprint=each.fingerprint) for each in clean[:3]]
     assert [reason["slice"] for reason in verdict(clean + same)["reasons"]] == ["control"]
@@ -195,7 +196,7 @@ def test_controls_fail_a_run_hold_it_back_before_that_and_are_neutral_if_unjudge
 @pytest.mark.parametrize(
     ("flagged", "clean", "expected"), [(2, 0, "pass"), (5, 20, "pass"), (5, 5, "undecided")]
 )
-def test_controls_that_mostly_disagree_without_convicting_hold_a_pass_back(flagged, clean, expected):
+def test_many_flagged_controls_block_a_pass_even_without_a_violation(flagged, clean, expected):
     suspects = many(flagged, "skipped", reason="tokens_uncertain", flagged=True, traits=CONTROL)
     assert verdict(many(300) + suspects + many(clean, traits=CONTROL))["verdict"] == expected
 
@@ -216,7 +217,7 @@ def test_repeats_do_not_make_a_rare_kind_look_common():
     assert verdict(many(300) + repeats)["verdict"] == "pass"
 
 
-def test_the_kind_that_is_named_is_the_narrowest_and_nobody_is_told_to_waive_everything():
+def test_the_narrowest_unjudged_kind_is_named_and_waiving_all_traffic_is_never_suggested():
     unjudged = {"outcome": "skipped", "reason": "no_check_applied", "traits": {"greedy": False, "model": "m"}}
     mostly = verdict(many(400, **unjudged) + many(300, traits={"greedy": True, "model": "m"}))["reasons"][0]
     assert (mostly["slice"], 'add "sampled"' in mostly["message"]) == ("sampled", True)
@@ -236,12 +237,11 @@ def test_a_sampler_that_looks_wrong_holds_a_pass_back_before_it_fails():
 
 def test_a_pass_names_the_stages_that_could_not_be_verified():
     stated = verdict(many(300, unverified=("prompt",), traits={"endpoint": "messages"}))
-    assert "In 300 clean Messages requests, the making of the prompt could not be verified." in messages(
-        stated
-    )
+    stage = "the step from the request to the prompt's tokens"
+    assert f"In 300 clean Messages requests, {stage} could not be verified." in messages(stated)
 
 
-def test_a_pass_names_the_replies_whose_tokens_no_check_held_to_the_sampler():
+def test_a_pass_counts_the_replies_whose_choice_of_tokens_no_check_verified():
     forced = replace(record(), choices=[ChoiceResult(0, 9, 9, "scoring", {"kl": {}}, {})])
     assert "In 1 clean chat requests, the choice of each token" in messages(verdict([*many(300), forced]))
     assert "choice of each token" not in messages(verdict(many(300)))

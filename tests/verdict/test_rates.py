@@ -25,7 +25,7 @@ def test_both_error_rates_hold_when_audits_end_late_and_out_of_order(proxies):
 @pytest.mark.parametrize(
     ("verdict", "rate", "slow"), [("pass", 0.1, "slow_if_wrong"), ("fail", 0.02, "slow_unless_wrong")]
 )
-def test_those_orders_would_mislead_a_verdict_that_knew_nothing_of_open_audits(verdict, rate, slow):
+def test_out_of_order_audits_would_mislead_a_verdict_that_ignored_open_audits(verdict, rate, slow):
     def misled(seed):
         records = simulation.late(seed, simulation.traffic(seed, lambda _: rate), getattr(simulation, slow))
         return simulation.audits_to(
@@ -52,7 +52,7 @@ def test_a_pass_lapses_soon_after_the_rate_goes_over_budget_and_lasts_at_a_quart
 
 
 @pytest.mark.parametrize(("budget", "recent"), [(0.02, 1000), (0.001, 1000), (0.5, 1), (0.02, 5000)])
-def test_the_lapse_rule_is_the_most_lenient_that_keeps_its_promise(budget, recent):
+def test_the_lapse_count_is_the_largest_that_the_budget_rate_reaches_in_95_percent_of_windows(budget, recent):
     count, window = lapse_rule(budget, recent)
 
     def chance_of_at_least(count):

@@ -1,4 +1,4 @@
-"""What moves a verdict, what holds it back, and what it says."""
+"""Which records lead to which verdict, and what the verdict object says about them."""
 
 import random
 from datetime import UTC, datetime
@@ -111,12 +111,12 @@ def test_without_evidence_there_is_neither_pass_nor_fail(records):
     assert ever(records) == {"undecided"}
 
 
-def test_replies_that_probes_cleared_still_dilute_the_violations_beside_them():
+def test_replies_that_probes_cleared_count_in_the_denominator_of_the_violation_rate():
     records = [each for _ in range(10) for each in [*many(99, "reference_fault"), record("violation")]]
     assert verdict(records)["verdict"] == "undecided"
 
 
-def test_a_pass_lapses_when_the_evidence_is_old_or_the_reference_dies():
+def test_a_pass_ends_when_the_last_clean_audit_is_old_or_the_reference_stops_answering():
     clean = many(2000)
     assert codes(verdict(clean, now=901)) == ("undecided", ["stale"])
     assert codes(verdict(clean + many(251, "error", reason="reference_timeout"))) == (
@@ -125,23 +125,23 @@ def test_a_pass_lapses_when_the_evidence_is_old_or_the_reference_dies():
     )
 
 
-def test_a_gross_violation_holds_a_pass_back_and_repeats_do_not_wear_it_off():
+def test_a_gross_violation_blocks_a_pass_until_enough_distinct_clean_replies_follow():
     before = [*many(1000), record("violation", gross=True)]
     stated = verdict(before + many(2000, fingerprint="same"))
     assert (codes(stated), stated["audits_needed"]) == (("undecided", ["recent_gross"]), 999)
     assert verdict(before + many(1000))["verdict"] == "pass"
 
 
-def test_min_audits_buys_more_evidence():
+def test_min_audits_delays_a_pass_until_that_many_audits_are_done():
     stated = verdict(many(400), DEFAULT.changed(verdict={"min_audits": 1000}))
     assert (stated["verdict"], stated["audits_needed"]) == ("undecided", 600)
 
 
-def test_an_undecided_run_says_where_it_is_heading():
+def test_an_undecided_run_forecasts_how_many_audits_a_verdict_will_take():
     def message(records):
         return verdict(records)["reasons"][0]["message"]
 
-    assert message(many(2, "violation")).endswith("At the present rate it fails in about 1 more.")
+    assert message(many(2, "violation")).endswith("At the present rate the run fails in about 1 more audit.")
     assert "At the present rate that takes about" in message([*many(200), record("violation")])
 
 
@@ -155,7 +155,7 @@ def test_nothing_is_decided_about_a_build_that_is_not_known():
     assert codes(verdict(many(300), unsure="not known")) == ("undecided", ["unsure"])
 
 
-def test_a_waiver_is_always_shown_and_a_pass_does_not_outlive_it(write_policy):
+def test_a_waiver_is_always_shown_and_its_expiry_ends_the_pass(write_policy):
     policy = load_policy(
         write_policy("[[waivers]]\ncheck='kl'\nbuild='b1'\nreason='new kernel'\nexpires=2030-01-31")
     )
@@ -182,7 +182,7 @@ def test_replies_that_were_clean_and_now_violate_fail_the_run_but_rare_noise_in_
     assert verdict(firsts + noisy)["verdict"] != "fail"
 
 
-def test_one_popular_request_does_not_cover_for_traffic_that_goes_unchecked():
+def test_repeats_of_one_clean_request_do_not_hide_unchecked_traffic():
     now = [
         each
         for _ in range(200)

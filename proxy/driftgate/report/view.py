@@ -7,7 +7,7 @@ from typing import Any, Self
 from driftgate.policy import Policy
 from driftgate.report.audits import Audit
 from driftgate.verdict import Fold
-from driftgate.verdict.overview import Moment, Overview, Worst
+from driftgate.verdict.overview import Moment, Overview, WorstAudit
 
 SHOWN_AUDITS = 10
 SHOWN_KINDS = 5
@@ -41,7 +41,7 @@ class View:
         return cls(verdict, fold.tally.policy, overview, dict(fold.tally.applied.most_common()), time)
 
     @property
-    def worst(self) -> list[Worst]:
+    def worst(self) -> list[WorstAudit]:
         return self.overview.worst[:SHOWN_AUDITS]
 
     @property

@@ -1,32 +1,32 @@
-"""A run's verdict: a pure fold over its records, with constant work for each.
+"""Turns a run's audit records into its verdict. It does no I/O, and constant work for each record.
+
+Start with `tally.py`, which counts each record, and then `statement.py`, which states the verdict.
 
 The guarantee. However often the verdict is read, and for however long:
 
-- A candidate whose violation rate is within the budget, overall and in every slice, and whose gross rate
-  is within the gross budget, and whose sampler is right, ever fails with a chance of at most `alpha`.
-- A candidate whose overall rate is at or over the budget ever passes with a chance of at most `alpha`. That
-  goes for the rate among distinct replies, and for the rate among requests, which counts every repeat and
-  the candidate's own failures. It holds however late, and in whatever order, the audits end.
+- If a candidate's violation rate is within the budget, overall and in every slice, its rate of gross
+  violations is within the gross budget, and its sampler is right, the chance that it ever fails is at most
+  `alpha`.
+- If a candidate's overall rate is at or over the budget, the chance that it ever passes is at most `alpha`.
+  That goes for the rate among distinct replies, and for the rate among requests, which counts every repeat
+  and the candidate's own failures. It holds however late, and in whatever order, the audits end.
 
 Why it holds. Each test is a bet against the claim that it would refute, at odds that are fair or worse if
-that claim is true. Its wealth is then a non-negative supermartingale that starts at 1, and by Ville's
-inequality the chance that it ever reaches 1/a is at most a. The failing tests share `alpha` equally.
+that claim is true. The bet's wealth (a likelihood ratio) is then a non-negative supermartingale that starts
+at 1, and by Ville's inequality the chance that it ever reaches 1/a is at most a. The tests that can fail a
+run share `alpha` equally. They count whole requests, since the tokens and choices of one are dependent.
 
-The unit is the request, since the tokens and choices of one are dependent.
-
-bets          the bets
-slices        which failing tests a record goes to
-kinds         which kinds of traffic a record belongs to, and their counts
+bets          the statistical tests
+slices        parts of the traffic that can fail a run on their own
+kinds         parts of the traffic that block a pass if they go unjudged; `coverage` applies that rule
 passing       the evidence for a pass, and how a pass lapses
-arrival       audits put back in the order in which their requests arrived
-tally         what the verdict rests on
-overview      what a report shows beside the verdict
-fold          both together, and their checkpoint; `upgrade` reads older checkpoints
-statement     the verdict object, from a tally and the `situation`
-obstacles     what holds a pass back; `coverage` says which traffic does
-blind_spots   what a pass did not see
+overview      the numbers that a report shows beside the verdict
+fold          a tally and an overview together, and their checkpoint; `upgrade` reads older checkpoints
+situation     what the verdict needs to know besides the records, such as the time
+obstacles     the reasons why a run has not passed
+blind_spots   what the audits could not see
 diagnosis     the kind of fault that a failure suggests
-fixed         the simpler verdict on a fixed set of items
+fixed         the simpler verdict of `compare`, on a fixed set of recorded requests
 """
 
 from driftgate.verdict.fixed import FixedSet

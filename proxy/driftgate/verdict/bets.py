@@ -1,6 +1,7 @@
-"""Bets on a rate of violations, and what it would take for them to pay."""
+"""The sequential tests, as bets (see `__init__.py`). A bet wins when its wealth reaches a threshold."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping
 
@@ -8,13 +9,13 @@ from driftgate.evidence import SAMPLING_BETS
 
 _HIGHER_RATES = 6
 _LOWER_RATES = ((0.0, 0.45), (0.25, 0.25), (0.5, 0.2), (0.75, 0.1))
-"""Fractions of the budget, each with its share of the stake."""
+"""The rates that the test for a pass bets on: (fraction of the budget, share of the stake)."""
 
-_HORIZON = 10_000_000
+_MAX_PRACTICAL_AUDITS = 10_000_000
 
 
 class OverBudget:
-    """Bets that the rate exceeds the budget.
+    """Bets that the violation rate exceeds the budget.
 
     The stake is split over rates from the budget up to 1, and over starting times: audit t opens a new bet
     with 1/(t(t+1)) of it. So a regression after a long clean stretch is found almost as fast as one at the
@@ -33,13 +34,13 @@ class OverBudget:
         self.violations = 0
         self.checks: Counter[str] = Counter()
         self.shown_at: int | None = None
-        """The count of audits at which the bet paid. That is final."""
+        """How many audits it took for the bet to win. Once set, it never changes."""
 
     def add(self, failed_check: str | None, outran: int = 0) -> bool:
         """Count one audit, and say whether the rate is shown to be over the budget.
 
-        Violations may be the quick replies. So the bet must pay even if the open audits that this one
-        `outran` all turn out clean.
+        `outran` counts the older requests whose audits are still open. Wrong replies may finish sooner than
+        right ones, so the bet wins only if it would still win with all of those audits clean.
         """
         self.audits = t = self.audits + 1
         if failed_check:
@@ -65,7 +66,7 @@ class OverBudget:
         return self.violations / self.audits if self.audits else 0.0
 
     def audits_to_show(self) -> int | None:
-        """About how many more audits it takes if the rate stays as it has been. None if that never does."""
+        """About how many more audits the bet needs to win at the rate so far. None if it never would."""
         growth = [_log_growth(self.rate, *factors) for factors in zip(*self._factors, strict=True)]
         stake = 1 / (self.audits + 1) ** 2
         needs = [
@@ -77,10 +78,13 @@ class OverBudget:
 
 
 class WrongSampler:
-    """Bets that tokens are not drawn as asked, on each of several ways and from each reply onward."""
+    """Bets that the candidate does not sample tokens as the requests ask.
+
+    There is a bet on each of the `SAMPLING_BETS`, and each reply adds a new stake, as in `OverBudget`.
+    """
 
     MAX_NATS = 5.0
-    """The most that one reply may win. It keeps any single request from settling the matter."""
+    """Caps one reply's log likelihood ratio, so that no single request can fail a run."""
 
     def __init__(self, threshold: float) -> None:
         self._threshold = threshold * len(SAMPLING_BETS)
@@ -88,15 +92,14 @@ class WrongSampler:
         self._total = dict.fromkeys(SAMPLING_BETS, 0.0)
         self.replies = 0
         self.shown: str | None = None
-        """The way in which the sampler is wrong, once a bet has paid. That is final."""
+        """Once the bets have won: the key of `SAMPLING_BETS` that fits best. It never changes again."""
 
     def add(self, log_ratios: Mapping[str, float]) -> bool:
         if self.shown is None:
             self.replies = t = self.replies + 1
             for name, held in self._wealth.items():
-                self._wealth[name] = (held + 1 / (t * (t + 1))) * math.exp(
-                    min(log_ratios[name], self.MAX_NATS)
-                )
+                factor = math.exp(min(log_ratios[name], self.MAX_NATS))
+                self._wealth[name] = (held + 1 / (t * (t + 1))) * factor
                 self._total[name] = max(0, self._total[name]) + log_ratios[name]
             if sum(self._wealth.values()) >= self._threshold:
                 self.shown = max(self._total, key=self._total.__getitem__)
@@ -108,7 +111,7 @@ class WrongSampler:
 
 
 def under_budget(audits: float, violations: float, budget: float, alpha: float) -> bool:
-    """Whether a bet that the rate is below the budget has paid."""
+    """Whether these counts show that the rate is under the budget, with confidence 1 - `alpha`."""
     return wealth_under_budget(audits, violations, budget) >= 1 / alpha
 
 
@@ -116,23 +119,17 @@ def wealth_under_budget(audits: float, violations: float, budget: float) -> floa
     clean = audits - violations
     wealth = 0.0
     for fraction, stake in _LOWER_RATES:
-        if fraction or not violations:
-            gain = clean * math.log((1 - fraction * budget) / (1 - budget)) + violations * math.log(
-                fraction or 1
-            )
+        if fraction or not violations:  # the stake on a rate of 0 is lost at the first violation
+            per_clean = math.log((1 - fraction * budget) / (1 - budget))
+            gain = clean * per_clean + violations * math.log(fraction or 1)
             wealth += stake * math.exp(min(gain, 700))
     return wealth
 
 
 def audits_until(enough: Callable[[int], bool]) -> int | None:
-    """The fewest further audits that are `enough`, or None if no practical number is."""
-    if not enough(_HORIZON):
-        return None
-    low, high = 0, _HORIZON
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if enough(middle) else (middle + 1, high)
-    return low
+    """The smallest number of further audits for which `enough` is true. None if it is impractical."""
+    most = _MAX_PRACTICAL_AUDITS
+    return bisect_left(range(most), True, key=enough) if enough(most) else None
 
 
 def _log_growth(rate: float, if_clean: float, if_violation: float) -> float:

@@ -1,4 +1,4 @@
-"""The verdict on a fixed set of items. No statistics are needed, and nothing is claimed beyond the set."""
+"""The verdict of `compare` on a fixed set of recorded requests (items). It claims nothing beyond the set."""
 
 from collections import Counter
 from typing import Any
@@ -19,8 +19,7 @@ LARGEST = {
 
 class FixedSet:
     def __init__(self, size: int, unrecorded: int, left_out: int, min_coverage: float) -> None:
-        """`left_out` counts the requests that are not in the set, and `unrecorded` those that a
-        server failed."""
+        """`left_out` counts logged requests that the recording lacks, `unrecorded` those a server failed."""
         self.size = size
         self.outcomes: dict[str, int] = dict.fromkeys(OUTCOMES, 0)
         self._unrecorded = unrecorded
@@ -34,10 +33,9 @@ class FixedSet:
     def add(self, record: Record) -> None:
         self.outcomes[record.outcome] += 1
         if record.findings:
-            self._failed[record.findings[0].check] += 1
-            self._examples.setdefault(
-                record.findings[0].check, f"{record.source}: {record.findings[0].message}"
-            )
+            finding = record.findings[0]
+            self._failed[finding.check] += 1
+            self._examples.setdefault(finding.check, f"{record.source}: {finding.message}")
         elif record.outcome != "clean":
             why = record.reason or record.outcome
             self._unaudited[why] += 1
@@ -49,40 +47,28 @@ class FixedSet:
                     self._largest[name] = {"value": value, "source": record.source}
 
     def statement(self, caveats: list[str]) -> dict[str, Any]:
-        of = f"of the {self.size:,} items"
+        """The verdict object. A pass needs every item to be clean."""
+        of, reasons = f"of the {self.size:,} items", []
         verdict = "fail" if self._failed else "undecided"
-        reasons = [
-            reason(
-                "violations",
-                f"{count:,} {of} fail the {check} check. The first is {self._examples[check]}.",
-                check,
-            )
-            for check, count in self._failed.most_common()
-        ]
-        reasons += [
-            reason(
-                why, f"{count:,} {of} could not be judged. The first is {self._examples[why].rstrip('.')}."
-            )
-            for why, count in self._unaudited.most_common()
-        ]
+        for check, count in self._failed.most_common():
+            message = f"{count:,} {of} fail the {check} check. The first is {self._examples[check]}."
+            reasons.append(reason("violations", message, check))
+        for why, count in self._unaudited.most_common():
+            example = self._examples[why].rstrip(".")
+            reasons.append(reason(why, f"{count:,} {of} could not be judged. The first is {example}."))
         if self._unrecorded:
-            reasons.append(
-                reason(
-                    "unrecorded",
-                    f"A server failed {self._unrecorded:,} requests while it was being recorded.",
-                )
-            )
-        left_out = [
-            reason("left_out", f"{self._left_out:,} more requests were left out of the recording.")
-        ] * bool(self._left_out)
+            message = f"A server failed {self._unrecorded:,} requests while it was being recorded."
+            reasons.append(reason("unrecorded", message))
         if not reasons and self._covered and self.outcomes["clean"] == self.size > 0:
             verdict = "pass"
-            reasons = [
-                reason("all_clean", f"All {of} were checked, and are clean. This claim covers that set only.")
-            ]
+            message = f"All {of} were checked, and are clean. This claim covers that set only."
+            reasons.append(reason("all_clean", message))
+        if self._left_out:
+            message = f"{self._left_out:,} more requests were left out of the recording."
+            reasons.append(reason("left_out", message))
         return {
             "verdict": verdict,
-            "reasons": reasons + left_out + [reason("provenance", caveat) for caveat in caveats],
+            "reasons": reasons + [reason("provenance", caveat) for caveat in caveats],
             "audits": dict(self.outcomes),
             "items": self.size,
             "unaudited": dict(self._unaudited),

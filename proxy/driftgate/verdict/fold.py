@@ -1,8 +1,8 @@
-"""A run's tally and overview together, and their checkpoint.
+"""`Fold` holds all that is computed from a run's records, and can save it as a checkpoint.
 
-A checkpoint lets a run be resumed without its records, and so lets those be pruned. It is stored: its keys
-are the names in `_KEPT`, and a release that changes them raises `VERSION` and upgrades the older ones.
-A slice that a checkpoint lacks starts empty, so a new slice needs no new version.
+With a checkpoint, a run can resume without its records, so old records can be deleted. The ledger stores
+it, and its keys are the attribute names in `_KEPT`. To change one, increase `VERSION` and convert
+older checkpoints in `upgrade.py`. A new slice needs no new version, since a missing slice starts empty.
 """
 
 from collections import Counter, deque
@@ -14,12 +14,11 @@ from pydantic import TypeAdapter
 
 from driftgate.evidence import Record
 from driftgate.policy import Policy
-from driftgate.verdict.arrival import ArrivalOrder
 from driftgate.verdict.bets import OverBudget, WrongSampler
-from driftgate.verdict.kinds import Served, Traffic
+from driftgate.verdict.kinds import SampledRequest, Traffic
 from driftgate.verdict.overview import Overview
-from driftgate.verdict.passing import Bearing, PassEvidence, UnderBudget
-from driftgate.verdict.tally import FailTests, Seen, Tally
+from driftgate.verdict.passing import ArrivalOrder, Contribution, PassEvidence, UnderBudget
+from driftgate.verdict.tally import FailTests, Fingerprints, Tally
 from driftgate.verdict.upgrade import from_version_1
 
 VERSION = 2
@@ -36,15 +35,16 @@ _KEPT: dict[type, str] = {
     Traffic: "latest ever",
     ArrivalOrder: "waiting filed oldest_open",
 }
-_TYPED: dict[tuple[type, str], TypeAdapter[Any]] = {
-    (Traffic, "latest"): TypeAdapter(list[Served]),
-    (Traffic, "ever"): TypeAdapter(list[tuple[Served, int]]),
-    (ArrivalOrder, "waiting"): TypeAdapter(list[tuple[float, int, Bearing]]),
+"""For each class inside a tally, the attributes that a checkpoint stores."""
+_ADAPTERS: dict[str, TypeAdapter[Any]] = {
+    "latest": TypeAdapter(list[SampledRequest]),
+    "ever": TypeAdapter(list[tuple[SampledRequest, int]]),
+    "waiting": TypeAdapter(list[tuple[float, int, Contribution]]),
 }
-"""The parts that hold named tuples, which JSON alone cannot bring back."""
+"""For the attributes that hold named tuples, which JSON would bring back as plain lists."""
 _OVERVIEW = TypeAdapter(Overview)
-_AT_ONCE = 5000
-"""Fingerprints written in one call, which holds the GIL."""
+_FINGERPRINTS_PER_BATCH = 5000
+"""Encoding holds the GIL, so fingerprints are encoded in batches, and other threads can run in between."""
 
 
 class Fold:
@@ -62,7 +62,7 @@ class Fold:
 
     def checkpoint(self) -> bytes:
         overview = msgspec.Raw(_OVERVIEW.dump_json(self.overview))
-        return msgspec.json.encode({"version": VERSION, "tally": _state(self.tally), "overview": overview})
+        return msgspec.json.encode({"version": VERSION, "tally": _dump(self.tally), "overview": overview})
 
     @classmethod
     def resumed(cls, policy: Policy, checkpoint: bytes) -> Self:
@@ -79,46 +79,36 @@ class Fold:
         return fold
 
 
-def _state(value: Any) -> Any:
+def _dump(value: Any, attribute: str = "") -> Any:
+    """A tally, or one `attribute` somewhere inside it, as data that JSON can hold."""
+    if adapter := _ADAPTERS.get(attribute):
+        return msgspec.Raw(adapter.dump_json(list(value.items() if isinstance(value, Counter) else value)))
     if names := _KEPT.get(type(value)):
-        return {name: _part_state(value, name) for name in names.split()}
-    if isinstance(value, Seen):
+        return {name: _dump(getattr(value, name), name) for name in names.split()}
+    if isinstance(value, Fingerprints):
         pairs = iter(value.items())
-        return [
-            msgspec.Raw(msgspec.json.encode(each)) for each in iter(lambda: dict(islice(pairs, _AT_ONCE)), {})
-        ]
+        batches = iter(lambda: dict(islice(pairs, _FINGERPRINTS_PER_BATCH)), {})
+        return [msgspec.Raw(msgspec.json.encode(batch)) for batch in batches]
     if isinstance(value, dict):
-        return {name: _state(each) for name, each in value.items()}
+        return {name: _dump(each) for name, each in value.items()}
     return list(value) if isinstance(value, set | deque) else value
 
 
-def _part_state(owner: Any, name: str) -> Any:
-    part = getattr(owner, name)
-    if adapter := _TYPED.get((type(owner), name)):
-        return msgspec.Raw(adapter.dump_json(list(part.items() if isinstance(part, Counter) else part)))
-    return _state(part)
-
-
-def _restored_part(owner: Any, name: str, state: Any) -> Any:
-    fresh = getattr(owner, name)
-    if adapter := _TYPED.get((type(owner), name)):
+def _restored(fresh: Any, state: Any, attribute: str = "") -> Any:
+    """Reverses `_dump`. `fresh` is the same part of an empty tally: it gives the type and the settings."""
+    if adapter := _ADAPTERS.get(attribute):
         state = adapter.validate_python(state)
         if isinstance(fresh, Counter):
             return Counter(dict(state))
-    return _restored(fresh, state)
-
-
-def _restored(fresh: Any, state: Any) -> Any:
-    """`fresh` is the same part of an empty tally, which gives the type and what the policy fixes."""
     if isinstance(fresh, FailTests):
         for name in state["slices"]:
-            fresh.test_for(name)
+            fresh.test_for(name)  # creates the slices of models, which an empty tally lacks
     if names := _KEPT.get(type(fresh)):
         for name in names.split():
-            setattr(fresh, name, _restored_part(fresh, name, state[name]))
+            setattr(fresh, name, _restored(getattr(fresh, name), state[name], name))
         return fresh
-    if isinstance(fresh, Seen):
-        return Seen(pair for part in state for pair in part.items())
+    if isinstance(fresh, Fingerprints):
+        return Fingerprints(pair for part in state for pair in part.items())
     if isinstance(fresh, dict):
         return type(fresh)({**fresh, **{name: _restored(fresh.get(name), state[name]) for name in state}})
     if isinstance(fresh, deque):

@@ -1,31 +1,22 @@
-"""The kinds of traffic that a request belongs to, and how much of each kind went unchecked."""
+"""The kinds of traffic that a request belongs to, and counts of the requests that went unchecked."""
 
 import functools
 from bisect import bisect
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from driftgate.evidence import CANDIDATE_FAILURES, Record
-from driftgate.policy.traffic import (
-    KINDS,
-    KINDS_BY_SKIP,
-    MODEL,
-    PROMPT_LENGTHS,
-    REPLY_LENGTHS,
-    UNCHECKED_REFUSAL,
-)
-
-_ORDER = {name: at for at, name in enumerate(KINDS)}
+from driftgate.policy.traffic import KINDS_BY_SKIP, MODEL, PROMPT_LENGTHS, REPLY_LENGTHS
 
 
-class Served(NamedTuple):
-    """One sampled request, as far as coverage goes."""
+class SampledRequest(NamedTuple):
+    """The two facts about a sampled request that coverage needs."""
 
     kinds: tuple[str, ...]
     cause: str | None
-    """Why it was not checked, or None if it was."""
+    """The reason code that says why the request was not checked, or None if it was checked."""
 
     @property
     def failed(self) -> bool:
@@ -70,14 +61,14 @@ def _kinds(
 
 @dataclass(slots=True)
 class Counts:
-    """Of some sampled requests: how many there were, and why those that were not checked were not."""
+    """Counts some sampled requests. `unjudged` and `failed` count the unchecked ones by reason code."""
 
     requests: int = 0
     unjudged: Counter[str] = field(default_factory=Counter)
     failed: Counter[str] = field(default_factory=Counter)
-    """By the candidate's own failures."""
+    """Requests that the candidate itself failed, such as with a 5xx. `unjudged` leaves these out."""
 
-    def add(self, served: Served, count: int) -> None:
+    def add(self, served: SampledRequest, count: int) -> None:
         self.requests += count
         if served.cause:
             (self.failed if served.failed else self.unjudged)[served.cause] += count
@@ -91,44 +82,19 @@ class Counts:
         return self.checked / self.requests if self.requests else 0.0
 
 
-class Breakdown:
-    """Some sampled requests by kind. One of a waived kind that was not judged is only in `waived`."""
-
-    def __init__(self, requests: Mapping[Served, int], waived_kinds: list[str]) -> None:
-        self.overall = Counts()
-        self.waived = dict.fromkeys(waived_kinds, 0)
-        by_kind: dict[str, Counts] = {}
-        for served, count in requests.items():
-            if kind := self.waiver_for(served):
-                self.waived[kind] += count
-                continue
-            self.overall.add(served, count)
-            for kind in served.kinds:
-                by_kind.setdefault(kind, Counts()).add(served, count)
-        in_order = sorted(by_kind, key=lambda kind: (_ORDER.get(kind, _ORDER["tools"] - 0.5), kind))
-        self.kinds = {kind: by_kind[kind] for kind in in_order}
-
-    def waiver_for(self, served: Served) -> str | None:
-        """No waiver covers the candidate's own failures. A refusal may be one, so it needs its own."""
-        if served.cause is None or served.failed:
-            return None
-        kinds = (UNCHECKED_REFUSAL,) if served.cause == UNCHECKED_REFUSAL else served.kinds
-        return next((kind for kind in self.waived if kind in kinds), None)
-
-
 class Traffic:
-    """The sampled requests that bear on a pass: the latest few in order, and all of them as counts."""
+    """The sampled requests that count for coverage: the `latest` in order, and totals of all (`ever`)."""
 
     def __init__(self, size: int) -> None:
-        self.latest: deque[Served] = deque(maxlen=size)
-        self.ever: Counter[Served] = Counter()
+        self.latest: deque[SampledRequest] = deque(maxlen=size)
+        self.ever: Counter[SampledRequest] = Counter()
 
-    def add(self, served: Served) -> None:
+    def add(self, served: SampledRequest) -> None:
         self.latest.append(served)
         self.ever[served] += 1
 
-    def requests_until(self, matches: Callable[[Served], bool], share: float) -> int:
-        """How many more checked requests it takes until at most `share` of the latest ones match."""
+    def requests_until(self, matches: Callable[[SampledRequest], bool], share: float) -> int:
+        """How many more checked requests it takes until `matches` holds for at most `share` of `latest`."""
         flags = [matches(each) for each in self.latest]
         size, count, steps, dropped = len(flags), sum(flags), 0, 0
         while count > share * size + 1e-9:

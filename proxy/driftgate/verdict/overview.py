@@ -1,4 +1,4 @@
-"""What a report shows of a run beside its verdict. Its size does not grow with the run."""
+"""The numbers that a report shows beside the verdict. They take bounded memory, however long the run."""
 
 import math
 from collections import Counter
@@ -12,13 +12,13 @@ MAX_MOMENTS = 400
 MAX_WORST = 20
 BINS_PER_DECADE = 4
 LEAST_BIN = -9 * BINS_PER_DECADE
-"""Everything under 1e-9 is counted here."""
+"""The histogram bin for every value under 1e-9."""
 
 MEASURES = {"kl": ("kl", "mean"), "drift": ("drift", "mean"), "peak": ("drift", "max")}
 
 
 class Moment(NamedTuple):
-    """The two bets after some number of audits. See `Tally.wealth`."""
+    """One point of the evidence chart: `Tally.wealth` after some number of audits."""
 
     audits: int
     time: float
@@ -26,9 +26,9 @@ class Moment(NamedTuple):
     toward_pass: float
 
 
-class Worst(NamedTuple):
+class WorstAudit(NamedTuple):
     severity: float
-    """How many times its limit the value is. A limit of 0 counts as 0.001."""
+    """The worst finding's value divided by its limit. A limit of 0 counts as 0.001."""
     id: str
     time: float
     message: str
@@ -37,7 +37,7 @@ class Worst(NamedTuple):
 
 @dataclass(slots=True)
 class Totals:
-    """What bins cannot tell exactly."""
+    """The exact count, sum and maximum of a measure, which its histogram can only approximate."""
 
     count: int = 0
     total: float = 0
@@ -54,23 +54,23 @@ class Totals:
 class Overview:
     audits: int = 0
     moments: list[Moment] = field(default_factory=list)
-    """One in every `stride` audits. `latest` follows them."""
+    """One point for every `stride` audits. When the list is full, it is halved and `stride` doubles."""
     stride: int = 1
     latest: float = 0
     """When the last audited request arrived."""
     bins: dict[str, Counter[int]] = field(default_factory=lambda: {name: Counter() for name in MEASURES})
-    """For each of `MEASURES`, the choices in each bin. Bin b starts at 10 ** (b / BINS_PER_DECADE)."""
+    """A histogram of each of `MEASURES`, counting choices. Bin b starts at 10 ** (b / BINS_PER_DECADE)."""
     totals: dict[str, Totals] = field(default_factory=lambda: {name: Totals() for name in MEASURES})
     drift_by_position: list[tuple[float, int]] = field(default_factory=list)
     """For each span of `ChoiceResult.drift_by_position`: the sum of the choices' means, and their count."""
     largest_by_position: dict[int, float] = field(default_factory=dict)
     """For each of those spans, the largest of the choices' means."""
-    worst: list[Worst] = field(default_factory=list)
+    worst: list[WorstAudit] = field(default_factory=list)
     details: dict[str, str] = field(default_factory=dict)
-    """For each reason to skip or to err, its latest explanation."""
+    """For each reason code of a skip or an error, the latest record's `detail`."""
     cost: Cost = field(default_factory=Cost)
     self_checks: int = 0
-    """Choices on which the reference's scoring was held against its own probes."""
+    """How many choices the reference both scored and probed, so that the two could be compared."""
     largest_self_diff: float = 0
     failures_in_a_row: int = 0
     """How many of the latest audits could not finish. A replay gives up after many."""
@@ -79,7 +79,7 @@ class Overview:
         self.bins = {name: self.bins.get(name, Counter()) for name in MEASURES}
 
     def add(self, record: Record, tally: Tally) -> None:
-        """`tally` already includes the record."""
+        """Call this after `tally.add(record)`."""
         self.audits += 1
         self.latest = max(self.latest, record.time)
         if self.audits % self.stride == 0:
@@ -94,10 +94,10 @@ class Overview:
         if record.detail:
             self.details[record.reason or record.outcome] = record.detail
         if not record.build_changed:
-            self._measures(record)
-            self._rank(record)
+            self._add_measures(record)
+            self._keep_if_worst(record)
 
-    def _measures(self, record: Record) -> None:
+    def _add_measures(self, record: Record) -> None:
         for choice in record.choices:
             for name, (check, measure) in MEASURES.items():
                 if (value := choice.measures.get(check, {}).get(measure)) is not None:
@@ -114,10 +114,12 @@ class Overview:
                 self.self_checks += 1
                 self.largest_self_diff = max(self.largest_self_diff, choice.self_diff)
 
-    def _rank(self, record: Record) -> None:
+    def _keep_if_worst(self, record: Record) -> None:
         if record.findings:
             finding = max(record.findings, key=lambda each: each.severity)
-            entry = Worst(finding.severity, record.id, record.time, finding.message, bool(record.content))
+            entry = WorstAudit(
+                finding.severity, record.id, record.time, finding.message, bool(record.content)
+            )
             self.worst = sorted([*self.worst, entry], reverse=True)[:MAX_WORST]
 
 

@@ -1,34 +1,33 @@
-"""What a verdict needs to know beyond the records, and the shape of its reasons."""
+"""The facts besides the records that a verdict depends on, and helpers to word its reasons."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from driftgate.verdict.slices import ALL
 
-Explanation = dict[str, str | None]
+ReasonEntry = dict[str, str | None]
+"""One entry of the verdict object's `reasons`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Situation:
-    """What the records do not tell."""
-
     now: float
     build: tuple[str, ...] = ()
-    """The names that the candidate's build goes by, for waivers."""
+    """The names by which a waiver may refer to the candidate's build."""
     unsure: str | None = None
-    """Why the tally may not be about the server that is there now. Nothing is decided while this holds."""
+    """Why the records may not describe the running candidate. If set, the verdict is undecided."""
     doubt: str | None = None
-    """A lesser reason, which holds back only a pass."""
+    """A problem that rules out a pass but still allows a fail, such as an unreachable ledger."""
     tripped: bool = False
-    """The ledger says that the run has failed. That stands, whatever the records that are left add up to."""
+    """The ledger says that the run tripped the breaker. The run fails even if those records are lost."""
     overdue: int = 0
-    """Sampled requests that have been open far longer than audits have lately taken."""
+    """How many sampled requests have been open far longer than recent audits took."""
     unread: Mapping[str, int] | None = None
     """For a replay: the log's requests that could not be sent, by kind of traffic. None for live traffic."""
     blind_spots: tuple[str, ...] = ()
 
 
-def reason(code: str, message: str, check: str | None = None, name: str = ALL) -> Explanation:
+def reason(code: str, message: str, check: str | None = None, name: str = ALL) -> ReasonEntry:
     return {"check": check, "slice": name, "message": message, "code": code}
 
 

@@ -1,4 +1,4 @@
-"""Slices: parts of the traffic that are held to the budget on their own, so that rarity hides no fault."""
+"""Slices: parts of the traffic that are tested separately, so that a fault in rare traffic still shows."""
 
 from driftgate.evidence import CONTROL, LARGE_REQUEST_BYTES, Traits
 from driftgate.policy.traffic import MODEL
@@ -7,7 +7,7 @@ ALL = "all"
 LARGE = f"request_bytes>={LARGE_REQUEST_BYTES}"
 REPEATED = "repeated"
 
-WORDS = {
+DESCRIPTIONS = {
     ALL: "replies",
     "prompt_tokens>=1024": "replies to long prompts (1,024 tokens or more)",
     "256<=prompt_tokens<1024": "replies to prompts of 256 to 1,023 tokens",
@@ -31,17 +31,18 @@ WORDS = {
 }
 
 MAX_MODELS = 8
-"""The error budget is shared out beforehand, so only the first models to appear get a slice."""
+"""`alpha` is divided among a fixed number of tests, so only the first models to appear get a slice."""
 
 
 def words(name: str) -> str:
-    return WORDS.get(name) or f"replies from the model {name.removeprefix(MODEL)!r}"
+    return DESCRIPTIONS.get(name) or f"replies from the model {name.removeprefix(MODEL)!r}"
 
 
 def slices_of(traits: Traits) -> list[str]:
     """The slices that an audit counts in.
 
-    One drawn only by a heavier rate would bias any slice but its own.
+    A request that only --large-sample-rate or --tools-sample-rate chose counts in that one slice, because it
+    would bias the others.
     """
     drawn = traits.drawn
     if CONTROL in drawn:

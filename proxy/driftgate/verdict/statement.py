@@ -1,4 +1,4 @@
-"""The verdict object: what a tally shows at one moment, in words that an operator can act on."""
+"""Builds the verdict object, which `GET /verdict` and `--json` give, from a tally."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,25 +10,22 @@ from driftgate.verdict.blind_spots import blind_spots
 from driftgate.verdict.coverage import Coverage
 from driftgate.verdict.diagnosis import suggestion
 from driftgate.verdict.obstacles import clean_audits_needed, obstacles
-from driftgate.verdict.situation import Explanation, Situation, percent, reason
+from driftgate.verdict.situation import ReasonEntry, Situation, percent, reason
 from driftgate.verdict.slices import ALL, REPEATED, words
 from driftgate.verdict.tally import Tally
 
 MAX_SLICES_NAMED = 3
 
 _FOR_RECORDINGS = ("equality", "divergence")
-_TRIPPED = "The run failed and tripped the breaker. The audits that the ledger has left no longer show why."
+_TRIPPED = "The run failed and tripped the breaker. The ledger has lost the audits that showed why."
 
 
 def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
     rules = tally.policy.verdict
     coverage = Coverage(tally.as_audited.traffic, rules, situation)
+    empty_slices = [name for name, test in tally.fail.slices.items() if not test.audits]
     unseen = {
-        "slices": [
-            name
-            for name, test in tally.fail.slices.items()
-            if not test.audits and name not in (ALL, REPEATED, CONTROL)
-        ],
+        "slices": [name for name in empty_slices if name not in (ALL, REPEATED, CONTROL)],
         "checks": [check for check in CHECKS if not tally.applied[check] and check not in _FOR_RECORDINGS],
     }
     spots = [*situation.blind_spots, *blind_spots(tally, coverage)]
@@ -40,16 +37,17 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
     elif reasons := list(obstacles(tally, situation, coverage)):
         verdict = "undecided"
     else:
-        verdict, reasons = "pass", [_claim(tally, coverage, [*_waived_checks(waivers), *spots], unseen)]
+        active = [each for each in waivers if each["state"] == "active"]
+        waived = ["The policy waives the {check} check through {expires}.".format(**each) for each in active]
+        verdict, reasons = "pass", [_claim(tally, coverage, [*waived, *spots], unseen)]
     requests = tally.as_audited.requests
+    bound = {"violation_rate": rules.budget, "confidence": 1 - rules.alpha}
     return {
         "verdict": verdict,
         "reasons": reasons,
         "audits": dict(tally.outcomes),
         "audits_needed": clean_audits_needed(tally, coverage) if verdict == "undecided" else 0,
-        "bound": {"violation_rate": rules.budget, "confidence": 1 - rules.alpha}
-        if verdict == "pass"
-        else None,
+        "bound": bound if verdict == "pass" else None,
         "coverage": round(coverage.overall.coverage, 4),
         "evidence": {"replies": tally.evidence, "against": tally.against, "repeats": tally.repeats},
         "requests": {
@@ -58,7 +56,15 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
             "neutral": tally.neutral.total(),
             "waiting": len(tally.order.waiting),
         },
-        "traffic": _traffic(coverage),
+        "traffic": {
+            kind: {
+                "requests": counts.requests,
+                "unjudged": counts.unjudged.total(),
+                "failed": counts.failed.total(),
+                "holds_back": kind in coverage.holding_back,
+            }
+            for kind, counts in coverage.kinds.items()
+        },
         "controls": {name: tally.controls[name] for name in ("judged", "failed", "unjudged")},
         "unaudited": dict(tally.unaudited.most_common()),
         "slices": {
@@ -74,23 +80,10 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
     }
 
 
-def _traffic(coverage: Coverage) -> dict[str, dict[str, Any]]:
-    holding_back = coverage.holding_back
-    return {
-        kind: {
-            "requests": counts.requests,
-            "unjudged": counts.unjudged.total(),
-            "failed": counts.failed.total(),
-            "holds_back": kind in holding_back,
-        }
-        for kind, counts in coverage.breakdown.kinds.items()
-    }
+def _failures(tally: Tally) -> Iterator[ReasonEntry]:
+    """The reasons for a fail, the most specific first.
 
-
-def _failures(tally: Tally) -> Iterator[Explanation]:
-    """The most telling first.
-
-    A slice is named only if the fault is concentrated there, or nothing else failed.
+    A failed slice is named only if the violations are concentrated in it, or if nothing else failed.
     """
     overall, gross = tally.fail.slices[ALL], tally.fail.gross
     failed = {name: test for name, test in tally.fail.slices.items() if test.shown_at is not None}
@@ -105,8 +98,8 @@ def _failures(tally: Tally) -> Iterator[Explanation]:
         yield reason("sampler", message, "sampling", "sampled")
 
 
-def _suggestion(tally: Tally, first: Explanation) -> str:
-    """A slice need not have failed on its own to show where the violations gather."""
+def _suggestion(tally: Tally, first: ReasonEntry) -> str:
+    """Suggests a cause from the slices in which violations are concentrated, whether or not they failed."""
     overall = tally.fail.slices[ALL]
     gathered = {
         name: test
@@ -119,23 +112,21 @@ def _suggestion(tally: Tally, first: Explanation) -> str:
 
 
 def _concentrated(test: OverBudget, overall: OverBudget) -> bool:
+    """Whether the slice's violation rate is more than twice the rate in the rest of the traffic."""
     elsewhere = overall.audits - test.audits
     return elsewhere > 0 and (overall.violations - test.violations) / elsewhere < test.rate / 2
 
 
-def _failure(code: str, test: OverBudget, name: str, what: str) -> Explanation:
+def _failure(code: str, test: OverBudget, name: str, what: str) -> ReasonEntry:
     check = test.checks.most_common(1)[0][0]
     counts = f"{test.violations:,} of {test.audits:,} audited {words(name)} are {what}"
-    lately = "" if test.rate > test.budget else " They came close together."
-    message = (
-        f"{counts}, led by the {check} check. That shows a rate over the budget of "
-        f"{percent(test.budget)}.{lately}"
-    )
-    return reason(code, message, check, name)
+    lately = "" if test.rate > test.budget else " Their overall share is lower, but they came in a burst."
+    meaning = f"That shows a rate over the budget of {percent(test.budget)}.{lately}"
+    return reason(code, f"{counts}, most often in the {check} check. {meaning}", check, name)
 
 
-def _claim(tally: Tally, coverage: Coverage, caveats: list[str], unseen: dict[str, list[str]]) -> Explanation:
-    """A gate may show nothing but this message, so it holds every caveat."""
+def _claim(tally: Tally, coverage: Coverage, caveats: list[str], unseen: dict[str, list[str]]) -> ReasonEntry:
+    """The reason for a pass. A rollout tool may show only this message, so it includes every caveat."""
     rules, requests = tally.policy.verdict, tally.as_audited.requests
     sentences = [
         f"Among distinct replies, the violation rate is under {percent(rules.budget)}, with "
@@ -151,22 +142,12 @@ def _claim(tally: Tally, coverage: Coverage, caveats: list[str], unseen: dict[st
     if scored < tokens:
         sentences.append(f"The reference scored {scored:,} of the clean replies' {tokens:,} tokens.")
     sentences += ["No rate is claimed for any one slice.", *caveats]
-    sentences += [
-        f"{kind.capitalize()} not seen: {', '.join(names)}." for kind, names in unseen.items() if names
-    ]
+    sentences += [f"{kind.title()} not seen: {', '.join(names)}." for kind, names in unseen.items() if names]
     return reason("within_budget", " ".join(sentences))
 
 
-def _waived_checks(waivers: list[dict[str, str]]) -> Iterator[str]:
-    for each in waivers:
-        if each["state"] == "active":
-            yield f"The policy waives the {each['check']} check through {each['expires']}."
-
-
 def _scoring(tally: Tally) -> dict[str, Any]:
-    if tally.scoring_fault is None:
+    if (fault := tally.scoring_fault) is None:
         return {"trusted": True, "message": None}
-    message = (
-        f"The reference's scoring is not trusted, so replies are audited by probes: {tally.scoring_fault}."
-    )
+    message = f"The reference's scoring is not trusted, so replies are audited by probes: {fault}."
     return {"trusted": False, "message": message}

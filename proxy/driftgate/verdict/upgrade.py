@@ -1,4 +1,4 @@
-"""Reading the tally of an older checkpoint, whose records may have been pruned."""
+"""Converts older checkpoints. They cannot be recomputed, since their records may have been deleted."""
 
 from collections import Counter
 from typing import Any
@@ -7,9 +7,9 @@ from driftgate.evidence import CANDIDATE_FAILURES, Reason
 
 
 def from_version_1(old: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 kept no kinds of traffic and no order, and called no skip neutral.
+    """Version 1 did not store kinds of traffic, arrival order or neutral skips, so those start empty.
 
-    Its totals give the rate among requests. They include the audits of the heavier sampling rates.
+    The rate among requests is rebuilt from its outcome totals, which include oversampled requests.
     """
     outcomes, unaudited = old["outcomes"], Counter(old["unaudited"])
     checked = outcomes["clean"] + outcomes["violation"]
