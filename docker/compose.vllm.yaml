@@ -1,4 +1,4 @@
-# Two builds of vLLM on a GPU each, with the proxy in front of the candidate. See docs/sidecar.md.
+# Two builds of vLLM on a GPU each, with the proxy in front of the candidate. See docs/reference/deployment.md.
 name: driftgate-vllm
 
 x-vllm: &vllm

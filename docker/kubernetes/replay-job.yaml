@@ -1,4 +1,4 @@
-# One replay, spread over four pods. The Job completes only on a pass. See docs/offline.md.
+# One replay, spread over four pods. The Job completes only on a pass. See docs/reference/deployment.md.
 apiVersion: batch/v1
 kind: Job
 metadata:
