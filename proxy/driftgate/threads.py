@@ -1,4 +1,4 @@
-"""Keeping long work off the event loop, and short work on it: a thread's round trip costs more than most."""
+"""Runs long work in a thread, and short work on the event loop, where it costs less than a thread would."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,6 +8,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MANY_TOKENS = 512
+"""Work on more tokens than this counts as long."""
 
 
 async def run_in_thread(long: bool, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

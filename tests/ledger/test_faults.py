@@ -90,7 +90,7 @@ async def test_a_build_that_answers_while_the_run_opens_does_not_inherit_a_trip(
     await add(await start_recorder(location), violations())
     with closing(Ledger(location)) as ledger:
         run = Run(replace(BINDING, candidate=None), POLICY, resume=True)
-        opening = asyncio.create_task(run.exchange(ledger, []))
+        opening = asyncio.create_task(run.sync(ledger, []))
         await asyncio.sleep(0)
         run.binding = NEW_BUILD
         await opening
@@ -104,7 +104,7 @@ async def test_following_a_new_run_does_not_inherit_another_builds_trip(start_re
         other, _ = ledger.append(replace(ledger.open_run(BINDING, POLICY, False), tripped=1.0), violations())
         with ledger.database.writing() as db:
             db.exec_driver_sql(f"UPDATE runs SET successor = '{other.id}' WHERE id = '{shared.id}'")
-    await until(lambda: recorder.run.id not in (None, shared.id, other.id) and recorder.run.heard)
+    await until(lambda: recorder.run.id not in (None, shared.id, other.id) and recorder.run.synced_at)
     assert not recorder.run.tripped
 
 
@@ -131,7 +131,7 @@ def test_other_passwords_are_left_out_of_the_name(password):
 async def test_a_record_filed_twice_is_not_folded_in_place_of_another_proxys(location):
     with closing(Ledger(location)) as ledger:
         run, twice = Run(BINDING, POLICY, resume=True), audit()
-        await run.exchange(ledger, [twice])
+        await run.sync(ledger, [twice])
         ledger.append(run.stored, [audit(0.9)])
-        await run.exchange(ledger, [twice])
+        await run.sync(ledger, [twice])
     assert (run.tally.outcomes["clean"], run.tally.outcomes["violation"]) == (1, 1)

@@ -20,10 +20,10 @@ async def fleet(location):
     """A ledger, a process that has had 100 audits open for a minute and filed nothing, and another one."""
     with closing(Ledger(location)) as ledger:
         slow, quick = Run(BINDING, DEFAULT, resume=True), Run(BINDING, DEFAULT, resume=True)
-        await slow.exchange(ledger, [], "slow")
+        await slow.sync(ledger, [], "slow")
         slow.open_audits.update((str(at), time.time() - 60) for at in range(100))
-        slow._told_at -= 2
-        await slow.exchange(ledger, [], "slow")
+        slow._stored_open_at -= 2
+        await slow.sync(ledger, [], "slow")
         yield ledger, slow, quick
 
 
@@ -38,22 +38,22 @@ def stated(ledger, run):
 @pytest.mark.parametrize("ending", ["its audits end", "it dies"])
 async def test_one_processs_quick_audits_do_not_outrun_anothers_slow_ones(fleet, monkeypatch, ending):
     ledger, slow, quick = fleet
-    await quick.exchange(ledger, many(300, time=time.time()), "quick")
+    await quick.sync(ledger, many(300, time=time.time()), "quick")
     assert stated(ledger, quick) == ("undecided", ["in_flight"])
     if ending == "it dies":
         monkeypatch.setattr("driftgate.ledger.open_audits.SILENCE_SECONDS", 0)
     else:
         slow.open_audits.clear()
-        await slow.exchange(ledger, many(100, time=time.time() - 60), "slow")
-    await quick.exchange(ledger, many(ending == "it dies", time=time.time()), "quick")
+        await slow.sync(ledger, many(100, time=time.time() - 60), "slow")
+    await quick.sync(ledger, many(ending == "it dies", time=time.time()), "quick")
     assert stated(ledger, quick)[0] == "pass"
 
 
 async def test_quick_violations_convict_only_if_they_would_with_the_slow_audits_clean(fleet):
     ledger, _, quick = fleet
-    await quick.exchange(ledger, many(4, "violation", time=time.time()), "quick")
+    await quick.sync(ledger, many(4, "violation", time=time.time()), "quick")
     assert stated(ledger, quick)[0] == "undecided"
-    await quick.exchange(ledger, many(10, "violation", time=time.time()), "quick")
+    await quick.sync(ledger, many(10, "violation", time=time.time()), "quick")
     assert stated(ledger, quick)[0] == "fail"
 
 

@@ -10,27 +10,27 @@ from aiohttp import web
 from driftgate.settings import ServeSettings
 
 
-def require_right_to_change(request: web.Request, settings: ServeSettings, token: str = "") -> None:
-    """`token` is one that came in the body, from a caller that cannot send a header."""
+def require_admin(request: web.Request, settings: ServeSettings, token: str = "") -> None:
+    """Raises a 403 for anyone else. `token` comes from the body, for a caller that cannot send a header."""
     if "Origin" in request.headers:  # browsers put it on every POST, and any page can send one to loopback
         raise _forbidden("A web page may not do this.")
     if settings.admin_token is None:
         if not _is_loopback(settings.admin.host):
             raise _forbidden("Off loopback, this needs --admin-token.")
-    elif not (_is_token(token, settings) or _is_token(_presented(request), settings)):
+    elif not (_is_token(token, settings) or _is_token(_token_in_header(request), settings)):
         raise _forbidden("Send the admin token as a bearer token.")
 
 
 def may_see_content(request: web.Request, settings: ServeSettings) -> bool:
     """A browser gives the token as the password of HTTP Basic authentication."""
     if settings.admin_token:
-        return _is_token(_presented(request), settings)
-    # Another site can point a name of its own at loopback, and may then read the replies.
+        return _is_token(_token_in_header(request), settings)
+    # Check the Host header against DNS rebinding: another site can point its own name at loopback.
     host = request.host.rpartition(":")[0] if request.host.rpartition(":")[2].isdecimal() else request.host
     return _is_loopback(settings.admin.host) and _is_loopback(host.strip("[]"))
 
 
-def _presented(request: web.Request) -> str:
+def _token_in_header(request: web.Request) -> str:
     scheme, _, value = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "basic":
         with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""The admin routes."""
+"""Builds the admin port's application: health, verdict and metrics, and the other modules' routes."""
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -26,7 +26,7 @@ def admin_app(proxy: Proxy) -> web.Application:
         body = exposition(await proxy.meter(), proxy.verdict())
         return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
-    async def guard_headers(request: web.Request, response: web.StreamResponse) -> None:
+    async def security_headers(request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
 
     async def close_connection(request: web.Request, response: web.StreamResponse) -> None:
@@ -35,14 +35,14 @@ def admin_app(proxy: Proxy) -> web.Application:
         response.headers["Connection"] = "close"
 
     @web.middleware
-    async def tell_the_relays(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def sync_relays_after_changes(request: web.Request, handler: Handler) -> web.StreamResponse:
         response = await handler(request)
         if request.method != "GET":
             await proxy.audit_server.sync()
         return response
 
-    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[tell_the_relays])
-    app.on_response_prepare.extend([guard_headers, close_connection])
+    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[sync_relays_after_changes])
+    app.on_response_prepare.extend([security_headers, close_connection])
     app.add_routes(web.get(f"/{each.__name__}", each) for each in (healthz, readyz, verdict, metrics))
     for part in (control, dashboard, flagger):
         app.add_routes(part.routes(proxy))

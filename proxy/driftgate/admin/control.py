@@ -1,9 +1,9 @@
-"""The routes that change the proxy's state. None of them touches a connection."""
+"""The routes that change the proxy's state. None of them interrupts a client's connection."""
 
 from aiohttp import web
 from pydantic import ValidationError
 
-from driftgate.admin.access import require_right_to_change
+from driftgate.admin.access import require_admin
 from driftgate.admin.proxy import Adjustable, Proxy
 from driftgate.config import ConfigError, bad_value, unknown_key
 from driftgate.wire.jsontext import parse_object
@@ -14,32 +14,32 @@ def routes(proxy: Proxy) -> list[web.RouteDef]:
         return web.json_response(fields | {"run": proxy.auditor.recorder.run.id})
 
     async def adjust(request: web.Request) -> web.Response:
-        require_right_to_change(request, proxy.settings)
+        require_admin(request, proxy.settings)
         changes = parse_object(await request.read())
         if changes is None:
-            return _bad('The body should be a JSON object, such as {"sample_rate": 0.2}.')
+            return _bad_request('The body should be a JSON object, such as {"sample_rate": 0.2}.')
         for name in changes.keys() - Adjustable.model_fields.keys():
-            return _bad(f"{name:.60}: {unknown_key(name[:60], Adjustable.model_fields)}")
+            return _bad_request(f"{name:.60}: {unknown_key(name[:60], Adjustable.model_fields)}")
         try:
             await proxy.adjust(changes)
         except ValidationError as error:
-            return _bad("; ".join(f"{each['loc'][0]} {bad_value(each)}" for each in error.errors()))
+            return _bad_request("; ".join(f"{each['loc'][0]} {bad_value(each)}" for each in error.errors()))
         return web.json_response(proxy.adjustable)
 
     async def reload_policy(request: web.Request) -> web.Response:
-        require_right_to_change(request, proxy.settings)
+        require_admin(request, proxy.settings)
         try:
             return answer(changed=await proxy.reload_policy())
         except ConfigError as error:
-            return _bad(f"The old policy stays in force. {error}")
+            return _bad_request(f"The old policy stays in force. {error}")
 
     async def start_run(request: web.Request) -> web.Response:
-        require_right_to_change(request, proxy.settings)
+        require_admin(request, proxy.settings)
         await proxy.auditor.recorder.start_afresh()
         return answer()
 
     async def reset_breaker(request: web.Request) -> web.Response:
-        require_right_to_change(request, proxy.settings)
+        require_admin(request, proxy.settings)
         return answer(reset=await proxy.reset_breaker())
 
     return [
@@ -50,5 +50,5 @@ def routes(proxy: Proxy) -> list[web.RouteDef]:
     ]
 
 
-def _bad(why: str) -> web.Response:
+def _bad_request(why: str) -> web.Response:
     return web.json_response({"error": why}, status=400)

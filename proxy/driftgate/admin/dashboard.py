@@ -1,4 +1,4 @@
-"""The live page. It is drawn from the run's fold, so its cost does not grow with the run."""
+"""The live dashboard. It is rendered from the run's fold, so its cost does not grow with the run."""
 
 import asyncio
 import time
@@ -11,13 +11,13 @@ from driftgate.ledger import Ledger, LedgerError
 from driftgate.report import Audit, View, content_security_policy, look_up, render
 
 LEDGER_SECONDS = 0.5
-"""How long a page waits for the worst audits' records, before it goes without them."""
+"""How long a page waits for the worst audits' records, before it is shown without them."""
 REREAD_SECONDS = 60
-"""How long they are remembered, and so how long a pruned one may still be shown."""
+"""How long those records are cached, and so how long a pruned one may still be shown."""
 
 
 class _WorstAudits:
-    """Reads in one thread at most, however many pages are open and however long the ledger hangs."""
+    """Caches the worst audits' records. At most one thread reads them, even if the ledger hangs."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -46,14 +46,14 @@ class _WorstAudits:
 
 
 def routes(proxy: Proxy) -> list[web.RouteDef]:
-    worst, drawing = _WorstAudits(proxy.auditor.recorder.ledger), asyncio.Lock()
+    worst, rendering = _WorstAudits(proxy.auditor.recorder.ledger), asyncio.Lock()
 
     async def page(request: web.Request) -> web.Response:
         view = View.of(proxy.auditor.recorder.run.fold, proxy.verdict(), time.time())
         view.policy = proxy.auditor.policy  # the run's rules, with the noise as last reloaded
         view.live, view.show_content = True, may_see_content(request, proxy.settings)
         await worst.fill(view)
-        async with drawing:  # the ledger's writer needs a thread too
+        async with rendering:  # one page at a time, to leave a thread for the ledger's writer
             html = await asyncio.to_thread(render, view)
         headers = {
             "Content-Security-Policy": f"{content_security_policy(live=True)}; frame-ancestors 'none'",

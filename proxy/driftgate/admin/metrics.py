@@ -22,10 +22,10 @@ VERDICTS = ("pass", "fail", "undecided")
 
 class Family(NamedTuple):
     kind: Literal["counter", "gauge"] | tuple[float, ...]
-    """A histogram's is its edges."""
+    """For a histogram, the edges of its buckets."""
     about: str
     labels: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
-    """With the values that are shown from the start, so that a first increase can be seen."""
+    """Each label, with the values that are exported even at 0, so that their first increase shows."""
 
 
 FAMILIES = {
@@ -50,7 +50,9 @@ FAMILIES = {
         "counter", "Calls that ran the reference's model.", {"kind": ("scoring", "probe")}
     ),
     "server_up": Family(
-        "gauge", "1 if the server last said what it is.", {"role": ("candidate", "reference")}
+        "gauge",
+        "1 if the last attempt to identify the server succeeded.",
+        {"role": ("candidate", "reference")},
     ),
     "scoring_trusted": Family("gauge", "0 while the reference's scoring contradicts its probes."),
     "verdict": Family("gauge", "1 for the run's present verdict.", {"verdict": VERDICTS}),
@@ -59,7 +61,7 @@ FAMILIES = {
     "sample_rate": Family("gauge", "Share of generation requests that is sampled."),
     "ledger_up": Family("gauge", "0 while the ledger cannot be used."),
     "ledger_unsaved_records": Family("gauge", "Records that wait for the ledger."),
-    "ledger_lost_records": Family("counter", "Records that did not fit in that buffer."),
+    "ledger_lost_records": Family("counter", "Records dropped because too many were waiting for the ledger."),
     "webhook_failures": Family("counter", "Changes of verdict that could not be delivered."),
 }
 
@@ -81,7 +83,7 @@ def count_audit(meter: Meter, record: Record) -> None:
 
 
 def exposition(meter: Meter, verdict: dict[str, Any]) -> bytes:
-    """Adds the gauges that the verdict object holds to `meter`."""
+    """The body of `/metrics`. It adds the gauges that come from the verdict to `meter`."""
     meter["verdict", verdict["verdict"]] = 1
     meter["coverage_ratio",] = verdict["coverage"]
     meter["scoring_trusted",] = verdict["scoring"]["trusted"]
@@ -90,11 +92,11 @@ def exposition(meter: Meter, verdict: dict[str, Any]) -> bytes:
     meter["ledger_up",] = verdict["ledger"]["problem"] is None
     for role, problem in verdict["servers"].items():
         meter["server_up", role] = problem is None
-    return generate_latest(_Counted(meter))
+    return generate_latest(_MeterCollector(meter))
 
 
 @dataclass
-class _Counted(Collector):
+class _MeterCollector(Collector):
     meter: Meter
 
     def collect(self) -> Iterator[Metric]:

@@ -1,4 +1,4 @@
-"""A running proxy, as its operator sees and steers it."""
+"""What the admin routes can read and change in a running proxy."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ log = structlog.get_logger()
 
 
 class Adjustable(BaseModel):
-    """The settings that can change while it runs."""
+    """The settings that can change while the proxy runs."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -46,30 +46,30 @@ class Proxy:
         return {name: getattr(self.settings, name) for name in Adjustable.model_fields}
 
     def not_ready(self) -> str | None:
-        """The reason, or None when it should get traffic."""
+        """Why the proxy should get no traffic, or None if it is ready."""
         started = self.auditor.identified.is_set() and self.audit_server.relays
         return "draining" if self.draining else None if started else "starting"
 
     async def verdict_for_gate(self, name: str | None = None) -> dict[str, Any]:
-        """A promotion is not taken back, so a pass first hears what other proxies have done since."""
-        stated, asked, recorder = self.verdict(name), time.monotonic(), self.auditor.recorder
-        if stated["verdict"] != "pass":
-            return stated
+        """A promotion cannot be undone, so before a pass, read what other proxies have stored."""
+        statement, asked, recorder = self.verdict(name), time.monotonic(), self.auditor.recorder
+        if statement["verdict"] != "pass":
+            return statement
         await recorder.settle()
         run = recorder.run
-        behind = run.heard < asked or (run.stored and run.stored.successor)
+        behind = run.synced_at < asked or (run.stored and run.stored.successor)
         return self.verdict(name, "The ledger has not confirmed the pass just now." if behind else None)
 
     def verdict(self, name: str | None = None, doubt: str | None = None) -> dict[str, Any]:
-        """`name` is the `--run` that the asker means, and `doubt` its reason to hold back a pass."""
+        """`name` is the `--run` that the caller asks about, and `doubt` is a reason to hold back a pass."""
         settings, gauges, unsure = self.settings, self.audit_server.gauges, None
         if name is not None and name != settings.run:
             unsure = "This proxy audits another build than the one that was asked about."
-        stated = self.auditor.verdict(doubt, unsure)
-        stated["queue"]["bytes"] = gauges["queue_bytes"]
-        stated["ledger"]["lost"] += int(self.audit_server.meter["ledger_lost_records",])
+        statement = self.auditor.verdict(doubt, unsure)
+        statement["queue"]["bytes"] = gauges["queue_bytes"]
+        statement["ledger"]["lost"] += int(self.audit_server.meter["ledger_lost_records",])
         action = settings.on_fail if settings.mode == "block" else "continue"
-        return stated | {
+        return statement | {
             "breaker": {
                 "tripped": action != "continue" and self.audit_server.tripped,
                 "on_fail": action,
@@ -95,7 +95,7 @@ class Proxy:
         return meter
 
     async def reset_breaker(self) -> bool:
-        """A failed run stays failed, so a reset begins a new one. Says whether there was one to leave."""
+        """A failed run stays failed, so a reset begins a new one. False if the run had not failed."""
         recorder = self.auditor.recorder
         if not (self.audit_server.tripped or recorder.run.tally.fail.failed):
             return False
@@ -104,13 +104,13 @@ class Proxy:
         return True
 
     async def adjust(self, changes: dict[str, Any]) -> None:
-        """Raises `ValidationError`, and then changes nothing."""
+        """Change adjustable settings. On `ValidationError`, none is changed."""
         chosen = Adjustable.model_validate(self.adjustable | changes).model_dump()
         self.audit_server.use(self.settings.model_copy(update=chosen))
         log.warning("settings changed", **chosen)
 
     async def reload_policy(self) -> bool:
-        """Says whether its rules changed. Raises `ConfigError`, and then the old policy stays in force."""
+        """Returns whether the rules changed. On `ConfigError`, the old policy stays in force."""
         before = self.auditor.policy.hash
         self.auditor.use_policy(await asyncio.to_thread(load_policy, self.settings.policy))
         await self.auditor.recorder.settle()

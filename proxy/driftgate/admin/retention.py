@@ -1,4 +1,4 @@
-"""`--keep-days`: deleting old audits from the ledger."""
+"""`--keep-days`: deletes old audits from the ledger."""
 
 import asyncio
 import time

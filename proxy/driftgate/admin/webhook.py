@@ -1,4 +1,4 @@
-"""What a proxy does by the clock: announcing a changed verdict, and pruning the ledger."""
+"""`--webhook`: posts each change of the verdict. Of the proxies that share a run, only one posts it."""
 
 import asyncio
 import html
@@ -20,52 +20,54 @@ log = structlog.get_logger()
 
 
 async def announce_changes(proxy: Proxy, url: str) -> None:
-    """It looks by the clock, since a pass also ends when its evidence grows old."""
+    """Polls the verdict, since a pass can also end with no new audit, when its evidence grows old."""
     connector = aiohttp.TCPConnector(ssl=tls_context(proxy.settings.ca_file), force_close=True)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=10)) as session:
         run, previous = None, "undecided"
         starting = True
-        alone = False  # whether the ledger missed the last announcement, and so cannot tell what is news
+        ledger_missed = (
+            False  # the ledger missed the last announcement, so it cannot tell which one is a repeat
+        )
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            stated = proxy.verdict()
-            now = _state(stated)
-            if starting and _pass_lapsed_unannounced(proxy, stated):
+            statement = proxy.verdict()
+            now = _run_and_verdict(statement)
+            if starting and _pass_lapsed_unannounced(proxy, statement):
                 previous = "pass"
             if now[1] != previous or (now[0] != run and now[1] != "undecided"):
-                first = await _first_to_know(proxy, *now)
-                if first is not False or alone:  # twice is better than never
-                    await _announce(proxy, session, url, _message(stated, previous))
-                starting, alone = False, first is None
+                first = await _claim_announcement(proxy, *now)
+                if first is not False or ledger_missed:  # posting twice is better than never
+                    await _announce(proxy, session, url, _message(statement, previous))
+                starting, ledger_missed = False, first is None
             run, previous = now
 
 
-def _state(stated: dict[str, Any]) -> tuple[str | None, str]:
-    return stated["run"]["id"], stated["verdict"]
+def _run_and_verdict(statement: dict[str, Any]) -> tuple[str | None, str]:
+    return statement["run"]["id"], statement["verdict"]
 
 
-def _pass_lapsed_unannounced(proxy: Proxy, stated: dict[str, Any]) -> bool:
+def _pass_lapsed_unannounced(proxy: Proxy, statement: dict[str, Any]) -> bool:
     stored = proxy.auditor.recorder.run.stored
-    stale = any(reason["code"] == "stale" for reason in stated["reasons"])
+    stale = any(reason["code"] == "stale" for reason in statement["reasons"])
     return stale and stored is not None and stored.announced == "pass"
 
 
-async def _first_to_know(proxy: Proxy, run: str | None, verdict: str) -> bool | None:
-    """None if the ledger cannot say."""
+async def _claim_announcement(proxy: Proxy, run: str | None, verdict: str) -> bool | None:
+    """Whether this proxy is the first to announce the verdict, or None if the ledger cannot say."""
     if run is not None:
         with suppress(LedgerError):
             return await asyncio.to_thread(proxy.auditor.recorder.ledger.announce, run, verdict)
     return None
 
 
-def _message(stated: dict[str, Any], previous: str) -> dict[str, Any]:
-    """`text` is what chat services show, and they read these three characters as markup."""
-    text = f"driftgate: {stated['verdict']}. {stated['reasons'][0]['message']}"
-    return {"text": html.escape(text, quote=False), "previous": previous, **stated}
+def _message(statement: dict[str, Any], previous: str) -> dict[str, Any]:
+    """Chat services show `text`, and read its `&`, `<` and `>` as markup unless they are escaped."""
+    text = f"driftgate: {statement['verdict']}. {statement['reasons'][0]['message']}"
+    return {"text": html.escape(text, quote=False), "previous": previous, **statement}
 
 
 async def _announce(proxy: Proxy, session: aiohttp.ClientSession, url: str, message: dict[str, Any]) -> None:
-    (run, verdict), delivered = _state(message), False
+    (run, verdict), delivered = _run_and_verdict(message), False
     try:
         delivered = await _deliver(proxy, session, url, message)
     finally:  # a shutdown may have cut it short
@@ -76,26 +78,26 @@ async def _announce(proxy: Proxy, session: aiohttp.ClientSession, url: str, mess
 
 async def _deliver(proxy: Proxy, session: aiohttp.ClientSession, url: str, message: dict[str, Any]) -> bool:
     for pause in (0, *RETRY_SECONDS):
-        if pause and not await _still_news_after(pause, proxy, message):
+        if pause and not await _still_current_after(pause, proxy, message):
             return False
         try:
             async with session.post(url, json=message, allow_redirects=False) as reply:
                 if reply.status < 300:
                     return True
                 problem = f"it answered {reply.status}"
-        except (aiohttp.ClientError, TimeoutError) as error:  # the error's words hold the URL, often a secret
+        except (aiohttp.ClientError, TimeoutError) as error:  # its message holds the URL, often a secret
             problem = type(error).__name__
     proxy.audit_server.meter["webhook_failures",] += 1
     log.error("webhook failed", detail=problem)
     return False
 
 
-async def _still_news_after(seconds: float, proxy: Proxy, message: dict[str, Any]) -> bool:
-    """A late pass could promote a build that has failed since. A fail is worth hearing even after a reset."""
+async def _still_current_after(seconds: float, proxy: Proxy, message: dict[str, Any]) -> bool:
+    """A late pass could promote a build that has failed since. A fail is posted even after a reset."""
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
         await asyncio.sleep(min(left, WATCH_SECONDS))
-        run, verdict = _state(proxy.verdict())
+        run, verdict = _run_and_verdict(proxy.verdict())
         if message["verdict"] == "pass" and run != message["run"]["id"]:
             return False
         if message["verdict"] not in ("fail", verdict):

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from driftgate.wire.jsontext import LARGE_BYTES
 
 PARSED_PER_BYTE = 8
-"""What a reply with logprobs takes during its audit, for each byte of its JSON."""
+"""The memory that a reply with logprobs takes during its audit, for each byte of its JSON."""
 
 
 class ParseLimiter:
@@ -16,13 +16,13 @@ class ParseLimiter:
         self._size = size
         self._used = 0
         self._uncollected = 0
-        """What has left since the last collection. An audit that met an error leaves its reply in a cycle."""
+        """Bytes released since the last `gc.collect`. A failed audit leaves its reply in a cycle."""
         self._first_in_line = asyncio.Lock()
         self._freed = asyncio.Event()
 
     @asynccontextmanager
     async def reserve(self, size: int) -> AsyncIterator[None]:
-        """Long replies enter in the order that they came. One that is larger than the room has it alone."""
+        """Wait for room to parse a reply, first come first served. One over the limit is parsed alone."""
         if size <= LARGE_BYTES:
             yield
             return

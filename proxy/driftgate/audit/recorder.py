@@ -1,4 +1,4 @@
-"""Where records go: into the ledger, then their run's fold and the log.
+"""Stores each finished audit's record in the ledger, then counts it in its run's verdict and logs it.
 
 Storing comes first, so that what was reported survives a crash. But a ledger that fails holds nothing up:
 its records are reported all the same, and wait in a bounded backlog until it works again.
@@ -43,17 +43,17 @@ class Recorder:
         self.problem: str | None = None
         self.lost = 0
         self.on_record: Callable[[Record], None] = lambda record: None
-        """Told of each record of this process."""
+        """Called with each of this process's records, once it is counted."""
         self._resume = resume
-        self._known = binding
-        self._unsettled: dict[Run, None] = {}
+        self._latest_binding = binding
+        self._runs_to_sync: dict[Run, None] = {}
         self._wake = asyncio.Event()
-        self._settled = asyncio.Event()
+        self._synced = asyncio.Event()
         self._closing = False
         self._writer: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Open the run. A ledger that can never work is the operator's error; one that is away is not."""
+        """Open the run. Raises `ConfigError` if the ledger can never work, but not for a passing outage."""
         try:
             await self.run.open(self.ledger)
         except LedgerError as error:
@@ -73,36 +73,36 @@ class Recorder:
 
     @property
     def unsaved(self) -> int:
-        return sum(len(run.backlog) for run in {self.run, *self._unsettled})
+        return sum(len(run.backlog) for run in {self.run, *self._runs_to_sync})
 
     def bind(self, binding: Binding, policy: Policy) -> None:
-        """Take note of the servers' identities and the policy. Another of either means another run."""
-        self._known = binding
+        """Take note of the servers' identities and the policy. If either has changed, start a new run."""
+        self._latest_binding = binding
         if merged := self.run.binding.merged(binding, any_reference=self.run.tripped):
             self.run.binding = merged
         else:
             self.run = Run(binding, policy, self._resume)
-        self._touch(self.run)
+        self._request_sync(self.run)
 
     def add(self, run: Run, record: Record, recorded: asyncio.Event) -> None:
-        run.fresh.append((record, recorded))
-        self._touch(run)
+        run.pending.append((record, recorded))
+        self._request_sync(run)
 
     async def start_afresh(self, revision: str | None = None) -> None:
-        """Leave the run as it is, and begin one that its other proxies move to, and a restart resumes."""
+        """Start a successor to the current run. Other proxies move to it, and a restart resumes it."""
         old = self.run
-        self.run = Run(self._known, old.policy, False, old.replaces or old, revision or old.revision)
+        self.run = Run(self._latest_binding, old.policy, False, old.replaces or old, revision or old.revision)
         await self.settle()
 
     async def settle(self) -> None:
-        """Wait, briefly, until the run has been in step with the ledger."""
+        """Wait, briefly, until the run has been synced with the ledger."""
         asked = time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(START_SECONDS):
-                while self.run.heard < asked:
-                    self._settled.clear()
-                    self._touch(self.run)
-                    await self._settled.wait()
+                while self.run.synced_at < asked:
+                    self._synced.clear()
+                    self._request_sync(self.run)
+                    await self._synced.wait()
                     if self.problem:
                         return
 
@@ -121,7 +121,7 @@ class Recorder:
             situation = replace(situation, unsure="The run's history is still loading from the ledger.")
         elif run.resume and not run.loaded:
             situation = replace(situation, doubt="Part of the run's history cannot be read from the ledger.")
-        elif self.problem or time.monotonic() - run.heard > SILENCE_SECONDS:
+        elif self.problem or time.monotonic() - run.synced_at > SILENCE_SECONDS:
             doubt = "The ledger does not answer, so what other proxies have found is not known."
             situation = replace(situation, doubt=doubt)
         situation = replace(situation, tripped=run.tripped)
@@ -129,61 +129,63 @@ class Recorder:
         about = {"id": run.id, "revision": run.revision, **asdict(run.binding)}
         return statement(run.tally, situation) | {"run": about, "ledger": ledger}
 
-    def _touch(self, run: Run) -> None:
-        self._unsettled[run] = None
+    def _request_sync(self, run: Run) -> None:
+        self._runs_to_sync[run] = None
         self._wake.set()
 
     async def _write(self) -> None:
         while True:
             self._wake.clear()
             last = self._closing
-            for run in [*(each for each in self._unsettled if each is not self.run), self.run]:
-                await self._settle(run)
-                if run.fresh or run.backlog or (run.has_news and (run.stored or run is self.run)):
-                    self._unsettled[run] = None
+            for run in [*(each for each in self._runs_to_sync if each is not self.run), self.run]:
+                await self._sync(run)
+                if run.pending or run.backlog or (run.needs_storing and (run.stored or run is self.run)):
+                    self._runs_to_sync[run] = None
                 else:
-                    self._unsettled.pop(run, None)
-            await self._follow()
-            self._settled.set()
+                    self._runs_to_sync.pop(run, None)
+            await self._follow_successor()
+            self._synced.set()
             if last:
                 return
-            if self.problem or not self._unsettled:
+            if self.problem or not self._runs_to_sync:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._wake.wait(), RETRY_SECONDS if self.problem else POLL_SECONDS)
 
-    async def _settle(self, run: Run) -> None:
-        """Store and report the run's fresh records."""
-        fresh, run.fresh = run.fresh, []
-        records = [record for record, _ in fresh]
+    async def _sync(self, run: Run) -> None:
+        """Store and report the run's pending records."""
+        pending, run.pending = run.pending, []
+        records = [record for record, _ in pending]
         try:
-            await run.exchange(self.ledger, records, self._process)
+            await run.sync(self.ledger, records, self._process)
         except Exception as error:
             if self.problem is None:
                 log.error("ledger unavailable", detail=str(error))
             self.problem = str(error)
             self.lost += max(0, len(run.backlog) + len(records) - MAX_BACKLOG)
             run.backlog.extend(replace(record, content=None) for record in records)
-            run.hold(records)
+            run.count_unstored(records)
         else:
             if self.problem is not None:
                 log.info("ledger available again")
             self.problem = None
-        for record, recorded in fresh:
+        for record, recorded in pending:
             log_audit(record, run.id)
             self.on_record(record)
             recorded.set()
-        with suppress(LedgerError, OtherBuild):  # the records are all there, and the next one makes up for it
+        with suppress(LedgerError, OtherBuild):  # a checkpoint only speeds loading up
             await run.checkpoint(self.ledger)
 
-    async def _follow(self) -> None:
+    async def _follow_successor(self) -> None:
         """Move to the run that another proxy has started in this one's place."""
         run = self.run
         if run.stored and run.stored.successor and not self.problem:
             with suppress(LedgerError, OtherBuild):
                 stored = await asyncio.to_thread(self.ledger.run, run.stored.successor)
                 if self.run is run:
-                    self.run = Run(self._known, run.policy, True, revision=stored.revision, stored=stored)
-                    self._touch(self.run)
+                    self.run = Run(
+                        self._latest_binding, run.policy, True, revision=stored.revision, stored=stored
+                    )
+                    self._request_sync(self.run)
                     log.info("run", id=stored.id, ledger=self.ledger.name)
 
 

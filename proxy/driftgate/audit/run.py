@@ -1,4 +1,4 @@
-"""One run in one process, kept in step with the ledger, which other proxies may be writing too."""
+"""This process's copy of a run, synced with the ledger, which other proxies may be writing too."""
 
 import asyncio
 import time
@@ -17,9 +17,9 @@ from driftgate.verdict import Fold, Situation, Tally, statement
 
 MAX_BACKLOG = 10_000
 CHECKPOINT_RECORDS = 4000
-_APPENDED_AT_ONCE = 500
+_APPEND_BATCH = 500
 _SLOW_SECONDS = 1
-_DURATIONS = 1000
+_MAX_DURATIONS = 1000
 
 log = structlog.get_logger()
 
@@ -30,27 +30,28 @@ class Run:
     policy: Policy
     resume: bool
     replaces: "Run | None" = None
-    """Until it is opened: the run that it was started in place of."""
+    """The run that this one succeeds. It is cleared once the ledger has opened this one."""
     revision: str | None = None
     stored: StoredRun | None = None
     """None until the ledger has found or created the run."""
     fold: Fold = field(init=False)
     loaded: bool = False
     """Whether the fold includes what the ledger held."""
-    ahead: bool = False
-    """Whether the fold includes records that the ledger has not yet given their place."""
-    heard: float = 0
+    has_unstored: bool = False
+    """Whether the fold includes records that are not in the ledger yet."""
+    synced_at: float = 0
     """When the fold last caught up with the ledger, by the monotonic clock."""
-    fresh: list[tuple[Record, asyncio.Event]] = field(default_factory=list)
+    pending: list[tuple[Record, asyncio.Event]] = field(default_factory=list)
+    """Records that await the next sync, each with the event to set once it is counted."""
     backlog: deque[Record] = field(default_factory=lambda: deque(maxlen=MAX_BACKLOG))
-    """Reported, but not yet stored."""
+    """Records that were logged and counted, but that the ledger failed to store."""
     open_audits: OrderedDict[str, float] = field(default_factory=OrderedDict)
-    """By id, when each arrived that this process has begun and not ended. The oldest comes first."""
-    durations: deque[float] = field(default_factory=lambda: deque(maxlen=_DURATIONS))
+    """The arrival time of each unfinished audit of this process, by record id, oldest first."""
+    durations: deque[float] = field(default_factory=lambda: deque(maxlen=_MAX_DURATIONS))
     """Seconds from arrival to the end of the audit, for the latest replies that were read here."""
-    _told_open: OpenAudits | None = None
-    _told_at: float = 0
-    """What the ledger was last told of the open audits, and when, by the monotonic clock."""
+    _stored_open: OpenAudits | None = None
+    _stored_open_at: float = 0
+    """The open audits as last written to the ledger, and when, by the monotonic clock."""
     _checkpointed: int = 0
     _was_tripped: bool = False
 
@@ -67,18 +68,18 @@ class Run:
 
     @property
     def tripped(self) -> bool:
-        """Whether checks that may block have failed it. The ledger knows before the history has loaded."""
+        """Whether blocking checks have failed the run. The stored flag is known before the history loads."""
         in_ledger = self.stored is not None and self.stored.tripped is not None
         return self.fold.tally.enforced.failed or self._was_tripped or in_ledger
 
     @property
-    def has_news(self) -> bool:
-        """Whether it knows something of the run that the ledger does not."""
+    def needs_storing(self) -> bool:
+        """Whether the ledger lacks the run, its latest binding, or its tripped breaker."""
         stored = self.stored
         return stored is None or self.binding != stored.binding or (self.tripped and stored.tripped is None)
 
     def open_before(self, moment: float) -> int:
-        """How many of the open audits are of requests that arrived before then."""
+        """How many of the open audits are of requests that arrived before `moment`."""
         return sum(1 for _ in takewhile(lambda arrival: arrival < moment, self.open_audits.values()))
 
     async def open(self, ledger: Ledger) -> StoredRun:
@@ -89,65 +90,67 @@ class Run:
             else:
                 opened = await asyncio.to_thread(ledger.open_run, self.binding, self.policy, self.resume)
             self.stored, self.replaces, self.revision = opened, None, opened.revision
-            # A server may have answered meanwhile. If it is not the stored one, `exchange` finds that out.
+            # A server may have answered meanwhile. If it is not the stored one, `sync` finds that out.
             self.binding = opened.binding.merged(self.binding, self.tripped) or self.binding
             log.info("run", id=opened.id, ledger=ledger.name)
         return self.stored
 
-    async def exchange(self, ledger: Ledger, records: Sequence[Record], process: str = "") -> None:
-        """Store the backlog and `records`, then fold whatever the ledger has that is new.
+    async def sync(self, ledger: Ledger, records: Sequence[Record], process: str = "") -> None:
+        """Store the backlog and `records`, then fold the ledger's new records.
 
-        `process` tells this one apart from the others that share the run.
+        `process` names this process among the processes that share the run.
         """
         while True:
             try:
-                return await self._exchange(ledger, records, process)
+                return await self._sync(ledger, records, process)
             except OtherBuild as error:
-                # A trip outlives the ledger's memory of it, but another build's is not this one's.
+                # Keep the breaker tripped if the ledger lost this run, but not if the build changed.
                 self._was_tripped = isinstance(error, RunGone) and self.tripped
                 self.stored, self.loaded, self.resume, self.fold = None, False, True, Fold(self.policy)
 
-    async def _exchange(self, ledger: Ledger, records: Sequence[Record], process: str) -> None:
+    async def _sync(self, ledger: Ledger, records: Sequence[Record], process: str) -> None:
         first = not self.loaded
         stored = await self.open(ledger)
         if first:
             await self._load(ledger, stored.id)
-            self.hold(self.backlog)
+            self.count_unstored(self.backlog)
         waiting = [*self.backlog, *records]
-        mine_alone = False
+        only_ours = False
         still_open = OpenAudits.of(
-            process, [*(each.time for each, _ in self.fresh), *self.open_audits.values()]
+            process, [*(each.time for each, _ in self.pending), *self.open_audits.values()]
         )
-        if waiting or first or self.has_news or self._should_tell(still_open):
+        if waiting or first or self.needs_storing or self._should_store_open(still_open):
             mine = replace(stored, binding=self.binding, tripped=time.time() if self.tripped else None)
             added = 0
-            for start in range(0, len(waiting) or 1, _APPENDED_AT_ONCE):
+            for start in range(0, len(waiting) or 1, _APPEND_BATCH):
                 stored, new = await asyncio.to_thread(
-                    ledger.append, mine, waiting[start : start + _APPENDED_AT_ONCE], still_open
+                    ledger.append, mine, waiting[start : start + _APPEND_BATCH], still_open
                 )
                 added += new
-            mine_alone = not (self.ahead or first) and stored.size - self.fold.size == added == len(records)
+            only_ours = not (self.has_unstored or first) and stored.size - self.fold.size == added == len(
+                records
+            )
             self.backlog.clear()
-            self._told_open, self._told_at = still_open, time.monotonic()
+            self._stored_open, self._stored_open_at = still_open, time.monotonic()
         else:
             stored = await asyncio.to_thread(ledger.run, stored.id)
         if (merged := stored.binding.merged(self.binding, self.tripped or bool(stored.tripped))) is None:
             raise OtherBuild
         self.stored, self.binding = stored, merged
-        await self._catch_up(ledger, stored, records if mine_alone else ())
-        self.heard = time.monotonic()
+        await self._catch_up(ledger, stored, records if only_ours else ())
+        self.synced_at = time.monotonic()
 
-    def _should_tell(self, still_open: OpenAudits) -> bool:
+    def _should_store_open(self, still_open: OpenAudits) -> bool:
         """With no record to store, the ledger is written only for audits that have been open for a while."""
-        since = time.monotonic() - self._told_at
+        since = time.monotonic() - self._stored_open_at
         slow = bool(still_open.total) and time.time() - still_open.arrivals[0] > _SLOW_SECONDS
-        return slow and since > (SILENCE_SECONDS / 3 if still_open == self._told_open else _SLOW_SECONDS)
+        return slow and since > (SILENCE_SECONDS / 3 if still_open == self._stored_open else _SLOW_SECONDS)
 
-    async def _catch_up(self, ledger: Ledger, stored: StoredRun, in_hand: Sequence[Record]) -> None:
-        """`in_hand` is all that is new, if that is known without reading."""
-        for record in in_hand:
+    async def _catch_up(self, ledger: Ledger, stored: StoredRun, new_records: Sequence[Record]) -> None:
+        """Fold what the ledger has gained. Passing it as `new_records`, if known, saves reading it."""
+        for record in new_records:
             self._add(record)
-        while not self.ahead and self.fold.size < stored.size:
+        while not self.has_unstored and self.fold.size < stored.size:
             page = (await asyncio.to_thread(ledger.page, stored.id, self.fold.size))[
                 : stored.size - self.fold.size
             ]
@@ -155,23 +158,23 @@ class Run:
                 break
             for _, record in page:
                 self._add(record)
-        if self.ahead or self.fold.size != stored.size:
+        if self.has_unstored or self.fold.size != stored.size:
             await self._load(ledger, stored.id)
 
     async def _load(self, ledger: Ledger, run_id: str) -> None:
         self._was_tripped = self.tripped
         self.fold = await asyncio.to_thread(history.load, ledger, run_id, self.policy)
-        self.loaded, self.ahead = True, False
+        self.loaded, self.has_unstored = True, False
 
     async def checkpoint(self, ledger: Ledger) -> None:
-        if self.id and not self.ahead and self.fold.size >= self._checkpointed + CHECKPOINT_RECORDS:
+        if self.id and not self.has_unstored and self.fold.size >= self._checkpointed + CHECKPOINT_RECORDS:
             self._checkpointed = self.fold.size
             await asyncio.to_thread(history.save, ledger, self.id, self.fold, CHECKPOINT_RECORDS)
 
-    def hold(self, records: Sequence[Record]) -> None:
-        """Count records that the ledger could not take. They are folded anew, in its order, once it has."""
+    def count_unstored(self, records: Sequence[Record]) -> None:
+        """Count records that the ledger failed to store. Once it has them, the fold is rebuilt from it."""
         for record in records:
-            self.ahead = True
+            self.has_unstored = True
             self._add(record)
 
     def _add(self, record: Record) -> None:

@@ -1,8 +1,8 @@
-"""Asking the candidate for less evidence when the audit's fields make it fail or refuse requests.
+"""Asks the candidate for less evidence when the audit's fields make it fail or refuse requests.
 
-A failure reaches the client, so a few of them end all editing of such requests. A refusal only costs a second
-try, so a few of them lower the evidence by one level. Either may have had another cause, so the fields are
-tried again after a while.
+A failure reaches the client, so after a few failures such requests are no longer edited. A refusal only costs
+a second try, so a few refusals lower the evidence by one level. Both may have had another cause, so the
+fields are tried again after a while.
 """
 
 from collections import Counter
@@ -17,9 +17,9 @@ from driftgate.policy.traffic import kind_words
 MAX_FAILURES = 3
 MAX_REFUSALS = 3
 RETRY_SECONDS = 600
-"""After failures, it doubles with each try."""
+"""How long until the fields are tried again. After failures, the wait doubles with each try."""
 
-# Either of these, in a row, shows that a shape's failures were not the fields' doing.
+# This many edited answers in a row, or unedited failures in a row, show that the fields were not to blame.
 _EDITED_ANSWERS = 10
 _UNEDITED_FAILURES = 2
 
@@ -32,7 +32,7 @@ log = structlog.get_logger()
 
 
 class Shape(NamedTuple):
-    """Requests that an engine serves by the same code. It may mind the audit's fields in some shapes only."""
+    """Requests that an engine serves by the same code. The audit's fields may break only some shapes."""
 
     api: str
     model: str | None
@@ -49,9 +49,9 @@ class Shape(NamedTuple):
 
 
 class Allowance(NamedTuple):
-    """What may be asked of the candidate just now. The relays get a copy."""
+    """How much evidence may be asked of the candidate just now. The relays get a copy."""
 
-    sound: Mapping[Shape, int] = {}
+    working: Mapping[Shape, int] = {}
     """The shapes on which the fields have worked, each with the failures that it may still have."""
     untried: int = MAX_FAILURES
     """The failures that all the other shapes together may still have."""
@@ -62,10 +62,10 @@ class Allowance(NamedTuple):
     ) -> EvidenceLevel:
         """`failed_since` has the shape of each failure that this copy may not include."""
         shape = Shape.of(traits)
-        if shape in self.sound:
-            left = self.sound[shape] - failed_since.count(shape)
+        if shape in self.working:
+            left = self.working[shape] - failed_since.count(shape)
         else:
-            left = self.untried - sum(each not in self.sound for each in failed_since)
+            left = self.untried - sum(each not in self.working for each in failed_since)
         return min(wanted, self.lowered.get(shape, wanted), key=_LEVELS.index) if left > 0 else "text"
 
 
@@ -78,8 +78,8 @@ def _failed(record: Record) -> bool:
     return record.reason in _FAILURES and not record.unavailable
 
 
-class _Strikes:
-    """Failures that may be the fields' doing."""
+class _Failures:
+    """Counts the candidate's failures that the audit's fields may have caused."""
 
     def __init__(self) -> None:
         self.by_shape: Counter[Shape] = Counter()
@@ -105,17 +105,17 @@ class _Strikes:
 
 
 class StepDown:
-    """Its times are those of `Record.time`."""
+    """Tracks failures and refusals by shape. Every `now` is a Unix time, like `Record.time`."""
 
     def __init__(self) -> None:
-        self._sound: dict[Shape, _Strikes] = {}
-        self._untried = _Strikes()
+        self._working: dict[Shape, _Failures] = {}
+        self._untried = _Failures()
         # Each of these counts only what happened in a row.
         self._edited_answers: Counter[Shape] = Counter()
         self._unedited_failures: Counter[Shape] = Counter()
         self._refusals: Counter[Shape] = Counter()
         self._lowered: dict[Shape, tuple[EvidenceLevel, float]] = {}
-        """Each with the time until which it holds."""
+        """Each shape's lowered level, and the time at which that expires."""
 
     def answered(self, record: Record) -> None:
         """The candidate answered the request as it was first sent."""
@@ -125,39 +125,39 @@ class StepDown:
             return
         del self._refusals[shape]
         self._untried.clear(shape)
-        if shape not in self._sound and len(self._sound) < _MAX_SHAPES:
-            self._sound[shape] = _Strikes()
-        if shape in self._sound and self._sound[shape].by_shape:
+        if shape not in self._working and len(self._working) < _MAX_SHAPES:
+            self._working[shape] = _Failures()
+        if shape in self._working and self._working[shape].by_shape:
             self._edited_answers[shape] += 1
             if self._edited_answers[shape] >= _EDITED_ANSWERS:
-                self._sound[shape].clear(shape)
+                self._working[shape].clear(shape)
 
     def ended(self, record: Record, now: float) -> None:
         shape = Shape.of(record.traits)
-        strikes = self._sound.get(shape, self._untried)
+        failures = self._working.get(shape, self._untried)
         if record.reason == Reason.FIELDS_REFUSED:
             self._refused(shape, record.evidence, now)
         elif may_blame_fields(record):
             del self._edited_answers[shape]
             # One crash fails every request in flight. Where the fields have worked, that counts once.
-            if strikes is self._untried or record.time > strikes.latest:
-                strikes.add(shape, now)
-        elif _failed(record) and not record.traits.media and shape in strikes.by_shape:
+            if failures is self._untried or record.time > failures.latest:
+                failures.add(shape, now)
+        elif _failed(record) and not record.traits.media and shape in failures.by_shape:
             self._unedited_failures[shape] += 1
             if self._unedited_failures[shape] >= _UNEDITED_FAILURES:
                 del self._unedited_failures[shape]
-                strikes.clear(shape)
+                failures.clear(shape)
 
     def allowance(self, now: float) -> Allowance:
-        sound = {shape: strikes.left(now) for shape, strikes in self._sound.items()}
+        working = {shape: failures.left(now) for shape, failures in self._working.items()}
         self._lowered = {shape: each for shape, each in self._lowered.items() if now < each[1]}
         lowered = {shape: level for shape, (level, _) in self._lowered.items()}
-        return Allowance(sound, self._untried.left(now), lowered)
+        return Allowance(working, self._untried.left(now), lowered)
 
     def notes(self, now: float) -> Iterator[str]:
-        """For the verdict."""
+        """A sentence for the verdict about each step down that is in force."""
         allowance = self.allowance(now)
-        failing = [shape for shape, left in allowance.sound.items() if left <= 0]
+        failing = [shape for shape, left in allowance.working.items() if left <= 0]
         if failing or allowance.untried <= 0:
             others = ", and for any on which they have not yet worked" * (allowance.untried <= 0)
             named = _listed([*failing, *(self._untried.by_shape if others else ())])

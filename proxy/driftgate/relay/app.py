@@ -13,7 +13,7 @@ from driftgate.link.editor import Editor, joined
 from driftgate.meter import SECONDS
 from driftgate.relay.breaker import Breaker, generates
 from driftgate.relay.connection import UpstreamError
-from driftgate.relay.exchange import Exchange, Written, refusal
+from driftgate.relay.exchange import AlreadyWritten, Exchange, refusal
 from driftgate.relay.headers import MAX_HEADER_BYTES
 from driftgate.relay.hold import Hold
 from driftgate.relay.sampled import SampledExchange
@@ -26,7 +26,7 @@ from driftgate.wire.request import APIS, Api
 
 UPLOAD_SILENCE_SECONDS = 60
 
-_CLASSES = {hundreds: f"{hundreds}xx" for hundreds in range(1, 6)}
+_STATUS_CLASSES = {hundreds: f"{hundreds}xx" for hundreds in range(1, 6)}
 
 
 class Relay:
@@ -40,16 +40,16 @@ class Relay:
         self._candidate = Upstream(settings.candidate, settings)
         self._breaker = Breaker(audits)
         self._sampler = Sampler(settings)
-        self._written = Written(False), Written(True)
+        self._written = AlreadyWritten(False), AlreadyWritten(True)
         self._draining = self._drained = False
         self._open: set[Exchange] = set()
         self._idle = asyncio.Event()
-        audits.on_state = self._take_up_state
+        audits.on_state = self._apply_state
         audits.gauges = lambda: {"requests_in_flight": len(self._open), "tasks": len(asyncio.all_tasks())}
-        self._take_up_state()
+        self._apply_state()
 
-    def _take_up_state(self) -> None:
-        """Requests in flight go on as they began."""
+    def _apply_state(self) -> None:
+        """Apply the auditor's latest state to new requests. Requests in flight keep the old one."""
         self._settings = settings = self._audits.state.settings
         reject = settings.on_unfinished == "reject"
         self._hold = Hold(settings.hold_seconds, reject) if settings.mode == "block" else None
@@ -91,7 +91,7 @@ class Relay:
         if request.transport is None:
             return self._written[False]
         exchange = Exchange(request, self._settings.candidate_timeout)
-        api = APIS.get(request.raw_path) or APIS.get(request.path)  # decoding it costs more
+        api = APIS.get(request.raw_path) or APIS.get(request.path)  # decoding the path is slower
         if self._draining:
             exchange.keep_alive = False
         self._open.add(exchange)
@@ -101,7 +101,7 @@ class Relay:
             except UpstreamError as error:
                 answer = refusal(error.status, error.code, str(error))
             if answer is not None:
-                if not request.content.is_eof():  # a body never sent would take the next request's bytes
+                if not request.content.is_eof():  # the next request would be read as this one's body
                     exchange.keep_alive = False
                 await exchange.deliver(answer)
             return self._written[exchange.keep_alive]
@@ -115,7 +115,7 @@ class Relay:
     def _count(self, exchange: Exchange, api: Api | None) -> None:
         meter = self._audits.meter
         if exchange.status:
-            meter["requests", api or "other", _CLASSES.get(exchange.status // 100, "5xx")] += 1
+            meter["requests", api or "other", _STATUS_CLASSES.get(exchange.status // 100, "5xx")] += 1
         if exchange.added_seconds is not None:
             key = "added_latency_seconds", "true" if exchange.sampled else "false"
             meter.observe(key, exchange.added_seconds, SECONDS)
@@ -150,7 +150,7 @@ class Relay:
         return await exchange.send(self._candidate, body)
 
     async def _audit(self, exchange: Exchange, api: Api | None, body: bytes, drawn: tuple[str, ...]) -> None:
-        """Relay a request that was drawn, and deliver its answer."""
+        """Relay a sampled request, and deliver its answer."""
         exchange.sampled = CONTROL not in drawn
         sample = self._audits.open(api, Traits(api or "other", len(body), len(self._open) - 1, drawn))
         try:
@@ -167,7 +167,7 @@ class Relay:
             sample.client_left(exchange.awaits_server)
 
     async def _upload(self, exchange: Exchange) -> bytes | Answer:
-        """The whole body, or the refusal of it."""
+        """Read the whole request body, or return the error to answer with."""
         request, parts, size = exchange.request, [], 0
         try:
             if (request.content_length or 0) <= self._max_body:

@@ -1,4 +1,4 @@
-"""A tripped breaker: in block mode, a failed candidate gets no more generation requests."""
+"""Answers generation requests while the breaker is tripped: in block mode, a failed candidate gets none."""
 
 import re
 from contextlib import suppress

@@ -65,7 +65,7 @@ class Capture:
         self._waiting.put((time.time(), api, body, encoding))
 
     def close(self) -> None:
-        """Blocks until what is waiting has been written."""
+        """Blocks until the waiting requests are written, or for `FLUSH_SECONDS`."""
         self._waiting.put(None)
         self._writer.join(FLUSH_SECONDS)
 

@@ -16,7 +16,7 @@ from driftgate.relay.headers import MAX_HEADER_BYTES, Fields
 _MAX_HEAD_BYTES = 4 * MAX_HEADER_BYTES
 _READ_AHEAD_BYTES = 32 << 10
 _TURN_BYTES = 16 << 10
-"""Given to a puller before other tasks get a turn."""
+"""How much `chunks` yields before it lets other tasks run."""
 
 
 class UpstreamError(Exception):
@@ -47,11 +47,11 @@ class ServerConnection(asyncio.Protocol):
         self.ended = True
         """Whether the whole reply is in."""
         self.reusable = False
-        self.quiet = 0
-        """Ticks of the pool's clock since it was last heard from or used."""
+        self.silent_ticks = 0
+        """Ticks of the pool's timer since the last request was sent or data arrived."""
         self.idle_since = 0.0
         self.sender: asyncio.Transport | None = None
-        """In a tunnel, the client, whose reading stops while the server is behind."""
+        """In a tunnel, the client's transport. It is not read while the server is behind."""
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
         self._parts: list[bytes] = []
@@ -62,39 +62,39 @@ class ServerConnection(asyncio.Protocol):
         self._waiter: asyncio.Future[None] | None = None
         self._error: UpstreamError | None = None
         self._bodiless = self._paused = False
-        self._unused = 0
+        self._buffered = 0
         """Bytes read since any of the body was last handed on."""
 
     async def exchange(self, head: bytes, body: bytes, bodiless: bool) -> None:
         """Send a request, and wait for the reply's head. A reply to HEAD is `bodiless`."""
         if self.transport.is_closing():
             raise failed()
-        self.status = self.quiet = self._unused = 0
+        self.status = self.silent_ticks = self._buffered = 0
         self.ended = self.reusable = False
         self._bodiless = bodiless
         self.transport.writelines((head, body) if body else (head,))
         while not self.status:
-            await self._more()
+            await self._wait_for_data()
 
     def take(self) -> bytes:
-        """What has come of the body."""
+        """Remove and return the part of the body that has arrived."""
         body = b"" if self._bodiless else b"".join(self._parts)
         self._parts.clear()
-        self._unused = 0
+        self._buffered = 0
         return body
 
     async def chunks(self, shortcut: Callable[[bytes], bool] | None = None) -> AsyncIterator[bytes]:
-        """While the puller waits, `shortcut` is offered what comes. A part that it takes is not yielded."""
+        """The body. A part that comes while the caller waits is yielded only if `shortcut` returns False."""
         raised: list[Exception] = []
 
         def outlet(body: bytes) -> bool:
             try:
                 if shortcut and shortcut(body):
                     return False
-            except Exception as error:  # left to the loop, it would look like the server hanging up
+            except Exception as error:  # in the read callback, it would close the connection
                 raised.append(error)
             self._parts.append(body)
-            self._unused = len(body)
+            self._buffered = len(body)
             return True
 
         while self._parts or not self.ended:
@@ -114,11 +114,11 @@ class ServerConnection(asyncio.Protocol):
             return
         self._outlet = outlet
         try:
-            await self._more()
+            await self._wait_for_data()
         finally:
             self._outlet = None
 
-    def _more(self) -> asyncio.Future[None]:
+    def _wait_for_data(self) -> asyncio.Future[None]:
         if self._error:
             raise self._error
         self.resume()
@@ -137,11 +137,11 @@ class ServerConnection(asyncio.Protocol):
 
     @property
     def awaited(self) -> bool:
-        """Whether its silence is holding a request up. A tunnel may be silent for ever."""
+        """Whether a request is waiting for the server. A tunnel may be silent for ever."""
         return self._waiter is not None and self.status != 101
 
     def fail(self, error: UpstreamError) -> None:
-        """What came before the fault is still handed on, and a reply that was whole stays so."""
+        """Close the connection. What has arrived is still handed on, and a complete reply does not fail."""
         self.reusable = False
         if not self.ended:
             self._error = self._error or error
@@ -152,7 +152,7 @@ class ServerConnection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self.quiet = 0
+        self.silent_ticks = 0
         try:
             self._feed(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -164,15 +164,15 @@ class ServerConnection(asyncio.Protocol):
         parts, outlet = self._parts, self._outlet
         if outlet is not None and parts and not self.ended:
             body = parts.pop() if len(parts) == 1 else self.take()
-            self._unused = 0
+            self._buffered = 0
             if not outlet(body):
                 return
         else:
-            self._unused += len(data)
-            if not parts and self._unused > _MAX_HEAD_BYTES:
+            self._buffered += len(data)
+            if not parts and self._buffered > _MAX_HEAD_BYTES:
                 self.fail(failed())
                 return
-        if self._unused > _READ_AHEAD_BYTES and parts and not self._paused:
+        if self._buffered > _READ_AHEAD_BYTES and parts and not self._paused:
             self._paused = True
             self.transport.pause_reading()
         if self.status:
@@ -184,7 +184,7 @@ class ServerConnection(asyncio.Protocol):
             self.ended = True
         self.fail(failed())
         self._on_lost(self)
-        del self._parser, self._feed  # they refer back to this
+        del self._parser, self._feed  # they refer back to this object, in a cycle
 
     def pause_writing(self) -> None:
         if self.sender and not self.sender.is_closing():

@@ -32,10 +32,10 @@ class Exchange:
         "_begun",
         "_chunked",
         "_client",
+        "_client_timeout",
         "_connection",
         "_head",
         "_open_ended",
-        "_patience",
         "_tail",
         "_transport",
         "_upstream",
@@ -46,17 +46,17 @@ class Exchange:
         "status",
     )
 
-    def __init__(self, request: web.BaseRequest, patience: float) -> None:
-        """A client that reads nothing for `patience` seconds is dropped."""
+    def __init__(self, request: web.BaseRequest, client_timeout: float) -> None:
+        """A client that reads nothing for `client_timeout` seconds is dropped."""
         self.request = request
         self.keep_alive = request.keep_alive
         self.sampled = False
         self.status = 0
-        """Of the reply, once it has begun."""
+        """The reply's status, or 0 until the reply has begun."""
         self.added_seconds: float | None = None
         """From the request's last byte to the reply's first, less the wait for the server."""
         self._begun: float | None = None
-        self._patience = patience
+        self._client_timeout = client_timeout
         self._client = request.protocol
         self._transport = cast(asyncio.Transport, request.transport)
         self._upstream: Upstream | None = None
@@ -93,7 +93,7 @@ class Exchange:
         """Pass each part on as it comes. A slow client slows the reading, so nothing piles up here."""
         if self._transport.is_closing():
             return
-        self._transport.set_write_buffer_limits(0)  # so what has been delivered is the kernel's to send
+        self._transport.set_write_buffer_limits(0)  # so that draining waits until the kernel has every byte
         self._head = self._head_for(answer)
         try:
             try:
@@ -179,7 +179,7 @@ class Exchange:
         return self._client.writing_paused or self._transport.is_closing()
 
     def write(self, body: bytes, ending: bytes = b"") -> bool:
-        """Send the next part of the reply that is being delivered. Returns `behind`."""
+        """Send the next part of the reply. Returns whether the client is now `behind`."""
         transport = self._transport
         if transport.is_closing():
             return True
@@ -195,11 +195,11 @@ class Exchange:
     async def _drained(self) -> None:
         if self._transport.is_closing():
             raise ConnectionResetError
-        async with asyncio.timeout(self._patience):
+        async with asyncio.timeout(self._client_timeout):
             await self.request.writer.drain()
 
 
-class Written(web.StreamResponse):
+class AlreadyWritten(web.StreamResponse):
     """Tells aiohttp that the reply has been written, and whether to keep the connection."""
 
     def __init__(self, keep_alive: bool) -> None:

@@ -1,4 +1,4 @@
-"""Which headers cross the proxy. They stay the bytes that they came as."""
+"""Which headers cross the proxy. They are passed on as bytes, never decoded."""
 
 import re
 from collections.abc import Iterable
@@ -14,12 +14,12 @@ _IDENTIFIER = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 
 
 def hop_by_hop(connection: Iterable[bytes]) -> frozenset[bytes]:
-    """The names that are about one connection, given the values of its `Connection` headers."""
+    """The names of the hop-by-hop headers, given the values of the `Connection` headers."""
     return HOP_BY_HOP.union(name.strip().lower() for value in connection for name in value.split(b","))
 
 
 def end_to_end(fields: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]) -> Fields:
-    """In order, and with repeats."""
+    """The headers to pass on, in their order and with their repeats."""
     kept, connection = [], []
     for field in fields:
         name = field[0].lower()
@@ -35,5 +35,5 @@ def head(first_line: bytes, fields: Fields) -> bytes:
 
 
 def identifier(value: str | None) -> str | None:
-    """A header's value, if it looks like an id. Anything else could be text that is not to be stored."""
+    """A header's value, if it looks like an id. Anything else could be private text, and is not stored."""
     return value if value and _IDENTIFIER.fullmatch(value) else None

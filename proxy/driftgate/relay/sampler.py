@@ -1,4 +1,4 @@
-"""Choosing the requests to audit."""
+"""Chooses the requests to audit."""
 
 import os
 
@@ -6,25 +6,22 @@ from driftgate.evidence import CONTROL, LARGE_REQUEST_BYTES, SAMPLED_PER_CONTROL
 from driftgate.settings import ServeSettings
 
 _MAX_CONTROLS_OWED = 100
-"""So that lowering the rate after a long time at 1 does not start a flood of them."""
+"""Without this limit, lowering the rate after a long time at 1 would start a flood of control requests."""
 
 
 class Sampler:
-    """One draw from the system's randomness for each request.
-
-    No client can predict it, or lower its chance.
-    """
+    """Draws from the system's randomness, so no client can predict a draw or lower its chance."""
 
     def __init__(self, settings: ServeSettings) -> None:
         self.settings = settings
         self._draws: list[int] = []
         self._sampled = 0
-        """Requests that were sampled and have not had their control."""
+        """Sampled requests that no control request has been drawn for yet."""
 
     def draw(self, body: bytes, readable: bool) -> tuple[str, ...]:
-        """What chose the request, if anything. Those that `base` chose are a fair sample of all traffic.
+        """The rates that chose the request, if any. The `base` rate gives a fair sample of all traffic.
 
-        Only a `readable` one, which is on an API that driftgate knows, can be a control.
+        Only a `readable` request, which is on an API that driftgate knows, can be a control.
         """
         drawn = self._by_rate(body)
         if not readable or self.settings.evidence == "text":  # then no request is edited anyway

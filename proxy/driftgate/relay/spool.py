@@ -1,6 +1,6 @@
-"""Bytes that must wait in the relay, such as a reply that cannot be edited until it is whole.
+"""Buffers the bytes that must wait in the relay, such as a reply that cannot be edited until it is whole.
 
-They cannot be dropped, since a client is owed them. Nor can a reply be left unread until there is room, since
+The client needs them, so none is dropped. Nor can a reply be left unread until there is room, since
 a stalled peer would keep its room and hold up all the others. So what does not fit in memory goes to a file.
 """
 
@@ -23,14 +23,14 @@ log = structlog.get_logger()
 
 @dataclass(slots=True)
 class SpoolMemory:
-    """What all of a relay's spools share. Each may keep `LARGE_BYTES` even when this is used up."""
+    """The memory that a relay's spools share. Each may keep `LARGE_BYTES` even when this is used up."""
 
     size: int
     used: int = 0
 
 
 class Spool:
-    """It is filled, and then emptied by `take` or `pieces`. Its owner must `clear` it in the end."""
+    """Fill it with `add`, empty it with `take` or `pieces`, and always `clear` it in the end."""
 
     __slots__ = ("_file", "_memory", "_parts", "_used", "size")
 
@@ -50,7 +50,7 @@ class Spool:
             await self._move_to_file()
 
     async def take(self) -> bytes:
-        """All of it at once."""
+        """Remove and return all of the bytes at once."""
         stored = []
         if file := self._file:
             await self._move_to_file()  # so that nothing is left to join, which would make a copy
@@ -60,7 +60,7 @@ class Spool:
         return await joined(stored)
 
     async def pieces(self, then: AsyncIterator[bytes] | None = None) -> AsyncIterator[bytes]:
-        """All of it, a little at a time, and `then` the rest of the reply."""
+        """Remove and yield the bytes a little at a time, followed by the chunks of `then`."""
         if file := self._file:
             for start in range(0, file.size, LARGE_BYTES):
                 yield await asyncio.to_thread(file.read, start, LARGE_BYTES)
@@ -102,7 +102,7 @@ class _File:
         self._lock = threading.Lock()
 
     def append(self, parts: list[bytes]) -> bool:
-        """False if the disk did not take them. What it took before can still be read."""
+        """False if the write failed. The parts that were appended earlier can still be read."""
         with self._lock:
             try:
                 self._opened = self._opened or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -112,7 +112,9 @@ class _File:
                         unwritten = unwritten[self._opened.write(unwritten) :]
             except OSError as error:
                 self.failed = True
-                log.warning("reply kept in memory", detail=f"No temporary file takes it: {error.strerror}")
+                log.warning(
+                    "reply kept in memory", detail=f"No temporary file can be written: {error.strerror}"
+                )
                 return False
             self.size += sum(map(len, parts))
             return True

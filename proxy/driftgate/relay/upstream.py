@@ -1,4 +1,4 @@
-"""The one path to the server that answers clients: a pool of connections. No request is ever sent twice."""
+"""The pool of connections to a model server, for clients' requests. No request is ever sent twice."""
 
 import asyncio
 import time
@@ -26,9 +26,9 @@ class Answer:
     reason: bytes
     fields: Fields
     named: dict[bytes, bytes]
-    """The same, by name in lower case."""
+    """The same headers, by name in lower case."""
     body: AsyncIterator[bytes] | ServerConnection
-    """A connection, for as long as nobody has looked at the body."""
+    """The connection itself, until `chunks` is called. That lets an unread body take the fast path."""
 
     @property
     def streamed(self) -> bool:
@@ -67,7 +67,7 @@ class Upstream:
         self._loop = asyncio.get_running_loop()
         self._all: set[ServerConnection] = set()
         self._idle: dict[ServerConnection, None] = {}
-        self._clock: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
     def reuse(self) -> ServerConnection | None:
         """The connection that was used last, unless the server may be about to drop it."""
@@ -92,7 +92,7 @@ class Upstream:
             raise failed() from error
         if not connection.transport.is_closing():
             self._all.add(connection)
-        self._clock = self._clock or self._loop.call_later(self._tick, self._look_round)
+        self._timer = self._timer or self._loop.call_later(self._tick, self._check_timeouts)
         return connection
 
     def release(self, connection: ServerConnection, streamed: bool) -> None:
@@ -127,8 +127,8 @@ class Upstream:
         return answer
 
     def close(self) -> None:
-        if self._clock:
-            self._clock.cancel()
+        if self._timer:
+            self._timer.cancel()
         for connection in list(self._all):
             connection.transport.abort()
 
@@ -136,14 +136,14 @@ class Upstream:
         self._all.discard(connection)
         self._idle.pop(connection, None)
 
-    def _look_round(self) -> None:
-        """One clock for all, since a timer for each request or event would cost more than relaying it."""
+    def _check_timeouts(self) -> None:
+        """One timer serves all connections, since a timer for each event would cost more than relaying it."""
         stale = time.monotonic() - self._keepalive
         for connection in [each for each in self._idle if each.idle_since < stale]:
             del self._idle[connection]
             connection.transport.close()
         for connection in [each for each in self._all if each.awaited]:
-            connection.quiet += 1
-            if (connection.quiet - 1) * self._tick >= self._silence:
+            connection.silent_ticks += 1
+            if (connection.silent_ticks - 1) * self._tick >= self._silence:
                 connection.fail(silent())
-        self._clock = self._loop.call_later(self._tick, self._look_round) if self._all else None
+        self._timer = self._loop.call_later(self._tick, self._check_timeouts) if self._all else None

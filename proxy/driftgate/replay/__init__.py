@@ -1,4 +1,4 @@
-"""Offline traffic: requests from logs, sent to the candidate and through the same auditor as live ones."""
+"""Replays logged requests: each is sent to the candidate, and audited exactly as a live one is."""
 
 from driftgate.replay.driver import Replay
 

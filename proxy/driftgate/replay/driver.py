@@ -1,4 +1,4 @@
-"""Running the logs' requests through the candidate and the auditor."""
+"""Feeds the logs' requests to the candidate and the auditor, at the chosen pace and concurrency."""
 
 import asyncio
 import time
@@ -17,7 +17,7 @@ from driftgate.verdict.coverage import unread_holds_back
 from driftgate.wire.jsontext import dump
 
 GIVE_UP_AFTER = 100
-"""Audits in a row that fail for want of a server. The rest of the log would only do the same."""
+"""The replay stops after this many audits in a row end in errors, since the rest would too."""
 
 PACED_CONCURRENCY = 256
 """Recorded pacing sets the load itself, so unless a limit is given, only this one applies."""
@@ -66,7 +66,7 @@ class Replay:
                 await server.identify()
         try:
             done = await self._auditor.recorder.items_done() if self._settings.resume else Counter()
-            done = Counter({item: count for item, count in done.items() if self._is_mine(item)})
+            done = Counter({item: count for item, count in done.items() if self._in_shard(item)})
             if self._settings.resume:
                 await reopen(self._auditor.recorder, self._settings.shard or WHOLE)
             await self._feed(done, report)
@@ -88,15 +88,15 @@ class Replay:
         return self._auditor.verdict(doubt, unread=self._inputs.unread) | {"input": account}
 
     def _held_back_by_unread(self) -> bool:
-        """Whether they would hold a pass back even if every other request were checked."""
+        """Whether unreadable log records would prevent a pass even if every other request were checked."""
         return unread_holds_back(self._auditor.policy.verdict, self._inputs.requests, self._inputs.unread)
 
     async def _feed(self, done: Counter[str | None], report: Callable[[Progress], None]) -> None:
         entries = iter(self._inputs)
         while (entry := await asyncio.to_thread(next, entries, None)) is not None:
-            # Equal requests stand in for each other, so counting them is enough, even if the log has grown.
+            # Resuming counts equal requests, and ignores their places, so the log may have grown.
             item = fingerprint(dump([entry.request.endpoint, entry.request.body, self._settings.model]))
-            if not self._is_mine(item):
+            if not self._in_shard(item):
                 continue
             if done[item]:
                 done[item] -= 1
@@ -111,7 +111,7 @@ class Replay:
             self._tasks.add(task := asyncio.create_task(self._replay(entry, item, report)))
             task.add_done_callback(self._tasks.discard)
 
-    def _is_mine(self, item: str | None) -> bool:
+    def _in_shard(self, item: str | None) -> bool:
         shard = self._settings.shard
         return shard is None or (item is not None and shard.holds(item))
 
@@ -142,17 +142,17 @@ class Replay:
             self._load -= 1
             self._generating.release()
         await sample.recorded.wait()
-        self._note(sample.record)
+        self._count_failure(sample.record)
         self._unrecorded.release()
         report(Progress(entry.progress, sample.run.tally.outcomes))
 
     def _body(self, entry: Entry) -> bytes:
-        """Some logs name no model. The candidate's first then stands in."""
+        """If neither --model nor the log names a model, ask for the candidate's first."""
         body, engine = entry.request.body, self._auditor.candidate.engine
         model = self._settings.model or body.get("model") or (engine and engine.served_model(None))
         return dump(body | {"model": model} if model else body)
 
-    def _note(self, record: Record) -> None:
+    def _count_failure(self, record: Record) -> None:
         failed = record.outcome == "error" or record.reason == Reason.ENGINE_UNKNOWN
         self._failures_in_a_row = self._failures_in_a_row + 1 if failed else 0
         if self._failures_in_a_row >= GIVE_UP_AFTER:

@@ -1,4 +1,4 @@
-"""The start and the end of one shard of a replay. A part of a log must not pass for the whole.
+"""Starts and finishes one shard of a replay, so that a part of a log cannot pass for the whole.
 
 The ledger notes which shards have finished. A replay that is not sharded is shard 0 of 1.
 """
@@ -16,7 +16,7 @@ WHOLE = Shard(0, 1)
 
 
 async def reopen(recorder: Recorder, shard: Shard) -> None:
-    """A resumed shard may have finished before, on logs that have since grown."""
+    """Mark a resumed shard as unfinished, since its logs may have grown since it last finished."""
     assert recorder.run.id is not None
     try:
         await asyncio.to_thread(recorder.ledger.reopen_shard, recorder.run.id, shard.number)
@@ -25,7 +25,7 @@ async def reopen(recorder: Recorder, shard: Shard) -> None:
 
 
 async def finish(recorder: Recorder, shard: Shard) -> set[int]:
-    """Returns the shards that have finished, or none unless this one's records are all stored."""
+    """Mark the shard as finished, and return all finished shards. Empty if any record is not stored."""
     with suppress(LedgerError):
         if recorder.run.id and not (recorder.unsaved or recorder.lost):
             return await asyncio.to_thread(recorder.ledger.finish_shard, recorder.run.id, shard.number)
@@ -39,7 +39,7 @@ async def wait_for_other_shards(recorder: Recorder, shard: Shard, seconds: float
         done = await finish(recorder, shard) or done
         asked = time.monotonic()
         await recorder.settle()
-        if recorder.run.tally.fail.failed or (len(done) == shard.of and recorder.run.heard >= asked):
+        if recorder.run.tally.fail.failed or (len(done) == shard.of and recorder.run.synced_at >= asked):
             return None
         if time.monotonic() >= deadline:
             return f"Only {len(done)} of the {shard.of} shards have finished."

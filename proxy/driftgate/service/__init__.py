@@ -1,4 +1,4 @@
-"""`serve`, put together: its two halves, and the processes that run them."""
+"""The `serve` command's processes: a supervisor, the relays and the auditor."""
 
 from driftgate.service.startup import Service, serving
 

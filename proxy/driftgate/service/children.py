@@ -1,4 +1,4 @@
-"""What each child of the supervisor runs. It takes orders through a pipe, and ignores signals."""
+"""The main functions of the relay and audit processes. They take orders through a pipe, not by signals."""
 
 import asyncio
 import os
@@ -10,7 +10,7 @@ import structlog
 from driftgate.admin import Proxy
 from driftgate.config import ConfigError
 from driftgate.policy import Policy
-from driftgate.service.heap import return_large_blocks, tend_heap
+from driftgate.service.heap import return_large_blocks, trim_heap_regularly
 from driftgate.service.shared_state import SharedState
 from driftgate.service.socket_broker import SocketBroker
 from driftgate.service.startup import auditing, relaying
@@ -23,7 +23,7 @@ log = structlog.get_logger()
 
 
 class Orders:
-    """Each is an event, so one that comes while the child is starting or ending waits for its turn."""
+    """The supervisor's orders as events, so that none is lost while the child is starting or stopping."""
 
     def __init__(self, pipe: int) -> None:
         self._given = {order: asyncio.Event() for order in (DRAIN, FINISH, HURRY, RELOAD)}
@@ -46,11 +46,11 @@ async def relay(
     traffic: socket.socket,
     brokers: tuple[SocketBroker, SocketBroker],
     pipe: int,
-    memory: SharedState,
+    shared: SharedState,
 ) -> None:
     orders, to_auditor, to_editor = Orders(pipe), brokers[0].connect, brokers[1].connect
     return_large_blocks()
-    async with relaying(settings, policy, traffic, to_auditor, to_editor, orders[HURRY], memory.recall()):
+    async with relaying(settings, policy, traffic, to_auditor, to_editor, orders[HURRY], shared.load()):
         await orders[DRAIN].wait()
 
 
@@ -60,22 +60,22 @@ async def audit(
     admin: socket.socket,
     broker: SocketBroker,
     pipe: int,
-    memory: SharedState,
+    shared: SharedState,
     dropped_lines: Callable[[], int],
     started: Callable[..., None],
 ) -> None:
     orders, loop = Orders(pipe), asyncio.get_running_loop()
-    tend_heap()
-    if inherited := memory.recall():
+    trim_heap_regularly()
+    if inherited := shared.load():
         settings, policy = inherited.settings, inherited.policy
     async with (
         auditing(settings, policy, admin, dropped_lines, orders[HURRY], inherited) as proxy,
         asyncio.TaskGroup() as group,
     ):
-        proxy.audit_server.on_state = memory.keep
-        memory.keep(proxy.audit_server.state)
-        reloads = group.create_task(_reload_when(orders[RELOAD], proxy, memory))
-        loop.add_reader(broker.inside, _let_in, broker, proxy)
+        proxy.audit_server.on_state = shared.save
+        shared.save(proxy.audit_server.state)
+        reloads = group.create_task(_reload_when(orders[RELOAD], proxy, shared))
+        loop.add_reader(broker.listener, _accept_relay, broker, proxy)
         started(**settings.model_dump(include={"mode", "sample_rate", "policy", "workers"}))
         await orders[DRAIN].wait()
         proxy.draining = True
@@ -85,17 +85,17 @@ async def audit(
     log.info("stopped")
 
 
-def _let_in(broker: SocketBroker, proxy: Proxy) -> None:
+def _accept_relay(broker: SocketBroker, proxy: Proxy) -> None:
     if end := broker.accept():
         proxy.audit_server.accept(end)
 
 
-async def _reload_when(asked: asyncio.Event, proxy: Proxy, memory: SharedState) -> None:
+async def _reload_when(asked: asyncio.Event, proxy: Proxy, shared: SharedState) -> None:
     while await asked.wait():
         asked.clear()
         try:
-            with memory.reloading():
+            with shared.reloading():
                 await proxy.reload_policy()
-                await proxy.audit_server.sync()  # which also keeps the policy for the next auditor
+                await proxy.audit_server.sync()  # which also saves the policy for the next auditor
         except ConfigError as error:
             log.error("policy not reloaded", detail=str(error))

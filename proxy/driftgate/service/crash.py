@@ -1,4 +1,4 @@
-"""How a process of driftgate reports a fault of its own."""
+"""Reports a crash of driftgate itself."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ CRASHED = os.EX_SOFTWARE
 
 
 def report_crash(error: BaseException) -> None:
-    """Print where it happened. An exception's message could quote a prompt, so only its type is shown."""
+    """Print the traceback. An exception's message could quote a prompt, so only its type is shown."""
     with suppress(OSError):
         print(
             *_tracebacks(error, set()),
@@ -23,7 +23,7 @@ def report_crash(error: BaseException) -> None:
 
 
 def _tracebacks(error: BaseException, seen: set[int]) -> Iterator[str]:
-    """Those of the exceptions that led to it come first."""
+    """The lines of the error's traceback, after the tracebacks of its causes."""
     seen.add(id(error))
     members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
     for earlier in (error.__cause__ or error.__context__, *members):

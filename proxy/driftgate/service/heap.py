@@ -1,4 +1,4 @@
-"""Tunes glibc's allocator, which would otherwise keep much of what long replies once took."""
+"""Tunes glibc's allocator, which would otherwise keep much of the memory that long replies once used."""
 
 import asyncio
 import ctypes
@@ -12,17 +12,16 @@ def return_large_blocks() -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "mallopt"):
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
-        # With less, each audit faults its megabytes in again.
+        # With a lower threshold, each audit would page its memory in again.
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)
 
 
-def tend_heap() -> None:
+def trim_heap_regularly() -> None:
     """Keep freed memory from one audit to the next, but not from one burst of audits to the next."""
     return_large_blocks()
     libc = ctypes.CDLL(None)
 
     def trim() -> None:
-        """Without it, memory stands at the highest burst so far."""
         libc.malloc_trim(0)
         asyncio.get_running_loop().call_later(2, trim)
 

@@ -1,4 +1,4 @@
-"""How the supervisor tells that a child's event loop has stopped turning."""
+"""Lets the supervisor notice that a child's event loop is hung."""
 
 import asyncio
 import mmap
@@ -12,18 +12,18 @@ HUNG_SECONDS = 60
 class Heartbeat:
     """A shared count, which the supervisor raises each second and the child clears.
 
-    It counts looks and not time, so pausing the whole container or machine makes no child seem hung.
+    Counting checks, and not time, means that a paused container or machine makes no child seem hung.
     """
 
     def __init__(self) -> None:
         self._missed = mmap.mmap(-1, 1)
-        self._looked = time.monotonic()
+        self._checked_at = time.monotonic()
 
     def clear(self) -> None:
         self._missed[0] = 0
 
     async def beat_during(self, work: Awaitable[None]) -> None:
-        """It stops with the work, since a stuck thread keeps the loop turning after that."""
+        """Beat only until `work` ends, so that a child whose exit waits for a stuck thread is killed too."""
         self._beat()
         try:
             await work
@@ -35,7 +35,7 @@ class Heartbeat:
         self._next = asyncio.get_running_loop().call_later(1, self._beat)
 
     def has_stopped(self) -> bool:
-        if (now := time.monotonic()) >= self._looked + 1:
-            self._looked = now
+        if (now := time.monotonic()) >= self._checked_at + 1:
+            self._checked_at = now
             self._missed[0] = min(self._missed[0] + 1, HUNG_SECONDS)
         return self._missed[0] == HUNG_SECONDS

@@ -1,22 +1,22 @@
-"""How one child of the supervisor reaches another, even one that is started later."""
+"""Connects one process to another, even to a process that is started later."""
 
 import socket
 
 
 class SocketBroker:
-    """A socket pair that every child inherits. One end of a new pair is passed through it."""
+    """A socket pair that every child inherits. `connect` sends one end of a new pair to `accept`."""
 
     def __init__(self) -> None:
-        self._outside, self.inside = socket.socketpair(type=socket.SOCK_DGRAM)
-        self._outside.setblocking(False)
+        self._sender, self.listener = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._sender.setblocking(False)
 
     def connect(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
-            socket.send_fds(self._outside, [b"."], [theirs.fileno()])
+            socket.send_fds(self._sender, [b"."], [theirs.fileno()])
         return ours
 
     def accept(self) -> socket.socket | None:
-        """Call it when `inside` is readable. None if this process is out of descriptors."""
-        _, descriptors, _, _ = socket.recv_fds(self.inside, 1, 1)
+        """Call when `listener` is readable. None if this process is out of descriptors."""
+        _, descriptors, _, _ = socket.recv_fds(self.listener, 1, 1)
         return socket.socket(fileno=descriptors[0]) if descriptors else None

@@ -1,4 +1,4 @@
-"""The half that relays, and the half that audits and answers the operator. Each is taken down in order."""
+"""Starts and stops the two parts of `serve`: the relay, and the auditor with its admin port."""
 
 import asyncio
 import os
@@ -25,10 +25,10 @@ from driftgate.relay.capture import Capture
 from driftgate.settings import MIB, Address, ServeSettings
 
 BACKLOG = 4096
-_INFORMED_SECONDS = 10
-"""How long a new relay waits to hear whether the breaker is tripped."""
-_REMINDED_SECONDS = 1
-"""The same, if it knows how things last stood."""
+_FIRST_STATE_SECONDS = 10
+"""How long a new relay waits for the auditor to say whether the breaker is tripped."""
+_INHERITED_STATE_SECONDS = 1
+"""The same wait, for a restarted relay that has inherited the last state."""
 _HAND_OVER_SECONDS = 5
 
 Connect = Callable[[], socket.socket]
@@ -63,14 +63,16 @@ async def relaying(
         stack.push_async_callback(audits.close, _HAND_OVER_SECONDS)
         relay = Relay(audits, Editor(to_editor))
         stack.callback(relay.close)
-        await _until(hurry, audits.informed.wait(), _REMINDED_SECONDS if inherited else _INFORMED_SECONDS)
+        await _wait_unless_hurried(
+            hurry, audits.informed.wait(), _INHERITED_STATE_SECONDS if inherited else _FIRST_STATE_SECONDS
+        )
         site = await _site(stack, relay.runner(), traffic)
         try:
             yield
         finally:
             await site.stop()
-            await _until(hurry, relay.drain(settings.drain_seconds))
-            await relay.drain(0)  # so that what is cut off next is put down to the shutdown
+            await _wait_unless_hurried(hurry, relay.drain(settings.drain_seconds))
+            await relay.drain(0)  # marks the requests that are cut off next as ended by the shutdown
 
 
 @asynccontextmanager
@@ -82,7 +84,7 @@ async def auditing(
     hurry: asyncio.Event,
     inherited: RelayState | None = None,
 ) -> AsyncIterator[Proxy]:
-    """Leave it after the relays. It waits for queued audits until `hurry` is set, and flushes the ledger."""
+    """Leave the block after the relays end. That waits for queued audits, until `hurry` is set."""
     async with AsyncExitStack() as stack:
         auditor = await stack.enter_async_context(Auditor(settings, policy, command="serve", resume=True))
         preflight = await stack.enter_async_context(Preflight(settings, auditor.candidate, auditor.reference))
@@ -108,7 +110,7 @@ async def auditing(
         yield proxy
         proxy.draining = True
         await audit_server.relays_gone(_HAND_OVER_SECONDS)
-        await _until(hurry, auditor.finish(settings.drain_audit_seconds))
+        await _wait_unless_hurried(hurry, auditor.finish(settings.drain_audit_seconds))
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +126,7 @@ class Service:
 
 @asynccontextmanager
 async def serving(settings: ServeSettings) -> AsyncIterator[Service]:
-    """Both halves in the caller's own event loop."""
+    """Run the relay and the auditor in the caller's event loop, with no other process."""
     policy, never = load_policy(settings.policy), asyncio.Event()
     with listener(settings.listen, "--listen") as traffic, listener(settings.admin, "--admin") as admin:
         async with auditing(settings, policy, admin, int, never) as proxy:
@@ -140,7 +142,9 @@ async def serving(settings: ServeSettings) -> AsyncIterator[Service]:
                 proxy.draining = True
 
 
-async def _until(hurry: asyncio.Event, work: Coroutine[Any, Any, Any], seconds: float | None = None) -> None:
+async def _wait_unless_hurried(
+    hurry: asyncio.Event, work: Coroutine[Any, Any, Any], seconds: float | None = None
+) -> None:
     tasks = [asyncio.create_task(work), asyncio.create_task(hurry.wait())]
     try:
         await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)

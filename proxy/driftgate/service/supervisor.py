@@ -42,7 +42,7 @@ _AUDIT_NICENESS = 10
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
 
 Logging = Callable[[], AbstractContextManager[Callable[[], int]]]
-"""Sets a process's log up, and gives its count of dropped lines."""
+"""Sets up a process's log, and yields a function that counts the lines dropped."""
 
 log = structlog.get_logger()
 
@@ -57,10 +57,10 @@ class _Child:
     last_status: int | None = None
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     hung: bool = False
-    """Whether the last process of this name was killed for that."""
+    """Whether the last process of this name was killed because it hung."""
 
     def order(self, order: bytes) -> None:
-        """A child that is dying takes an order and never acts on it. `_start` gives those that still hold."""
+        """A dying child may miss an order, so `_start` repeats the orders that still apply."""
         if self.pid:
             with suppress(BrokenPipeError):
                 os.write(self.pipe, order)
@@ -87,8 +87,8 @@ class Supervisor:
         )
         self._urls = {"url": url_of(self._traffic), "admin": url_of(self._admin)}
         self._to_auditor, self._to_editor = SocketBroker(), SocketBroker()
-        self._signals, self._alarm = socket.socketpair()
-        self._memory = SharedState()
+        self._signals, self._wakeup = socket.socketpair()
+        self._shared = SharedState()
         self._auditor, self._relays = (
             _Child("dg-audit"),
             [_Child("dg-relay") for _ in range(settings.workers)],
@@ -100,23 +100,23 @@ class Supervisor:
 
     def run(self) -> int:
         """Returns the exit status."""
-        # A thread hands over the GIL sooner, and the collector, which cannot be interrupted, seldom runs, has
-        # less to walk, and leaves shared pages alone.
+        # The children inherit these settings, which shorten stalls. Threads give up the GIL sooner, and the
+        # garbage collector runs seldom and skips the objects that were imported before the fork.
         sys.setswitchinterval(0.0005)
         gc.freeze()
         gc.set_threshold(50_000, 50, 100)
-        self._alarm.setblocking(False)
-        signal.set_wakeup_fd(self._alarm.fileno())
+        self._wakeup.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup.fileno())
         for watched in _SIGNALS:
             signal.signal(watched, lambda number, frame: None)
         while not self._stopping or any(child.pid for child in self._children):
             for child in self._children:
-                if self._is_missed(child) and time.monotonic() >= child.started + RESTART_SECONDS:
+                if self._should_start(child) and time.monotonic() >= child.started + RESTART_SECONDS:
                     self._start(child)
-            readable = select.select([self._signals, self._to_editor.inside], [], [], RESTART_SECONDS)[0]
+            readable = select.select([self._signals, self._to_editor.listener], [], [], RESTART_SECONDS)[0]
             for number in self._signals.recv(64) if self._signals in readable else ():
                 self._signalled(number)
-            if self._to_editor.inside in readable and (end := self._to_editor.accept()):
+            if self._to_editor.listener in readable and (end := self._to_editor.accept()):
                 with end, suppress(OSError):
                     self._fork("dg-edit", partial(self._edit, end))
             self._reap()
@@ -127,14 +127,14 @@ class Supervisor:
                     child.kill_if_hung()
         return self._status
 
-    def _is_missed(self, child: _Child) -> bool:
+    def _should_start(self, child: _Child) -> bool:
         """Relays that are draining still need an auditor."""
         needed = child is self._auditor and not (self._hurried or self._finishing)
         return not child.pid and (needed or not self._stopping)
 
     def _signalled(self, number: int) -> None:
         if number == signal.SIGHUP:
-            self._memory.owe_reload()
+            self._shared.request_reload()
             self._auditor.order(children.RELOAD)
         elif number == signal.SIGCHLD:
             pass
@@ -161,7 +161,7 @@ class Supervisor:
             child.order(children.HURRY)
 
     def _wind_down(self) -> None:
-        """The relays end first, so that the auditor hears all that they have to tell."""
+        """The relays end first, so that the auditor gets all of their samples."""
         if not (self._finishing or any(relay.pid for relay in self._relays)):
             self._finishing = True
             allowed = 0 if self._hurried else self._settings.drain_audit_seconds
@@ -189,12 +189,12 @@ class Supervisor:
         child.heartbeat.clear()
         theirs, child.pipe = os.pipe()
         try:
-            child.pid = self._fork(child.name, partial(self._live, child, theirs))
+            child.pid = self._fork(child.name, partial(self._run_child, child, theirs))
         except OSError:  # out of memory or processes, for now
             os.close(child.pipe)
         else:
             child.hung = False
-            if child is self._auditor and self._memory.reload_owed:
+            if child is self._auditor and self._shared.reload_pending:
                 child.order(children.RELOAD)
             if self._stopping:
                 child.order(children.DRAIN)
@@ -208,7 +208,7 @@ class Supervisor:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _as_child(self, name: str, work: Callable[[], None]) -> NoReturn:
-        """Signals stay blocked: a terminal or systemd sends one to every process, and it counts once."""
+        """Signals stay blocked: a terminal or systemd signals every process, and only the supervisor acts."""
         status = CRASHED
         try:
             signal.set_wakeup_fd(-1)
@@ -230,10 +230,10 @@ class Supervisor:
     def _edit(self, end: socket.socket) -> None:
         self._traffic.close()
         self._admin.close()
-        _give_way()
+        _lower_priority()
         edit_one(end)
 
-    def _live(self, child: _Child, pipe: int) -> None:
+    def _run_child(self, child: _Child, pipe: int) -> None:
         os.close(child.pipe)
         settings, policy = self._settings, self._policy
         with self._logging() as dropped:
@@ -242,13 +242,13 @@ class Supervisor:
             if child.name == "dg-relay":
                 self._admin.close()
                 brokers = self._to_auditor, self._to_editor
-                work = children.relay(settings, policy, self._traffic, brokers, pipe, self._memory)
+                work = children.relay(settings, policy, self._traffic, brokers, pipe, self._shared)
             else:
                 self._traffic.close()
-                _give_way()
+                _lower_priority()
                 broker, started = self._to_auditor, partial(log.info, "listening", **self._urls)
                 work = children.audit(
-                    settings, policy, self._admin, broker, pipe, self._memory, dropped, started
+                    settings, policy, self._admin, broker, pipe, self._shared, dropped, started
                 )
             uvloop.run(child.heartbeat.beat_during(work))
 
@@ -260,7 +260,7 @@ def _exit_status(of_child: int) -> int:
     return BAD_INPUT if of_child == BAD_INPUT else CRASHED
 
 
-def _give_way() -> None:
+def _lower_priority() -> None:
     """A batch process does not preempt others on waking. SCHED_IDLE could starve the admin port."""
     os.nice(_AUDIT_NICENESS)
     if sys.platform == "linux":
