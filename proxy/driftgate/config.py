@@ -1,4 +1,4 @@
-"""Reading TOML files, and saying what is wrong in one: the file, the key and the fix."""
+"""Checking the operator's input (TOML files, output paths, a CA file), with errors that say what to fix."""
 
 import difflib
 import functools
@@ -22,15 +22,15 @@ MAX_MESSAGE_LINES = 20
 _LONG_DOTTED_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}"""
 )
-"""tomllib's time and memory grow with the square of a key's parts: 32 kB of them take 1 GB."""
+"""Refused before parsing: tomllib's cost is quadratic in a dotted key's parts, so a 32 kB key takes 1 GB."""
 _TOO_DEEP = "values are nested too deeply"
 
 
 class ConfigError(Exception):
-    """The operator's input cannot be used. The message says why, and how to mend it."""
+    """The operator's input cannot be used. The message says why, and how to fix it."""
 
     def __init__(self, message: str) -> None:
-        """A line for each mistake. The wrong file can have thousands."""
+        """`message` has one line per mistake. It is cut short, since a wrong file can have thousands."""
         lines = message.split("\n")
         if (more := len(lines) - MAX_MESSAGE_LINES) > 1:
             lines[MAX_MESSAGE_LINES:] = [f"... and {more:,} more"]
@@ -55,13 +55,13 @@ def read_toml(file: Traversable) -> dict[str, Any]:
         raise ConfigError(f"{file}: not valid TOML: {error}") from error
     except RecursionError as error:
         raise ConfigError(f"{file}: {_TOO_DEEP}") from error
-    if problem := _excess(table):
+    if problem := _exceeded_limit(table):
         raise ConfigError(f"{file}: {problem}")
     return table
 
 
-def _excess(table: dict[str, Any]) -> str | None:
-    """What would make a parsed file slow to check, or impossible to quote in a message."""
+def _exceeded_limit(table: dict[str, Any]) -> str | None:
+    """Describe the first limit that the file exceeds. The limits keep checks fast and messages short."""
     found: list[tuple[str, Any, int]] = [("", table, 0)]
     for key, value, depth in found:
         if depth > MAX_DEPTH:
@@ -79,7 +79,7 @@ def _excess(table: dict[str, Any]) -> str | None:
 
 
 def require_writable(path: Path, replace: bool = True, spare: Iterable[str | Path | None] = ()) -> None:
-    """Refuse an output before the work that would fill it."""
+    """Check an output path before any work is done. `spare` lists input files that it must not overwrite."""
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise ConfigError(f"{path}: cannot be written. Give a file's name, in a folder that exists.")
     if path.resolve() in {Path(each).resolve() for each in spare if each}:
@@ -111,7 +111,7 @@ def printable(text: str) -> str:
 
 @functools.cache
 def tls_context(ca_file: Path | None) -> ssl.SSLContext:
-    """Trusts the system's authorities, and those in `ca_file`."""
+    """A context that trusts the system's certificate authorities, and any in `ca_file`."""
     context = ssl.create_default_context()
     try:
         if ca_file:

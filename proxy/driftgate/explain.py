@@ -12,7 +12,7 @@ from driftgate.engines import Engine, Server
 from driftgate.engines.server import DIALECTS
 from driftgate.evidence import STAND_IN, AuditError, Binding, Record, Row, Unauditable, top
 from driftgate.evidence.binding import same_build
-from driftgate.ledger.history import existing
+from driftgate.ledger.history import open_existing
 from driftgate.settings import ExplainSettings
 
 SHOWN_ALTERNATIVES = 5
@@ -94,7 +94,7 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
 
 
 def _find(location: str, audit_id: str) -> tuple[Record, Binding]:
-    with existing(location) as ledger:
+    with open_existing(location) as ledger:
         found = ledger.find(audit_id)
     if len(found) != 1:
         problem = "several audits whose ids start" if found else "no audit whose id starts"

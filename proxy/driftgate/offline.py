@@ -10,7 +10,7 @@ from driftgate.audit import Auditor
 from driftgate.config import ConfigError, require_writable
 from driftgate.evidence import Progress, Record
 from driftgate.ledger import Ledger
-from driftgate.ledger.history import existing
+from driftgate.ledger.history import open_existing
 from driftgate.logs import Inputs
 from driftgate.policy import Policy, load_policy
 from driftgate.recordings import open_recording
@@ -76,5 +76,5 @@ def _comparison_policy(settings: CompareSettings, two_runs: bool) -> Policy:
 
 
 def stored_records(location: str, run_id: str) -> Iterator[Record]:
-    with existing(location) as ledger:
+    with open_existing(location) as ledger:
         yield from ledger.records(run_id)

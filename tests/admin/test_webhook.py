@@ -42,7 +42,7 @@ async def start(start_lab, start_mock, start_proxy, write_policy, receiver, monk
 
 async def test_a_pass_is_announced_again_when_the_ledger_is_back(start, receiver, monkeypatch):
     def away():
-        raise LedgerError("away", passing=True)
+        raise LedgerError("away", transient=True)
 
     proxy = await start()
     await drive(proxy, "pass")

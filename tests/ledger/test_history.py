@@ -119,7 +119,10 @@ def test_reading_a_database_that_holds_no_ledger_creates_none(location):
     with closing(Ledger(location)) as empty:
         if empty.path:
             empty.path.touch()
-        with pytest.raises(ConfigError, match="there is no ledger at"), history.existing(location) as ledger:
+        with (
+            pytest.raises(ConfigError, match="there is no ledger at"),
+            history.open_existing(location) as ledger,
+        ):
             ledger.runs()
         with empty.database.reading() as db:
             assert sql.inspect(db).get_table_names() == []

@@ -61,7 +61,7 @@ def test_a_record_that_is_sent_twice_is_stored_once(ledger):
     ledger.append(run, records[:2])
     now, new = ledger.append(run, records)
     assert (now.size, new) == (3, 1)
-    assert list(ledger.positioned(run.id)) == list(enumerate(records, 1))
+    assert list(ledger.with_positions(run.id)) == list(enumerate(records, 1))
     assert [record for record, _ in ledger.find(records[0].id[:12])] == records[:1]
 
 
@@ -85,7 +85,7 @@ def test_two_builds_cannot_both_claim_a_run_that_began_before_either_answered(le
 
 def test_proxies_that_hear_of_one_revision_start_one_run(ledger):
     old = ledger.open_run(BINDING, POLICY, resume=True)
-    first, second, third = (ledger.succeed(old.id, BINDING, POLICY, revision) for revision in "aab")
+    first, second, third = (ledger.start_successor(old.id, BINDING, POLICY, revision) for revision in "aab")
     assert old.id != first.id == second.id != third.id
     assert ledger.open_run(BINDING, POLICY, resume=True).id == third.id
 

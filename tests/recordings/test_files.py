@@ -74,7 +74,7 @@ def change_number(lines):
         (lambda lines: lines[3].update(server="0" * 16), ":4: foreign identity"),
         (lambda lines: lines[-1].update(failed=0, left_out={}), ": the digest does not match"),
         (lambda lines: lines.pop(), ": the closing line is missing"),
-        (lambda lines: lines.append(lines[0]), ":9: more follows the closing line"),
+        (lambda lines: lines.append(lines[0]), ":9: text after the closing line"),
         (lambda lines: lines[1].pop("rows"), ":2: rows is required"),
         (lambda lines: lines[0].update(driftgate_recording=2), ": a recording of version 2"),
     ],
@@ -145,13 +145,13 @@ def shift_tops(prompt):
             lambda prompt: prompt["rows"][1]["top"].extend(
                 [500 + n, prompt["rows"][1]["top"][0][1]] for n in range(1000, 1020)
             ),
-            "the row at position 1 has a mass over 1",
+            "the row at position 1 has probabilities that sum to over 1",
         ),
         (lambda prompt: prompt["rows"].pop(4), "rows are missing: 1 of 12, the first at gen_index 4"),
         (lambda prompt: prompt["rows"][2].update(token=1), r"the token of row 2 is not generated_ids\[2\]"),
         (
             lambda prompt: prompt["rows"][2].update(logprob_of_token=-30),
-            "the token at position 2 has another logprob",
+            "the token at position 2 has a logprob that differs",
         ),
     ],
 )

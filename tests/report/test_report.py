@@ -76,14 +76,14 @@ def test_a_run_that_was_replaced_is_no_pass_and_says_by_which(ledger):
     old = store(ledger, clean(300))
     assert section(report(ledger), "verdict").startswith("✓ Pass")
     with closing(Ledger(str(ledger))) as opened:
-        new = opened.succeed(old, opened.run(old).binding, load_policy("default"), "second").id
+        new = opened.start_successor(old, opened.run(old).binding, load_policy("default"), "second").id
     assert f"Undecided Run {new} has taken this one's place" in section(report(ledger), "verdict")
 
 
 def test_the_latest_run_is_not_one_that_was_replaced_and_got_a_late_audit(ledger):
     old = store(ledger, clean(300))
     with closing(Ledger(str(ledger))) as opened:
-        new = opened.succeed(old, opened.run(old).binding, load_policy("default"), "second")
+        new = opened.start_successor(old, opened.run(old).binding, load_policy("default"), "second")
         opened.append(new, [audit(0.02) for _ in range(5)])
         opened.append(opened.run(old), clean(1))
     assert f"run {new.id}, verdict fail" in run_report(ledger).output

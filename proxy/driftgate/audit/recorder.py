@@ -57,7 +57,7 @@ class Recorder:
         try:
             await self.run.open(self.ledger)
         except LedgerError as error:
-            if not error.passing:
+            if not error.transient:
                 raise ConfigError(f"the ledger cannot be opened: {error}") from error
         self._writer = asyncio.create_task(self._write())
         await self.settle()

@@ -86,7 +86,7 @@ class Run:
         if self.stored is None:
             if self.replaces:
                 parts = self.replaces.id, self.binding, self.policy, self.revision
-                opened = await asyncio.to_thread(ledger.succeed, *parts)
+                opened = await asyncio.to_thread(ledger.start_successor, *parts)
             else:
                 opened = await asyncio.to_thread(ledger.open_run, self.binding, self.policy, self.resume)
             self.stored, self.replaces, self.revision = opened, None, opened.revision

@@ -9,7 +9,7 @@ import msgspec
 from driftgate.cli.options import with_settings
 from driftgate.config import ConfigError
 from driftgate.evidence import Record
-from driftgate.ledger.history import existing
+from driftgate.ledger.history import open_existing
 from driftgate.settings import LedgerSettings
 from driftgate.wire.credentials import without_credentials
 
@@ -21,14 +21,14 @@ VERSION = 1
 @with_settings(LedgerSettings)
 def export(settings: LedgerSettings, with_content: bool) -> None:
     """Write one line of JSON for each audit to standard output. --run narrows it to a build or a run's id."""
-    with existing(settings.ledger) as ledger:
+    with open_existing(settings.ledger) as ledger:
         runs = sorted((run for run, _ in ledger.runs(name=settings.run)), key=lambda run: run.started)
         if settings.run and not runs:
             raise ConfigError(f"{ledger.name} holds no audits of a run named {settings.run!r}")
         try:
             for run in runs:
                 about = {"id": run.id, "revision": run.revision, **asdict(run.binding)}
-                for position, record in ledger.positioned(run.id):
+                for position, record in ledger.with_positions(run.id):
                     shown = _without_credentials(record) if with_content else replace(record, content=None)
                     line = {"driftgate_export": VERSION, "run": about, "position": position, "audit": shown}
                     sys.stdout.buffer.write(msgspec.json.encode(line) + b"\n")

@@ -7,7 +7,7 @@ import click
 
 from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import with_settings
-from driftgate.ledger.history import existing
+from driftgate.ledger.history import open_existing
 from driftgate.replay.driver import GIVE_UP_AFTER
 from driftgate.report import View, require_page_path, stored_view, write_page
 from driftgate.settings import LedgerSettings
@@ -35,7 +35,7 @@ def report(settings: LedgerSettings, output: Path, no_content: bool) -> None:
 
 
 def write_report(location: str, run: str, output: Path, with_content: bool = True) -> View:
-    with existing(location) as ledger:
+    with open_existing(location) as ledger:
         require_page_path(
             output, spare=[f"{ledger.path}{end}" for end in ("", "-wal", "-shm") if ledger.path]
         )

@@ -13,7 +13,7 @@ from driftgate.engines.rows import NotLogprobs
 from driftgate.engines.spelling import with_real_ids
 from driftgate.evidence import AuditError, Progress, Reason, Row, Served, Unauditable
 from driftgate.logs import Inputs
-from driftgate.recordings import Item, Origin, RecordingWriter, request_key, unsound
+from driftgate.recordings import Item, Origin, RecordingWriter, inconsistency, request_key
 from driftgate.recordings.model import Position
 from driftgate.settings import RecordSettings
 from driftgate.wire.reply import REFUSALS, delivered, parts_by_choice
@@ -158,7 +158,7 @@ class _Recorder:
         except (Unauditable, AuditError) as why:
             self._leave_out(source, why)
             return None
-        if problem := unsound(item):
+        if problem := inconsistency(item):
             raise _not_aligned(source, problem)
         return item
 

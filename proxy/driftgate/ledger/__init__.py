@@ -1,7 +1,7 @@
-"""The ledger: runs and their audits, in SQLite or PostgreSQL. Every call blocks, so make it in a thread.
+"""The ledger stores runs and their audits in SQLite or PostgreSQL. Its calls block, so use a thread.
 
-Each record gets the next position in its run, under the run's lock. Every process that folds a run in that
-order has the same verdict.
+Each record gets the next position in its run, under the run's lock. Every process counts a run's records in
+that order, so all of them reach the same verdict. Start at `store.Ledger`.
 """
 
 from driftgate.ledger.database import LedgerError

@@ -1,4 +1,7 @@
-"""A run's fold from its checkpoint and the records after it, and pruning the records before it."""
+"""Loading and saving a run's `Fold` (the running totals of its records), and pruning old records.
+
+A checkpoint is a stored fold. Loading needs only the records after it, so the earlier ones can be deleted.
+"""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -15,14 +18,14 @@ from driftgate.ledger.store import Ledger
 from driftgate.policy import Policy
 from driftgate.verdict import Fold
 
-_PRUNED_AT_ONCE = 1000
+_PRUNE_BATCH = 1000
 
 log = structlog.get_logger()
 
 
 @contextmanager
-def existing(location: str) -> Iterator[Ledger]:
-    """A ledger for a command that only reads. Its faults are the operator's to mend."""
+def open_existing(location: str) -> Iterator[Ledger]:
+    """Open a ledger for a command that only reads. Raises ConfigError if it is missing or unreadable."""
     with closing(Ledger(location)) as ledger:
         try:
             if ledger.missing or not holds_ledger(ledger.database):
@@ -33,10 +36,10 @@ def existing(location: str) -> Iterator[Ledger]:
 
 
 def load(ledger: Ledger, run_id: str, policy: Policy) -> Fold:
-    for _ in range(2):  # another proxy may move the checkpoint on and prune, between the two reads
+    for _ in range(2):  # retry once: another proxy may prune after we have read the checkpoint
         size = ledger.run(run_id).size
         fold = _checkpoint(ledger, run_id, policy)
-        for position, record in ledger.positioned(run_id, fold.size):
+        for position, record in ledger.with_positions(run_id, fold.size):
             if position != fold.size + 1:
                 break
             fold.add(record)
@@ -57,12 +60,10 @@ def _checkpoint(ledger: Ledger, run_id: str, policy: Policy) -> Fold:
         return Fold(policy)
 
 
-def save(ledger: Ledger, run_id: str, fold: Fold, unless_within: int = 1) -> None:
-    """Store the fold, unless the stored one is fewer than `unless_within` records behind it."""
+def save(ledger: Ledger, run_id: str, fold: Fold, min_gap: int = 1) -> None:
+    """Store the fold as the run's checkpoint, if it is at least `min_gap` records ahead of the stored one."""
     mine = checkpoints.c.run == run_id
-    recent = sql.select(checkpoints.c.position).where(
-        mine, checkpoints.c.position > fold.size - unless_within
-    )
+    recent = sql.select(checkpoints.c.position).where(mine, checkpoints.c.position > fold.size - min_gap)
     with ledger.database.reading() as db:
         if db.scalar(recent) is not None:
             return
@@ -75,9 +76,9 @@ def save(ledger: Ledger, run_id: str, fold: Fold, unless_within: int = 1) -> Non
 
 
 def prune(ledger: Ledger, before: float) -> Iterator[int]:
-    """Delete the records of live traffic that arrived before then, and yield the size of each batch.
+    """Delete the records of live traffic older than the time `before`. Yields the size of each batch.
 
-    Offline runs keep theirs, since resuming one needs them.
+    Offline runs keep their records, which are needed to resume them.
     """
     for run, policy in ledger.runs("serve"):
         old = sql.select(audits.c.seq).where(audits.c.run == run.id, audits.c.time < before)
@@ -87,14 +88,14 @@ def prune(ledger: Ledger, before: float) -> Iterator[int]:
         try:
             fold = load(ledger, run.id, policy)
         except LedgerError as error:
-            if error.passing:
+            if error.transient:
                 raise
-            log.warning("not pruned", run=run.id, detail=str(error))  # it must not hold up the other runs
-            continue
-        save(ledger, run.id, fold, unless_within=0)
-        batch = old.where(audits.c.position <= fold.size).limit(_PRUNED_AT_ONCE)
-        deleted = _PRUNED_AT_ONCE
-        while deleted == _PRUNED_AT_ONCE:
+            log.warning("not pruned", run=run.id, detail=str(error))
+            continue  # one damaged run must not stop the pruning of the others
+        save(ledger, run.id, fold, min_gap=0)
+        batch = old.where(audits.c.position <= fold.size).limit(_PRUNE_BATCH)
+        deleted = _PRUNE_BATCH
+        while deleted == _PRUNE_BATCH:
             with ledger.database.writing() as db:
                 deleted = db.execute(audits.delete().where(audits.c.seq.in_(batch))).rowcount
             yield deleted

@@ -1,11 +1,12 @@
-"""Creating the ledger's tables, or bringing those of an earlier release up to date, all or nothing."""
+"""Creating the ledger's tables, or upgrading the tables of an earlier release, in one transaction."""
 
 import sqlalchemy as sql
 
 from driftgate.ledger.database import Database, LedgerError
 from driftgate.ledger.schema import VERSION, format_table, metadata
 
-# Each list takes a ledger to that version. They are never edited, since `schema` moves on.
+# The statements that upgrade a ledger to each version. They are plain SQL, and never edited, because the
+# tables in `schema` describe only the latest version.
 _STEPS = {
     2: [  # only SQLite ever held version 1
         "ALTER TABLE runs ADD COLUMN size BIGINT NOT NULL DEFAULT 0",
@@ -29,14 +30,14 @@ _STEPS = {
 
 
 def migrate(database: Database) -> None:
-    """Only reads a ledger that is up to date."""
+    """Create or upgrade the tables. Nothing is written to a ledger that is already up to date."""
     with database.reading() as db:
         version = _version(database, db)
         if version is None and database.path:
             db.exec_driver_sql("PRAGMA journal_mode = WAL")
     if version == VERSION:
         return
-    with database.writing(alone=True) as db:
+    with database.writing(exclusive=True) as db:
         version = _version(database, db)
         if version is None:
             metadata.create_all(db)
@@ -55,6 +56,7 @@ def holds_ledger(database: Database) -> bool:
 def _version(database: Database, db: sql.Connection) -> int | None:
     tables = set(sql.inspect(db).get_table_names())
     if format_table.name not in tables:
+        # A PostgreSQL database may be shared with other programs, as long as no table names clash.
         if tables if database.path else tables & metadata.tables.keys():
             raise LedgerError(f"{database.name} is a database, but not a driftgate ledger")
         return None

@@ -1,7 +1,8 @@
-"""The audits that each process of a run has begun and not yet stored, so that the others can allow for them.
+"""How the processes that share a run tell each other of their open audits: begun, but not yet stored.
 
-The table holds nothing that outlives its processes. So it is no part of the ledger's format: it is created
-when first needed, and a release that does not know it can still use the ledger.
+Audits end out of order, so the verdict needs to know which earlier requests are still open in any process.
+The table holds only temporary state, so it is not part of the ledger's format: it is created when first
+needed, and an older release can still use the ledger.
 """
 
 import time
@@ -13,8 +14,8 @@ import sqlalchemy as sql
 from driftgate.evidence import Record
 
 SILENCE_SECONDS = 30
-"""A process that has not written its row for this long is taken to have died."""
-_POINTS = 8
+"""A process that has not written its row for this long is assumed to have died."""
+_MAX_ARRIVALS = 8
 
 table = sql.Table(
     "open_audits",
@@ -32,26 +33,26 @@ _INSERT = table.insert()
 
 
 class OpenAudits(NamedTuple):
-    """Those of one process."""
+    """A summary of one process's open audits."""
 
     process: str
     total: int = 0
     arrivals: Sequence[float] = ()
-    """When a few of them arrived: the oldest, and others evenly spaced through the rest."""
+    """A sample of their requests' arrival times: the oldest, then evenly spaced through the sorted rest."""
 
     @classmethod
     def of(cls, process: str, arrivals: Iterable[float]) -> Self:
         in_order = sorted(arrivals)
-        return cls(process, len(in_order), in_order[:: len(in_order) // _POINTS + 1])
+        return cls(process, len(in_order), in_order[:: len(in_order) // _MAX_ARRIVALS + 1])
 
     def before(self, moment: float) -> int:
-        """At most how many of them arrived before then."""
-        points = sum(arrival < moment for arrival in self.arrivals)
-        return min(self.total, points * (self.total // _POINTS + 1))
+        """An upper bound on the number of open audits whose requests arrived before `moment`."""
+        sampled = sum(arrival < moment for arrival in self.arrivals)
+        return min(self.total, sampled * (self.total // _MAX_ARRIVALS + 1))
 
 
-def allow_for(others: Sequence[OpenAudits], record: Record) -> None:
-    """Extend what a record says of its own process's open audits to those of the `others`."""
+def add_to_record(others: Sequence[OpenAudits], record: Record) -> None:
+    """Update the record's account of open audits, which covers its own process, to cover the `others` too."""
     if others:
         oldest = min(each.arrivals[0] for each in others)
         record.oldest_open = oldest if record.oldest_open is None else min(oldest, record.oldest_open)
@@ -59,7 +60,7 @@ def allow_for(others: Sequence[OpenAudits], record: Record) -> None:
 
 
 def exchange(db: sql.Connection, run_id: str, mine: OpenAudits) -> list[OpenAudits]:
-    """Write this process's row, and return those of the others. The caller holds the run's lock."""
+    """Write this process's row, and return the other processes' rows. The caller holds the run's lock."""
     now, others = time.time(), []
     for row in db.execute(_OF_RUN, {"run": run_id}).all():
         if row.process == mine.process or now - row.heard > SILENCE_SECONDS:

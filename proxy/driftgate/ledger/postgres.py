@@ -1,6 +1,6 @@
 """A PostgreSQL connection that gives up on a server that hangs. It needs the postgres extra.
 
-TCP's own timeouts never fire while the server's kernel answers, and a stopped server enforces none itself.
+TCP timeouts do not fire while the server's kernel still answers, and a frozen server enforces no timeouts.
 """
 
 import time
@@ -10,26 +10,26 @@ import psycopg
 from psycopg.abc import PQGen
 
 SILENCE_SECONDS = 8
-"""Longer than a writer waits for a lock."""
+"""Longer than the `lock_timeout` in `database`, so that waiting for a lock is not mistaken for a hang."""
 
 _Result = TypeVar("_Result")
 
 
-class _Silent(psycopg.OperationalError):
+class _NoAnswerError(psycopg.OperationalError):
     pass
 
 
 class Connection(psycopg.Connection[Any]):
     def wait(self, gen: PQGen[_Result], *args: Any, **kwargs: Any) -> _Result:
         try:
-            return super().wait(_unless_silent(gen), *args, **kwargs)
-        except _Silent:
+            return super().wait(_with_timeout(gen), *args, **kwargs)
+        except _NoAnswerError:
             self.close()
             raise
 
 
-def _unless_silent(exchange: PQGen[_Result]) -> PQGen[_Result]:
-    """psycopg resumes an exchange several times a second, with 0 if its socket is not ready."""
+def _with_timeout(exchange: PQGen[_Result]) -> PQGen[_Result]:
+    """Wrap psycopg's generator. It is resumed several times a second, with 0 if the socket is not ready."""
     heard = time.monotonic()
     try:
         wanted = next(exchange)
@@ -37,7 +37,7 @@ def _unless_silent(exchange: PQGen[_Result]) -> PQGen[_Result]:
             if ready := (yield wanted):
                 heard = time.monotonic()
             elif time.monotonic() - heard > SILENCE_SECONDS:
-                raise _Silent(f"no answer for {SILENCE_SECONDS} s")
+                raise _NoAnswerError(f"no answer for {SILENCE_SECONDS} s")
             wanted = exchange.send(ready)
     except StopIteration as end:
         result: _Result = end.value

@@ -1,4 +1,4 @@
-"""Finding, creating and succeeding runs, within a transaction."""
+"""Finding, creating and replacing runs. Each function works inside its caller's transaction."""
 
 import time
 import uuid
@@ -16,7 +16,7 @@ _BY_ID_LOCKING = _BY_ID.with_for_update()
 
 
 class OtherBuild(Exception):
-    """Another proxy has tied the run to other servers than these."""
+    """Another proxy has bound the run to a different candidate or reference than this proxy sees."""
 
 
 class RunGone(OtherBuild):
@@ -27,20 +27,16 @@ class RunGone(OtherBuild):
 class StoredRun:
     id: str
     binding: Binding
-    tripped: float | None = None
-    resumed: float = field(default_factory=time.time)
-    size: int = 0
-    """How many records it has had, pruned ones included."""
-    revision: str | None = None
-    """What a rollout controller calls the candidate."""
-    successor: str | None = None
-    """The run that was started in its place."""
+    tripped: float | None = None  # when the run tripped the breaker
+    resumed: float = field(default_factory=time.time)  # when the run was last written to
+    size: int = 0  # the number of records, including pruned ones
+    revision: str | None = None  # a rollout controller's name for the candidate
+    successor: str | None = None  # the id of the run that replaced this one
     started: float = field(default_factory=time.time)
-    announced: str | None = None
-    """The verdict that a webhook was last sent for."""
+    announced: str | None = None  # the last verdict that was sent to the webhook
 
 
-def stored(row: sql.Row[Any]) -> StoredRun:
+def from_row(row: sql.Row[Any]) -> StoredRun:
     binding = Binding(**{each.name: getattr(row, each.name) for each in fields(Binding)})
     rest = {each.name: getattr(row, each.name) for each in fields(StoredRun) if each.name != "binding"}
     return StoredRun(binding=binding, **rest)
@@ -50,17 +46,13 @@ def by_id(db: sql.Connection, run_id: str, lock: bool = False) -> StoredRun:
     row = db.execute(_BY_ID_LOCKING if lock else _BY_ID, {"run": run_id}).first()
     if row is None:
         raise RunGone
-    return stored(row)
+    return from_row(row)
 
 
 def matching(db: sql.Connection, binding: Binding) -> StoredRun | None:
-    """The last-used run that `binding` can belong to."""
-    alike = (
-        runs.c.policy_hash == binding.policy_hash,
-        runs.c.name == binding.name,
-        runs.c.successor.is_(None),
-    )
-    found = map(stored, db.execute(runs.select().where(*alike).order_by(runs.c.resumed.desc())).all())
+    """The most recently used run that fits `binding` and has not been replaced."""
+    query = runs.select().filter_by(policy_hash=binding.policy_hash, name=binding.name, successor=None)
+    found = map(from_row, db.execute(query.order_by(runs.c.resumed.desc())).all())
     return next((run for run in found if run.binding.merged(binding, run.tripped is not None)), None)
 
 
@@ -71,10 +63,10 @@ def create(db: sql.Connection, binding: Binding, policy: Policy, revision: str |
     return run
 
 
-def succeed(
+def start_successor(
     db: sql.Connection, run_id: str, binding: Binding, policy: Policy, revision: str | None
 ) -> StoredRun:
-    """A run in place of `run_id`. If another proxy has just started one for the same revision, that one."""
+    """Replace run `run_id` with a new run, or join the one that another proxy started for this revision."""
     last = by_id(db, run_id)
     while last.successor:
         last = by_id(db, last.successor)

@@ -1,23 +1,13 @@
-"""The ledger's tables. A release that changes them raises `VERSION` and migrates the older ones."""
+"""The ledger's tables. To change them, raise `VERSION` and add a step to `migrations`."""
 
-from sqlalchemy import (
-    BigInteger,
-    Column,
-    Double,
-    ForeignKey,
-    Index,
-    Integer,
-    LargeBinary,
-    MetaData,
-    Table,
-    Text,
-)
+import sqlalchemy as sql
+from sqlalchemy import BigInteger, Column, Double, ForeignKey, Index, Integer, LargeBinary, Table, Text
 
 VERSION = 2
 
-metadata = MetaData()
+metadata = sql.MetaData()
 
-_Serial = BigInteger().with_variant(Integer, "sqlite")
+_Serial = BigInteger().with_variant(Integer, "sqlite")  # SQLite auto-increments only an INTEGER key
 
 format_table = Table("driftgate_format", metadata, Column("version", Integer, primary_key=True))
 

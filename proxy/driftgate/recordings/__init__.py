@@ -1,11 +1,11 @@
-"""Recordings: one server's greedy replies with their top rows, in a file that can be checked on its own.
+"""Recordings: one server's greedy replies and their top logprobs, saved in a file for later comparison.
 
-model    what a recording holds, and what makes an item sound
-file     writing and reading the file, with its digests
-golden   importing golden files
+model    what a recording holds, and the check that a reply's tokens, logprobs and text agree
+file     writing and reading the file, with digests that reveal any edit
+golden   importing "golden files", which are recordings that other tools wrote
 """
 
 from driftgate.recordings.file import RecordingWriter, open_recording
-from driftgate.recordings.model import Item, Origin, Recording, request_key, unsound
+from driftgate.recordings.model import Item, Origin, Recording, inconsistency, request_key
 
-__all__ = ["Item", "Origin", "Recording", "RecordingWriter", "open_recording", "request_key", "unsound"]
+__all__ = ["Item", "Origin", "Recording", "RecordingWriter", "inconsistency", "open_recording", "request_key"]

@@ -10,9 +10,9 @@ from typing import Any, Self, TextIO
 
 from pydantic import BaseModel, ValidationError
 
-from driftgate.config import ConfigError, bad_value, printable
+from driftgate.config import ConfigError, printable
 from driftgate.recordings.golden import read_golden
-from driftgate.recordings.model import Item, Origin, Recording, digest, unsound
+from driftgate.recordings.model import Item, Origin, Recording, digest, first_problem, inconsistency
 from driftgate.wire.jsontext import Json, dump
 
 VERSION = 1
@@ -42,23 +42,23 @@ def _digests(item: Item) -> dict[str, str]:
 
 
 class RecordingWriter:
-    """Writes beside `path`, and gives the file its name only in `finish`."""
+    """Writes to `path`.partial, and renames that to `path` only in `finish`."""
 
     def __init__(self, path: Path, origin: Origin, top_k: int) -> None:
         self.items: dict[str, str] = {}
         self._path = path
         self._partial = path.with_name(path.name + ".partial")
-        created = datetime.now(UTC).isoformat(timespec="seconds")
         self._header: Json = {
             "driftgate_recording": VERSION,
             "id": uuid.uuid4().hex,
-            "created": created,
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
             "top_k": top_k,
+            "origin": origin.model_dump(mode="json"),
+            "about": _ABOUT,
         }
-        self._header |= {"origin": origin.model_dump(mode="json"), "about": _ABOUT}
 
     def __enter__(self) -> Self:
-        self._partial.touch(0o600)  # it holds prompts
+        self._partial.touch(0o600)  # for its owner only, because it holds prompts
         self._file = self._partial.open("wb")
         self._file.write(dump(self._header) + b"\n")
         return self
@@ -84,7 +84,7 @@ class RecordingWriter:
 
 
 def open_recording(path: str | Path) -> Recording:
-    """A recording or a golden file, once all of it has been checked."""
+    """Read and check a whole recording or golden file. Raises ConfigError if any part is wrong."""
     name = printable(str(path))
     try:
         with Path(path).open(encoding="utf-8-sig") as file:
@@ -92,9 +92,7 @@ def open_recording(path: str | Path) -> Recording:
             first = next(lines, (0, ""))[1]
             if '"driftgate_recording"' not in first[:10_000]:
                 return read_golden(name, first + file.read(MAX_LINE_CHARACTERS))
-            return _read(
-                name, ((number, _object(name, number, line)) for number, line in chain([(1, first)], lines))
-            )
+            return _read(name, _objects(name, chain([(1, first)], lines)))
     except OSError as error:
         raise ConfigError(f"{name}: cannot be read: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -112,11 +110,12 @@ def _lines(name: str, file: TextIO) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _object(name: str, number: int, line: str) -> Json:
-    try:
-        return {**json.loads(line)}
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ConfigError(f"{name}:{number}: the line is cut off, or is not a JSON object") from error
+def _objects(name: str, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Json]]:
+    for number, line in lines:
+        try:
+            yield number, {**json.loads(line)}
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ConfigError(f"{name}:{number}: the line is cut off, or is not a JSON object") from error
 
 
 def _read(name: str, lines: Iterator[tuple[int, Json]]) -> Recording:
@@ -132,9 +131,7 @@ def _read(name: str, lines: Iterator[tuple[int, Json]]) -> Recording:
             if "items" in line:
                 _close(recording, header, _Closing.model_validate(line), found)
                 if extra := next(lines, None):
-                    raise ConfigError(
-                        f"{name}:{extra[0]}: more follows the closing line. Were two files joined?"
-                    )
+                    raise ConfigError(f"{name}:{extra[0]}: text after the closing line. Were files joined?")
                 return recording
             item = Item.model_validate(line)
             digests = _digests(item)
@@ -143,10 +140,7 @@ def _read(name: str, lines: Iterator[tuple[int, Json]]) -> Recording:
             recording.add(item)
             found[item.key] = digests["item"]
     except ValidationError as error:
-        first = error.errors()[0]
-        raise ConfigError(
-            f"{name}:{number}: {'.'.join(map(str, first['loc']))} {bad_value(first)}"
-        ) from error
+        raise ConfigError(f"{name}:{number}: {first_problem(error)}") from error
     raise ConfigError(f"{name}: the closing line is missing, so the file was cut off")
 
 
@@ -154,13 +148,13 @@ def _problem(recording: Recording, item: Item, saved: Any, digests: dict[str, st
     if item.server != recording.origin.key:
         return "foreign identity: this reply is not from the server that the header names"
     if item.key in recording:
-        return f"doubled request: the one from {printable(item.source)} is there twice"
+        return f"doubled request: the request from {printable(item.source)} appears twice"
     saved = saved if isinstance(saved, dict) else {}
     for part, what in (("tokens", "changed token"), ("text", "changed text"), ("item", "changed content")):
         if saved.get(part) != digests[part]:
-            return f"{what}: {unsound(item) or 'it is not as it was recorded'}"
-    problem = unsound(item)
-    return problem and f"unsound reply: {problem}"
+            return f"{what}: {inconsistency(item) or 'the reply does not match its saved digest'}"
+    problem = inconsistency(item)
+    return problem and f"inconsistent reply: {problem}"
 
 
 def _close(recording: Recording, header: Json, closing: _Closing, found: dict[str, str]) -> None:
@@ -170,7 +164,7 @@ def _close(recording: Recording, header: Json, closing: _Closing, found: dict[st
             f"{name}: dropped request: {len(missing)} of the {len(closing.items)} recorded are not there"
         )
     if found != closing.items:
-        raise ConfigError(f"{name}: it holds replies that its closing line does not list")
+        raise ConfigError(f"{name}: the file holds replies that its closing line does not list")
     if digest([header, closing.model_dump(exclude={"digest"})]) != closing.digest:
         raise ConfigError(f"{name}: the digest does not match, so the header or the closing line was changed")
     recording.digest, recording.left_out, recording.failed = closing.digest, closing.left_out, closing.failed

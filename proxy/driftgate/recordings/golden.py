@@ -1,24 +1,15 @@
-"""Golden files that other tools wrote: one JSON document of greedy replies and their top rows."""
+"""Importing a golden file: another tool's JSON document of greedy replies and their top logprobs."""
 
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from driftgate.config import ConfigError, bad_value
+from driftgate.config import ConfigError
 from driftgate.evidence import Decoding
-from driftgate.recordings.model import (
-    Item,
-    Logprob,
-    Origin,
-    Position,
-    Recording,
-    TokenId,
-    digest,
-    request_key,
-    unsound,
-)
+from driftgate.recordings import model
+from driftgate.recordings.model import Item, Logprob, Origin, Position, Recording, TokenId
 
-ROUNDED = 1e-3
+ROUNDING_TOLERANCE = 1e-3
 """How far `logprob_of_token` may be from the row's own entry, in a file that rounds them differently."""
 
 
@@ -50,27 +41,25 @@ def read_golden(name: str, text: str) -> Recording:
     try:
         golden = _Golden.model_validate_json(text)
     except ValidationError as error:
-        first = error.errors()[0]
-        problem = f"{'.'.join(map(str, first['loc']))} {bad_value(first)}" if first["loc"] else first["msg"]
+        problem = model.first_problem(error)
         raise ConfigError(
-            f"{name}: neither a recording nor a whole golden file of up to 256 MiB: {problem}"
+            f"{name}: neither a recording nor a golden file (up to 256 MiB): {problem}"
         ) from error
     stated = "" if golden.provenance is None else f" (its provenance: {golden.provenance!s:.300})"
     origin = Origin(identity=golden.model + stated, models=(golden.model,), source="golden file")
-    recording = Recording(name, origin, digest(golden.model_dump()))
+    recording = Recording(name, origin, model.digest(golden.model_dump()))
     for number, prompt in enumerate(golden.prompts):
         item = _item(origin, number, prompt)
-        if fault := _misaligned(prompt) or unsound(item):
-            raise ConfigError(f"{name}: prompts.{number}: {fault}")
+        if fault := _misaligned(prompt) or model.inconsistency(item):
+            raise ConfigError(f"{name}: {item.source}: {fault}")
         if item.key in recording:
-            raise ConfigError(
-                f"{name}: prompts.{number}: doubled request: it repeats {recording[item.key].source}"
-            )
+            raise ConfigError(f"{name}: {item.source}: doubled request: same as {recording[item.key].source}")
         recording.add(item)
     return recording
 
 
 def _misaligned(prompt: _Prompt) -> str | None:
+    """Describe how the rows fail to line up with the generated tokens, or return None if they do."""
     ids, rows = prompt.generated_ids, sorted(prompt.rows, key=lambda row: row.gen_index)
     indices = [row.gen_index for row in rows]
     for by in (-1, 1, -2, 2):
@@ -95,10 +84,10 @@ def _item(origin: Origin, number: int, prompt: _Prompt) -> Item:
     rows = []
     for row in sorted(prompt.rows, key=lambda row: row.gen_index):
         listed = dict(row.top).get(row.token, row.logprob_of_token)
-        logprob = listed if abs(listed - row.logprob_of_token) <= ROUNDED else row.logprob_of_token
+        logprob = listed if abs(listed - row.logprob_of_token) <= ROUNDING_TOLERANCE else row.logprob_of_token
         rows.append(Position(token=row.token, logprob=logprob, top=row.top))
     return Item.model_construct(
-        key=request_key("completions", request),
+        key=model.request_key("completions", request),
         server=origin.key,
         source=f"prompts.{number}",
         endpoint="completions",

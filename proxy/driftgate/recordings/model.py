@@ -1,4 +1,4 @@
-"""What a recording holds, and what makes one of its items sound."""
+"""What a recording holds, and the check that a recorded reply is consistent with itself."""
 
 import hashlib
 import json
@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field, ValidationError
 
+from driftgate.config import bad_value
 from driftgate.evidence import Decoding, Served
 from driftgate.wire.jsontext import Json
 from driftgate.wire.request import Endpoint
@@ -18,18 +19,14 @@ from driftgate.wire.request import Endpoint
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
 Logprob = Annotated[float, Field(le=1e-3, allow_inf_nan=False)]
 
-MAX_MASS = 1.05
+MAX_MASS = 1.05  # the most that a row's probabilities may sum to, allowing for rounding
 
 _SPECIAL = re.compile(r"<[^<>]+>|\[[A-Z_/]+\]")
 _IGNORED = re.compile(r"[\s\ufffd]+")
 
 
-class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Origin(_Stored):
-    """Who gave the replies."""
+class Origin(BaseModel, frozen=True):
+    """The server, or the golden file, that the replies came from."""
 
     identity: str
     version: str = ""
@@ -37,7 +34,7 @@ class Origin(_Stored):
     run: str = ""
     source: Literal["server", "golden file"] = "server"
     stands_in_for: str | None = None
-    """Set if this is not the real reference, but a transcription or another proxy for it."""
+    """Names the real reference, if the replies come from a substitute for it."""
 
     @property
     def key(self) -> str:
@@ -45,7 +42,7 @@ class Origin(_Stored):
 
     @property
     def caveat(self) -> str | None:
-        """What a verdict that rests on these replies must add."""
+        """A warning to show with any verdict that is based on these replies."""
         if self.stands_in_for:
             return (
                 f"The recorded replies are not the real reference's. They stand in for: {self.stands_in_for}"
@@ -55,17 +52,16 @@ class Origin(_Stored):
         return None
 
 
-class Position(_Stored):
+class Position(BaseModel, frozen=True):
     token: TokenId
     piece: str = ""
-    logprob: Logprob | None
-    """None stands for NaN."""
+    logprob: Logprob | None  # None stands for NaN
     margin_1_2: float | None = None
     margin_6_7: float | None = None
     top: list[tuple[TokenId, Logprob]]
 
 
-class Item(_Stored):
+class Item(BaseModel, frozen=True):
     """One prompt and its reply."""
 
     key: str
@@ -76,10 +72,9 @@ class Item(_Stored):
     model: str | None = None
     decoding: Decoding
     prompt_ids: Annotated[list[TokenId], Field(min_length=1)]
-    text: str | None
-    """None if it was not saved."""
+    text: str | None  # None in a golden file, which saves only tokens
     text_is: Literal["whole", "cut", "parsed"] = "whole"
-    """A stop string cuts text and tokens at different places, and a parser takes markup out of the text."""
+    """Why the text may differ from the tokens: a stop string "cut" it, or markup was "parsed" out of it."""
     rows: Annotated[list[Position], Field(min_length=1)]
 
     @property
@@ -97,14 +92,12 @@ class Recording:
     name: str
     origin: Origin
     digest: str = ""
-    left_out: dict[str, int] = field(default_factory=dict)
-    """Requests that could not be recorded, by reason."""
-    failed: int = 0
-    """Those among them that the server failed, rather than refused."""
+    left_out: dict[str, int] = field(default_factory=dict)  # requests that were not recorded, by reason
+    failed: int = 0  # how many of `left_out` the server failed on, rather than refused
     _packed: dict[str, bytes] = field(default_factory=dict)
 
     def add(self, item: Item) -> None:
-        """Items are kept compressed, since their rows take ten times the room as objects."""
+        """Keep the item compressed. As Python objects, its rows would take ten times the memory."""
         self._packed[item.key] = zlib.compress(json.dumps(item.model_dump()).encode(), 1)
 
     def __getitem__(self, key: str) -> Item:
@@ -121,7 +114,7 @@ class Recording:
 
 
 def digest(value: object) -> str:
-    """Of the content, so that line endings and spacing do not matter."""
+    """The SHA-256 of a JSON value in compact form, so that spacing and line endings do not matter."""
     return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()
 
 
@@ -129,8 +122,13 @@ def request_key(endpoint: Endpoint, body: Json) -> str:
     return digest([endpoint, sorted(body.items(), key=lambda pair: pair[0])])[:16]
 
 
-def unsound(item: Item) -> str | None:
-    """What shows that the item's tokens, rows and text do not belong together, if anything."""
+def first_problem(error: ValidationError) -> str:
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc']))} {bad_value(first)}" if first["loc"] else first["msg"]
+
+
+def inconsistency(item: Item) -> str | None:
+    """Describe how the item's tokens, rows and text contradict each other, or return None if they agree."""
     for at, row in enumerate(item.rows):
         if row.logprob is None:
             continue
@@ -138,19 +136,19 @@ def unsound(item: Item) -> str | None:
         if len(listed) != len(row.top):
             return f"the row at position {at} lists a token twice"
         if sum(map(math.exp, listed.values())) > MAX_MASS:
-            return f"the row at position {at} has a mass over 1, so it does not hold logprobs"
+            return f"the row at position {at} has probabilities that sum to over 1, so it is not logprobs"
         if listed.get(row.token, row.logprob) != row.logprob:
-            return f"the token at position {at} has another logprob than its row gives it"
-        heads = row.token in listed and row.logprob == max(listed.values())
-        if item.decoding.greedy and not item.decoding.steered and not heads:
-            return f"the token at position {at} does not head its row, though the reply is greedy"
+            return f"the token at position {at} has a logprob that differs from the one in its row"
+        likeliest = row.token in listed and row.logprob == max(listed.values())
+        if item.decoding.greedy and not item.decoding.steered and not likeliest:
+            return f"the token at position {at} is not the likeliest in its row, though the reply is greedy"
     if item.text is not None and item.text_is != "parsed" and not _decodes(item, _IGNORED.sub("", item.text)):
         return "its tokens do not decode to its text"
     return None
 
 
 def _decodes(item: Item, text: str) -> bool:
-    """Engines leave special tokens out of the text, and differ on white space and broken characters."""
+    """Whether the tokens spell `text`, apart from special tokens, white space and broken characters."""
     done = 0
     for row in item.rows:
         piece = _IGNORED.sub("", row.piece)
