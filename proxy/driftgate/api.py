@@ -1,8 +1,8 @@
-"""driftgate from Python: `replay` and `compare`, as the commands of those names.
+"""The Python API: `replay` and `compare` do what the commands of those names do.
 
-Each blocks until its verdict. From async code, call it in a thread. Any other setting is a keyword with the
-flag's name, and `DRIFTGATE_*` variables apply. Bad input raises `ConfigError`. Audits are logged through
-structlog if it is configured, and otherwise to the standard library's `driftgate` logger.
+Each blocks until it has a verdict, so async code should call it in a thread. Pass any other setting as a
+keyword named after its flag. `DRIFTGATE_*` variables apply too. Bad input raises `ConfigError`. Audits are
+logged through structlog if it is configured, and otherwise to the standard library's `driftgate` logger.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ class Reason:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """True only if it is a pass, so `assert replay(...)` is safe."""
+    """The result of a run. It is truthy only for a pass, so `assert replay(...)` is safe."""
 
     verdict: Literal["pass", "fail", "undecided"]
     reasons: tuple[Reason, ...]
@@ -45,9 +45,8 @@ class Verdict:
 
     @classmethod
     def of(cls, stated: Mapping[str, Any]) -> Self:
-        return cls(
-            stated["verdict"], tuple(Reason(**each) for each in stated["reasons"]), stated["audits"], stated
-        )
+        reasons = tuple(Reason(**each) for each in stated["reasons"])
+        return cls(stated["verdict"], reasons, stated["audits"], stated)
 
     @property
     def exit_status(self) -> int:
@@ -66,13 +65,9 @@ def replay(
     **settings: object,
 ) -> Verdict:
     """Send the requests in `logs` to the candidate, and audit every reply on the reference."""
-    chosen = _settings(
-        ReplaySettings, settings | {"candidate": candidate, "reference": reference, "policy": policy}
-    )
-    paths = [logs] if isinstance(logs, str | os.PathLike) else logs
-    return Verdict.of(
-        asyncio.run(offline.replay(chosen, [os.fspath(path) for path in paths], lambda progress: None))
-    )
+    chosen = _settings(ReplaySettings, candidate=candidate, reference=reference, policy=policy, **settings)
+    paths = [os.fspath(path) for path in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
+    return Verdict.of(asyncio.run(offline.replay(chosen, paths, lambda progress: None)))
 
 
 def compare(
@@ -85,22 +80,18 @@ def compare(
     **settings: object,
 ) -> Verdict:
     """Compare a recording with another, or with a live candidate or reference."""
-    chosen = _settings(
-        CompareSettings, settings | {"candidate": candidate, "reference": reference, "policy": policy}
-    )
+    chosen = _settings(CompareSettings, candidate=candidate, reference=reference, policy=policy, **settings)
     paths = [os.fspath(path) for path in (recording, other) if path is not None]
     return Verdict.of(asyncio.run(offline.compare(chosen, paths, lambda progress: None)))
 
 
-def _settings(kind: type[S], given: Mapping[str, object]) -> S:
+def _settings(kind: type[S], /, **given: object) -> S:
     for name in given.keys() - kind.model_fields.keys():
         raise ConfigError(f"{name}: {unknown_key(name, kind.model_fields)}")
-    if not structlog.is_configured():  # its default is to print to standard output
+    if not structlog.is_configured():  # unconfigured, structlog would print to standard output
         logging.getLogger("driftgate").addHandler(logging.NullHandler())
         structlog.configure(
             [structlog.processors.KeyValueRenderer()], logger_factory=structlog.stdlib.LoggerFactory()
         )
-    plain = {
-        name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()
-    }
-    return load_settings(kind, {name: value for name, value in plain.items() if value is not None})
+    plain = {key: os.fspath(each) if isinstance(each, os.PathLike) else each for key, each in given.items()}
+    return load_settings(kind, {key: each for key, each in plain.items() if each is not None})

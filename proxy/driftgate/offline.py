@@ -1,5 +1,4 @@
-"""The offline commands from their settings to their verdict, for the command line and the Python API
-alike."""
+"""Runs `replay` and `compare`, from settings to verdict. The command line and `api.py` both call this."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -18,13 +17,13 @@ from driftgate.replay import Replay
 from driftgate.report import write_junit
 from driftgate.settings import CompareSettings, ReplaySettings
 
-Report = Callable[[Progress], None]
+OnProgress = Callable[[Progress], None]
 
 
 async def replay(
     settings: ReplaySettings,
     logs: Sequence[str | Path],
-    report: Report,
+    on_progress: OnProgress,
     policy: Policy | None = None,
     command: str = "replay",
 ) -> dict[str, Any]:
@@ -34,30 +33,30 @@ async def replay(
     about = f"{inputs.names} {settings.model} {settings.model_map} {settings.body_field}"
     if settings.shard:
         if not settings.run:
-            raise ConfigError(
-                "--shard needs --run, with a name that this job's shards share and no other has"
-            )
+            raise ConfigError("--shard needs --run: give this job's shards one name that no other job has")
         about += f" in {settings.shard.of} shards"
         settings = settings.model_copy(update={"resume": True})
     async with Auditor(settings, policy, command=command, resume=settings.resume, inputs=about) as auditor:
-        verdict = await Replay(auditor, settings, inputs).run(report)
+        verdict = await Replay(auditor, settings, inputs).run(on_progress)
     if settings.junit:
         write_junit(settings.junit, verdict)
     return verdict
 
 
-async def compare(settings: CompareSettings, paths: Sequence[str | Path], report: Report) -> dict[str, Any]:
+async def compare(
+    settings: CompareSettings, paths: Sequence[str | Path], on_progress: OnProgress
+) -> dict[str, Any]:
     _clear_junit(settings, paths)
     policy = _comparison_policy(settings, two_runs=not (settings.candidate or settings.reference))
     recordings = [open_recording(path) for path in paths]
-    verdict = await comparing.compare(settings, policy, recordings, settings.resume, report)
+    verdict = await comparing.compare(settings, policy, recordings, settings.resume, on_progress)
     if settings.junit:
         write_junit(settings.junit, verdict, item_records(settings.ledger, verdict["run"]["id"]))
     return verdict
 
 
 def _clear_junit(settings: ReplaySettings | CompareSettings, inputs: Sequence[str | Path]) -> None:
-    """An earlier run's file must not be left to speak for a run that ends in an error."""
+    """Empty the JUnit file first, so that CI cannot read an earlier result if this run ends in an error."""
     if settings.junit:
         require_writable(settings.junit, spare=[*inputs, settings.policy, Ledger(settings.ledger).path])
         if settings.junit.is_file():
@@ -71,8 +70,8 @@ def item_records(location: str, run_id: str) -> list[Record]:
 
 def _comparison_policy(settings: CompareSettings, two_runs: bool) -> Policy:
     bound = {} if settings.max_kl is None else {"divergence": {"action": "block", "max_kl": settings.max_kl}}
-    usual = "first-divergence" if bound else "fp32" if two_runs else "default"
-    return load_policy(settings.policy if "policy" in settings.model_fields_set else usual, bound)
+    default = "first-divergence" if bound else "fp32" if two_runs else "default"
+    return load_policy(settings.policy if "policy" in settings.model_fields_set else default, bound)
 
 
 def stored_records(location: str, run_id: str) -> Iterator[Record]:

@@ -119,6 +119,7 @@ def test_by_default_no_prompt_token_id_or_credential_is_left_anywhere(tmp_path):
         each.name for each in tmp_path.iterdir()
     }
     everything = b"".join(left + [each.read_bytes() for each in tmp_path.iterdir()]).decode(errors="replace")
+    everything = everything.replace('"options":["return_token_ids"]', "")  # a field's name, with no ids
     choice = reply["choices"][0]
     for text in ("kraken", "s3cret", choice["message"]["content"][:16], "token_ids", "prompt_ids"):
         assert text not in everything

@@ -77,7 +77,7 @@ def test_a_run_that_was_replaced_is_no_pass_and_says_by_which(ledger):
     assert section(report(ledger), "verdict").startswith("✓ Pass")
     with closing(Ledger(str(ledger))) as opened:
         new = opened.start_successor(old, opened.run(old).binding, load_policy("default"), "second").id
-    assert f"Undecided Run {new} has taken this one's place" in section(report(ledger), "verdict")
+    assert f"Undecided Run {new} has replaced this run" in section(report(ledger), "verdict")
 
 
 def test_the_latest_run_is_not_one_that_was_replaced_and_got_a_late_audit(ledger):

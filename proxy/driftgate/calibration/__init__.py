@@ -1,5 +1,7 @@
-"""Fitting a policy to the noise of a known-good server: measure it (`noise`), fit (`limits`), write
-(`text`)."""
+"""Fits a policy to the numerical noise of a known-good server, called the control.
+
+`noise` gathers the measures from a run's records, `limits` fits the limits, and `text` writes the policy.
+"""
 
 from driftgate.calibration.limits import MIN_REPLIES, Calibration, calibrate, measuring
 from driftgate.calibration.noise import Noise

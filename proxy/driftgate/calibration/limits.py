@@ -1,4 +1,4 @@
-"""Limits that every reply of the control passes with room to spare, and what that says about the next one."""
+"""Fits limits that all of the control's replies pass with a margin, and bounds their false-alarm rate."""
 
 import math
 from dataclasses import dataclass
@@ -13,28 +13,28 @@ from driftgate.policy import Policy
 MIN_REPLIES = 30
 MEAN_MARGIN = 1.5
 PEAK_MARGIN = 2.0
-"""Wider, because a longer reply than any in the sample has more chances at a high peak."""
+"""Wider than `MEAN_MARGIN`: a reply longer than any in the sample has more chances at a high peak."""
 CONFIDENCE = 0.95
 MIN_SLACK = 4
 
 
-class Rule(NamedTuple):
+class LimitRule(NamedTuple):
     check: str
     key: str
     measure: str
     floor: float
-    """The least limit. A bit-exact pair has no noise, yet another honest kernel has a little."""
+    """The lowest limit to set. A bit-exact control shows no noise, but other honest builds have some."""
 
 
 MEANS = (
-    Rule("kl", "max_mean_kl", "mean", 1e-5),
-    Rule("drift", "max_mean_abs_logprob_diff", "mean", 0.002),
-    Rule("agreement", "max_mean_gap", "mean_gap", 0.002),
+    LimitRule("kl", "max_mean_kl", "mean", 1e-5),
+    LimitRule("drift", "max_mean_abs_logprob_diff", "mean", 0.002),
+    LimitRule("agreement", "max_mean_gap", "mean_gap", 0.002),
 )
 PEAKS = (
-    Rule("drift", "max_window_abs_logprob_diff", "window", 0.005),
-    Rule("drift", "max_abs_logprob_diff", "max", 0.03),
-    Rule("agreement", "tie_nats", "max_gap", 0.03),
+    LimitRule("drift", "max_window_abs_logprob_diff", "window", 0.005),
+    LimitRule("drift", "max_abs_logprob_diff", "max", 0.03),
+    LimitRule("agreement", "tie_nats", "max_gap", 0.03),
 )
 MIN_SELF_DIFF = 0.1
 
@@ -45,14 +45,14 @@ class Calibration:
     policy: Policy
     base: Policy
     fitted: set[tuple[str, str]]
-    """The tables and keys that the noise set."""
+    """The (table, key) of each policy value that was fitted."""
     cuts: int
-    """How many of the sample's extremes the limits were drawn from."""
+    """How many limits were fitted to the checks. Each cuts the sample at one of its extremes."""
     warnings: list[str]
 
     @property
     def false_alarm_bound(self) -> float:
-        """A bound on the share of such replies that the policy would flag, even without the margins.
+        """An upper bound on the share of honest replies that the policy would flag, even without the margins.
 
         Cutting at k sample extremes leaves out k of the n + 1 blocks into which n replies divide their
         distribution, whatever it is. The mass left out is then Beta(k, n + 1 - k).
@@ -60,25 +60,26 @@ class Calibration:
         low, high = 0.0, 1.0
         while high - low > 1e-6:
             middle = (low + high) / 2
-            low, high = (low, middle) if self._supports(self.noise.replies, middle) else (middle, high)
+            low, high = (
+                (low, middle) if self._shows_rate_under(self.noise.replies, middle) else (middle, high)
+            )
         return high
 
     @property
     def replies_for_budget(self) -> int:
-        """The sample size at which that bound would be within the policy's budget."""
+        """The sample size at which `false_alarm_bound` would be within the policy's budget."""
         replies = self.cuts
-        while not self._supports(replies, self.policy.verdict.budget):
+        while not self._shows_rate_under(replies, self.policy.verdict.budget):
             replies += max(1, replies // 100)
         return replies
 
-    def _supports(self, replies: int, rate: float) -> bool:
+    def _shows_rate_under(self, replies: int, rate: float) -> bool:
         fewer = sum(math.comb(replies, k) * rate**k * (1 - rate) ** (replies - k) for k in range(self.cuts))
         return fewer <= 1 - CONFIDENCE
 
 
 def measuring(base: Policy) -> Policy:
-    """`base` with no limits, so that nothing is flagged, and with every audit's scoring held against
-    probes."""
+    """The policy to measure noise under: `base` with no limits, and with every scoring checked by probes."""
     tables: dict[str, dict[str, object]] = {
         "agreement": {"min_prefix_agreement": 0.0},
         "reference": {"spot_check_rate": 1.0},
@@ -89,10 +90,7 @@ def measuring(base: Policy) -> Policy:
 
 
 def calibrate(noise: Noise, base: Policy, yardstick: Policy) -> Calibration:
-    """Fit the limits that `base` has in force.
-
-    `yardstick` says how much noise is too much for a good server.
-    """
+    """Fit the limits that `base` enables. Warn of noise beyond both `base` and `yardstick`."""
     _require_enough(noise)
     tables: dict[str, dict[str, object]] = {}
     cuts = 0
@@ -103,13 +101,10 @@ def calibrate(noise: Noise, base: Policy, yardstick: Policy) -> Calibration:
             tables.setdefault(rule.check, {}).update({key: _round_up(value) for key, value in fit.items()})
             cuts += len(fit)
     if not cuts:
-        raise ConfigError("the policy has no limit in force that these replies could set")
-    if (
-        noise.self_diffs and not base.kl.spare_fraction
-    ):  # with outliers spared, a sample's largest says little
-        tables["reference"] = {
-            "max_self_diff": _round_up(max(MIN_SELF_DIFF, 2 * PEAK_MARGIN * max(noise.self_diffs)))
-        }
+        raise ConfigError("the policy has no enabled limit that these replies could set")
+    if noise.self_diffs and not base.kl.spare_fraction:  # if outliers are normal, the maximum is no guide
+        limit = max(MIN_SELF_DIFF, 2 * PEAK_MARGIN * max(noise.self_diffs))
+        tables["reference"] = {"max_self_diff": _round_up(limit)}
     fitted = {(table, key) for table, values in tables.items() for key in values}
     policy = base.changed(**tables).model_copy(update={"noise": noise.table()})
     return Calibration(noise, policy, base, fitted, cuts, _warnings(noise, base, yardstick))
@@ -122,25 +117,24 @@ def _require_enough(noise: Noise) -> None:
     others = ", ".join(f"{count:,} {why}" for why, count in lost.items() if count)
     raise ConfigError(
         f"too few replies to calibrate on: {noise.replies} distinct ones were checked, and at least "
-        f"{MIN_REPLIES} are "
-        "needed." + (f" Not counted: {others}." if others else "")
+        f"{MIN_REPLIES} are needed." + (f" Not counted: {others}." if others else "")
     )
 
 
-def _fit_mean(noise: Noise, rule: Rule) -> dict[str, float]:
-    """A reply's sum is allowed a steady rate for each token, and one token as bad as the worst seen."""
+def _fit_mean(noise: Noise, rule: LimitRule) -> dict[str, float]:
+    """Fit a mean's limit and slack, to allow the usual noise plus one token as bad as the worst seen."""
     means, tokens = noise.values(rule.check, rule.measure), noise.tokens(rule.check, rule.measure)
     if not len(means):
         return {}
     peak = noise.values(rule.check, rule.measure.replace("mean", "max")).max()
-    usual = np.quantile(means[tokens >= np.median(tokens)], 0.9)  # prompts differ, however long the reply
+    usual = np.quantile(means[tokens >= np.median(tokens)], 0.9)  # even long replies differ by prompt
     limit = max(rule.floor, MEAN_MARGIN * float(max((means - peak / tokens).max(), usual)))
     return {rule.key: limit, "slack_tokens": max(MIN_SLACK, MEAN_MARGIN * float(peak) / limit)}
 
 
-def _fit_peak(noise: Noise, rule: Rule) -> dict[str, float]:
+def _fit_peak(noise: Noise, rule: LimitRule) -> dict[str, float]:
     values = noise.values(rule.check, rule.measure)
-    if rule.check == "agreement":  # flips are rare, so the drift that causes them is the better guide
+    if rule.check == "agreement":  # the top token rarely changes, so also use the drift that changes it
         values = np.concatenate([values, noise.values("drift", "max")])
     return {rule.key: max(rule.floor, PEAK_MARGIN * float(values.max()))} if len(values) else {}
 
@@ -160,23 +154,19 @@ def _warnings(noise: Noise, base: Policy, yardstick: Policy) -> list[str]:
         if len(means) and np.median(means) > ceiling:
             warnings.append(
                 f"The control looks broken: its typical reply has a mean {rule.check} of "
-                f"{np.median(means):.2g}, and an "
-                f"honest server's is under {ceiling:g}. Check its weights and flags, or use --policy moe "
-                "for such a model."
+                f"{np.median(means):.2g}, and an honest server's is under {ceiling:g}. Check its weights and "
+                "flags. For a mixture-of-experts model, use --policy moe."
             )
             break
     kls, tokens = noise.values("kl", "mean"), noise.tokens("kl", "mean")
-    if len(kls := kls[tokens >= 16]) and (
-        odd := int(np.sum(kls > 10 * max(float(np.median(kls)), MEANS[0].floor)))
-    ):
-        warnings.append(
-            f"The control looks broken: {odd:,} of its replies have over ten times its usual KL, and set "
-            "the limits."
-        )
+    kls = kls[tokens >= 16]
+    if len(kls) and (outliers := int(np.sum(kls > 10 * max(float(np.median(kls)), MEANS[0].floor)))):
+        found = f"{outliers:,} of its replies have over ten times its usual KL"
+        warnings.append(f"The control looks broken: {found}, and the limits were fitted to allow them.")
     unchecked = noise.unchecked.total()
     if unchecked > 0.1 * (unchecked + noise.replies):
         causes = ", ".join(f"{reason} ({count:,})" for reason, count in noise.unchecked.most_common(3))
         warnings.append(
-            f"{unchecked:,} requests were not checked, so the limits may not suit their kind: {causes}."
+            f"{unchecked:,} requests were not checked, so the limits may not suit them: {causes}."
         )
     return warnings

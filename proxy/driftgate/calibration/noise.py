@@ -1,4 +1,4 @@
-"""The measures of a run's distinct replies, as arrays."""
+"""Gathers the measures of a run's distinct replies, such as KL and drift, into arrays."""
 
 from array import array
 from collections import Counter, defaultdict
@@ -31,7 +31,7 @@ class Noise:
         self._tokens: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
         seen: set[str | None] = set()
         for record in records:
-            if CONTROL in record.traits.drawn:  # its token ids are a guess
+            if CONTROL in record.traits.drawn:  # an untouched request, whose token ids are only guessed
                 continue
             if any(finding.check == "health" and finding.gross for finding in record.findings):
                 self.with_nan += 1
@@ -44,28 +44,23 @@ class Noise:
                 self._add(record)
 
     def values(self, check: str, measure: str) -> Floats:
-        """One for each choice that has the measure."""
+        """The measure's value in each choice that has it."""
         return np.array(self._values[check, measure])
 
     def tokens(self, check: str, measure: str) -> Floats:
-        """How many positions each of those values rests on."""
+        """For each of `values`, the number of tokens that it was measured over."""
         return np.array(self._tokens[check, measure])
 
-    def summary(self) -> dict[str, tuple[float, float, float, float]]:
+    def summary(self) -> dict[str, list[float]]:
         """For each measure that was taken: its mean, median, 99th percentile and largest value."""
-        taken = {label: values for label, key in MEASURES.items() if len(values := self.values(*key))}
         return {
-            label: (
-                float(values.mean()),
-                float(np.median(values)),
-                float(np.quantile(values, 0.99)),
-                float(values.max()),
-            )
-            for label, values in taken.items()
+            label: [*map(float, (values.mean(), np.median(values), np.quantile(values, 0.99), values.max()))]
+            for label, key in MEASURES.items()
+            if len(values := self.values(*key))
         }
 
     def table(self) -> MeasuredNoise:
-        """The summary as a policy holds it."""
+        """The summary as a policy's `[noise]` table."""
         spreads = {
             label.lower().replace(" ", "_").replace("-", "_"): {
                 name: float(f"{value:.3g}") for name, value in zip(Spread.model_fields, row, strict=True)

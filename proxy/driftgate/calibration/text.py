@@ -1,4 +1,4 @@
-"""A calibration as a commented policy file."""
+"""Writes a calibration as a commented TOML policy."""
 
 import json
 import textwrap
@@ -12,21 +12,18 @@ from driftgate.evidence import Binding
 def bound_sentence(calibration: Calibration) -> str:
     sentence = (
         f"Sample size: {calibration.noise.replies:,} distinct replies. False-alarm bound: with "
-        f"{CONFIDENCE:.0%} "
-        f"confidence, at most {calibration.false_alarm_bound:.1%} of such replies would be flagged, even "
-        "without the margins."
+        f"{CONFIDENCE:.0%} confidence, at most {calibration.false_alarm_bound:.1%} of such replies would be "
+        "flagged, even without the margins."
     )
     budget = calibration.policy.verdict.budget
     if calibration.false_alarm_bound <= budget:
         return sentence
-    return (
-        f"{sentence} To show that it is within the budget of {100 * budget:g}% takes about "
-        f"{calibration.replies_for_budget:,}."
-    )
+    needed = f"about {calibration.replies_for_budget:,} replies"
+    return f"{sentence} To bring that bound within the budget of {100 * budget:g}% takes {needed}."
 
 
 def policy_text(calibration: Calibration, binding: Binding) -> str:
-    """Every key is written, so that the policy does not move when the shipped default does."""
+    """Every key is written, so that the policy does not change when the shipped default does."""
     lines = [
         f"# Written by driftgate calibrate on {datetime.now(UTC).date()}.",
         f"# Control:   {printable(str(binding.candidate))}",
@@ -41,15 +38,11 @@ def policy_text(calibration: Calibration, binding: Binding) -> str:
     ]
     method = (
         f"Limits on means are {MEAN_MARGIN:g} times what the sample needs, and limits on peaks "
-        f"{PEAK_MARGIN:g} times. "
-        "Each has a floor, for pairs with no noise. Over n tokens, a mean's limit is multiplied by 1 + "
-        "slack_tokens / n."
+        f"{PEAK_MARGIN:g} times. Each has a floor, for pairs with no noise. Over n tokens, a mean's limit is "
+        "multiplied by 1 + slack_tokens / n."
     )
-    for paragraph in (
-        bound_sentence(calibration),
-        method,
-        *(f"WARNING: {each}" for each in calibration.warnings),
-    ):
+    warnings = [f"WARNING: {each}" for each in calibration.warnings]
+    for paragraph in (bound_sentence(calibration), method, *warnings):
         lines += ["#", *textwrap.wrap(paragraph, 100, initial_indent="# ", subsequent_indent="# ")]
 
     tables = calibration.policy.model_dump(exclude={"version", "description", "waivers"}, exclude_none=True)
@@ -57,15 +50,15 @@ def policy_text(calibration: Calibration, binding: Binding) -> str:
     for table, values in tables.items():
         lines += ["", f"[{table}]"]
         for key, value in values.items():
-            lines.append(_pair(key, value))
+            lines.append(_toml_pair(key, value))
             if (table, key) in calibration.fitted:
                 lines[-1] += f"  # fitted; was {getattr(getattr(calibration.base, table), key):g}"
     for waiver in calibration.policy.waivers:
-        lines += ["", "[[waivers]]", *(_pair(key, value) for key, value in waiver)]
+        lines += ["", "[[waivers]]", *(_toml_pair(key, value) for key, value in waiver)]
     return "\n".join(lines) + "\n"
 
 
-def _pair(key: str, value: str | float | date | list[str] | dict[str, float]) -> str:
+def _toml_pair(key: str, value: str | float | date | list[str] | dict[str, float]) -> str:
     if isinstance(value, dict):
-        return f"{key} = {{ {', '.join(_pair(*each) for each in value.items())} }}"
+        return f"{key} = {{ {', '.join(_toml_pair(*each) for each in value.items())} }}"
     return f"{key} = {json.dumps(value, ensure_ascii=False) if isinstance(value, str | list) else value}"

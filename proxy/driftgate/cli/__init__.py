@@ -25,5 +25,5 @@ def main() -> None:
     """Audit a candidate LLM server against a trusted reference.
 
     Any command exits with 2 for bad usage or input, 70 if driftgate crashes, 130 if it is interrupted, and
-    141 if the reader of its output has gone. None of these is a verdict.
+    141 if its output pipe is closed. None of these is a verdict.
     """

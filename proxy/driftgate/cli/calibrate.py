@@ -1,4 +1,4 @@
-"""`driftgate calibrate`: from a known-good server's noise to a policy."""
+"""`driftgate calibrate`: measures a known-good server's noise, and writes a policy that allows it."""
 
 from contextlib import closing
 from dataclasses import fields
@@ -23,7 +23,7 @@ from driftgate.settings import CalibrateSettings
 @output_options("The policy to write.")
 @with_settings(CalibrateSettings)
 def calibrate(settings: CalibrateSettings, logs: tuple[str, ...], output: Path, force: bool) -> None:
-    """Measure a known-good control against the reference, and write a policy that fits its noise.
+    """Measure the noise of a known-good server (the control), and write a policy that fits it.
 
     With no LOG, it reads the latest run of `serve` in the ledger, or the one that --run names.
     """
@@ -55,13 +55,12 @@ def _measure(settings: CalibrateSettings, logs: tuple[str, ...]) -> tuple[Stored
     about = verdict["run"]
     show_input(plain_console(), verdict["input"])
     show_problems(plain_console(), stored_records(settings.ledger, about["id"]))
-    return StoredRun(
-        about["id"], Binding(**{field.name: about[field.name] for field in fields(Binding)})
-    ), base
+    binding = Binding(**{field.name: about[field.name] for field in fields(Binding)})
+    return StoredRun(about["id"], binding), base
 
 
 def _live_run(settings: CalibrateSettings) -> tuple[StoredRun, Policy]:
-    """Its measures were taken under its own policy, so that is the one to refit."""
+    """The latest run of `serve`, and its policy. That policy shaped the measures, so it is the one to fit."""
     with closing(Ledger(settings.ledger)) as ledger:
         if ledger.missing:
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""`driftgate demo`: an honest build and a faulty one, each behind the real proxy in block mode."""
+"""`driftgate demo`: runs an honest build and a faulty one, each behind the real proxy in block mode."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ from driftgate.config import ConfigError
 from driftgate.evidence import Record
 from driftgate.lab import LabError, download
 from driftgate.lab.config import MODELS
-from driftgate.ledger import Ledger
+from driftgate.offline import stored_records
 from driftgate.report import require_page_path
 from driftgate.service import serving
 from driftgate.service.crash import CRASHED
@@ -52,21 +52,16 @@ class Build:
     name: str
     title: str
     flags: tuple[str, ...]
-    honest: bool
+    honest: bool = False
 
 
 BUILDS = (
     Build("bfloat16", "Honest build: the same weights in bfloat16", ("--dtype", "bfloat16"), honest=True),
-    Build(
-        "4-bit-kv-cache",
-        "Faulty build: its KV cache is rounded to 4 bits",
-        ("--fault", "kv-bits=4"),
-        honest=False,
-    ),
+    Build("4-bit-kv-cache", "Faulty build: its KV cache is rounded to 4 bits", ("--fault", "kv-bits=4")),
 )
 
 
-class NoLab(click.ClickException):
+class LabDidNotStart(click.ClickException):
     exit_code = CRASHED
 
 
@@ -98,9 +93,8 @@ def demo(model: str, output: Path | None) -> None:
     if not as_expected:
         raise click.ClickException("the demo did not tell the two builds apart")
     console.print("To audit a server of your own: [bold]driftgate serve --candidate URL --reference URL")
-    console.print(
-        f"See why the faulty build failed: {output.resolve().as_uri()}", soft_wrap=True, markup=False
-    )
+    link = output.resolve().as_uri()
+    console.print(f"See why the faulty build failed: {link}", soft_wrap=True, markup=False)
 
 
 async def _demo(console: Console, model: str, folder: Path) -> bool:
@@ -130,6 +124,7 @@ async def _demo(console: Console, model: str, folder: Path) -> bool:
 
 
 async def _try_build(console: Console, build: Build, settings: ServeSettings) -> bool:
+    """Send the prompts through a proxy, print the results, and return whether they are as expected."""
     console.print(f"\n[bold]{build.title}")
     columns = SpinnerColumn(), "{task.description}", MofNCompleteColumn(), TimeElapsedColumn()
     async with serving(settings) as proxy, aiohttp.ClientSession(proxy.url) as client:
@@ -140,29 +135,20 @@ async def _try_build(console: Console, build: Build, settings: ServeSettings) ->
                 task.add_done_callback(lambda _: progress.advance(bar))
             replies = await asyncio.gather(*asking)
     verdict = proxy.auditor.verdict()
-    ledger = Ledger(settings.ledger)
-    records = sorted(ledger.records(verdict["run"]["id"]), key=lambda record: record.time)
-    ledger.close()
+    records = sorted(stored_records(settings.ledger, verdict["run"]["id"]), key=lambda record: record.time)
     _show(console, replies, records)
-    console.print(
-        Padding(
-            f"Verdict: {verdict['verdict']}. {verdict['reasons'][0]['message']}", (0, 2, 1, 2), expand=False
-        )
-    )
+    summary = f"Verdict: {verdict['verdict']}. {verdict['reasons'][0]['message']}"
+    console.print(Padding(summary, (0, 2, 1, 2), expand=False))
     if build.honest:
         return [record.outcome for record in records] == ["clean"] * len(PROMPTS)
     return bool(verdict["verdict"] == "fail")
 
 
 async def _ask(client: aiohttp.ClientSession, number: int) -> Text:
-    """What a client sees. Half of the requests are greedy."""
-    body = {
-        "model": "lab",
-        "messages": [{"role": "user", "content": PROMPTS[number]}],
-        "max_tokens": REPLY_TOKENS,
-    }
-    body |= {"temperature": 0.8 * (number % 2), "seed": number}
-    async with client.post("/v1/chat/completions", json=body) as reply:
+    """Send one prompt, and return what the client got. Every other request is greedy."""
+    body = {"model": "lab", "messages": [{"role": "user", "content": PROMPTS[number]}]}
+    options = {"max_tokens": REPLY_TOKENS, "temperature": 0.8 * (number % 2), "seed": number}
+    async with client.post("/v1/chat/completions", json=body | options) as reply:
         answer = await reply.json()
     if reply.status != 200:
         return Text(f"{reply.status} {answer['error']['code']}", style="red")
@@ -171,22 +157,16 @@ async def _ask(client: aiohttp.ClientSession, number: int) -> Text:
 
 
 def _show(console: Console, replies: list[Text], records: list[Record]) -> None:
-    table = Table(
-        Column("Prompt", no_wrap=True),
-        Column("The client got", no_wrap=True, ratio=1),
-        box=box.SIMPLE_HEAD,
-        expand=True,
-    )
+    columns = Column("Prompt", no_wrap=True), Column("The client got", no_wrap=True, ratio=1)
+    table = Table(*columns, box=box.SIMPLE_HEAD, expand=True)
     for prompt, reply in zip(PROMPTS, replies, strict=True):
         table.add_row(prompt, reply)
     console.print(table)
     outcomes = [record.outcome for record in records]
     counts = ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes))
     kls = [kl for record in records if (kl := headline_measures(record).get("mean_kl")) is not None]
-    console.print(
-        f"  Audits: [bold]{counts}[/]."
-        + (f" Mean KL from {min(kls):.2g} to {max(kls):.2g} nats." if kls else "")
-    )
+    kl_range = f" Mean KL from {min(kls):.2g} to {max(kls):.2g} nats." if kls else ""
+    console.print(f"  Audits: [bold]{counts}[/].{kl_range}")
     for record in [record for record in records if record.findings][:3]:
         console.print(f"  {record.findings[0].message}", markup=False)
 
@@ -211,5 +191,5 @@ async def _url(process: asyncio.subprocess.Process) -> str:
     assert process.stdout is not None
     banner = (await process.stdout.readline()).decode().split()
     if not banner:
-        raise NoLab("a lab server did not start")
+        raise LabDidNotStart("a lab server did not start")
     return banner[-1]

@@ -1,4 +1,4 @@
-"""`driftgate doctor`: what a pair of servers can really do, as a table."""
+"""`driftgate doctor`: tests what the candidate and the reference support, and prints a table."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ _STYLES = {"ok": "green", "absent": "", "gap": "bold yellow", "unfit": "bold red
 _METHODS = {
     "scoring": "scoring each reply in one call",
     "probes": "probing a sample of each reply's positions",
-    "regeneration": "regenerating each reply, up to where the two part",
+    "regeneration": "regenerating each reply, up to the first token that differs",
 }
 _PIPED_WIDTH = 110
 
@@ -33,7 +33,7 @@ _PIPED_WIDTH = 110
 @click.option("--json", "as_json", is_flag=True, help="Print the report as one object and nothing else.")
 @with_settings(DoctorSettings)
 def doctor(settings: DoctorSettings, as_json: bool) -> None:
-    """Try what each server can really do, and say what can be audited on the pair.
+    """Test what each server supports, and say which checks can run on the pair.
 
     One trial can wipe the logprobs of the reference's other users. --probe top-k leaves it out.
     Exit status: 0 fit, 1 a server is unfit to audit with, 2 bad usage.
@@ -63,11 +63,11 @@ def _show(console: Console, report: dict[str, Any]) -> None:
         if each["fix"]:
             fixes.setdefault(each["fix"], []).append(each["trial"])
     console.print(table)
-    _section(console, "To mend", [f"{', '.join(trials)}: {fix}" for fix, trials in fixes.items()])
+    _section(console, "To fix", [f"{', '.join(trials)}: {fix}" for fix, trials in fixes.items()])
     if advice := report["advice"]:
         checks = [f"{', '.join(advice['checks'])}, by {_METHODS[advice['method']]}"]
         _section(console, "Can be audited", checks)
-        _section(console, "Cannot be", [f"{name}: {why}" for name, why in advice["left_out"].items()])
+        _section(console, "Cannot be audited", [f"{name}: {why}" for name, why in advice["left_out"].items()])
         _section(console, "Start from", [f"{' '.join(advice['flags'])} ({advice['why']})"])
         console.print(Text("\nFit to audit with.", "bold green"))
     else:

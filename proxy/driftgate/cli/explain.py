@@ -1,4 +1,4 @@
-"""`driftgate explain`: one audit on a terminal."""
+"""`driftgate explain`: prints one audit, token by token."""
 
 import asyncio
 import logging
@@ -10,15 +10,16 @@ from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import with_settings
 from driftgate.cli.results import plain_console, table_of
 from driftgate.config import printable
-from driftgate.evidence import Row, top
-from driftgate.explain import SHOWN_ALTERNATIVES, Explanation
+from driftgate.evidence import Row
+from driftgate.explain import Explanation
 from driftgate.explain import explain as find
+from driftgate.report.audits import tokens_to_compare
 from driftgate.settings import ExplainSettings
 
 
 @click.command()
 @click.argument("audit_id")
-@click.option("--reprobe", is_flag=True, help="Ask the candidate the worst position again, on a cold cache.")
+@click.option("--reprobe", is_flag=True, help="Probe the candidate at the worst position, on a cold cache.")
 @with_settings(ExplainSettings)
 def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> None:
     """Show one audit token by token. The start of its id is enough."""
@@ -53,15 +54,13 @@ def _value(row: Row | None, token: int) -> str:
 def _show_tokens(console: Console, found: Explanation) -> None:
     table = table_of("Position", "token", "candidate", "reference", "")
     table.columns[1].justify = table.columns[4].justify = "left"
-    greedy, left = found.record.traits.greedy, False
+    greedy, diverged = found.record.traits.greedy, False
     for at, token in enumerate(found.token_ids):
         reference, notes = found.reference.get(at), []
         if greedy and reference and reference.get(token) != max(reference.values()):
             best = _name(found, max(reference, key=reference.__getitem__))
-            notes.append(
-                f"the reference prefers {best}" if left else f"leaves the reference, which prefers {best}"
-            )
-            left = True
+            notes.append(f"{'the reference' if diverged else 'leaves the reference, which'} prefers {best}")
+            diverged = True
         notes += ["furthest apart"] * (at == found.worst)
         cells = str(at), _name(found, token), _value(found.candidate[at], token), _value(reference, token)
         table.add_row(*cells, "<- " + "; ".join(notes) if notes else "", style="bold red" if notes else None)
@@ -70,16 +69,9 @@ def _show_tokens(console: Console, found: Explanation) -> None:
 
 def _show_distributions(console: Console, found: Explanation, at: int) -> None:
     rows = {"candidate": found.candidate[at], "reference": found.reference[at]}
-    tokens = dict.fromkeys(
-        [
-            *top(rows["reference"], SHOWN_ALTERNATIVES),
-            *top(rows["candidate"], SHOWN_ALTERNATIVES),
-            found.token_ids[at],
-        ]
-    )
     rows |= {"candidate, cold": found.cold} if found.cold else {}
     table = table_of(f"Logprobs at position {at}", *rows)
-    for token in tokens:
+    for token in tokens_to_compare(found.reference[at], found.candidate[at], found.token_ids[at]):
         served = " (served)" * (token == found.token_ids[at])
         table.add_row(_name(found, token) + served, *(_value(row, token) for row in rows.values()))
     console.print(table, "")

@@ -1,4 +1,4 @@
-"""`driftgate export`: the ledger's audits as JSON Lines."""
+"""`driftgate export`: prints the ledger's audits as JSON Lines."""
 
 import sys
 from dataclasses import asdict, replace
@@ -20,7 +20,7 @@ VERSION = 1
 @click.option("--with-content", is_flag=True, help="Include the prompts and replies that were kept.")
 @with_settings(LedgerSettings)
 def export(settings: LedgerSettings, with_content: bool) -> None:
-    """Write one line of JSON for each audit to standard output. --run narrows it to a build or a run's id."""
+    """Print one line of JSON for each audit. --run selects runs by name or id."""
     with open_existing(settings.ledger) as ledger:
         runs = sorted((run for run, _ in ledger.runs(name=settings.run)), key=lambda run: run.started)
         if settings.run and not runs:
@@ -40,7 +40,7 @@ def export(settings: LedgerSettings, with_content: bool) -> None:
 
 
 def _without_credentials(record: Record) -> Record:
-    """The first release stored each request as it came."""
+    """The first release stored requests with their credentials, so remove them here."""
     if not record.content:
         return record
     request = without_credentials(str(record.content.get("request")))

@@ -1,4 +1,4 @@
-"""`driftgate lab`: serve a small model, honestly or with faults."""
+"""`driftgate lab`: serves a small model to test against, with or without injected faults."""
 
 import asyncio
 import signal
@@ -39,11 +39,11 @@ def _faults(context: click.Context, option: click.Parameter, specs: tuple[str, .
     callback=_address,
     help="Port 0 picks a free one.",
 )
-@click.option("--dtype", type=click.Choice(DTYPES), default=DEFAULTS.dtype, help="bfloat16 is honest noise.")
+@click.option("--dtype", type=click.Choice(DTYPES), default=DEFAULTS.dtype, help="bfloat16 adds only noise.")
 @click.option("--served-name", default=DEFAULTS.served_name, help="The model's name in the API.")
 @click.option("--api-key", help="Require this bearer token on /v1 routes.")
 @click.option("--served-version", default=DEFAULTS.version, help="What /version reports.")
-@click.option("--adapter", metavar="NAME", help="Also serve a LoRA adapter, seeded by this name.")
+@click.option("--adapter", metavar="NAME", help="Also serve a LoRA adapter, with this name as its seed.")
 @click.option("--speculative", is_flag=True, help="Decode speculatively, without bias.")
 @click.option(
     "--fault",
@@ -64,7 +64,7 @@ def lab(
     speculative: bool,
     faults: Faults,
 ) -> None:
-    """Serve a small model in vLLM's dialect, honestly or with faults.
+    """Serve a small model with vLLM's API, with or without injected faults.
 
     Set OPENBLAS_NUM_THREADS=1 when several labs share a few cores.
     """

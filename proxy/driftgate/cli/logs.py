@@ -1,4 +1,4 @@
-"""Logging to standard error, without ever making the event loop wait for whoever reads it."""
+"""Sets up logging to standard error. A slow reader of the log never blocks the event loop."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ FLUSH_SECONDS = 2
 
 
 class LineSink(logging.Handler):
-    """Hands lines to a writing thread. If that is stuck, lines past the limit are dropped and counted."""
+    """Queues lines for a writer thread. When the queue is full, new lines are dropped and counted."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class LineSink(logging.Handler):
             self._writer.join(FLUSH_SECONDS)
 
     def _write(self) -> None:
-        # Not through sys.stderr: a thread stuck while holding its lock would hang the interpreter's exit.
+        # Bypass sys.stderr: a thread that blocks while holding its lock would keep Python from exiting.
         while (line := self._lines.get()) is not None:
             data = (line + "\n").encode(errors="backslashreplace")
             try:
@@ -64,7 +64,7 @@ def logging_to_stderr(style: str, level: int = logging.INFO) -> Iterator[LineSin
     sink = LineSink(sys.stderr.fileno())
     sink.setFormatter(
         structlog.stdlib.ProcessorFormatter(
-            foreign_pre_chain=[*shared, _name_only],
+            foreign_pre_chain=[*shared, _hide_exception_text],
             processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, renderer],
         )
     )
@@ -82,7 +82,7 @@ def logging_to_stderr(style: str, level: int = logging.INFO) -> Iterator[LineSin
         sink.stop()
 
 
-def _name_only(logger: Any, method: str, event: EventDict) -> EventDict:
+def _hide_exception_text(logger: Any, method: str, event: EventDict) -> EventDict:
     """A library's exception may quote a request's headers or body, so only its type is logged."""
     if error := event.pop("exc_info", None):
         event["error"] = error[0].__name__ if error[0] else None

@@ -1,4 +1,4 @@
-"""Turning a settings class into a command's flags, and the operator's mistakes into exit status 2."""
+"""Builds a command's flags from its settings class, and turns a `ConfigError` into exit status 2."""
 
 import functools
 from collections.abc import Callable
@@ -14,24 +14,14 @@ from driftgate.settings import Address, CommandSettings, Settings, flag, load_se
 Command = Callable[..., None]
 
 _METAVARS = {
-    "candidate": "URL",
-    "control": "URL",
-    "reference": "URL",
+    **dict.fromkeys(("candidate", "control", "reference", "server"), "URL"),
+    **dict.fromkeys(("candidate_key", "control_key", "reference_key", "server_key", "body_field"), "KEY"),
+    **dict.fromkeys(("capture", "junit", "ca_file"), "FILE"),
+    **dict.fromkeys(("run", "model"), "NAME"),
     "admin_token": "TOKEN",
-    "control_key": "KEY",
-    "candidate_key": "KEY",
-    "reference_key": "KEY",
     "model_map": "NAME=NAME",
     "policy": "NAME|FILE",
     "ledger": "FILE|URL",
-    "run": "NAME",
-    "server": "URL",
-    "server_key": "KEY",
-    "model": "NAME",
-    "body_field": "KEY",
-    "capture": "FILE",
-    "junit": "FILE",
-    "ca_file": "FILE",
     "shard": "I/N",
     "webhook": "ADDRESS",
     "stands_in_for": "TEXT",
@@ -68,11 +58,11 @@ def with_settings(kind: type[CommandSettings]) -> Callable[[Command], Command]:
             except ConfigError as error:
                 raise BadInput(str(error)) from error
 
-        about = "A TOML file of settings. Flags win over DRIFTGATE_* variables, and those over the file."
+        about = "A TOML file of settings. Flags override DRIFTGATE_* variables, which override the file."
         decorated = click.option(
             "--config", type=click.Path(path_type=Path), metavar="FILE", envvar="DRIFTGATE_CONFIG", help=about
         )(run)
-        in_order = sorted(
+        in_order = sorted(  # server URLs first, and the settings that all commands share last
             kind.model_fields.items(),
             key=lambda item: (_METAVARS.get(item[0]) != "URL", item[0] in Settings.model_fields),
         )

@@ -1,4 +1,4 @@
-"""`driftgate record` and `driftgate compare`."""
+"""`driftgate record` saves a server's replies to a file, and `driftgate compare` judges such recordings."""
 
 import sys
 from pathlib import Path
@@ -8,16 +8,8 @@ import click
 from driftgate import compare as comparing
 from driftgate import offline
 from driftgate.api import EXIT_STATUS
+from driftgate.cli import results
 from driftgate.cli.options import json_option, output_options, with_settings
-from driftgate.cli.results import (
-    counts,
-    finish,
-    plain_console,
-    run_with_progress,
-    show_input,
-    show_largest,
-    show_problems,
-)
 from driftgate.config import printable, require_writable
 from driftgate.logs import Inputs
 from driftgate.settings import CompareSettings, RecordSettings
@@ -34,22 +26,17 @@ def record(settings: RecordSettings, logs: tuple[str, ...], output: Path, force:
     """
     require_writable(output, replace=force, spare=logs)
     inputs = Inputs(logs, settings.body_field, settings.limit)
-    done = run_with_progress(
+    done = results.run_with_progress(
         settings.log_format, lambda report: comparing.record(settings, inputs, output, report)
     )
-    console = plain_console()
-    show_input(console, inputs.account())
+    console = results.plain_console()
+    results.show_input(console, inputs.account())
     if done.left_out:
-        console.print(
-            "\n  ".join([f"Left out: {counts(done.left_out)}", *done.examples.values()]) + "\n",
-            soft_wrap=True,
-        )
+        results.show_list(console, f"Left out: {results.counts(done.left_out)}", done.examples.values())
     repeats = f", not counting {done.repeats:,} repeats" if done.repeats else ""
     console.print(f"Recorded {done.items:,} replies{repeats}, with the top {done.top_k} at each position.")
-    console.print(
-        f"Server: {printable(done.identity)}\nWrote {printable(str(output))}, with digest {done.digest[:16]}",
-        soft_wrap=True,
-    )
+    console.print(f"Server: {printable(done.identity)}", soft_wrap=True)
+    console.print(f"Wrote {printable(str(output))}, with digest {done.digest[:16]}", soft_wrap=True)
     sys.exit(EXIT_STATUS["undecided"] if done.failed else 0)
 
 
@@ -63,19 +50,21 @@ def compare(settings: CompareSettings, recordings: tuple[str, ...], as_json: boo
     \b
     compare GOLDEN --candidate URL               a live candidate against a recorded reference
     compare CANDIDATE --reference URL            a recorded candidate against a live reference
-    compare CONTROL CANDIDATE --reference URL    one GPU: the control is back at URL
+    compare CONTROL CANDIDATE --reference URL    one GPU: the control server runs again at URL
     compare FIRST SECOND                         two runs, with no server; the policy defaults to fp32
     """
-    verdict = run_with_progress(
+    verdict = results.run_with_progress(
         settings.log_format, lambda report: offline.compare(settings, recordings, report)
     )
     if not as_json:
-        console = plain_console()
+        console = results.plain_console()
         console.print(f"Job: {verdict['job']}\nPolicy: {printable(verdict['policy'] or settings.policy)}")
         for each in verdict["recordings"]:
-            left_out = f" (left out: {printable(counts(each['left_out']))})" if each["left_out"] else ""
+            left_out = (
+                f" (left out: {printable(results.counts(each['left_out']))})" if each["left_out"] else ""
+            )
             console.print(f"  {each['file']}: {printable(each['identity'])}{left_out}", soft_wrap=True)
         console.print()
-        show_largest(console, verdict["largest"])
-        show_problems(console, offline.item_records(settings.ledger, verdict["run"]["id"]))
-    finish(verdict, as_json)
+        results.show_largest(console, verdict["largest"])
+        results.show_problems(console, offline.item_records(settings.ledger, verdict["run"]["id"]))
+    results.finish(verdict, as_json)

@@ -1,4 +1,4 @@
-"""`driftgate report`: a run in the ledger as one HTML file."""
+"""`driftgate report`: writes a run from the ledger as one HTML file."""
 
 import logging
 from pathlib import Path
@@ -28,17 +28,15 @@ def report(settings: LedgerSettings, output: Path, no_content: bool) -> None:
     """Write the latest run's dashboard as one HTML file. --run picks another, by its name or its id."""
     with logging_to_stderr(settings.log_format, logging.WARNING):
         view = write_report(settings.ledger, settings.run, output, with_content=not no_content)
-    verdict = view.verdict
-    click.echo(f"Wrote {output}: run {verdict['run']['id']}, verdict {verdict['verdict']}.")
+    click.echo(f"Wrote {output}: run {view.verdict['run']['id']}, verdict {view.verdict['verdict']}.")
     if view.holds_content:
         click.echo("It holds prompts and replies. To leave them out, give --no-content.")
 
 
 def write_report(location: str, run: str, output: Path, with_content: bool = True) -> View:
     with open_existing(location) as ledger:
-        require_page_path(
-            output, spare=[f"{ledger.path}{end}" for end in ("", "-wal", "-shm") if ledger.path]
-        )
+        ledger_files = [f"{ledger.path}{end}" for end in ("", "-wal", "-shm") if ledger.path]
+        require_page_path(output, spare=ledger_files)
         view = stored_view(ledger, run, GIVE_UP_AFTER)
     view.show_content = with_content
     write_page(output, view)

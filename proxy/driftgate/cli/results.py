@@ -1,4 +1,4 @@
-"""Showing a run on a terminal: its progress, its measures and its verdict."""
+"""Prints a run on a terminal: its progress, its measures and its verdict."""
 
 import asyncio
 import heapq
@@ -21,7 +21,7 @@ from driftgate.cli.logs import logging_to_stderr
 from driftgate.config import printable
 from driftgate.evidence import Progress as Step
 from driftgate.evidence import Record
-from driftgate.offline import Report
+from driftgate.offline import OnProgress
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ _WORST_SHOWN = 5
 
 
 def plain_console(stderr: bool = False) -> Console:
-    """Prints text as text: nothing in it is read as markup."""
+    """A console that never reads what it prints as rich markup."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
@@ -38,19 +38,14 @@ def counts(outcomes: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in outcomes.items() if count) or "none"
 
 
-def run_with_progress(log_format: str, work: Callable[[Report], Coroutine[Any, Any, T]]) -> T:
-    """On a terminal, a progress bar takes the place of the log."""
+def run_with_progress(log_format: str, work: Callable[[OnProgress], Coroutine[Any, Any, T]]) -> T:
+    """Run `work` to its end. On a terminal, show a progress bar instead of the log."""
+    console = plain_console(stderr=True)
     shown = log_format == "auto" and sys.stderr.isatty()
-    columns = (
-        BarColumn(24),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
-        TimeRemainingColumn(),
-        "{task.description}",
-    )
+    columns = BarColumn(24), TaskProgressColumn(), TimeElapsedColumn(), TimeRemainingColumn()
     with (
         logging_to_stderr(log_format, logging.CRITICAL if shown else logging.INFO),
-        Progress(*columns, console=plain_console(stderr=True), transient=True, disable=not shown) as bar,
+        Progress(*columns, "{task.description}", console=console, transient=True, disable=not shown) as bar,
     ):
         task = bar.add_task("starting", total=None)
 
@@ -71,9 +66,12 @@ def finish(verdict: dict[str, Any], as_json: bool) -> NoReturn:
 
 
 def table_of(first: str, *numbers: str) -> Table:
-    return Table(
-        first, *(Column(name, justify="right") for name in numbers), box=box.SIMPLE_HEAD, show_edge=False
-    )
+    columns = (Column(name, justify="right") for name in numbers)
+    return Table(first, *columns, box=box.SIMPLE_HEAD, show_edge=False)
+
+
+def show_list(console: Console, title: str, lines: Iterable[str]) -> None:
+    console.print("\n  ".join([title, *lines]) + "\n", soft_wrap=True)
 
 
 def show_noise(console: Console, noise: Noise) -> None:
@@ -94,10 +92,8 @@ def show_largest(console: Console, largest: dict[str, dict[str, Any]]) -> None:
 
 def show_input(console: Console, account: dict[str, Any]) -> None:
     if account["unusable"]:
-        console.print(f"Records not replayed: {counts(account['unusable'])}")
-        for example in account["examples"]:
-            console.print(f"  {example['source']}: {example['detail']}", soft_wrap=True)
-        console.print()
+        examples = (f"{each['source']}: {each['detail']}" for each in account["examples"])
+        show_list(console, f"Records not replayed: {counts(account['unusable'])}", examples)
     if account.get("resumed"):
         console.print(f"Resumed: {account['resumed']:,} requests had been audited already.\n")
     if account.get("stopped"):
@@ -105,7 +101,7 @@ def show_input(console: Console, account: dict[str, Any]) -> None:
 
 
 def show_problems(console: Console, records: Iterable[Record]) -> None:
-    """The worst violations, and the first audit that ended for each other reason."""
+    """Print the worst violations, and one example of each reason why a reply was not checked."""
     worst: list[tuple[float, str]] = []
     others: dict[str, str] = {}
     for record in records:
@@ -116,30 +112,23 @@ def show_problems(console: Console, records: Iterable[Record]) -> None:
                 heapq.heappop(worst)
         elif record.outcome != "clean":
             why = record.reason or record.outcome
-            others.setdefault(
-                why, f"{record.source}: {why}" + (f": {record.detail}" if record.detail else "")
-            )
-    sections = {
-        "Worst violations": [line for _, line in sorted(worst, reverse=True)],
-        "Not checked, first of each kind": list(others.values()),
-    }
-    for title, lines in sections.items():
-        if lines:
-            console.print("\n  ".join([title, *lines]) + "\n", soft_wrap=True)
+            detail = f": {record.detail}" if record.detail else ""
+            others.setdefault(why, f"{record.source}: {why}{detail}")
+    if worst:
+        show_list(console, "Worst violations", [line for _, line in sorted(worst, reverse=True)])
+    if others:
+        show_list(console, "Not checked, first of each kind", others.values())
 
 
 def _show_verdict(console: Console, verdict: dict[str, Any]) -> None:
     table = table_of("Slice", "audits", "violations", "")
     for name, row in verdict.get("slices", {}).items():
-        table.add_row(
-            printable(name), f"{row['audits']:,}", f"{row['violations']:,}", "over budget" * row["failed"]
-        )
+        note = "over budget" if row["failed"] else ""
+        table.add_row(printable(name), f"{row['audits']:,}", f"{row['violations']:,}", note)
     if table.rows:
         console.print(table, "")
-    console.print(
-        f"Audits: {counts(verdict['audits'])}"
-        + (f" ({counts(verdict['unaudited'])})" if verdict["unaudited"] else "")
-    )
+    unaudited = f" ({counts(verdict['unaudited'])})" if verdict["unaudited"] else ""
+    console.print(f"Audits: {counts(verdict['audits'])}{unaudited}")
     if verdict.get("scoring", {}).get("message"):
         console.print(verdict["scoring"]["message"])
     for waiver in verdict["waivers"]:
@@ -147,6 +136,6 @@ def _show_verdict(console: Console, verdict: dict[str, Any]) -> None:
         console.print(f"Waiver ({waiver['state']}): {printable(about)}")
     console.print(Text.assemble("Verdict: ", (verdict["verdict"], _STYLES[verdict["verdict"]])))
     messages = [reason["message"] for reason in verdict["reasons"]]
-    unsaid = [spot for spot in verdict.get("blind_spots", ()) if spot not in messages[0]]
-    for message in filter(None, [*messages, verdict.get("suggestion"), *unsaid]):
+    other_blind_spots = [spot for spot in verdict.get("blind_spots", ()) if spot not in messages[0]]
+    for message in filter(None, [*messages, verdict.get("suggestion"), *other_blind_spots]):
         console.print(Padding(printable(message), (0, 0, 0, 2), expand=False))

@@ -1,4 +1,4 @@
-"""`driftgate serve`."""
+"""`driftgate serve`: starts the proxy."""
 
 import resource
 import sys

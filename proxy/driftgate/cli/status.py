@@ -1,7 +1,7 @@
-"""Keeping exit status 1 for a verdict of `fail`.
+"""Makes sure that exit status 1 always means a verdict of `fail`.
 
-Python, click and rich also exit with 1: on an uncaught exception, on Ctrl-C, and when the output's reader has
-gone. Each of those gets a status of its own here.
+By default, Python, click and rich also exit with 1 on an uncaught exception, on Ctrl-C, and on a broken
+output pipe. This module gives each of the three a different status.
 """
 
 import os
@@ -21,21 +21,21 @@ OUTPUT_CLOSED = 128 + signal.SIGPIPE
 
 class Commands(click.Group):
     def make_context(self, *args: Any, **options: Any) -> click.Context:
-        with _own_statuses():  # this prints --help and --version
+        with _distinct_exit_statuses():  # --help and --version print while the arguments are parsed
             return super().make_context(*args, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _own_statuses():
+        with _distinct_exit_statuses():
             return super().invoke(ctx)
 
 
 @contextmanager
-def _own_statuses() -> Iterator[None]:
+def _distinct_exit_statuses() -> Iterator[None]:
     try:
         try:
             yield
         except SystemExit as ended:
-            if isinstance(ended.__context__, BrokenPipeError):  # rich has made an exit of it
+            if isinstance(ended.__context__, BrokenPipeError):  # rich turns a broken pipe into exit 1
                 raise ended.__context__ from None
             _flush()
             raise
@@ -54,7 +54,7 @@ def _own_statuses() -> Iterator[None]:
     finally:
         try:
             _flush()
-        except OSError:  # Python would try again as it exits, and then replace the status
+        except OSError:  # Python would flush again at exit, fail, and change the exit status
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

@@ -1,11 +1,11 @@
-"""A run's results as a page, live or in a file, and as JUnit XML.
+"""Shows a run's results: as an HTML page (the live dashboard, or a report file) and as JUnit XML.
 
-view      what the page is drawn from, copied out of a fold
-stored    the view of a run in the ledger
-audits    the worst audits, token by token
-charts    where each mark of a chart goes
-page      the HTML, and its file
-junit     JUnit XML
+view      `View`, the snapshot of a run that a page is rendered from
+stored    builds a `View` from the ledger, for `driftgate report`
+audits    loads the worst audits, token by token
+charts    computes the charts' coordinates
+page      renders a `View` with the files in `templates/`
+junit     writes a verdict as JUnit XML
 """
 
 from driftgate.report.audits import Audit, look_up

@@ -1,4 +1,4 @@
-"""The worst audits as a page shows them. However large a record is, what is taken from it is bounded."""
+"""Loads the worst audits for a page, cut to a bounded size however large their records are."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,8 +15,10 @@ SHOWN_TOKENS = 128
 SHOWN_TURNS = 4
 SHOWN_CHARACTERS = 1200
 SHOWN_FINDINGS = 8
-_ALTERNATIVES = 5
+SHOWN_ALTERNATIVES = 5
 _NAME_CHARACTERS = 48
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
+"""What reading malformed content can raise. The ledger does not validate the content that it stores."""
 
 
 class Token(NamedTuple):
@@ -25,7 +27,7 @@ class Token(NamedTuple):
     candidate: float | None
     reference: float | None
     preferred: str | None = None
-    """In a greedy reply, the reference's best token, if that is another."""
+    """In a greedy reply, the reference's most likely token, if it differs from the served one."""
 
     @property
     def difference(self) -> float | None:
@@ -43,29 +45,29 @@ class Alternative(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Content:
-    """Everything that comes from a prompt or a reply, and so is not for every reader."""
+    """All that comes from a prompt or a reply. It is private, so a page shows it only if allowed."""
 
     model: str
     turns: list[tuple[str, str]]
     """The end of the prompt: each turn's role and text."""
     earlier_turns: int
     tokens: list[Token]
-    """Those around `worst`."""
+    """The reply's tokens around the `worst` position."""
     length: int
     worst: int
     alternatives: list[Alternative]
-    """At `worst`."""
+    """Each server's most likely tokens at the `worst` position."""
 
 
 @dataclass(frozen=True, slots=True)
 class Audit:
     record: Record
-    """Without its content, and with its worst finding first."""
+    """The record without its content and choices, and with its worst finding first."""
     content: Content | None
 
 
 def look_up(ledger: Ledger, ids: Iterable[str]) -> dict[str, Audit]:
-    """Those that were pruned or are damaged are left out. It blocks, and may raise `LedgerError`."""
+    """Load audits by id, leaving out deleted and damaged ones. This blocks, and may raise `LedgerError`."""
     found = (record for each in ids for record, _ in ledger.find(each) if record.id == each)
     return {record.id: _audit(record) for record in found if record.findings}
 
@@ -74,9 +76,7 @@ def _audit(record: Record) -> Audit:
     findings = sorted(record.findings, key=lambda each: -each.severity)[:SHOWN_FINDINGS]
     bare, content = replace(record, content=None, choices=[], findings=findings), None
     if record.content:
-        with suppress(
-            LookupError, TypeError, ValueError, AttributeError, RecursionError
-        ):  # the ledger does not check it
+        with suppress(*_MALFORMED):
             content = _content(record.content, bare)
     return Audit(bare, content)
 
@@ -91,37 +91,40 @@ def _content(stored: dict[str, Any], record: Record) -> Content:
         return str(names.get(str(token), f"#{token}"))[:_NAME_CHARACTERS]
 
     def rows(at: int) -> tuple[Row, Row]:
-        mine = kept["rows"][at] if at < len(kept["rows"]) else {}
-        return _row(mine), _row(kept["reference_rows"].get(str(at), {}))
+        candidate = kept["rows"][at] if at < len(kept["rows"]) else {}
+        return parse_row(candidate), parse_row(kept["reference_rows"].get(str(at), {}))
 
     start = max(0, min(worst - SHOWN_TOKENS // 2, len(ids) - SHOWN_TOKENS))
     tokens = []
     for at, token in enumerate(ids[start : start + SHOWN_TOKENS], start):
         candidate, reference = rows(at)
         best = max(reference, key=reference.__getitem__, default=token)
-        left = record.traits.greedy and reference.get(best) != reference.get(token)
+        differs = record.traits.greedy and reference.get(best) != reference.get(token)
+        preferred = name(best) if differs else None
         text = pieces[at][:_NAME_CHARACTERS] if at < len(pieces) else name(token)
-        tokens.append(
-            Token(at, text, candidate.get(token), reference.get(token), name(best) if left else None)
-        )
+        tokens.append(Token(at, text, candidate.get(token), reference.get(token), preferred))
     alternatives = []
     if ids and finding.check != "prompt":
         candidate, reference = rows(worst)
         alternatives = [
             Alternative(name(token), candidate.get(token), reference.get(token), token == ids[worst])
-            for token in dict.fromkeys(
-                [*top(reference, _ALTERNATIVES), *top(candidate, _ALTERNATIVES), ids[worst]]
-            )
+            for token in tokens_to_compare(reference, candidate, ids[worst])
         ]
-    shown = [(role[:_NAME_CHARACTERS], _cut(text)) for role, text in turns[-SHOWN_TURNS:]]
-    return Content(
-        _cut(stored["model"]), shown, len(turns) - len(shown), tokens, len(ids), worst, alternatives
+    shown = [(role[:_NAME_CHARACTERS], _shorten(text)) for role, text in turns[-SHOWN_TURNS:]]
+    model = _shorten(stored["model"])
+    return Content(model, shown, len(turns) - len(shown), tokens, len(ids), worst, alternatives)
+
+
+def tokens_to_compare(reference: Row, candidate: Row, served: int) -> list[int]:
+    """The tokens to show at one position: each server's most likely ones, and the served one."""
+    return list(
+        dict.fromkeys([*top(reference, SHOWN_ALTERNATIVES), *top(candidate, SHOWN_ALTERNATIVES), served])
     )
 
 
 def _turns(request: str) -> list[tuple[str, str]]:
-    """A chat's messages, a completion's prompt, or else the request as it came."""
-    with suppress(LookupError, TypeError, ValueError, AttributeError, RecursionError):
+    """A chat's messages, a completion's prompt, or else the whole request, as (role, text) pairs."""
+    with suppress(*_MALFORMED):
         body = msgspec.json.decode(request)
         if "messages" in body:
             return [(str(each["role"]), _text(each.get("content") or each)) for each in body["messages"]]
@@ -133,12 +136,12 @@ def _text(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
-def _cut(text: str) -> str:
+def _shorten(text: str) -> str:
     if (over := len(text) - SHOWN_CHARACTERS) <= 0:
         return text
     half = SHOWN_CHARACTERS // 2
     return f"{text[:half]}\n[{over:,} characters left out]\n{text[-half:]}"
 
 
-def _row(stored: dict[str, float]) -> Row:
+def parse_row(stored: dict[str, float]) -> Row:
     return {int(token): float(logprob) for token, logprob in stored.items()}

@@ -1,4 +1,4 @@
-"""Where each mark of a chart goes.
+"""Computes the coordinates of the page's charts, which `templates/charts.html` draws.
 
 Positions are percentages of the plot, from its left and its top. So a chart stretches to any width, and its
 text stays the same size.
@@ -17,7 +17,8 @@ from driftgate.verdict.tally import TESTS
 THRESHOLD_HEIGHT = 38
 """How far from the middle of the evidence chart each threshold lies."""
 _OVERSHOOT = 1.25
-_MOST_TICKS = 5
+"""A line is cut off at this multiple of its threshold's height."""
+_MAX_TICKS = 5
 _THINNEST_BAR = 2.5
 
 _MEASURES = {
@@ -25,7 +26,7 @@ _MEASURES = {
     "drift": ("Mean drift of a reply", "drift", "max_mean_abs_logprob_diff", "mean_drift"),
     "peak": ("Largest drift in a reply", "drift", "max_abs_logprob_diff", "largest_drift"),
 }
-"""For each measure of the overview: its title, its check, its limit there, and its key under `[noise]`."""
+"""For each measure of the overview: (title, check, policy key of its limit, key under `[noise]`)."""
 
 
 class Tick(NamedTuple):
@@ -34,16 +35,16 @@ class Tick(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Bet:
+class BetLine:
     points: list[tuple[float, float]]
     wealth: float
     threshold: float
 
 
 @dataclass(frozen=True, slots=True)
-class Evidence:
-    toward_fail: Bet
-    toward_pass: Bet
+class EvidenceChart:
+    toward_fail: BetLine
+    toward_pass: BetLine
     ticks: list[Tick]
 
 
@@ -54,7 +55,7 @@ class Bar(NamedTuple):
     choices: int
     low: float
     high: float
-    over: bool
+    over_limit: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,22 +83,22 @@ class Span(NamedTuple):
     largest_at: float
 
 
-def evidence(overview: Overview, policy: Policy) -> Evidence | None:
-    """The bet on `fail` rises from the middle and that on `pass` sinks, each on a log scale of its own."""
+def evidence(overview: Overview, policy: Policy) -> EvidenceChart | None:
+    """The bet on `fail` rises from the middle and the bet on `pass` falls, each on its own log scale."""
     if not overview.moments:
         return None
 
-    def bet(wealths: list[float], threshold: float, direction: int) -> Bet:
+    def bet(wealths: list[float], threshold: float, direction: int) -> BetLine:
         points = [(0.0, 50.0)]
         for moment, wealth in zip(overview.moments, wealths, strict=True):
             share = min(math.log(max(1, wealth)) / math.log(threshold), _OVERSHOOT)
             points.append((100 * moment.audits / overview.audits, 50 + direction * THRESHOLD_HEIGHT * share))
-        return Bet(points, wealths[-1], threshold)
+        return BetLine(points, wealths[-1], threshold)
 
     alpha, audits = policy.verdict.alpha, overview.audits
     steps = (each * 10**power for power in range(19) for each in (1, 2, 5))
-    step = next(each for each in steps if audits / each < _MOST_TICKS)
-    return Evidence(
+    step = next(each for each in steps if audits / each < _MAX_TICKS)
+    return EvidenceChart(
         bet([each.toward_fail for each in overview.moments], TESTS / alpha, -1),
         bet([each.toward_pass for each in overview.moments], 1 / alpha, 1),
         [Tick(100 * count / audits, count) for count in range(0, audits + 1, step)],
@@ -105,18 +106,13 @@ def evidence(overview: Overview, policy: Policy) -> Evidence | None:
 
 
 def histograms(overview: Overview, policy: Policy) -> list[Histogram]:
-    """One for each measure that was taken."""
-    return [
-        _histogram(
-            title,
-            overview.bins[name],
-            overview.totals[name],
-            _limit(policy, check, key),
-            getattr(policy.noise, noise_key, None),
-        )
-        for name, (title, check, key, noise_key) in _MEASURES.items()
-        if overview.totals[name].count
-    ]
+    """A histogram for each measure that has any values."""
+    charts = []
+    for name, (title, check, key, noise_key) in _MEASURES.items():
+        if overview.totals[name].count:
+            limit, noise = _limit(policy, check, key), getattr(policy.noise, noise_key, None)
+            charts.append(_histogram(title, overview.bins[name], overview.totals[name], limit, noise))
+    return charts
 
 
 def _limit(policy: Policy, check: str, key: str) -> float | None:
@@ -145,21 +141,15 @@ def _histogram(
         over = limit is not None and low > limit
         bars.append(Bar(left, right - left, 100 * math.log1p(count) / tallest, count, low, high, over))
     so_far = list(zip(accumulate(bar.choices for bar in bars), bars, strict=True))
-    step = math.ceil((last - first + 1) / _MOST_TICKS)
-    return Histogram(
-        title,
-        totals,
-        bars,
-        [Tick(at(decade), 10.0**decade) for decade in range(first, last + 1, step)],
-        [
-            next(min(bar.high, totals.largest) for seen, bar in so_far if seen >= share * bins.total())
-            for share in (0.5, 0.99)
-        ],
-        limit,
-        None if limit is None else at(_decade(limit)),
-        noise,
-        (at(_decade(noise.median)), at(_decade(noise.largest))) if noise else None,
-    )
+    quantiles = [
+        next(min(bar.high, totals.largest) for seen, bar in so_far if seen >= share * bins.total())
+        for share in (0.5, 0.99)
+    ]
+    step = math.ceil((last - first + 1) / _MAX_TICKS)
+    ticks = [Tick(at(decade), 10.0**decade) for decade in range(first, last + 1, step)]
+    limit_at = None if limit is None else at(_decade(limit))
+    noise_span = (at(_decade(noise.median)), at(_decade(noise.largest))) if noise else None
+    return Histogram(title, totals, bars, ticks, quantiles, limit, limit_at, noise, noise_span)
 
 
 def _decade(value: float) -> float:
@@ -167,7 +157,7 @@ def _decade(value: float) -> float:
 
 
 def by_position(overview: Overview) -> list[Span]:
-    """The spans are position 0, position 1, positions 2 to 3, 4 to 7, and so on."""
+    """Drift by position in the reply. The spans are 0, 1, 2 to 3, 4 to 7, and so on."""
     measured = [
         (index, count, total / count, max(total / count, overview.largest_by_position.get(index, 0)))
         for index, (total, count) in enumerate(overview.drift_by_position)

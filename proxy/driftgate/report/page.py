@@ -1,4 +1,4 @@
-"""A view as one HTML page that asks for nothing else, and that page as a file."""
+"""Renders a `View` as one self-contained HTML page, and writes it to a file."""
 
 import functools
 import hashlib
@@ -35,11 +35,11 @@ def render(view: View) -> bytes:
 
 
 def content_security_policy(live: bool) -> str:
-    """Only the page's own style applies, and only a live page runs its one script."""
+    """Allows only the page's own stylesheet and, on the live dashboard, its refresh script."""
     rules = ["default-src 'none'", "base-uri 'none'", "form-action 'none'", "img-src data:"]
-    rules.append(f"style-src {_digest('style.css')}")
+    rules.append(f"style-src {_csp_hash('style.css')}")
     if live:
-        rules += [f"script-src {_digest('refresh.js')}", "connect-src 'self'"]
+        rules += [f"script-src {_csp_hash('refresh.js')}", "connect-src 'self'"]
     return "; ".join(rules)
 
 
@@ -50,7 +50,7 @@ def require_page_path(path: Path, spare: Iterable[str | Path | None] = ()) -> No
 
 
 def write_page(path: Path, view: View) -> None:
-    """All or nothing. Only its owner may read a page that holds prompts."""
+    """Replace the file atomically. If the page holds prompts, only the file's owner may read it."""
     html, target = render(view), path.resolve()
     partial = target.with_name(f".driftgate-{uuid.uuid4().hex}.partial")
     try:
@@ -97,7 +97,7 @@ def _asset(name: str) -> str:
     return (files("driftgate.report") / "templates" / name).read_text(encoding="utf-8")
 
 
-def _digest(name: str) -> str:
+def _csp_hash(name: str) -> str:
     return f"'sha256-{b64encode(hashlib.sha256(_asset(name).encode()).digest()).decode()}'"
 
 
@@ -112,5 +112,5 @@ def _figure(value: float) -> str:
 
 
 def _legible(text: str, keep: str = "") -> str:
-    """Spells out what would be invisible or would reorder the text around it, except those in `keep`."""
+    """Escapes the characters that are invisible or reorder nearby text, unless they are in `keep`."""
     return "".join(each if each.isprintable() or each in keep else repr(each)[1:-1] for each in text)

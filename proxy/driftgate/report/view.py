@@ -1,4 +1,4 @@
-"""What a page is drawn from. It shares nothing that changes with its fold, so a thread may draw it."""
+"""A snapshot of a run. It copies what it needs, so a thread can render it while audits go on."""
 
 import copy
 from dataclasses import dataclass, field, replace
@@ -16,18 +16,19 @@ SHOWN_KINDS = 5
 @dataclass(slots=True)
 class View:
     verdict: dict[str, Any]
-    """The verdict object. A live one has more keys."""
+    """The verdict object. A running proxy adds keys, such as `breaker` and `queue`."""
     policy: Policy
     overview: Overview
-    """Its moments end with the present one."""
+    """A copy, with the present point added to its `moments`."""
     applied: dict[str, int]
+    """For each check, how many choices it applied to."""
     time: float
-    """The moment that the verdict is stated for."""
+    """The page's "as of" time."""
     live: bool = False
     note: str | None = None
-    """What the reader should know about that moment."""
+    """A caveat to show under the verdict."""
     audits: dict[str, Audit] = field(default_factory=dict)
-    """By id, those of the worst audits that the ledger still has."""
+    """The details of the `worst` audits, by id. An audit is missing if the ledger no longer has it."""
     ledger_answered: bool = True
     show_content: bool = False
 
