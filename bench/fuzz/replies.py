@@ -6,9 +6,8 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
-from driftgate.engines import Engine, Identity
+from driftgate.engines import ENGINES, Engine, Identity
 from driftgate.engines.connection import Connection
-from driftgate.engines.server import DIALECTS
 from driftgate.evidence import AuditError, Unauditable
 from driftgate.wire.jsontext import Json, dump, parse_object
 from driftgate.wire.reply import delivered, parts_by_choice
@@ -84,20 +83,20 @@ class _Tokeniser(Connection):
 
 
 def engine_of(dialect: str) -> Engine:
-    return DIALECTS[dialect](_Tokeniser(), Identity(dialect, "1", ("m",)))
+    return ENGINES[dialect](_Tokeniser(), Identity(dialect, "1", ("m",)))
 
 
 def seeds() -> list[bytes]:
     return [
         bytes([dialect, api]) + b"".join(data_event(json.dumps(each).encode()) for each in payloads)
-        for dialect in range(len(DIALECTS))
+        for dialect in range(len(ENGINES))
         for api, payloads in enumerate(REPLIES.values())
     ]
 
 
 def check(data: bytes) -> None:
     dialect, api = (
-        list(DIALECTS)[sum(data[:1]) % len(DIALECTS)],
+        list(ENGINES)[sum(data[:1]) % len(ENGINES)],
         list(REQUESTS)[sum(data[1:2]) % len(REQUESTS)],
     )
     parsed = (parse_object(event.data or b"") for event in EventSplitter().feed(data[2:]))
@@ -110,9 +109,9 @@ def check(data: bytes) -> None:
 
 def hide(engine: Engine, request: GenerationRequest, payloads: list[Json]) -> None:
     """Hiding leaves JSON, or raises an error of shape, as AuditError here."""
-    if not engine.reports_on(request):
+    if not engine.dialect.reports_on(request):
         return
-    observation = engine.observe(request)
+    observation = engine.dialect.observe(request)
     for payload in payloads:
         with suppress(RecursionError), engine.connection.reading("the request"):
             shown = observation.hide(chunk := deepcopy(payload))
@@ -125,7 +124,7 @@ async def read(engine: Engine, request: GenerationRequest, payloads: list[Json])
     with engine.connection.reading("the request"):
         chunks = request.as_chunks(payloads)
         seen = delivered(parts_by_choice(chunks))
-        reply = await engine.read(request, chunks) if engine.reports_on(request) else None
+        reply = await engine.read(request, chunks) if engine.dialect.reports_on(request) else None
     for index, each in seen.items():
         assert _is_count(index)
         assert isinstance(each.finish_reason, str)

@@ -5,11 +5,10 @@ import shlex
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 
-from driftgate.audit.reference import Reference
+from driftgate.audit.session import model_there
 from driftgate.checks.kl import bucketed_kl
 from driftgate.config import ConfigError
-from driftgate.engines import Engine, Server
-from driftgate.engines.server import DIALECTS
+from driftgate.engines import ENGINES, ModelTokenizer, Prober, Server
 from driftgate.evidence import STAND_IN, AuditError, Binding, Record, Row, Unauditable, top
 from driftgate.evidence.binding import same_build
 from driftgate.ledger.history import open_existing
@@ -59,20 +58,19 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
         raise ConfigError("--reprobe needs token ids, and neither server told those of this audit")
 
     async with AsyncExitStack() as stack:
-        candidate = Server("candidate", settings, settings.reference_timeout, binding.candidate_url)
-        reference = Server("reference", settings, settings.reference_timeout, binding.reference_url)
+        candidate = settings.connect("candidate", settings.reference_timeout, binding.candidate_url)
+        reference = settings.connect("reference", settings.reference_timeout, binding.reference_url)
         for server in (candidate, reference):
             stack.push_async_callback(server.close)
             await server.identify(2)
         there = settings.model_map.get(model, model)
         if reference.engine:
             with suppress(Unauditable):
-                there = Reference(reference, settings, serves_users=True).model_for(
-                    (model,), reference.engine, model
-                )
+                listed = reference.engine.identity.models
+                there = model_there(model, (model,), listed, settings.model_map)
         explanation.names = {int(token): name for token, name in kept.get("names", {}).items()}
         for engine, name in ((reference.engine, there), (candidate.engine, model)):
-            if engine and (names := await _names(engine, name, explanation)):
+            if engine and (names := await _names(engine.tokenizer(name), explanation)):
                 explanation.names = names
                 break
         if at is None:
@@ -81,9 +79,9 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
             (binding.candidate, binding.candidate_url, model),
             (binding.reference, binding.reference_url, there),
         ):
-            dialect = DIALECTS.get((identity or "").partition(" ")[0])
-            if dialect and exact and (call := dialect.reproduction(name, prefix, SHOWN_ALTERNATIVES)):
-                path, body = call
+            kind = ENGINES.get((identity or "").partition(" ")[0])
+            if kind and issubclass(kind, Prober) and exact:
+                path, body = kind.reproduction(name, prefix, SHOWN_ALTERNATIVES)
                 data = json.dumps(body, separators=(",", ":"))
                 explanation.commands.append(
                     shlex.join(["curl", "-s", url + path, "-H", "Content-Type: application/json", "-d", data])
@@ -113,7 +111,7 @@ def _distance(explanation: Explanation, at: int) -> float:
     return max(reference.values()) - reference.get(explanation.token_ids[at], min(reference.values()))
 
 
-async def _names(engine: Engine, model: str | None, explanation: Explanation) -> dict[int, str]:
+async def _names(tokenizer: ModelTokenizer | None, explanation: Explanation) -> dict[int, str]:
     tokens = {
         *explanation.token_ids,
         *(max(row, key=row.__getitem__) for row in explanation.reference.values()),
@@ -124,7 +122,7 @@ async def _names(engine: Engine, model: str | None, explanation: Explanation) ->
             *top(explanation.candidate[at], SHOWN_ALTERNATIVES),
         }
     try:
-        return {token: (await engine.pieces(model, [token]))[0] for token in tokens}
+        return {token: await tokenizer.piece(token) for token in tokens} if tokenizer else {}
     except AuditError:
         return {}
 
@@ -137,6 +135,8 @@ async def _reprobe(
         audited = explanation.binding.candidate
         if not (audited and same_build(engine.identity.in_full, audited)):
             raise ConfigError("--reprobe: the candidate is no longer the build that was audited")
+        if not isinstance(engine, Prober):
+            raise engine.connection.lacks("prompts of token ids")
         # It may be serving clients, so it is not probed in a way that would disturb them.
         async with engine.probing(model, SHOWN_ALTERNATIVES, exclusive=False) as probe:
             explanation.cold = await probe(prefix, explanation.token_ids[at], [])

@@ -1,13 +1,16 @@
 """Every setting, once. Each is a flag, a `DRIFTGATE_*` variable and a key of the `--config` file."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 from yarl import URL
 
-from driftgate.config import ConfigError, bad_value, printable, read_toml, unknown_key
+from driftgate.config import ConfigError, bad_value, printable, read_toml, tls_context, unknown_key
+from driftgate.engines import ENGINES, Server
+from driftgate.engines.connection import Connection
+from driftgate.evidence.reasons import Role
 
 MIB = 1 << 20
 
@@ -82,7 +85,10 @@ Listener = Annotated[Address, NoDecode, BeforeValidator(parse_address)]
 NameMap = Annotated[dict[str, str], NoDecode, BeforeValidator(_name_map)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
 Webhook = Annotated[SecretStr, AfterValidator(_webhook)]
-EngineName = Literal["auto", "vllm", "llamacpp", "sglang", "sparkinfer", "flare", "openai"]
+if TYPE_CHECKING:
+    EngineName = str
+else:
+    EngineName = Literal["auto", *ENGINES]
 Mode = Literal["log", "block"]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1)]
@@ -97,6 +103,17 @@ class CommandSettings(BaseSettings):
     log_format: Literal["auto", "json", "console"] = Field(
         "auto", description="auto is console on a terminal, and JSON elsewhere."
     )
+
+    def connect(self, role: Role, timeout: float, url: str | None = None) -> Server:
+        """The server whose URL, key, engine and kind of logprobs are the settings that start with `role`."""
+        key: SecretStr | None = getattr(self, f"{role}_key")
+        secret, tls = key.get_secret_value() if key else None, tls_context(self.ca_file)
+        logprobs = getattr(self, f"{role}_logprobs", None)
+        return Server(
+            Connection(role, url or getattr(self, role), secret, timeout, tls),
+            getattr(self, f"{role}_engine", "auto"),
+            logprobs if logprobs in ("raw", "processed") else None,
+        )
 
 
 class LogSettings(CommandSettings):

@@ -69,7 +69,7 @@ def without_ids_and_times(chunks):
     ],
 )
 def test_hiding_leaves_what_the_engine_sends_when_not_asked(engine, observed, plain):
-    hide = engine().observe(request(stream="stream" in plain)).hide
+    hide = engine().dialect.observe(request(stream="stream" in plain)).hide
     shown = [chunk for chunk in captured(observed) if hide(chunk)]
     assert without_ids_and_times(shown) == without_ids_and_times(captured(plain))
 
@@ -77,7 +77,9 @@ def test_hiding_leaves_what_the_engine_sends_when_not_asked(engine, observed, pl
 def test_vllm_drops_only_the_empty_deltas_that_the_client_would_not_have_got():
     def kept(finish_reason=None, **body):
         return (
-            vllm().observe(request(**body)).hide({"choices": [{"delta": {}, "finish_reason": finish_reason}]})
+            vllm()
+            .dialect.observe(request(**body))
+            .hide({"choices": [{"delta": {}, "finish_reason": finish_reason}]})
         )
 
     assert [kept(), kept("stop"), kept(logprobs=True), kept(return_token_ids=True)] == [
@@ -90,7 +92,7 @@ def test_vllm_drops_only_the_empty_deltas_that_the_client_would_not_have_got():
 
 @pytest.mark.parametrize("own", [{"logprobs": True}, {"top_logprobs": 3}, {"logprob_token_ids": [1]}])
 def test_vllm_leaves_a_clients_logprob_settings_alone_even_invalid_ones(own):
-    assert vllm().observe(request(**own)).fields == {"return_token_ids": True}
+    assert vllm().dialect.observe(request(**own)).fields == {"return_token_ids": True}
 
 
 @pytest.mark.parametrize("name", ["chat_token_ids", "chat_token_ids_stream"])

@@ -213,11 +213,14 @@ async def test_a_shared_penalty_does_not_convict_from_text_alone(start_pair):
 async def test_a_gap_that_a_penalty_explains_does_not_end_the_search_for_another_spelling():
     texts = {1: " the", 2: " a", 3: " seaside", 4: " sea"}
 
-    async def pieces(model, tokens):
+    async def pieces(tokens):
         return [texts[token] for token in tokens]
+
+    async def piece(token):
+        return texts[token]
 
     judgement = Judgement(rows={0: {1: -0.1, 2: -2}, 1: {4: -0.1, 3: -5}})
     judgement.confirmed = [Finding("agreement", "gap", 1, 4.9, 0.75, (1,))]
-    session = SimpleNamespace(engine=SimpleNamespace(pieces=pieces), model=None)
+    tokenizer = SimpleNamespace(pieces=pieces, piece=piece)
     with pytest.raises(Unauditable, match="other tokens"):
-        await acquit_other_spellings(Served(0, [1], [2, 3], [{}, {}]), judgement, session)
+        await acquit_other_spellings(Served(0, [1], [2, 3], [{}, {}]), judgement, tokenizer)

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import pytest
 
-from driftgate.audit.reference import model_there
+from driftgate.audit.session import model_there
 from driftgate.engines.fingerprints import PATIENCE, Fingerprints
 from driftgate.evidence import Binding
 from driftgate.ledger import Ledger
@@ -110,7 +110,7 @@ async def test_a_colon_names_no_adapter_on_an_sglang_that_has_none(start_engine,
 
 async def test_an_adapter_that_sglang_does_not_list_yet_is_not_taken_for_the_base(start_engine, start_proxy):
     engine = (await start_proxy(await start_engine("sglang", adapter="tuned"))).auditor.candidate.engine
-    assert engine.served_model("lab:new") == "new"
+    assert engine.dialect.served_model("lab:new") == "new"
 
 
 async def test_a_model_may_be_mapped_to_sglangs_own_name_for_an_adapter(start_engine, start_proxy):
@@ -123,9 +123,9 @@ async def test_ids_that_a_header_asks_sglang_for_are_not_hidden(start_engine, st
     backend = await start_engine("sglang")
     proxy = await start_proxy(backend)
     engine, headers = proxy.auditor.candidate.engine, {"x-sglext-return-output-ids": "1"}
-    assert engine.fields_in_headers({"x-sglext-return-input-ids": "0", "accept": "1"}) == {}
-    body = chat(stream=True) | engine.fields_in_headers(headers)
-    observation = engine.observe(GenerationRequest("chat", body))
+    assert engine.dialect.fields_in_headers({"x-sglext-return-input-ids": "0", "accept": "1"}) == {}
+    body = chat(stream=True) | engine.dialect.fields_in_headers(headers)
+    observation = engine.dialect.observe(GenerationRequest("chat", body))
     async with proxy.client.post(backend.url + CHAT, json=body | observation.fields) as reply:
         shown = [chunk for chunk in events(await reply.read()) if observation.hide(chunk)]
     assert [list(chunk["sglext"]) for chunk in shown if "sglext" in chunk] == [["output_ids"]]

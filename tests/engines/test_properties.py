@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from bench.fuzz.mutate import ODD, change
 from bench.fuzz.replies import REPLIES, REQUESTS, engine_of, hide, read
-from driftgate.engines.server import DIALECTS
+from driftgate.engines import ENGINES
 from driftgate.evidence import AuditError, Unauditable
 
 KEYS = st.sampled_from(
@@ -34,7 +34,7 @@ VALUES = st.recursive(
 )
 APIS = st.sampled_from(list(REQUESTS))
 
-every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
+every_dialect = pytest.mark.parametrize("dialect", ENGINES)
 
 
 def hide_and_read(dialect, api, payloads):

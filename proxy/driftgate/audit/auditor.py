@@ -13,13 +13,12 @@ from driftgate.audit.examine import Examination
 from driftgate.audit.parse_limiter import ParseLimiter
 from driftgate.audit.reading import ReadReply, read_reply
 from driftgate.audit.recorder import Recorder
-from driftgate.audit.reference import Reference
 from driftgate.audit.refusal import settle_refusal
 from driftgate.audit.run import Run
 from driftgate.audit.sample import Sample
+from driftgate.audit.session import ReferenceServer
 from driftgate.audit.step_down import StepDown
 from driftgate.config import ConfigError
-from driftgate.engines import Server
 from driftgate.engines.server import FIRST_TRY_SECONDS
 from driftgate.evidence import (
     AuditError,
@@ -58,8 +57,8 @@ class Auditor:
         self.policy = _usable(policy)
         ledger = Ledger(settings.ledger)
         timeout = settings.reference_timeout
-        self.candidate = Server("candidate", settings, timeout)
-        self.reference = Server("reference", settings, timeout)
+        self.candidate = settings.connect("candidate", timeout)
+        self.reference = settings.connect("reference", timeout)
         self.candidate.on_change, self.reference.on_change = self._candidate_changed, self._bind
         self.candidate.on_detail = self.reference.on_detail = self._bind
         self.step_down = StepDown()
@@ -70,7 +69,7 @@ class Auditor:
         self._command = command
         self._inputs = inputs
         self.recorder = Recorder(ledger, policy, self._binding(), resume, _process_name(settings))
-        self.scorer = Reference(self.reference, settings, settings.reference == settings.candidate)
+        self.scorer = ReferenceServer(self.reference, settings, settings.reference == settings.candidate)
         self._queue: asyncio.Queue[Sample] = asyncio.Queue()
         self._rng = random.SystemRandom()
         self._tasks: list[asyncio.Task[None]] = []

@@ -10,7 +10,7 @@ from types import NoneType
 
 from driftgate.audit.course import HEADERS_THAT_MAY_BE_REFUSED, Course
 from driftgate.checks import health
-from driftgate.engines import Engine, Observation
+from driftgate.engines import Dialect, Observation
 from driftgate.evidence import AuditError, EvidenceLevel, Neutral, Reason, Record, Unauditable, fingerprint
 from driftgate.policy import Policy
 from driftgate.wire import messages, responses
@@ -57,13 +57,13 @@ class Collector(ABC):
     """No method raises: whatever goes wrong ends the audit, and leaves the client's request alone."""
 
     def __init__(
-        self, api: Api | None, record: Record, engine: Engine | None, policy: Policy, budget: Budget
+        self, api: Api | None, record: Record, dialect: Dialect | None, policy: Policy, budget: Budget
     ) -> None:
         """`api` is None for a route that generates, but that driftgate cannot read."""
         self.api = api
         self.course = Course(PATHS[api] if api else "")
         self.record = record
-        self.engine = engine
+        self.dialect = dialect
         self.policy = policy
         self.request = b""
         self.payloads: list[bytes] = []
@@ -100,7 +100,7 @@ class Collector(ABC):
             self.cannot_judge(why)
         except Exception as error:
             self.abandon(error)
-        if self.engine is None:
+        if self.dialect is None:
             self.abandon(
                 Unauditable(*self.course.unjudgeable or (Reason.ENGINE_UNKNOWN, self._why_no_engine()))
             )
@@ -121,25 +121,21 @@ class Collector(ABC):
             raise Unauditable(Reason.TOO_LARGE, "the request is over 8 MiB")
         if (fields := parse_object(body)) is None:
             raise Unauditable(*_NOT_JSON)
-        traits, engine, as_sent = self.record.traits, self.engine, GenerationRequest("chat", fields)
+        traits, dialect, as_sent = self.record.traits, self.dialect, GenerationRequest("chat", fields)
         traits.streamed, traits.tools = as_sent.streamed, as_sent.tools
         traits.options = tuple(sorted(filter(fields.get, (fields.keys() & FIELDS.keys()) - _USUAL_FIELDS)))
-        if engine:
-            model = engine.served_model(as_sent.model)
-            traits.model = model if model in engine.identity.models else None
-            self.header_fields = engine.fields_in_headers(headers)
+        if dialect:
+            model = dialect.served_model(as_sent.model)
+            traits.model = model if model in dialect.identity.models else None
+            self.header_fields = dialect.fields_in_headers(headers)
         request = GenerationRequest.of(self.api, fields | self.header_fields)
-        traits.greedy = (engine.decoding(request) if engine else request.decoding).greedy
+        traits.greedy = (dialect.decoding(request) if dialect else request.decoding).greedy
         request.require_plain_tokens()
-        if engine is None:
+        if dialect is None:
             return None
         level = self._level()
-        observation = engine.observe(request, logprobs=level == "logprobs")
-        if (
-            level == "text"
-            or not engine.reports_on(request)
-            or (level == "ids" and not engine.gives_bare_ids)
-        ):
+        observation = dialect.observe(request, logprobs=level == "logprobs")
+        if level == "text" or not dialect.reports_on(request, level):
             return None
         for name, ours in observation.fields.items():
             if type(fields.get(name, ours)) not in (
@@ -214,7 +210,7 @@ class Collector(ABC):
             return
         if status != 200:
             self.answered(status)
-        elif record.traits.streamed or not (self.engine and self.engine.refused_for_nan(refusal)):
+        elif record.traits.streamed or not (self.dialect and self.dialect.refused_for_nan(refusal)):
             self.cannot_judge(Unauditable(Reason.FIELDS_REFUSED))
             self.answered(status, streamed)
         elif policy.action("health") == "off" or "health" in record.waived:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from driftgate.audit.judge import Judgement
-from driftgate.audit.reference import Session
 from driftgate.audit.rendering import render
-from driftgate.engines import Engine
+from driftgate.audit.session import Session
+from driftgate.engines import Engine, Prober
 from driftgate.engines.rows import LOGIT
 from driftgate.engines.spelling import has_stand_ins, with_real_ids
 from driftgate.evidence import Reason, Reply, Served, Unauditable
@@ -22,22 +22,22 @@ _COLDEST = 0.01
 
 def allowing_for_penalties(reply: Reply, request: GenerationRequest, candidate: Engine) -> Reply:
     """What moves only known tokens is allowed for token by token, so the reply does not count as steered."""
-    rest, penalties = split_penalties(request, candidate.ignore_eos_bans)
+    rest, penalties = split_penalties(request, candidate.dialect.quirks.ignore_eos_bans)
     return replace(
         reply,
         choices=[replace(each, penalties=penalties) for each in reply.choices],
-        decoding=replace(reply.decoding, steered=candidate.decoding(rest).steered),
+        decoding=replace(reply.decoding, steered=candidate.dialect.decoding(rest).steered),
     )
 
 
 def allowing_for_values(reply: Reply, request: GenerationRequest, candidate: Engine) -> Reply:
     """Processed logprobs can be compared once the temperature is undone, but not after a penalty."""
-    values, decoding = candidate.values or candidate.usual_values, reply.decoding
+    values, decoding = candidate.values, reply.decoding
     if values.mode == "logits":
         raise Unauditable(*NOT_LOGPROBS)
     temperature = request.body.get("temperature", 1)
     raw, cold = values.mode == "raw", temperature == 0
-    penalised = (request.penalised or values.penalised) and (candidate.penalties_show or not raw)
+    penalised = (request.penalised or values.penalised) and values.after_penalties
     # With a top-k of 1, whether the temperature is applied depends on the rest of the batch.
     scale_unknown = decoding.greedy or (decoding.temperature is not None and temperature < _COLDEST)
     if penalised or (scale_unknown and not (cold or raw)):
@@ -46,7 +46,7 @@ def allowing_for_values(reply: Reply, request: GenerationRequest, candidate: Eng
         return replace(reply, choices=blank, decoding=replace(decoding, steered=steered))
     if cold or raw:
         return reply
-    masked = decoding.masked or candidate.processed_are_truncated
+    masked = decoding.masked or values.truncated
     return replace(reply, decoding=replace(decoding, masked=masked, scale=decoding.temperature))
 
 
@@ -58,7 +58,9 @@ def shows_own_defaults(served: Served, candidate: Engine) -> bool:
         for at, (token, row) in enumerate(zip(served.token_ids, rows, strict=True))
         if token in row and row[best := max(row, key=row.__getitem__)] - row[token] > LOGIT
     }
-    return bool(passed_over) and (not candidate.samples_as_asked or penalty_explains(served, passed_over))
+    return bool(passed_over) and (
+        not candidate.dialect.quirks.samples_as_asked or penalty_explains(served, passed_over)
+    )
 
 
 def penalty_explains(served: Served, passed_over: Mapping[int, int]) -> bool:
@@ -92,11 +94,9 @@ def acquit_default_penalty(served: Served, judgement: Judgement) -> None:
 
 async def with_ids(served: Served, candidate: Engine, model: str | None, session: Session) -> Served:
     """Stand-ins are left only where the reference, too, can be compared by bytes."""
-    reference = session.engine
-    for speller, name in ((reference, session.model), (candidate, model)):
-        if speller.tokenises:
-            return await with_real_ids(served, speller, name)
-    if reference.takes_ids and has_stand_ins(served):
+    if tokenizer := session.tokenizer or candidate.tokenizer(model):
+        return await with_real_ids(served, tokenizer)
+    if isinstance(session.engine, Prober) and has_stand_ins(served):
         raise Unauditable(
             Reason.NO_TOKEN_IDS, "the candidate gives no token ids, and neither server a tokeniser"
         )
@@ -105,9 +105,9 @@ async def with_ids(served: Served, candidate: Engine, model: str | None, session
 
 async def with_prompt(served: Served, request: GenerationRequest, session: Session) -> Served:
     """For a candidate that does not tell its prompt, the reference's rendering stands in."""
-    if served.prompt_ids or not session.engine.takes_ids:
+    if served.prompt_ids or not isinstance(session.engine, Prober):
         return served
-    await session.spend(0 if session.engine.tokenises else served.prompt_count)
+    await session.spend(0 if session.tokenizer else served.prompt_count)
     rendered = await render(session, request.single(served.index))
     require_same_length(served.prompt_count, len(rendered))
     return replace(served, prompt_ids=rendered)

@@ -7,7 +7,7 @@ for the tokens that were generated, and the reference must be ready to stop wher
 from typing import Literal
 
 from driftgate.audit.judge import Judgement
-from driftgate.audit.reference import Session
+from driftgate.audit.session import Session
 from driftgate.audit.transcribe import opens_thought
 from driftgate.checks.markup import SPECIAL
 from driftgate.engines.spelling import with_real_ids
@@ -32,7 +32,8 @@ async def require_whole_text(
     """
     served, asked, seen = transcript.served, transcript.asked, transcript.delivered
     assert seen is not None
-    ids = await session.engine.tokenize(session.model, seen.content)
+    tokenizer = session.text_tokenizer
+    ids = await tokenizer.encode(seen.content)
     by_length = seen.finish_reason == "length"
     generated = transcript.usage[1] if transcript.usage else asked.max_tokens if by_length else None
     if by_length and generated is None:
@@ -61,7 +62,7 @@ async def require_whole_text(
         )
     missing, limit = (generated or 0) - len(ids), unspelled + len(ids) // 2
     # A template that opens the reasoning itself lets a server hide it and leave no trace.
-    if transcript.usage and missing > limit and not await opens_thought(served.prompt_ids, session):
+    if transcript.usage and missing > limit and not await opens_thought(served.prompt_ids, tokenizer):
         measure = "count of generated tokens that the text lacks"
         judgement.confirmed = [Finding("text", measure, len(seen.content), missing, limit)]
         return
@@ -77,9 +78,9 @@ async def _continuation(
 
     `room` is how many tokens the reply had left before its limit.
     """
-    engine, model, length = session.engine, session.model, len(last) + _LAST_TOKENS
+    tokenizer, model, length = session.text_tokenizer, session.model, len(last) + _LAST_TOKENS
     request = GenerationRequest("completions", {"model": model, "prompt": prefix})
-    own = await with_real_ids(await session.regenerate(request, len(prefix), length), engine, model)
+    own = await with_real_ids(await session.regenerate(request, len(prefix), length), tokenizer)
     at_start = len(prefix) == len(transcript.served.prompt_ids)
 
     asked, seen = transcript.asked, transcript.delivered
@@ -88,18 +89,18 @@ async def _continuation(
     def trimmed(text: str) -> str:
         return text.lstrip() if at_start else text
 
-    left, written = trimmed("".join(await engine.pieces(model, last))), ""
+    left, written = trimmed("".join(await tokenizer.pieces(last))), ""
     for step, (token, row) in enumerate(zip(own.token_ids[: own.certain], own.rows, strict=False), 1):
         near = [each for each, value in row.items() if value >= max(row.values()) - tie]
         for each in {token, *near}:
-            text = trimmed(written + (await engine.pieces(model, [each]))[0])
+            text = trimmed(written + await tokenizer.piece(each))
             if text.startswith(left) and (
                 ends_with_stop
                 or (each in asked.stop_tokens and written.startswith(left))
                 or _would_not_show(transcript, text[len(left) :], last=room == step)
             ):
                 return "ends", step
-        written = trimmed(written + (await engine.pieces(model, [token]))[0])
+        written = trimmed(written + await tokenizer.piece(token))
         if not (left.startswith(written) or written.startswith(left)):
             return "parts", step
         if written[len(left) :].strip():

@@ -8,9 +8,9 @@ from driftgate.audit.comparable import NOT_LOGPROBS, allowing_for_penalties, all
 from driftgate.audit.conclude import Choice, Problem, conclude
 from driftgate.audit.options import Options, Unsettled
 from driftgate.audit.reading import ReadReply
-from driftgate.audit.reference import Reference, Session
 from driftgate.audit.retokenize import from_text
 from driftgate.audit.sample import Sample
+from driftgate.audit.session import ReferenceServer, Session
 from driftgate.audit.stages import Stages, Subject, looked_up, reference_is_gone
 from driftgate.checks import TRANSCRIPT_CHECKS, CheckResult, run_checks, text
 from driftgate.engines import Engine
@@ -40,7 +40,9 @@ _TELLING_BET = 9.0
 
 
 class Examination:
-    def __init__(self, sample: Sample, reply: ReadReply, reference: Reference, rng: random.Random) -> None:
+    def __init__(
+        self, sample: Sample, reply: ReadReply, reference: ReferenceServer, rng: random.Random
+    ) -> None:
         assert sample.engine is not None
         self._sample = sample
         self._record = sample.record
@@ -51,7 +53,7 @@ class Examination:
         self._long = reply.long
         self._opened: Session | None = None
         self._request = reply.request
-        self._model = self._candidate.served_model(self._request.model)
+        self._model = self._candidate.dialect.served_model(self._request.model)
         self._from_text = sample.record.evidence == "text"
         self._policy = sample.run.policy.without(sample.record.waived)
 
@@ -83,7 +85,7 @@ class Examination:
                 wanted,
                 seen[served.index],
                 reply.usage if single else None,
-                enforces_calls=self._candidate.enforces_calls,
+                enforces_calls=self._candidate.dialect.quirks.enforces_calls,
                 whole=self._reply.whole,
             )
             choices.append(await self._examine(subject, served, transcript, problems))
@@ -163,7 +165,7 @@ class Examination:
         try:
             with candidate.connection.reading("the request", letting=NotLogprobs):
                 if self._from_text:
-                    decoding, seen = candidate.decoding(request), self._reply.delivered
+                    decoding, seen = candidate.dialect.decoding(request), self._reply.delivered
                     session = await self._session()
                     return await from_text(request, decoding, seen, usage(chunks), self._reply.whole, session)
                 reply = await candidate.read(request, chunks)
@@ -200,12 +202,12 @@ class Examination:
         if not (wanted == "all" or (wanted == "violations" and record.findings)):
             return
         record.content = kept_content.content(self._sample.request, self._model, choices, seen)
-        if not (ask and self._opened and self._opened.engine.tokenises):
+        if not (ask and self._opened and self._opened.tokenizer):
             return
         shown = record.findings[0].choice if record.findings else choices[0].served.index
         suspects = {at for each in record.findings for at in (each.position, *each.suspects)}
         kept = next(each for each in record.content["choices"] if each["index"] == shown)
-        await kept_content.name_tokens(kept, suspects, self._opened.engine, self._opened.model)
+        await kept_content.name_tokens(kept, suspects, self._opened.tokenizer)
 
 
 def _best_bet(choice: Choice) -> float:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from driftgate.audit.conclude import Choice
-from driftgate.engines import Engine
+from driftgate.engines import ModelTokenizer
 from driftgate.evidence import AuditError, Delivered, top
 from driftgate.wire.credentials import without_credentials
 from driftgate.wire.jsontext import Json
@@ -28,16 +28,16 @@ def _kept(choice: Choice) -> Json:
     return kept | {"reference_rows": choice.judgement.rows, "names": names}
 
 
-async def name_tokens(kept: Json, suspects: set[int], speller: Engine, model: str | None) -> None:
+async def name_tokens(kept: Json, suspects: set[int], tokenizer: ModelTokenizer) -> None:
     """Add the text of a choice's tokens, so that it can be shown when no server is there to ask."""
     served, theirs = kept["token_ids"][:MAX_NAMED], kept["reference_rows"]
     others = [token for at, row in theirs.items() if at < MAX_NAMED for token in top(row, 1)]
     for at in suspects & theirs.keys():
         others += [*top(theirs[at], _ALTERNATIVES), *top(kept["rows"][at], _ALTERNATIVES)]
     with suppress(AuditError):
-        kept["pieces"] = [_storable(piece) for piece in await speller.pieces(model, served)]
+        kept["pieces"] = [_storable(piece) for piece in await tokenizer.pieces(served)]
         for token in {*served, *others} - kept["names"].keys():
-            kept["names"][token] = _storable((await speller.pieces(model, [token]))[0])
+            kept["names"][token] = _storable(await tokenizer.piece(token))
 
 
 def _storable(text: str) -> str:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from driftgate.audit.reference import Session
+from driftgate.audit.session import Session
 from driftgate.engines import Engine
 from driftgate.engines.connection import Refused
 from driftgate.engines.learned import Learned

@@ -9,11 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
-from driftgate.audit.reference import Session
 from driftgate.audit.rendering import shortened
-from driftgate.engines import Engine
-from driftgate.engines.base import OBSERVED_TOP_K
-from driftgate.engines.plain import Plain
+from driftgate.audit.session import Session
+from driftgate.engines import OBSERVED_TOP_K, Engine
 from driftgate.engines.rows import MAX_ALTERNATIVES
 from driftgate.evidence import AuditError, Delivered, Reason, Served, Unauditable, fingerprint
 from driftgate.logs.body import without_routing
@@ -80,7 +78,7 @@ class Options(NamedTuple):
         if (known := self.known_to_matter) is not None:
             return known
         engine, candidate = self.session.engine, self.candidate
-        if engine.name != candidate.name or engine.name == Plain.name:
+        if not engine.same_engine_as(candidate):
             raise Unsettled("the reference is another engine, which cannot vouch for the candidate's options")
         if _PRIVATE.search(dump(self.of(self.request))):
             raise Unsettled("it may hold a credential or an address, so it was not sent to the reference")
@@ -147,7 +145,7 @@ class Options(NamedTuple):
 
     async def _answer(self, engine: Engine, body: Json, tokens: int) -> _Answer:
         request = GenerationRequest.of(self.request.api, body)
-        with_rows = request.translated_from is None and engine.reports_on(request)
+        with_rows = request.translated_from is None and engine.dialect.reports_on(request)
         if engine is self.session.engine:
             await self.session.spend(tokens)
             self.session.cost.probes += 1

@@ -3,8 +3,8 @@
 import asyncio
 import gzip
 
-from driftgate.audit.reference import Reference
 from driftgate.audit.sample import Sample
+from driftgate.audit.session import ReferenceServer, model_there
 from driftgate.audit.throttle import CallMeter
 from driftgate.engines.connection import Connection
 from driftgate.evidence import AuditError, Neutral, Reason, Unauditable
@@ -23,7 +23,7 @@ MAX_WAIT_SECONDS = 10
 """A refusal comes at once. A reply that takes longer than this is dropped, which ends its generation."""
 
 
-async def settle_refusal(sample: Sample, status: int, reference: Reference) -> Unauditable | AuditError:
+async def settle_refusal(sample: Sample, status: int, reference: ReferenceServer) -> Unauditable | AuditError:
     """How the audit ends, given that the candidate answered `status` in place of a reply."""
     refused = f"the candidate answered {status}"
     unjudgeable, body = sample.course.unjudgeable, parse_object(sample.request) or {}
@@ -48,14 +48,14 @@ async def settle_refusal(sample: Sample, status: int, reference: Reference) -> U
     return Neutral(Reason.CLIENT_ERROR, f"{refused}, and the reference {theirs}")
 
 
-async def _status_on_reference(sample: Sample, body: Json, reference: Reference) -> int:
+async def _status_on_reference(sample: Sample, body: Json, reference: ReferenceServer) -> int:
     """The request goes as it came, since a shorter or unstreamed one might be valid where it is not."""
     assert sample.engine is not None
     engine, listed = await reference.server.require(), sample.engine.identity.models
     if model := GenerationRequest("chat", body).model:
-        served = sample.engine.served_model(model)
+        served = sample.engine.dialect.served_model(model)
         if served in listed or served in reference.settings.model_map:
-            body["model"] = reference.model_for(listed, engine, served)
+            body["model"] = model_there(served, listed, engine.identity.models, reference.settings.model_map)
     if sample.api == "responses" or body.get("store") is True:
         body["store"] = False
     meter, cap = CallMeter(reference.throttle, sample.record.cost), reference.settings.reference_max_tokens

@@ -9,10 +9,11 @@ from dataclasses import replace
 
 from driftgate.audit.comparable import require_same_length
 from driftgate.audit.judge import Judgement
-from driftgate.audit.reference import Session
 from driftgate.audit.rendering import render
+from driftgate.audit.session import Session
 from driftgate.checks.markup import SPECIAL
 from driftgate.checks.result import first_difference
+from driftgate.engines import ModelTokenizer
 from driftgate.evidence import Decoding, Delivered, Reason, Reply, Served, Unauditable
 from driftgate.wire.request import GenerationRequest
 
@@ -37,8 +38,7 @@ async def from_text(
         raise Unauditable(
             Reason.NO_CHECK_APPLIED, "from text alone, only plainly greedy replies can be judged"
         )
-    if not (session.engine.tokenises and session.engine.takes_ids):
-        raise Unauditable(Reason.NO_CHECK_APPLIED, "from text alone, the reference needs a tokeniser")
+    tokenizer = session.text_tokenizer
     if request.body.get("include_reasoning") is False:
         raise Unauditable(Reason.HIDDEN_TOKENS, "the text leaves out the reasoning")
     choices = []
@@ -46,12 +46,12 @@ async def from_text(
         if choice.parsed or "\ufffd" in choice.content:
             raise Unauditable(Reason.NO_TOKEN_IDS, "the text is not all that the model wrote")
         prompt = await render(session, request.single(index))
-        ids = await session.engine.tokenize(session.model, choice.content)
+        ids = await tokenizer.encode(choice.content)
         if not ids:
             raise Unauditable(Reason.EMPTY_REPLY)
         served = Served(index, prompt, ids, [{} for _ in ids], complete=False)
         if request.sets("stop") and (choice.finish_reason != "length" or not whole):
-            served = await _without_last_word(served, choice.content, session)
+            served = await _without_last_word(served, choice.content, tokenizer)
         choices.append(served)
     if usage and len(choices) == 1:
         (served,) = choices
@@ -61,15 +61,15 @@ async def from_text(
     return Reply(choices, decoding, None, usage)
 
 
-async def _without_last_word(served: Served, text: str, session: Session) -> Served:
+async def _without_last_word(served: Served, text: str, tokenizer: ModelTokenizer) -> Served:
     """A text may end in part of a token that a stop string cut, or that was held back for one."""
     ids, head = served.token_ids, _LAST_WORD.sub("", text)
-    shared = first_difference(ids, await session.engine.tokenize(session.model, head)) if head else 0
+    shared = first_difference(ids, await tokenizer.encode(head)) if head else 0
     kept = max(min(shared, len(ids) - 1), len(ids) - _PART_TOKENS)
     return replace(served.first(kept), dropped=0) if kept else served
 
 
-async def acquit_other_spellings(served: Served, judgement: Judgement, session: Session) -> None:
+async def acquit_other_spellings(served: Served, judgement: Judgement, tokenizer: ModelTokenizer) -> None:
     if not judgement.confirmed:
         return
     last = max(finding.position for finding in judgement.confirmed)
@@ -81,11 +81,11 @@ async def acquit_other_spellings(served: Served, judgement: Judgement, session: 
             raise Unauditable(
                 Reason.TOKENS_UNCERTAIN, "a disagreement follows positions that were not scored"
             )
-        rest = "".join(await session.engine.pieces(session.model, served.token_ids[at : at + 8]))
+        rest = "".join(await tokenizer.pieces(served.token_ids[at : at + 8]))
         for better in sorted((each for each in row if row[each] > row[token]), key=lambda each: -row[each])[
             :5
         ]:
-            (piece,) = await session.engine.pieces(session.model, [better])
+            piece = await tokenizer.piece(better)
             hidden = SPECIAL.fullmatch(piece) or "\ufffd" in piece or (at == 0 and piece.strip() in rest)
             if hidden or rest.startswith(piece) or piece.startswith(rest):
                 judgement.flagged = False

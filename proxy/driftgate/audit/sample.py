@@ -17,7 +17,10 @@ class Sample(Collector):
         self.run.open_audits[record.id] = record.time
         self.keep_content = auditor.settings.keep_content
         self._auditor = auditor
-        super().__init__(api, record, auditor.candidate.engine, self.run.policy, auditor.budget)
+        self.engine = auditor.candidate.engine
+        super().__init__(
+            api, record, self.engine.dialect if self.engine else None, self.run.policy, auditor.budget
+        )
 
     def _level(self) -> EvidenceLevel:
         allowance = self._auditor.step_down.allowance(time.time())

@@ -12,16 +12,15 @@ from driftgate.audit.comparable import acquit_default_penalty, shows_own_default
 from driftgate.audit.conclude import Choice, Problem
 from driftgate.audit.ending import require_whole_text
 from driftgate.audit.judge import Judge
-from driftgate.audit.reference import Session
-from driftgate.audit.regenerate import RegeneratingJudge
+from driftgate.audit.references import judge_live
 from driftgate.audit.rendering import with_rendered
 from driftgate.audit.retokenize import acquit_other_spellings
+from driftgate.audit.session import Session
 from driftgate.checks import NUMERIC_CHECKS
 from driftgate.checks.markup import SPECIAL
-from driftgate.engines import Engine
+from driftgate.engines import Engine, Prober
 from driftgate.engines.connection import Refused
 from driftgate.engines.entries import is_whole
-from driftgate.engines.plain import Plain
 from driftgate.evidence import STAND_IN, AuditError, Reason, Served, Stage, Transcript, Unauditable
 from driftgate.policy import Policy
 from driftgate.wire.request import GenerationRequest
@@ -116,17 +115,15 @@ class Stages:
             return
         session.fit(choice.served)
         choice.served = await with_prompt(choice.served, subject.request, session)
-        foreign = not (session.engine.takes_ids and session.engine.name == subject.candidate.name)
+        foreign = not (isinstance(session.engine, Prober) and session.engine.name == subject.candidate.name)
         await self._allow_for_steering(foreign)
         served, judgement = choice.served, choice.judgement
-        parts = session, served, self.transcript.decoding, subject.policy, subject.rng, judgement
+        judge = Judge(session, served, self.transcript.decoding, subject.policy, subject.rng, judgement)
+        judge.request, judge.candidate_tokenizer = subject.request, subject.candidate.tokenizer(subject.model)
         try:
-            if session.engine.takes_ids:
-                await Judge(*parts).run()
-            else:
-                await RegeneratingJudge(*parts, (subject.candidate, subject.model, subject.request)).run()
+            await judge_live(judge)
             if subject.from_text:
-                await acquit_other_spellings(served, judgement, session)
+                await acquit_other_spellings(served, judgement, session.text_tokenizer)
             if foreign and not subject.candidate.identity.sampler:
                 acquit_default_penalty(served, judgement)
         except Unauditable as why:
@@ -141,7 +138,9 @@ class Stages:
         subject, choice, transcript = self._subject, self._choice, self.transcript
         decoding, seen = transcript.decoding, transcript.delivered
         if decoding.greedy and foreign:
-            own_defaults = subject.candidate.steers or shows_own_defaults(choice.served, subject.candidate)
+            own_defaults = subject.candidate.identity.steers or shows_own_defaults(
+                choice.served, subject.candidate
+            )
             decoding = replace(decoding, steered=decoding.steered or own_defaults)
         if subject.request.may_use_grammar and not decoding.steered:
             text = seen.content if seen and subject.from_text else transcript.guessed or transcript.decoded
@@ -178,8 +177,8 @@ class Stages:
     async def _thought(self) -> None:
         """After the model's stage, which finds the prompt of a candidate that does not tell it."""
         prompt, seen = self._choice.served.prompt_ids, self.transcript.delivered
-        if self._on("text") and seen and seen.reasoning and prompt and self._session.engine.tokenises:
-            opened = await transcribe.opens_thought(prompt, self._session)
+        if self._on("text") and seen and seen.reasoning and prompt and self._session.tokenizer:
+            opened = await transcribe.opens_thought(prompt, self._session.tokenizer)
             self.transcript = replace(self.transcript, opens_thought=opened)
 
     async def _ending(self) -> None:
@@ -266,15 +265,15 @@ def _doubt(subject: Subject, served: Served, session: Session) -> Unauditable | 
     """What, other than a fault, could make this choice's numbers differ from the reference's."""
     request, candidate = subject.request, subject.candidate
     same_rendering = request.portable or (
-        request.api == request.endpoint and candidate.name == session.engine.name != Plain.name
+        request.api == request.endpoint and candidate.same_engine_as(session.engine)
     )
-    assumed = subject.from_text or not (served.prompt_ids and session.engine.takes_ids)
+    assumed = subject.from_text or not (served.prompt_ids and isinstance(session.engine, Prober))
     if assumed and not (same_rendering and served.prompt_tokens):
         return Unauditable(
             Reason.PROMPT_UNKNOWN, "a limit was passed, but the two prompts may not be the same"
         )
     if (
-        candidate.values is None
+        candidate.values.assumed
         and any(served.rows)
         and (request.body.get("temperature") != 0 or request.penalised)
     ):

@@ -7,10 +7,10 @@ fails raises, since a stage that was not checked is not clean.
 from collections import Counter
 from dataclasses import replace
 
-from driftgate.audit.reference import Session
+from driftgate.audit.session import Session
 from driftgate.checks.markup import MARKER, SPECIAL, ends_in_thought, grammar_start, is_parsers
-from driftgate.engines import Engine
-from driftgate.evidence import STAND_IN, AuditError, Reason, Served, Transcript
+from driftgate.engines import Engine, ModelTokenizer
+from driftgate.evidence import STAND_IN, Served, Transcript
 from driftgate.wire.asked import sampler
 from driftgate.wire.request import GenerationRequest
 
@@ -21,26 +21,26 @@ _PROMPT_END_TOKENS = 8
 
 async def with_text(transcript: Transcript, session: Session) -> Transcript:
     """Where the candidate names its tokens by their bytes alone, those are the record of what it wrote."""
-    engine, served, listed = session.engine, transcript.served, transcript.listed
+    tokenizer, served, listed = session.tokenizer, transcript.served, transcript.listed
     if (
         listed
         and listed.true_ids is None
         and all(token in listed.names for token in listed.token_ids)
-        and (not engine.tokenises or any(token >= STAND_IN for token in listed.token_ids))
+        and (not tokenizer or any(token >= STAND_IN for token in listed.token_ids))
     ):
         return _with_spelled_text(transcript, listed)
-    if not engine.tokenises:
+    if not tokenizer:
         return transcript
     ids, certain = served.token_ids, served.token_ids[: served.certain]
-    decoded = await engine.detokenize(session.model, certain) if certain else ""
-    guessed = await engine.detokenize(session.model, ids) if certain != ids else None
+    decoded = await tokenizer.decode(certain) if certain else ""
+    guessed = await tokenizer.decode(ids) if certain != ids else None
     stopped = transcript.delivered is not None and transcript.delivered.finish_reason != "length"
     by_token = certain and stopped and (served.complete or certain[-1] in transcript.asked.stop_tokens)
     ending = ""
     if by_token and not _ends_special(decoded):
-        (ending,) = await engine.pieces(session.model, certain[-1:])
+        ending = await tokenizer.piece(certain[-1])
     lost = _lost_markers(transcript, guessed or decoded)
-    plain = frozenset([each for each in lost if not await _is_one_token(each, session)])
+    plain = frozenset([each for each in lost if not await _is_one_token(each, tokenizer)])
     return replace(transcript, decoded=decoded, guessed=guessed, ending=ending, plain_markers=plain)
 
 
@@ -53,15 +53,15 @@ def _lost_markers(transcript: Transcript, written: str) -> list[str]:
     return [each for each in lost if not is_parsers(each)][:MAX_LOST_MARKERS]
 
 
-async def _is_one_token(marker: str, session: Session) -> bool:
+async def _is_one_token(marker: str, tokenizer: ModelTokenizer) -> bool:
     """Some tokenisers put a space before a text, so only its last token is looked at."""
-    last = (await session.engine.tokenize(session.model, marker))[-1:]
-    return marker in "".join(await session.engine.pieces(session.model, last))
+    last = (await tokenizer.encode(marker))[-1:]
+    return marker in "".join(await tokenizer.pieces(last))
 
 
-async def opens_thought(prompt: list[int], session: Session) -> bool:
+async def opens_thought(prompt: list[int], tokenizer: ModelTokenizer) -> bool:
     """Whether the template opens the reasoning itself, so that the reply starts inside it."""
-    return ends_in_thought(await session.engine.detokenize(session.model, prompt[-_PROMPT_END_TOKENS:]))
+    return ends_in_thought(await tokenizer.decode(prompt[-_PROMPT_END_TOKENS:]))
 
 
 def _with_spelled_text(transcript: Transcript, listed: Served) -> Transcript:
@@ -86,10 +86,10 @@ async def steered_from(transcript: Transcript, text: str | None, session: Sessio
     start = grammar_start(text, [name for name, _ in calls])
     if start is None:
         return 0 if calls else None
-    low, high = 0, len(ids) if start and session.engine.tokenises else 0
-    while low < high:
+    tokenizer, low, high = session.tokenizer, 0, len(ids) if start else 0
+    while tokenizer and low < high:
         middle = (low + high + 1) // 2
-        before = len(await session.engine.detokenize(session.model, ids[:middle])) <= start
+        before = len(await tokenizer.decode(ids[:middle])) <= start
         low, high = (middle, high) if before else (low, middle - 1)
     return low
 
@@ -97,14 +97,14 @@ async def steered_from(transcript: Transcript, text: str | None, session: Sessio
 async def with_end_tokens(transcript: Transcript, session: Session) -> Transcript:
     """In question are special tokens before the end, and a last token that stopped the reply and is
     not special."""
-    engine, asked, text = session.engine, transcript.asked, transcript.decoded
-    if text is None or not engine.tokenises:
+    tokenizer, asked, text = session.tokenizer, transcript.asked, transcript.decoded
+    if text is None or not tokenizer:
         return transcript
     ids = transcript.served.token_ids[: transcript.served.certain]
     specials = [each[0] for each in SPECIAL.finditer(text) if each.end() < len(text)]
     questioned = set()
     for name in [] if asked.passes_end else list(dict.fromkeys(specials))[:MAX_SPECIALS]:
-        tokens = await engine.tokenize(session.model, name)
+        tokens = await tokenizer.encode(name)
         questioned |= {tokens[0]} & set(ids[:-1]) if len(tokens) == 1 else set()
     stopped = transcript.delivered is not None and transcript.delivered.finish_reason == "stop"
     # A stop string can span special tokens that the client's text lacks, or bytes that are no character.
@@ -116,7 +116,7 @@ async def with_end_tokens(transcript: Transcript, session: Session) -> Transcrip
     )
     if ids and stopped and transcript.served.complete and not explained:
         questioned.add(ids[-1])
-    ends = {token: await engine.is_end_token(session.model, token) for token in questioned}
+    ends = {token: await tokenizer.is_end_token(token) for token in questioned}
     return replace(transcript, end_tokens=ends)
 
 
@@ -130,18 +130,13 @@ async def with_sampler(
         and not (decoding.greedy or decoding.steered)
         and (decoding.masked or not request.may_use_grammar)  # then its rows show what a grammar did
         and any(len(row) > 2 for row in served.rows)
-        and candidate.values is not None
-        and candidate.samples_as_asked
+        and not candidate.values.assumed
+        and candidate.dialect.quirks.samples_as_asked
         and (request.sets("seed") or not candidate.identity.fixed_seed)
         and (served.complete or not transcript.asked.stops)
     ):
         return transcript
-    try:
-        drawn = sampler(request, await candidate.sampler_defaults(session.engine, session.model))
-    except AuditError as error:
-        if error.reason != Reason.CANDIDATE_LACKS:
-            raise
-        return transcript
+    drawn = sampler(request, await candidate.sampler_defaults(session.engine, session.model))
     if drawn and candidate.values.mode == "processed":  # the rows have had the temperature already
         untruncated = (drawn.top_k, drawn.top_p, drawn.min_p) == (0, 1, 0)
         drawn = replace(drawn, temperature=1) if untruncated else None

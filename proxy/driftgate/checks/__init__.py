@@ -23,7 +23,14 @@ from driftgate.checks.result import CheckResult
 from driftgate.evidence import Evidence, Transcript
 from driftgate.policy import Policy
 
-__all__ = ["NUMERIC_CHECKS", "REFERENCE_CHECKS", "TRANSCRIPT_CHECKS", "CheckResult", "run_checks"]
+__all__ = [
+    "NUMERIC_CHECKS",
+    "PICK_CHECKS",
+    "REFERENCE_CHECKS",
+    "TRANSCRIPT_CHECKS",
+    "CheckResult",
+    "run_checks",
+]
 
 TRANSCRIPT_CHECKS: Mapping[str, Callable[[Transcript, Any], CheckResult]] = {
     "health": health.check,
@@ -45,6 +52,8 @@ NUMERIC_CHECKS: Mapping[str, Callable[[Evidence, Any], CheckResult]] = {
 """A reply is clean only if one of these applied."""
 
 REFERENCE_CHECKS = {**NUMERIC_CHECKS, "health": health.check_loop}
+
+PICK_CHECKS = {name: REFERENCE_CHECKS[name] for name in ("agreement", "health")}
 
 Subject = TypeVar("Subject")
 

@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from driftgate.audit.judge import Judge, Judgement, Results, Rows
-from driftgate.audit.reference import Session
+from driftgate.audit.references import judge_against, judge_live
+from driftgate.audit.references.recorded import RecordedReference
+from driftgate.audit.session import Session
 from driftgate.checks import REFERENCE_CHECKS, CheckResult, run_checks
 from driftgate.checks.kl import bucketed_kl
 from driftgate.checks.result import first_difference
@@ -30,20 +32,15 @@ class Job(NamedTuple):
 
 async def on_live_reference(job: Job, candidate: Item) -> None:
     """An ordinary audit of a recorded reply."""
-    await _judge(job, Judge, candidate)
+    await _judge_live(job, candidate)
 
 
 async def golden_rows(job: Job, golden: Item) -> None:
-    """The live candidate is teacher-forced along the recorded reply.
-
-    Its scoring gets no more trust than a reference's.
-    """
+    """Force the live candidate along the recorded reply. Its scoring is confirmed like a reference's."""
     assert job.session is not None
-    if (
-        not job.session.engine.scores
-    ):  # a candidate whose probes disagree with each other has no excuse in that
+    if not job.session.scorer:  # probes that disagree with each other do not excuse a candidate
         job = job._replace(policy=job.policy.changed(reference={"max_self_diff": math.inf}))
-    await _judge(job, _GoldenJudge, golden)
+    await _judge_live(job, golden, live_is_candidate=True)
     if not job.judgement.flagged:  # probes of every position settled it, whatever scoring said
         job.judgement.reference_fault = None
     recorded = golden.served.rows
@@ -56,35 +53,33 @@ async def golden_rows(job: Job, golden: Item) -> None:
         )
 
 
-async def _judge(job: Job, kind: type[Judge], item: Item) -> None:
+async def _judge_live(job: Job, item: Item, live_is_candidate: bool = False) -> None:
     assert job.session is not None
     served = item.served
     everywhere = job.policy.changed(reference={"screening_probes": len(served.token_ids)})
-    await kind(job.session, served, item.decoding, everywhere, random.SystemRandom(), job.judgement).run()
+    judge = Judge(job.session, served, item.decoding, everywhere, random.SystemRandom(), job.judgement)
+    judge.compare = _with_sides_swapped if live_is_candidate else None
+    await judge_live(judge)
     if not job.judgement.confirmed and job.session.fit(served).dropped:
         raise Unauditable(
             Reason.CUT_SHORT, "the reply runs past --reference-max-tokens, or the live server's context"
         )
 
 
-class _GoldenJudge(Judge):
-    """Here the live rows are the candidate's, and the recorded ones the reference's."""
-
-    def check(self, served: Served, rows: Rows, decoding: Decoding) -> Results:
-        live = [rows.get(at, {}) for at in range(len(served.token_ids))]
-        recorded = {at: served.rows[at] for at in rows}
-        results = run_checks(
-            REFERENCE_CHECKS, Evidence.of(replace(served, rows=live), recorded, decoding), self.policy
-        )
-        picks = [
-            max(row, key=lambda t: (row[t], t == token), default=token)
-            for row, token in zip(live, served.token_ids, strict=True)
-        ]
-        bounded = {at: {picks[at]: _unlisted(row)} | row for at, row in recorded.items()}
-        on_picks = Evidence.of(replace(served, token_ids=picks, rows=live), bounded, decoding)
-        return results | run_checks(
-            {name: REFERENCE_CHECKS[name] for name in _ON_PICKS}, on_picks, self.policy
-        )
+def _with_sides_swapped(recorded: Served, live_rows: Rows, decoding: Decoding, policy: Policy) -> Results:
+    """Run the checks with the live logprobs as the candidate's, and the recorded ones as the reference's."""
+    live = [live_rows.get(at, {}) for at in range(len(recorded.token_ids))]
+    trusted = {at: recorded.rows[at] for at in live_rows}
+    results = run_checks(
+        REFERENCE_CHECKS, Evidence.of(replace(recorded, rows=live), trusted, decoding), policy
+    )
+    picks = [
+        max(row, key=lambda t: (row[t], t == token), default=token)
+        for row, token in zip(live, recorded.token_ids, strict=True)
+    ]
+    bounded = {at: {picks[at]: _unlisted(row)} | row for at, row in trusted.items()}
+    on_picks = Evidence.of(replace(recorded, token_ids=picks, rows=live), bounded, decoding)
+    return results | run_checks({name: REFERENCE_CHECKS[name] for name in _ON_PICKS}, on_picks, policy)
 
 
 def _unlisted(row: Row) -> float:
@@ -107,7 +102,7 @@ async def two_runs(job: Job, reference: Item, candidate: Item) -> None:
         job.judgement.confirmed = [Finding("equality", "count of prompts that differ", 0, 1, 0)]
         return
     parted = _divergence(first, second)
-    _settle(job, candidate, dict(enumerate(first.rows[: _shared_length(first, second)])))
+    await _judge_recorded(job, candidate, dict(enumerate(first.rows[: _shared_length(first, second)])))
     if equal and parted is not None:
         job.judgement.confirmed.insert(0, Finding("equality", "count of tokens that differ", parted, 1, 0))
     elif equal and None not in (reference.text, candidate.text) and reference.text != candidate.text:
@@ -141,7 +136,7 @@ async def control_candidate_control(job: Job, control: Item, candidate: Item) ->
     limits = job.policy.divergence
     depth = min(limits.top_k, len(first.rows[at]), len(now))
     noise = bucketed_kl(top(now, depth), top(first.rows[at], depth))[0]
-    _settle(job, candidate, rows | {at: now})
+    await _judge_recorded(job, candidate, rows | {at: now})
     measures = {"noise_kl": noise} if not control.decoding.masked else {}
     if measures and _divergence(first, second) is not None:
         measures["divergence_kl"] = bucketed_kl(top(now, depth), top(second.rows[at], depth))[0]
@@ -158,14 +153,10 @@ async def control_candidate_control(job: Job, control: Item, candidate: Item) ->
     _require_same_end(control, candidate)
 
 
-def _settle(job: Job, candidate: Item, rows: Rows) -> None:
-    """Recorded rows come from generation, so there is no scoring to doubt."""
-    judgement = job.judgement
-    judgement.rows = rows
-    judgement.results = run_checks(
-        REFERENCE_CHECKS, Evidence.of(candidate.served, rows, candidate.decoding), job.policy
+async def _judge_recorded(job: Job, candidate: Item, rows: Rows) -> None:
+    await judge_against(
+        RecordedReference(rows, candidate.served, candidate.decoding, job.policy, job.judgement)
     )
-    judgement.confirmed = [finding for result in judgement.results.values() for finding in result.findings]
 
 
 def _divergence(first: Served, second: Served) -> int | None:

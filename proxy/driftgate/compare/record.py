@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from driftgate.config import ConfigError
-from driftgate.engines import Engine, Server
+from driftgate.engines import Engine, Prober, Tokenizer
 from driftgate.engines.connection import Refused
 from driftgate.engines.rows import NotLogprobs
 from driftgate.engines.spelling import with_real_ids
@@ -42,10 +42,10 @@ class Recorded:
 async def record(
     settings: RecordSettings, inputs: Inputs, output: Path, report: Callable[[Progress], None]
 ) -> Recorded:
-    server = Server("server", settings, settings.timeout)
+    server = settings.connect("server", settings.timeout)
     try:
         engine = await server.require()
-        if not engine.tokenises:
+        if not isinstance(engine, Tokenizer):
             raise ConfigError(
                 f"a recording holds token ids, and the {engine.name} dialect has no tokeniser. "
                 "Use replay, with both servers running."
@@ -72,7 +72,7 @@ async def record(
 async def _depth(engine: Engine, settings: RecordSettings) -> int:
     """The most alternatives, up to `--top-k`, that the server gives."""
     trial = GenerationRequest(
-        "completions", {"model": engine.served_model(settings.model), "prompt": "a", "max_tokens": 1}
+        "completions", {"model": engine.dialect.served_model(settings.model), "prompt": "a", "max_tokens": 1}
     )
     *deeper, least = [settings.top_k, *(depth for depth in FEWER_ROWS if depth < settings.top_k)]
     for depth in deeper:
@@ -144,7 +144,7 @@ class _Recorder:
                     self.result.repeats += 1
                     continue
                 seen.add(key)
-                model = self._engine.served_model(self._settings.model or logged.model)
+                model = self._engine.dialect.served_model(self._settings.model or logged.model)
                 yield (
                     entry.source,
                     key,
@@ -170,8 +170,10 @@ class _Recorder:
 
     async def _item(self, source: str, key: str, request: GenerationRequest) -> Item:
         engine, top_k = self._engine, self.result.top_k
+        tokenizer = engine.tokenizer(request.model)
+        assert tokenizer is not None
         request.require_plain_tokens()
-        engine.observe(request)  # refuses the options that cannot be audited
+        engine.dialect.observe(request)  # refuses the options that cannot be audited
         tokens = request.body.get("max_completion_tokens") or request.body["max_tokens"]
         room = (top_k + 1) * (tokens if type(tokens) is int and tokens > 0 else engine.identity.context or 0)
         answer = await engine.connection.call(
@@ -187,8 +189,8 @@ class _Recorder:
             seen = delivered(parts_by_choice([answer]))[0]
         text = seen.text.encode(errors="replace").decode()
         self.fingerprints.add(str(answer.get("system_fingerprint")))
-        served = await with_real_ids(reply.choices[0], engine, request.model)
-        if engine.penalties_show and (request.penalised or reply.decoding.exotic):
+        served = await with_real_ids(reply.choices[0], tokenizer)
+        if engine.values.always_after_penalties and (request.penalised or reply.decoding.exotic):
             raise Unauditable(
                 Reason.UNSUPPORTED_OPTION, "this engine's logprobs come after a penalty or a bias"
             )
@@ -202,7 +204,7 @@ class _Recorder:
             raise Unauditable(Reason.TOKENS_UNCERTAIN, "the reply's first token is not known")
         stopped = seen.finish_reason == "stop" and (request.sets("stop") or request.sets("stop_token_ids"))
         cut = stopped or len(ids) < len(served.token_ids) + served.dropped or text.endswith("\ufffd")
-        pieces = await engine.pieces(request.model, ids)
+        pieces = await tokenizer.pieces(ids)
         return Item(
             key=key,
             server=self.origin.key,
@@ -226,6 +228,7 @@ class _Recorder:
         missing = [at for at, row in enumerate(rows) if not row and at not in served.non_finite]
         if not missing:
             return rows
+        assert isinstance(self._engine, Prober)
         async with self._engine.probing(request.model, self.result.top_k, exclusive=False) as probe:
             for at in missing:
                 token = served.token_ids[at]

@@ -9,11 +9,11 @@ from typing import Any
 
 from driftgate.audit.conclude import Choice, conclude
 from driftgate.audit.recorder import log_audit
-from driftgate.audit.reference import Reference
+from driftgate.audit.session import ReferenceServer
 from driftgate.checks import health, run_checks
 from driftgate.compare import jobs
 from driftgate.config import ConfigError, printable
-from driftgate.engines import Server
+from driftgate.engines import Prober, Server
 from driftgate.evidence import AuditError, Binding, Progress, Reason, Record, Traits, Transcript, Unauditable
 from driftgate.ledger import Ledger, LedgerError
 from driftgate.policy import Policy
@@ -50,7 +50,7 @@ async def compare(
             stack.push_async_callback(plan.live.close)
             await plan.live.identify()
             _require_same_control(plan)
-            if (engine := plan.live.engine) and not engine.takes_ids:
+            if (engine := plan.live.engine) and not isinstance(engine, Prober):
                 raise ConfigError(
                     f"compare sends prompts of token ids, which the {engine.name} dialect does not take"
                 )
@@ -74,11 +74,11 @@ def _plan(settings: CompareSettings, recordings: Sequence[Recording]) -> _Plan:
     if paired:
         _require_same_requests(*recordings)
     if settings.candidate:
-        live = Server("candidate", settings, timeout)
+        live = settings.connect("candidate", timeout)
         return _Plan("golden rows", jobs.golden_rows, recordings, live)
     if not settings.reference:
         return _Plan("two runs", jobs.two_runs, recordings, None)
-    live = Server("reference", settings, timeout)
+    live = settings.connect("reference", timeout)
     if paired:
         return _Plan("control, candidate, control", jobs.control_candidate_control, recordings, live)
     return _Plan("recorded candidate", jobs.on_live_reference, recordings, live)
@@ -114,7 +114,7 @@ class _Comparison:
     def __init__(self, settings: CompareSettings, policy: Policy, plan: _Plan) -> None:
         self._settings = settings
         self._plan = plan
-        self._live = Reference(plan.live, settings, serves_users=False) if plan.live else None
+        self._live = ReferenceServer(plan.live, settings, serves_users=False) if plan.live else None
         engine = plan.live.engine if plan.live else None
         identity = str(engine.identity) if engine else None
         sides = [(f"recording {each.digest[:16]}", each.origin.identity) for each in plan.recordings]

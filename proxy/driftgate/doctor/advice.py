@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from driftgate.doctor.numbers import ROUNDING_NATS
 from driftgate.doctor.result import PAIR, Result
 from driftgate.doctor.subject import Subject
-from driftgate.engines.base import OBSERVED_TOP_K
+from driftgate.engines import OBSERVED_TOP_K, Prober, RequestScorer, Scorer, Tokenizer
 from driftgate.wire.jsontext import Json
 
 
@@ -27,40 +27,52 @@ def evidence_level(candidate: Subject, results: list[Result]) -> str:
     refuses = _measured(results, "top_k", "candidate").get("largest", OBSERVED_TOP_K) == 0
     if told.get("logprobs", not refuses):  # where a trial could not tell, the default stands
         return "logprobs"
-    return "ids" if told.get("reply") and candidate.engine.gives_bare_ids else "text"
+    return (
+        "ids"
+        if told.get("reply") and candidate.engine.dialect.reports_on(candidate.request(), "ids")
+        else "text"
+    )
 
 
 def mismatch(candidate: Subject, reference: Subject, results: list[Result]) -> list[Result]:
     """Each server may be sound, and the two still have no way to speak of the same tokens."""
     ours, theirs = candidate.engine, reference.engine
     if evidence_level(candidate, results) == "text":
-        stuck = not (theirs.tokenises and theirs.takes_ids)
+        stuck = not (isinstance(theirs, Tokenizer) and isinstance(theirs, Prober))
     else:
         named = _measured(results, "token_ids", "candidate").get("reply") is False
-        stuck = named and theirs.takes_ids and not (theirs.tokenises or ours.tokenises)
+        stuck = (
+            named
+            and isinstance(theirs, Prober)
+            and not (isinstance(theirs, Tokenizer) or isinstance(ours, Tokenizer))
+        )
     detail = "the candidate gives no token ids, and the reference has no tokeniser to find them"
     fix = "Use vLLM, SGLang or llama.cpp as the reference."
     return [Result("token_ids", PAIR, "unfit", detail, fix)] if stuck else []
 
 
-def advise(candidate: Subject, reference: Subject, results: list[Result]) -> Advice:
+async def advise(candidate: Subject, reference: Subject, results: list[Result]) -> Advice:
     ours, theirs = candidate.engine, reference.engine
     level, told = evidence_level(candidate, results), _measured(results, "token_ids", "candidate")
     penalised = _measured(results, "logprobs", "candidate").get("penalised")
     numbers = "the candidate's logprobs follow a penalty" if penalised else None
     numbers = numbers if level == "logprobs" else "the candidate gives no logprobs"
     ids = None if told.get("reply", True) and level != "text" else "the candidate gives no token ids"
-    steered = theirs.steers_unboundedly or (ours.steers and ours.name != theirs.name)
-    greedy = ours.decoding(candidate.request()).greedy and not (penalised or steered)
-    prompts = told.get("prompt", ours.takes_ids) and level != "text" and theirs.takes_ids
+    steered = theirs.steers_unboundedly or (ours.identity.steers and ours.name != theirs.name)
+    greedy = ours.dialect.decoding(candidate.request()).greedy and not (penalised or steered)
+    prompts = told.get("prompt", isinstance(ours, Prober)) and level != "text" and isinstance(theirs, Prober)
     obstacles = {
         "agreement": None if greedy else "a server's own settings keep it from decoding greedily",
         "drift": numbers,
         "kl": numbers,
         "prompt": None if prompts else "both servers must show their prompt's ids",
         "sampling": numbers
-        or (None if ours.samples_as_asked else "its sampler may not follow a request's settings"),
-        "text": ids or (None if theirs.tokenises else "the reference has no tokeniser"),
+        or (
+            None
+            if ours.dialect.quirks.samples_as_asked
+            else "its sampler may not follow a request's settings"
+        ),
+        "text": ids or (None if isinstance(theirs, Tokenizer) else "the reference has no tokeniser"),
         "stop": ids,
         "structure": None,
         "health": None,
@@ -73,8 +85,11 @@ def advise(candidate: Subject, reference: Subject, results: list[Result]) -> Adv
         policy, why = "default", "it allows for rounding; driftgate calibrate fits limits to your own pair"
     flags = ["--policy", policy, *["--evidence", level] * (level != "logprobs")]
     flags += ["--probe", "top-k"] * any(_forbids_chosen_ids(each) for each in results)
+    scores = isinstance(theirs, RequestScorer) or (
+        isinstance(theirs, Scorer) and await theirs.offers_scoring()
+    )
     return Advice(
-        method="scoring" if theirs.scores else "probes" if theirs.takes_ids else "regeneration",
+        method="scoring" if scores else "probes" if isinstance(theirs, Prober) else "regeneration",
         checks=[name for name, obstacle in obstacles.items() if not obstacle],
         left_out={name: obstacle for name, obstacle in obstacles.items() if obstacle},
         policy=policy,

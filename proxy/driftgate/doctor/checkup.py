@@ -8,8 +8,7 @@ from driftgate.doctor import cache, chosen, numbers, prompts, reporting, scoring
 from driftgate.doctor.advice import Advice, advise, mismatch
 from driftgate.doctor.result import PAIR, Result, any_unfit, attempt
 from driftgate.doctor.subject import Subject, choose_models
-from driftgate.engines import Server
-from driftgate.engines.base import OBSERVED_TOP_K
+from driftgate.engines import OBSERVED_TOP_K, Server
 from driftgate.evidence import Unauditable
 from driftgate.policy import Policy, load_policy
 from driftgate.settings import DoctorSettings
@@ -26,8 +25,8 @@ TRIALS = (
 async def check_up(settings: DoctorSettings, starting: Callable[[str], object] = str) -> Json:
     """The object that `--json` prints. `starting` is told of each trial as it begins."""
     policy, timeout = load_policy(settings.policy), settings.timeout
-    ours = Server("candidate", settings, timeout)
-    theirs = Server("reference", settings, timeout)
+    ours = settings.connect("candidate", timeout)
+    theirs = settings.connect("reference", timeout)
     checkup = _Checkup(settings, policy, starting)
     try:
         advice = await checkup.run(ours, theirs)
@@ -55,7 +54,7 @@ class _Checkup:
         if ours.engine is None or theirs.engine is None:
             return None
         try:
-            models = choose_models(ours.engine, theirs, self._settings.model, self._settings.model_map)
+            models = choose_models(ours.engine, theirs.engine, self._settings.model, self._settings.model_map)
         except Unauditable:
             listed = self._settings.model in (None, *ours.engine.identity.models)
             detail = "the reference does not list the model" if listed else "neither server lists the model"
@@ -74,7 +73,7 @@ class _Checkup:
             if server.problem or server.engine is not subject.engine:
                 detail = "it went down or was replaced during the trials"
                 self.results.append(subject.found("identity", "unfit", detail))
-        return None if any_unfit(self.results) else advise(candidate, reference, self.results)
+        return None if any_unfit(self.results) else await advise(candidate, reference, self.results)
 
     async def _try_all(self, candidate: Subject, reference: Subject) -> None:
         await self._try("tokenizer", candidate, prompts.tokenizer(candidate, reference), PAIR)

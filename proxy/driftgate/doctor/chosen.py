@@ -8,7 +8,7 @@ import asyncio
 
 from driftgate.doctor.result import Result
 from driftgate.doctor.subject import Subject, alternatives
-from driftgate.engines.base import OBSERVED_TOP_K
+from driftgate.engines import OBSERVED_TOP_K, Prober
 from driftgate.engines.connection import Refused
 from driftgate.engines.entries import ID_PREFIX
 from driftgate.engines.flare import Flare
@@ -75,5 +75,5 @@ async def neighbour(subject: Subject) -> Result:
 
 async def _list_lengths(subject: Subject, length: int) -> list[int]:
     body = subject.engine.for_recording(subject.request(length), OBSERVED_TOP_K)
-    body |= {"ignore_eos": True} if subject.engine.takes_ids else {}
+    body |= {"ignore_eos": True} if isinstance(subject.engine, Prober) else {}
     return [len(row) for row in alternatives(await subject.post(body))]

@@ -8,6 +8,7 @@ from driftgate.doctor.distance import distance, shared_positions
 from driftgate.doctor.fixes import restart_with
 from driftgate.doctor.result import PAIR, Result
 from driftgate.doctor.subject import Subject
+from driftgate.engines import Prober
 from driftgate.evidence import STAND_IN, Row, Served
 from driftgate.policy import Policy
 
@@ -67,7 +68,7 @@ async def closeness(candidate: Subject, reference: Subject, policy: Policy) -> R
 async def _rows_along(ours: Served, theirs: Served, reference: Subject) -> list[Row]:
     """The reference's rows for the candidate's reply. Past where the two part, that takes probes."""
     rows = theirs.rows[: shared_positions(ours.token_ids, theirs.token_ids)]
-    if not (reference.engine.takes_ids and theirs.prompt_ids):
+    if not (isinstance(reference.engine, Prober) and theirs.prompt_ids):
         return rows
     async with reference.engine.probing(reference.model, reference.top_k, exclusive=False) as probe:
         for at in range(len(rows), len(ours.token_ids)):
@@ -79,7 +80,7 @@ async def _spelled(subject: Subject, served: Served) -> list[bytes]:
     """Empty if the server gives neither its tokens' text nor a tokeniser."""
     if all(token in served.names for token in served.token_ids):
         return [served.names[token] for token in served.token_ids]
-    if not subject.engine.tokenises:
+    if not (tokenizer := subject.engine.tokenizer(subject.model)):
         return []
-    pieces = await subject.engine.pieces(subject.model, served.token_ids)
+    pieces = await tokenizer.pieces(served.token_ids)
     return [piece.encode(errors="replace") for piece in pieces]

@@ -12,8 +12,7 @@ import structlog
 from driftgate.doctor import prompts, reporting
 from driftgate.doctor.result import PAIR, Result, any_unfit, attempt
 from driftgate.doctor.subject import Subject, choose_models
-from driftgate.engines import Engine, Server
-from driftgate.engines.base import OBSERVED_TOP_K
+from driftgate.engines import OBSERVED_TOP_K, Engine, Server
 from driftgate.evidence import Unauditable
 from driftgate.settings import ServeSettings
 from driftgate.wire.jsontext import Json
@@ -91,7 +90,7 @@ class Preflight:
             fix = "Run driftgate doctor --model NAME."
             return [Result("model", PAIR, "unknown", "the candidate lists several models", fix)]
         try:
-            models = choose_models(ours, self._reference, None, settings.model_map)
+            models = choose_models(ours, theirs, None, settings.model_map)
         except Unauditable as why:
             return [Result("model", PAIR, "unfit", str(why))]
         candidate = Subject(ours, models[0], OBSERVED_TOP_K)

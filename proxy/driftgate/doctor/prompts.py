@@ -6,6 +6,7 @@ from driftgate.doctor.distance import shared_positions
 from driftgate.doctor.fixes import restart_with
 from driftgate.doctor.result import PAIR, Result
 from driftgate.doctor.subject import Subject
+from driftgate.engines import Prober, Tokenizer
 from driftgate.wire.reply import usage
 from driftgate.wire.request import GenerationRequest
 
@@ -28,7 +29,7 @@ class _Tokens:
 
 
 async def tokenizer(candidate: Subject, reference: Subject) -> Result:
-    if candidate.engine.tokenises and reference.engine.tokenises:
+    if isinstance(candidate.engine, Tokenizer) and isinstance(reference.engine, Tokenizer):
         ours, theirs = [await _tokenized(each) for each in (candidate, reference)]
     else:
         ours, theirs = [await _within_a_chat(each) for each in (candidate, reference)]
@@ -66,6 +67,7 @@ def _difference(ours: _Tokens, theirs: _Tokens) -> str | None:
 
 
 async def _tokenized(subject: Subject) -> _Tokens:
+    assert isinstance(subject.engine, Tokenizer)
     ids = await subject.engine.tokenize(subject.model, _TEXT)
     return _Tokens(len(ids), ids)
 
@@ -90,7 +92,7 @@ async def _within_a_chat(subject: Subject) -> _Tokens:
 async def _prompt(subject: Subject, turns: tuple[tuple[str, str], ...]) -> _Tokens:
     engine = subject.engine
     body = {"model": subject.model, "messages": [{"role": role, "content": text} for role, text in turns]}
-    if engine.takes_ids:
+    if isinstance(engine, Prober):
         ids = await engine.render(subject.model, GenerationRequest("chat", body), by_generation=True)
         return _Tokens(len(ids), ids)
     with engine.connection.reading("a chat"):

@@ -11,7 +11,7 @@ from driftgate.engines.connection import Refused
 from driftgate.engines.flare import Flare
 from driftgate.engines.plain import MAX_TOP_K, Plain
 from driftgate.engines.rows import MAX_ALTERNATIVES
-from driftgate.engines.values import Values, measure
+from driftgate.engines.values import Values
 from driftgate.evidence import STAND_IN, AuditError
 from driftgate.wire.reply import REFUSALS
 
@@ -90,14 +90,11 @@ async def _listed(subject: Subject, top_k: int) -> int | None:
 
 
 async def logprobs(subject: Subject) -> Result:
-    engine = subject.engine
-    values = await measure(partial(engine.rows_of_answer, subject.model), engine.penalties_show)
-    engine.values = values or engine.values
-    return kind_of_logprobs(subject, values)
+    return kind_of_logprobs(subject, await subject.engine.measure_values(subject.model))
 
 
 def kind_of_logprobs(subject: Subject, values: Values | None) -> Result:
-    if values is None:
+    if values is None or values.assumed:
         return subject.found("logprobs", "unknown", "a trial at two temperatures did not tell")
     found = partial(subject.found, "logprobs", mode=values.mode, penalised=values.penalised)
     to_raw = restart_with(subject.engine, "logprobs")
@@ -122,7 +119,7 @@ async def token_ids(subject: Subject) -> Result:
     if subject.is_reference and subject.top_k:
         body = engine.for_recording(request, subject.top_k)
     else:
-        body = request.body | engine.observe(request, logprobs=subject.top_k > 0).fields
+        body = request.body | engine.dialect.observe(request, logprobs=subject.top_k > 0).fields
     try:
         served = (await engine.ask(request, body)).choices[0]
     except AuditError as error:

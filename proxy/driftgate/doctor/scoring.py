@@ -5,7 +5,7 @@ from statistics import fmean
 from driftgate.doctor.distance import distance
 from driftgate.doctor.result import Result, may_pass
 from driftgate.doctor.subject import REPLY_TOKENS, Subject
-from driftgate.engines import Scoring
+from driftgate.engines import Prober, RequestScorer, Scorer, Scoring
 from driftgate.engines.connection import Refused
 from driftgate.engines.flare import Flare
 from driftgate.engines.spelling import has_stand_ins
@@ -22,14 +22,16 @@ _SHIFT_FACTOR = 4
 
 async def scoring(subject: Subject, policy: Policy) -> list[Result]:
     engine, served = subject.engine, await subject.reply()
-    await engine.learn_routes()
-    if not engine.takes_ids and (not engine.scores or (served.true_ids is None and has_stand_ins(served))):
+    scores = isinstance(engine, RequestScorer) or (
+        isinstance(engine, Scorer) and await engine.offers_scoring()
+    )
+    if not isinstance(engine, Prober) and (not scores or (served.true_ids is None and has_stand_ins(served))):
         return [await _without_scoring(subject)]
     tokens = served.true_ids or served.token_ids
     try:
         prompt = await _prompt(subject, served)
-        generated = await _probed(subject, prompt, tokens) if engine.takes_ids else served.rows
-        scored = await _scored(subject, prompt, tokens) if engine.scores else None
+        generated = await _probed(subject, prompt, tokens) if isinstance(engine, Prober) else served.rows
+        scored = await _scored(subject, prompt, tokens) if scores else None
     except AuditError as error:
         if may_pass(error):
             raise
@@ -47,26 +49,28 @@ async def scoring(subject: Subject, policy: Policy) -> list[Result]:
 
 
 async def _prompt(subject: Subject, served: Served) -> list[int]:
-    if served.prompt_ids or not subject.engine.takes_ids:
+    if served.prompt_ids or not isinstance(subject.engine, Prober):
         return served.prompt_ids
     return await subject.engine.render(subject.model, subject.request(), by_generation=False)
 
 
 async def _probed(subject: Subject, prompt: list[int], tokens: list[int]) -> list[Row]:
+    assert isinstance(subject.engine, Prober)
     async with subject.engine.probing(subject.model, subject.top_k, exclusive=False) as probe:
         return [await probe(prompt + tokens[:at], token, []) for at, token in enumerate(tokens)]
 
 
 async def _scored(subject: Subject, prompt: list[int], tokens: list[int]) -> Scoring:
-    if subject.engine.takes_ids:
+    if isinstance(subject.engine, Scorer):
         return await subject.engine.score(subject.model, prompt, tokens, subject.top_k)
+    assert isinstance(subject.engine, RequestScorer)
     request = subject.request(REPLY_TOKENS).bare(subject.model)
     return await subject.engine.score_request(request, tokens, subject.top_k)
 
 
 async def _without_scoring(subject: Subject) -> Result:
     """Its dialect has none, but the server may be a vLLM under another name."""
-    instead = "probe each position" if subject.engine.takes_ids else "regenerate the reply"
+    instead = "probe each position" if isinstance(subject.engine, Prober) else "regenerate the reply"
     body = {"model": subject.model, "prompt": "The sea is", "max_tokens": 1, "prompt_logprobs": 1}
     try:
         answer = await subject.post(body)

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from driftgate.audit.reference import Reference
+from driftgate.audit.session import model_there
 from driftgate.doctor.result import Result, Status
-from driftgate.engines import Engine, Server
+from driftgate.engines import Engine
 from driftgate.engines.entries import entries_in
 from driftgate.engines.rows import MAX_ALTERNATIVES, SENTINEL, is_nan
 from driftgate.engines.values import QUESTION
 from driftgate.evidence import Served, Unauditable
-from driftgate.settings import Settings
 from driftgate.wire.jsontext import Json
 from driftgate.wire.request import PATHS, Endpoint, GenerationRequest
 
@@ -80,16 +79,14 @@ def alternatives(answer: Json) -> list[list[Json]]:
 
 
 def choose_models(
-    candidate: Engine, reference: Server, wanted: str | None, model_map: Mapping[str, str]
+    candidate: Engine, reference: Engine, wanted: str | None, model_map: Mapping[str, str]
 ) -> tuple[str | None, str | None]:
     """Its name on each server, by the auditor's rule. Raises `Unauditable` if the reference lacks it."""
-    assert reference.engine is not None
-    rule = Reference(reference, Settings.model_construct(model_map=dict(model_map)), serves_users=True)
     listed = candidate.identity.models
-    *earlier, last = map(candidate.served_model, [wanted] if wanted or not listed else listed)
+    *earlier, last = map(candidate.dialect.served_model, [wanted] if wanted or not listed else listed)
     for model in earlier:
         try:
-            return model, rule.model_for(listed, reference.engine, model)
+            return model, model_there(model, listed, reference.identity.models, model_map)
         except Unauditable:
             continue
-    return last, rule.model_for(listed, reference.engine, last)
+    return last, model_there(last, listed, reference.identity.models, model_map)

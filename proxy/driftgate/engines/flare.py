@@ -1,4 +1,4 @@
-"""NVIDIA Flare's dialect. `docs/reference/engines.md` says what each choice here rests on."""
+"""The NVIDIA Flare engine. `docs/reference/engines.md` says what each choice here rests on."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,13 +6,17 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from itertools import takewhile
 
-from driftgate.engines.base import OBSERVED_TOP_K, UNKNOWN, Engine, Identity, Observation, Prober, Scoring
+from driftgate.engines.base import Engine
+from driftgate.engines.capabilities import Probe, Scorer, Scoring
 from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import ID_PREFIX, asking_for_usage, counted_choices, entries_in, entries_of
+from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.plain import MAX_TOP_K
 from driftgate.engines.rows import MAX_ALTERNATIVES, is_nan, token_ids
+from driftgate.engines.values import Values
 from driftgate.engines.vllm_replies import names_another, row_of, scoring_of
-from driftgate.evidence import Decoding, Reason, Reply, Row, Served, Unauditable
+from driftgate.evidence import Decoding, EvidenceLevel, Reason, Reply, Row, Served, Unauditable
 from driftgate.wire import responses
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
@@ -21,37 +25,20 @@ from driftgate.wire.request import PATHS, GenerationRequest
 _AS_IDS = {"return_tokens_as_token_ids": True}
 
 
-class Flare(Engine):
-    name = "flare"
-    takes_ids = True
-    samples_as_asked = False
-
-    def __init__(self, connection: Connection, identity: Identity) -> None:
-        super().__init__(connection, identity)
-        self.takes_chosen_ids: bool | None = None
-        """Whether its package has `logprob_token_ids`. None until `learn_routes` has found out."""
-
-    @classmethod
-    def recognises(cls, model: Json) -> bool:
-        return isinstance(model.get("flare"), dict)
-
-    @classmethod
-    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
-        names = tuple(str(model["id"]) for model in models)
-        context = models[0].get("max_model_len") if models else None
-        return Identity(cls.name, " ".join([UNKNOWN, *names]), names, int(context) if context else None)
+class FlareDialect(Dialect):
+    quirks = Quirks(samples_as_asked=False)
 
     def served_model(self, requested: str | None) -> str | None:
         return super().served_model(None)
 
-    def reports_on(self, request: GenerationRequest) -> bool:
-        return request.api != "messages"
+    def reports_on(self, request: GenerationRequest, level: EvidenceLevel = "logprobs") -> bool:
+        return level == "logprobs" and request.api != "messages"
 
     def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
         add_logprobs = not request.has_logprob_settings
         fields = request.asking_for_logprobs(OBSERVED_TOP_K) | _AS_IDS if add_logprobs else {}
         if request.api == "responses":
-            return Observation(fields, _hide_in_response if add_logprobs else lambda event: True)
+            return Observation(fields, _hide_in_response) if add_logprobs else Observation({})
         chat, for_usage = request.endpoint == "chat", asking_for_usage(request)
         add_ids = chat and not request.body.get("return_token_ids")
         fields |= {"return_token_ids": True} if chat else for_usage
@@ -79,32 +66,54 @@ class Flare(Engine):
 
     def decoding(self, request: GenerationRequest) -> Decoding:
         """Settings are clamped to the package's ranges, so temperature 0 is not greedy."""
-        return replace(request.decoding, greedy=False, temperature=None, masked=request.may_use_grammar)
+        return replace(super().decoding(request), greedy=False, temperature=None)
+
+
+class Flare(Engine, Scorer):
+    """Whether it has `prompt_logprobs` and `logprob_token_ids` depends on how its package was exported."""
+
+    name = "flare"
+    dialect_class = FlareDialect
+
+    def __init__(self, connection: Connection, identity: Identity, values: Values | None = None) -> None:
+        super().__init__(connection, identity, values)
+        self._accepted: dict[str, bool] = {}
+
+    @classmethod
+    def recognises(cls, model: Json) -> bool:
+        return isinstance(model.get("flare"), dict)
+
+    @classmethod
+    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
+        names = tuple(str(model["id"]) for model in models)
+        context = models[0].get("max_model_len") if models else None
+        return Identity(cls.name, " ".join([UNKNOWN, *names]), names, int(context) if context else None)
 
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
         choices = await asyncio.to_thread(_chat_choices if request.api == "chat" else counted_choices, chunks)
-        return Reply(choices, self.decoding(request), cached_tokens(chunks), usage(chunks))
+        return Reply(choices, self.dialect.decoding(request), cached_tokens(chunks), usage(chunks))
 
     def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
         return (
-            request.body | self.observe(request).fields | request.asking_for_logprobs(min(top_k, MAX_TOP_K))
+            request.body
+            | self.dialect.observe(request).fields
+            | request.asking_for_logprobs(min(top_k, MAX_TOP_K))
         )
 
-    async def learn_routes(self) -> None:
-        """Both depend on how the package was exported, which its model card does not say."""
-        async with self._learning:
-            if self.takes_chosen_ids is None:
-                self.scores = await self._accepts({"max_tokens": 0, "prompt_logprobs": 1})
-                self.takes_chosen_ids = await self._accepts({"logprobs": 1, "logprob_token_ids": [0]})
+    async def offers_scoring(self) -> bool:
+        return await self._accepts("prompt_logprobs", {"max_tokens": 0, "prompt_logprobs": 1})
 
-    async def _accepts(self, fields: Json) -> bool:
-        try:
-            await self._complete([0, 0], fields)
-        except Refused as refusal:
-            if refusal.status not in REFUSALS:
-                raise
-            return False
-        return True
+    async def _accepts(self, feature: str, fields: Json) -> bool:
+        """Whether the package has a feature. The model card does not say, so `fields` are tried, once."""
+        async with self._learning:
+            if feature not in self._accepted:
+                try:
+                    self._accepted[feature] = bool(await self._complete([0, 0], fields))
+                except Refused as refusal:
+                    if refusal.status not in REFUSALS:
+                        raise
+                    self._accepted[feature] = False
+        return self._accepted[feature]
 
     async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
         """It has no tokeniser's route. A chat shows its prompt's ids, and a completion echoes them."""
@@ -115,7 +124,7 @@ class Flare(Engine):
                 return token_ids((await self.connection.call(PATHS["chat"], body))["prompt_token_ids"])
             if isinstance(prompt, list):
                 return token_ids(prompt)
-            if not self.scores:
+            if not await self.offers_scoring():
                 raise Unauditable(
                     Reason.PROMPT_UNKNOWN, "without --prompt-logprobs, Flare cannot tokenise a prompt"
                 )
@@ -142,8 +151,8 @@ class Flare(Engine):
             return await asyncio.to_thread(scoring_of, answer, prompt, reply)
 
     @asynccontextmanager
-    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Prober]:
-        await self.learn_routes()
+    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Probe]:
+        takes_chosen_ids = await self._accepts("chosen ids", {"logprobs": 1, "logprob_token_ids": [0]})
 
         async def generate(prefix: list[int], fields: Json) -> Row:
             # A token that ends the reply would get no entry.
@@ -156,7 +165,7 @@ class Flare(Engine):
         async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
             # Chosen ids replace the top list, and the token that it appends need not be the best.
             row = await generate(prefix, {})
-            if token not in row and self.takes_chosen_ids:
+            if token not in row and takes_chosen_ids:
                 wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
                 row |= await generate(prefix, {"logprob_token_ids": wanted})
             return row

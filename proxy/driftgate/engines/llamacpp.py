@@ -1,4 +1,4 @@
-"""llama.cpp's dialect. `docs/reference/engines.md` says what each choice here rests on."""
+"""The llama.cpp engine. `docs/reference/engines.md` says what each choice here rests on."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,11 +7,15 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from driftgate.engines.base import OBSERVED_TOP_K, UNKNOWN, Engine, Identity, Observation, Prober
+from driftgate.engines.base import Engine
+from driftgate.engines.capabilities import Probe, Prober, Tokenizer
 from driftgate.engines.connection import Connection
+from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation
+from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.llamacpp_tokens import Entry, Vocabulary, may_have_gaps, recover
 from driftgate.engines.rows import is_nan, make_row, token_ids
-from driftgate.evidence import Reason, Reply, Row, Served, Unauditable
+from driftgate.engines.values import Values
+from driftgate.evidence import Decoding, Reason, Reply, Row, Served, Unauditable
 from driftgate.evidence.penalties import Penalties
 from driftgate.wire.asked import NEUTRAL_SAMPLER
 from driftgate.wire.jsontext import Json
@@ -32,36 +36,10 @@ _PIECES_PER_CALL = 8192
 _DEEP_TOP_K = 4096
 
 
-class LlamaCpp(Engine):
-    name = "llamacpp"
-    takes_ids = True
-    tokenises = True
-
-    def __init__(self, connection: Connection, identity: Identity) -> None:
-        super().__init__(connection, identity)
-        self._vocabularies: dict[str | None, Vocabulary] = {}
-        self._fetching = asyncio.Lock()
-        self._free_slots: asyncio.Queue[int] = asyncio.Queue()
-        for slot in range(identity.slots or 0):
-            self._free_slots.put_nowait(slot)
-
-    @classmethod
-    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
-        props = await connection.call_if_offered("/props")
-        settings = props.get("default_generation_settings") or {}
-        defaults = settings.get("params") or {}
-        meta = (models[0].get("meta") if models else None) or {}
-        weights = [PurePosixPath(props.get("model_path") or "").name, meta.get("size")]
-        return Identity(
-            engine=cls.name,
-            build=" ".join(str(part) for part in [props.get("build_info", UNKNOWN), *weights] if part),
-            models=tuple(str(model["id"]) for model in models),
-            context=int(settings.get("n_ctx") or 0) or None,
-            slots=min(int(props.get("total_slots") or 0), 256) or None,
-            steers=any(defaults.get(name, value) != value for name, value in _NEUTRAL_DEFAULTS.items()),
-            sampler=_sampler(defaults),
-            penalties=_penalties(defaults),
-        )
+class LlamaCppDialect(Dialect):
+    def decoding(self, request: GenerationRequest) -> Decoding:
+        """llama.cpp takes its logprobs before a grammar rules any token out."""
+        return request.decoding
 
     def served_model(self, requested: str | None) -> str | None:
         """With one model loaded, any name is accepted."""
@@ -92,6 +70,37 @@ class LlamaCpp(Engine):
             return True
 
         return Observation(fields, hide)
+
+
+class LlamaCpp(Engine, Tokenizer, Prober):
+    name = "llamacpp"
+    dialect_class = LlamaCppDialect
+
+    def __init__(self, connection: Connection, identity: Identity, values: Values | None = None) -> None:
+        super().__init__(connection, identity, values)
+        self._vocabularies: dict[str | None, Vocabulary] = {}
+        self._fetching = asyncio.Lock()
+        self._free_slots: asyncio.Queue[int] = asyncio.Queue()
+        for slot in range(identity.slots or 0):
+            self._free_slots.put_nowait(slot)
+
+    @classmethod
+    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
+        props = await connection.call_if_offered("/props")
+        settings = props.get("default_generation_settings") or {}
+        defaults = settings.get("params") or {}
+        meta = (models[0].get("meta") if models else None) or {}
+        weights = [PurePosixPath(props.get("model_path") or "").name, meta.get("size")]
+        return Identity(
+            engine=cls.name,
+            build=" ".join(str(part) for part in [props.get("build_info", UNKNOWN), *weights] if part),
+            models=tuple(str(model["id"]) for model in models),
+            context=int(settings.get("n_ctx") or 0) or None,
+            slots=min(int(props.get("total_slots") or 0), 256) or None,
+            steers=any(defaults.get(name, value) != value for name, value in _NEUTRAL_DEFAULTS.items()),
+            sampler=_sampler(defaults),
+            penalties=_penalties(defaults),
+        )
 
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
         choices = parts_by_choice(chunks)
@@ -129,7 +138,7 @@ class LlamaCpp(Engine):
                 GenerationRequest(request.endpoint, request.body | {"model": model}), request.prompts[0]
             )
 
-    async def _stops_at(self, model: str | None, token: int) -> bool:
+    async def stops_at(self, model: str | None, token: int) -> bool:
         if not (await self._pieces(model, [token]))[0].isascii():
             return False
         body = {
@@ -167,7 +176,7 @@ class LlamaCpp(Engine):
             lambda: [each for part in parts for each in _entries(part, request.streamed)]
         )
         gaps = may_have_gaps(entries, total)
-        vocabulary = await self._vocabulary(self.served_model(request.model)) if gaps else None
+        vocabulary = await self._vocabulary(self.dialect.served_model(request.model)) if gaps else None
         served = recover(index, prompt, entries, total, vocabulary)
         complete = total == len(served.token_ids) and served.guessed_from is None
         served = replace(served, complete=complete, elusive=await asyncio.to_thread(_elusive, parts))
@@ -205,7 +214,7 @@ class LlamaCpp(Engine):
             return [piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces]
 
     @asynccontextmanager
-    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Prober]:
+    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Probe]:
         # Each series keeps to a slot of its own, or two audits would evict each other's prefix. A server that
         # has other users picks the slot itself, since a fixed one may be busy with them.
         slot = await self._free_slots.get() if self.identity.slots and exclusive else -1

@@ -3,17 +3,42 @@
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 
+from driftgate.engines.base import Engine
+from driftgate.engines.capabilities import Scorer
+from driftgate.engines.dialect import OBSERVED_TOP_K
+from driftgate.engines.rows import LOGIT
+from driftgate.engines.values import NOISE_NATS
 from driftgate.evidence import Served
 from driftgate.evidence.penalties import Penalties
+from driftgate.wire.asked import NO_PENALTIES
 from driftgate.wire.jsontext import Json
 
-NO_PENALTIES: Json = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-
+_TRIAL_TOKENS = 96
 _LARGEST = 2.0
 """Engines refuse a presence or frequency penalty beyond this, in either direction."""
 
 
-async def measure_penalties(greedy: Callable[[Json], Awaitable[Served]], noise: float) -> Penalties:
+async def penalties_by_trial(engine: Engine, scorer: Scorer, model: str | None) -> Penalties:
+    """`scorer` is the same server. It gives the raw logprobs where those of a reply are not raw."""
+    await engine.learn_values(model)
+    values = engine.values
+    raw = values.mode == "raw" and not (values.assumed or values.after_penalties)
+    length = min(_TRIAL_TOKENS, (engine.identity.context or 2 * _TRIAL_TOKENS) // 2)
+
+    async def greedy(settings: Json) -> Served:
+        settings = {"temperature": 0, "max_tokens": length, "ignore_eos": True} | settings
+        reply = await engine.trial_reply(model, settings)
+        if raw:
+            return reply
+        ids = reply.true_ids or reply.token_ids
+        scoring = await scorer.score(model, reply.prompt_ids, ids, OBSERVED_TOP_K)
+        return Served(0, reply.prompt_ids, ids, scoring.rows)
+
+    with engine.connection.reading("a trial of its default penalties"):
+        return await _measure(greedy, LOGIT if raw else NOISE_NATS)
+
+
+async def _measure(greedy: Callable[[Json], Awaitable[Served]], noise: float) -> Penalties:
     """Watch a server decode with each penalty in turn left to its default.
 
     `greedy` gives a reply under those settings, with raw rows that are right to within `noise` nats.

@@ -2,11 +2,15 @@
 
 import asyncio
 from dataclasses import replace
+from typing import ClassVar
 
-from driftgate.engines.base import OBSERVED_TOP_K, UNKNOWN, Engine, Identity, Observation
+from driftgate.engines.base import Engine
 from driftgate.engines.connection import Connection
+from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import asking_for_usage, counted_choices
-from driftgate.evidence import Decoding, Reply
+from driftgate.engines.identity import UNKNOWN, Identity
+from driftgate.engines.values import Values
+from driftgate.evidence import Decoding, EvidenceLevel, Reply
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import cached_tokens, usage
 from driftgate.wire.request import GenerationRequest
@@ -25,34 +29,17 @@ def spellings(model: str) -> tuple[str, ...]:
     return model, model + _DEFAULT_TAG
 
 
-class Plain(Engine):
-    name = "openai"
-    values_vary = True
-    samples_as_asked = False
-    """`top_k`, `min_p` and `repetition_penalty` are not standard, and a server may ignore them."""
-
-    @classmethod
-    def recognises(cls, model: Json) -> bool:
-        """It is the last to be asked."""
-        return True
-
-    @classmethod
-    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
-        """Hosted lists come and go, so they are no part of the build."""
-        build = UNKNOWN
-        if models and models[0].get("owned_by") == _TENSORRT:
-            build = f"{(await connection.call_if_offered('/version')).get('version', UNKNOWN)} {_TENSORRT}"
-        elif version := (await connection.call_if_offered("/api/version", or_else=True)).get("version"):
-            build = f"{version} {_OLLAMA}"
-        return Identity(cls.name, build, tuple(sorted(str(model["id"]) for model in models)))
+class PlainDialect(Dialect):
+    # `top_k`, `min_p` and `repetition_penalty` are not standard fields, so a server may ignore them.
+    quirks = Quirks(logprobs=Values("raw", assumed=True), samples_as_asked=False)
 
     def served_model(self, requested: str | None) -> str | None:
         listed = (name for name in spellings(requested or "") if name in self.identity.models)
         return super().served_model(next(listed, requested))
 
-    def reports_on(self, request: GenerationRequest) -> bool:
+    def reports_on(self, request: GenerationRequest, level: EvidenceLevel = "logprobs") -> bool:
         """Of the other routes, some refuse `logprobs`, and some accept it and give none."""
-        return request.api == "chat"
+        return level == "logprobs" and request.api == "chat"
 
     def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
         body, maker = request.body, self.identity.build.partition(" ")[2]
@@ -76,13 +63,41 @@ class Plain(Engine):
         return Observation(fields | for_usage, hide)
 
     def decoding(self, request: GenerationRequest) -> Decoding:
-        decoding = replace(request.decoding, masked=request.may_use_grammar)
+        decoding = super().decoding(request)
         by_top_k_alone = decoding.greedy and request.body.get("temperature") != 0
-        return replace(decoding, steered=True) if by_top_k_alone and not self.samples_as_asked else decoding
+        return (
+            replace(decoding, steered=True)
+            if by_top_k_alone and not self.quirks.samples_as_asked
+            else decoding
+        )
+
+
+class Plain(Engine):
+    name = "openai"
+    dialect_class: ClassVar[type[Dialect]] = PlainDialect
+
+    @classmethod
+    def recognises(cls, model: Json) -> bool:
+        """This engine is last in the table and takes any server. A subclass takes only its own."""
+        return cls is Plain or super().recognises(model)
+
+    @classmethod
+    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
+        """Hosted lists come and go, so they are no part of the build."""
+        build = UNKNOWN
+        if models and models[0].get("owned_by") == _TENSORRT:
+            build = f"{(await connection.call_if_offered('/version')).get('version', UNKNOWN)} {_TENSORRT}"
+        elif version := (await connection.call_if_offered("/api/version", or_else=True)).get("version"):
+            build = f"{version} {_OLLAMA}"
+        return Identity(cls.name, build, tuple(sorted(str(model["id"]) for model in models)))
+
+    def same_engine_as(self, other: Engine) -> bool:
+        """Two servers that were not recognised could be running anything."""
+        return self.name == other.name != Plain.name
 
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
         choices = await asyncio.to_thread(counted_choices, chunks)
-        return Reply(choices, self.decoding(request), cached_tokens(chunks), usage(chunks))
+        return Reply(choices, self.dialect.decoding(request), cached_tokens(chunks), usage(chunks))
 
     def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
         return request.body | request.asking_for_logprobs(min(top_k, MAX_TOP_K))

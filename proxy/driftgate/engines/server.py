@@ -2,29 +2,28 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import cast
+from dataclasses import replace
+from typing import Literal
 
 import structlog
-from pydantic import SecretStr
 
-from driftgate.config import tls_context
-from driftgate.engines.base import UNKNOWN, Engine, Identity
+from driftgate.engines.base import Engine
 from driftgate.engines.connection import Connection
+from driftgate.engines.dialect import Dialect
 from driftgate.engines.flare import Flare
+from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.llamacpp import LlamaCpp
 from driftgate.engines.plain import Plain
 from driftgate.engines.sglang import Sglang
 from driftgate.engines.sparkinfer import Sparkinfer
-from driftgate.engines.values import Values
 from driftgate.engines.vllm import Vllm
 from driftgate.evidence import AuditError, Reason
-from driftgate.evidence.reasons import Role
-from driftgate.settings import CommandSettings
 from driftgate.wire.jsontext import Json
 
-DIALECTS: dict[str, type[Engine]] = {
-    dialect.name: dialect for dialect in (Vllm, LlamaCpp, Sglang, Sparkinfer, Flare, Plain)
+ENGINES: dict[str, type[Engine]] = {
+    engine.name: engine for engine in (Vllm, LlamaCpp, Sglang, Sparkinfer, Flare, Plain)
 }
+"""The first engine that recognises a server gets it. `Plain` recognises any, so it stays last."""
 
 FIRST_TRY_SECONDS = 2
 """Readiness waits for the first try, so it is short."""
@@ -36,11 +35,14 @@ log = structlog.get_logger()
 
 
 class Server:
-    def __init__(self, role: Role, settings: CommandSettings, timeout: float, url: str | None = None) -> None:
-        """Its URL, key, dialect and kind of logprobs are the settings that start with its role."""
-        key: SecretStr | None = getattr(settings, f"{role}_key")
-        url, secret = url or getattr(settings, role), key.get_secret_value() if key else None
-        self.connection = Connection(role, url, secret, timeout, tls_context(settings.ca_file))
+    def __init__(
+        self,
+        connection: Connection,
+        engine: str = "auto",
+        logprobs: Literal["raw", "processed"] | None = None,
+    ) -> None:
+        """`engine` and `logprobs` are what the operator says the server is and reports."""
+        self.connection = connection
         self.engine: Engine | None = None
         """The last engine that answered here. It stays while the server is down."""
         self.problem: AuditError | None = None
@@ -48,9 +50,8 @@ class Server:
         self.on_change: Callable[[], None] = lambda: None
         self.on_detail: Callable[[], None] = lambda: None
         """Called in place of `on_change` when the same build first tells its identity's detail."""
-        self._dialect: str = getattr(settings, f"{role}_engine", "auto")
-        stated = getattr(settings, f"{role}_logprobs", None)
-        self._values = Values(stated) if stated in ("raw", "processed") else None
+        self._engine_name = engine
+        self._logprobs = logprobs
 
     @property
     def trouble(self) -> str | None:
@@ -79,9 +80,10 @@ class Server:
         else:
             self.problem = None
             if self.engine is None or _is_another(self.engine.identity, identity):
-                self.engine = DIALECTS[identity.engine](self.connection, identity)
-                self.engine.stated_values = self._values
-                self.engine.values = self._values or self.engine.values
+                kind = ENGINES[identity.engine]
+                usual = kind.dialect_class.quirks.logprobs
+                stated = self._logprobs and replace(usual, mode=self._logprobs, assumed=False)
+                self.engine = kind(self.connection, identity, stated)
                 self.engine.on_detail = self._announce
                 self._announce(another_build=True)
 
@@ -98,12 +100,12 @@ class Server:
         listing = await self.connection.call_if_offered("/v1/models")
         with self.connection.reading("/v1/models"):
             models = list(listing.get("data") or ())
-            dialect = self._dialect if self._dialect != "auto" else await self._recognise(models)
-            return await DIALECTS[dialect].identify(self.connection, models)
+            name = self._engine_name if self._engine_name != "auto" else await self._recognise(models)
+            return await ENGINES[name].identify(self.connection, models)
 
     async def _recognise(self, models: list[Json]) -> str:
         if models:
-            return next(name for name, dialect in DIALECTS.items() if dialect.recognises(models[0]))
+            return next(name for name, engine in ENGINES.items() if engine.recognises(models[0]))
         # vLLM guards only /v1 with its key, and nothing else answers /version with just that field.
         if (await self.connection.call_if_offered("/version")).keys() == {"version"}:
             return Vllm.name
@@ -111,7 +113,7 @@ class Server:
         raise AuditError(
             Reason.of_call(role, "unknown"),
             f"the {role} is not recognised from /v1/models. Give --{role}-key if it needs one, "
-            f"or --{role}-engine {'|'.join(DIALECTS)}.",
+            f"or --{role}-engine {'|'.join(ENGINES)}.",
         )
 
     def _announce(self, another_build: bool) -> None:
@@ -132,6 +134,5 @@ def _is_another(before: Identity, now: Identity) -> bool:
     return not (now.version == UNKNOWN != before.version and now.models == before.models)
 
 
-def unconnected(identity: Identity) -> Engine:
-    """For a process that only edits requests and replies, and so never calls the server."""
-    return DIALECTS[identity.engine](cast(Connection, None), identity)
+def dialect_of(identity: Identity) -> Dialect:
+    return ENGINES[identity.engine].dialect_class(identity)

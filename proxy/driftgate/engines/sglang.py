@@ -1,4 +1,4 @@
-"""SGLang's dialect. `docs/reference/engines.md` says what each choice here rests on."""
+"""The SGLang engine. `docs/reference/engines.md` says what each choice here rests on."""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
@@ -6,22 +6,18 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from driftgate.engines.base import (
-    OBSERVED_TOP_K,
-    UNKNOWN,
-    Engine,
-    Identity,
-    Observation,
-    Prober,
-    Scoring,
-    fresh_salt,
-    without_default_penalties,
-)
+from driftgate.engines.base import Engine, fresh_salt, without_default_penalties
+from driftgate.engines.capabilities import Probe, Scorer, Scoring, Tokenizer
 from driftgate.engines.connection import Connection
+from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import counted_choices, entries_of, served_from
+from driftgate.engines.identity import UNKNOWN, Identity
+from driftgate.engines.penalties import penalties_by_trial
 from driftgate.engines.rows import MAX_ALTERNATIVES, make_row, token_ids
 from driftgate.engines.values import Values
-from driftgate.evidence import Decoding, Reason, Reply, Row, Served, Unauditable
+from driftgate.engines.vllm import with_template_arguments
+from driftgate.evidence import EvidenceLevel, Reason, Reply, Row, Served, Unauditable
+from driftgate.evidence.penalties import Penalties
 from driftgate.wire import responses
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import Part, cached_tokens, parts_by_choice, usage
@@ -40,50 +36,20 @@ _ID_SWITCHES = {"input_ids": "return_input_ids_in_sglext", "output_ids": "return
 _ID_HEADERS = {f"x-sglext-return-{name.replace('_', '-')}": switch for name, switch in _ID_SWITCHES.items()}
 
 
-class Sglang(Engine):
-    """Its own calls name no priority: on SGLang that ranks last, and any number would outrank the users."""
-
-    name = "sglang"
-    takes_ids = True
-    tokenises = True
-    scores = True
-    has_salts = True
-    keeps_alive_after_stream = True
-    gives_bare_ids = True
-    usual_values = Values("processed")
-    values_vary = True
-    processed_are_truncated = False
-    penalties_show = True
-    hides_penalties = True
-
-    @classmethod
-    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
-        info = await connection.call_if_offered("/server_info")
-        # /server_info has the arguments that it was started with, and /model_info the weights in use.
-        loaded = await connection.call_if_offered("/model_info")
-        base_first = sorted(models, key=lambda model: bool(model.get("parent")))
-        context = base_first[0].get("max_model_len") if models else None
-        build = [info.get("version", UNKNOWN), info.get("model_path"), info.get("quantization")]
-        return Identity(
-            engine=cls.name,
-            build=" ".join(str(part) for part in build if part),
-            models=tuple(str(model["id"]) for model in base_first),
-            context=int(context) if context else None,
-            fixed_seed=bool(info.get("enable_deterministic_inference")),
-            takes_adapters=bool(info.get("enable_lora") or info.get("lora_paths")),
-            detail=" ".join(
-                str(loaded[name]) for name in ("model_path", "weight_version") if loaded.get(name)
-            ),
-        )
+class SglangDialect(Dialect):
+    quirks = Quirks(
+        logprobs=Values("processed", assumed=True, always_after_penalties=True, truncated=False),
+        keeps_alive_after_stream=True,
+    )
 
     def served_model(self, requested: str | None) -> str | None:
         """Only `base:adapter` chooses an adapter. Any other name, an adapter's own too, gets the base."""
-        return super().served_model(self._named_adapter(requested))
+        return super().served_model(_named_adapter(self.identity, requested))
 
     def fields_in_headers(self, headers: Mapping[str, str]) -> Json:
         return {switch: True for name, switch in _ID_HEADERS.items() if headers.get(name) == "1"}
 
-    def reports_on(self, request: GenerationRequest) -> bool:
+    def reports_on(self, request: GenerationRequest, level: EvidenceLevel = "logprobs") -> bool:
         return request.translated_from is None or (request.api == "responses" and not request.streamed)
 
     def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
@@ -94,7 +60,7 @@ class Sglang(Engine):
         add_logprobs = (logprobs or request.api == "responses") and not request.has_logprob_settings
         fields = request.asking_for_logprobs(OBSERVED_TOP_K) if add_logprobs else {}
         if request.api == "responses":
-            return Observation(fields, _hide_in_response if add_logprobs else lambda reply: True)
+            return Observation(fields, _hide_in_response) if add_logprobs else Observation({})
         if request.endpoint == "chat":
             added = [name for name, switch in _ID_SWITCHES.items() if not body.get(switch)]
             fields |= {_ID_SWITCHES[name]: True for name in added}
@@ -116,8 +82,32 @@ class Sglang(Engine):
 
         return Observation(fields, hide)
 
-    def decoding(self, request: GenerationRequest) -> Decoding:
-        return replace(request.decoding, masked=request.may_use_grammar)
+
+class Sglang(Engine, Tokenizer, Scorer):
+    """driftgate's calls name no priority: SGLang ranks those last, and any number would outrank users."""
+
+    name = "sglang"
+    dialect_class = SglangDialect
+
+    @classmethod
+    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
+        info = await connection.call_if_offered("/server_info")
+        # /server_info has the arguments that it was started with, and /model_info the weights in use.
+        loaded = await connection.call_if_offered("/model_info")
+        base_first = sorted(models, key=lambda model: bool(model.get("parent")))
+        context = base_first[0].get("max_model_len") if models else None
+        build = [info.get("version", UNKNOWN), info.get("model_path"), info.get("quantization")]
+        return Identity(
+            engine=cls.name,
+            build=" ".join(str(part) for part in build if part),
+            models=tuple(str(model["id"]) for model in base_first),
+            context=int(context) if context else None,
+            fixed_seed=bool(info.get("enable_deterministic_inference")),
+            takes_adapters=bool(info.get("enable_lora") or info.get("lora_paths")),
+            detail=" ".join(
+                str(loaded[name]) for name in ("model_path", "weight_version") if loaded.get(name)
+            ),
+        )
 
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
         def choices() -> list[Served]:
@@ -127,12 +117,17 @@ class Sglang(Engine):
             return [_served(index, parts, extension) for index, parts in parts_by_choice(chunks).items()]
 
         return Reply(
-            await asyncio.to_thread(choices), self.decoding(request), cached_tokens(chunks), usage(chunks)
+            await asyncio.to_thread(choices),
+            self.dialect.decoding(request),
+            cached_tokens(chunks),
+            usage(chunks),
         )
 
     def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
         fields = (
-            self.observe(request).fields | request.asking_for_logprobs(top_k) | {"cache_salt": fresh_salt()}
+            self.dialect.observe(request).fields
+            | request.asking_for_logprobs(top_k)
+            | {"cache_salt": fresh_salt()}
         )
         if adapter := self._adapter(request.model):
             fields["model"] = f"{self.identity.models[0].partition(':')[0]}:{adapter}"
@@ -147,9 +142,14 @@ class Sglang(Engine):
             return str(answer["text"])
 
     async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
-        """`/tokenize` runs the code that serves a chat, so there is one way only."""
+        """`/tokenize` runs the code that serves a chat, but takes only some of the fields that shape one."""
         if isinstance(prompt := request.prompts[0], list):
             return token_ids(prompt)
+        if by_generation and request.shaping:
+            body = request.bare(model).body | request.shaping | {"max_tokens": 1}
+            one_token = GenerationRequest(request.endpoint, body)
+            return (await self.ask(one_token, self.for_recording(one_token, 1))).choices[0].prompt_ids
+        request = GenerationRequest(request.endpoint, with_template_arguments(request.body))
         return await self._tokenized(
             {name: request.body[name] for name in _FOR_TOKENIZE if request.sets(name)}
         )
@@ -159,11 +159,17 @@ class Sglang(Engine):
         with self.connection.reading("/tokenize"):
             return token_ids(answer["tokens"])
 
-    async def _stops_at(self, model: str | None, token: int) -> bool:
+    async def stops_at(self, model: str | None, token: int) -> bool:
         forcing = {"max_new_tokens": 2, "logit_bias": {str(token): 100}}
         meta = await self._generate(model, [token], fresh_salt(), forcing, {})
         with self.connection.reading("a probe"):
             return bool(meta["finish_reason"]["type"] == "stop")
+
+    async def _default_penalties(self, model: str | None) -> Penalties:
+        return await penalties_by_trial(self, self, model)
+
+    async def trial_reply(self, model: str | None, settings: Json) -> Served:
+        return await super().trial_reply(model, settings | {"cache_salt": fresh_salt()})
 
     @staticmethod
     def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:
@@ -194,7 +200,7 @@ class Sglang(Engine):
             )
 
     @asynccontextmanager
-    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Prober]:
+    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Probe]:
         salt = fresh_salt()
 
         async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
@@ -217,13 +223,14 @@ class Sglang(Engine):
 
     def _adapter(self, model: str | None) -> str | None:
         """As a reference, it is asked for an adapter by its listed name, or by `base:adapter`."""
-        return model if model in self.identity.models[1:] else self._named_adapter(model)
+        return model if model in self.identity.models[1:] else _named_adapter(self.identity, model)
 
-    def _named_adapter(self, model: str | None) -> str | None:
-        """An adapter that is not listed may have been loaded a moment ago, if the server takes any."""
-        models, name = self.identity.models, (model or "").partition(":")[2].strip()
-        possible = name in models[1:] or self.identity.takes_adapters or not models
-        return name if name and possible and model not in models[:1] else None
+
+def _named_adapter(identity: Identity, model: str | None) -> str | None:
+    """An adapter that is not listed may have been loaded a moment ago, if the server takes any."""
+    models, name = identity.models, (model or "").partition(":")[2].strip()
+    possible = name in models[1:] or identity.takes_adapters or not models
+    return name if name and possible and model not in models[:1] else None
 
 
 def _hide_in_response(reply: Json) -> bool:

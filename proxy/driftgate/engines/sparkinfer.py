@@ -1,44 +1,32 @@
-"""sparkinfer's dialect. `docs/reference/engines.md` says what each choice here rests on."""
+"""The sparkinfer engine. `docs/reference/engines.md` says what each choice here rests on."""
 
-from driftgate.engines.base import OBSERVED_TOP_K, UNKNOWN, Identity, Observation, Scoring
+from driftgate.engines.capabilities import RequestScorer, Scoring
 from driftgate.engines.connection import Connection
-from driftgate.engines.plain import MAX_TOP_K, Plain
+from driftgate.engines.dialect import OBSERVED_TOP_K, Observation, Quirks
+from driftgate.engines.identity import UNKNOWN, Identity
+from driftgate.engines.plain import MAX_TOP_K, Plain, PlainDialect
 from driftgate.engines.rows import make_row
-from driftgate.evidence import Row
+from driftgate.engines.values import Values
+from driftgate.evidence import EvidenceLevel, Row
 from driftgate.wire.jsontext import Json
 from driftgate.wire.request import GenerationRequest
 
 _ROUNDING_NATS = 0.01
 
 
-class Sparkinfer(Plain):
-    name = "sparkinfer"
-    scores = True
-    values_vary = False
-    samples_as_asked = True
-    penalties_show = True
-
-    @classmethod
-    def recognises(cls, model: Json) -> bool:
-        """A stricter form of its model card has no owner."""
-        return model.get("owned_by") == cls.name or ("schema_version" in model and "is_ready" in model)
-
-    @classmethod
-    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
-        """It tells no version: `/api/version` only imitates Ollama."""
-        names = tuple(str(model["id"]) for model in models)
-        context = (await connection.call_if_offered("/v1/info")).get("max_context")
-        return Identity(cls.name, " ".join([UNKNOWN, *names]), names, int(context) if context else None)
+class SparkinferDialect(PlainDialect):
+    quirks = Quirks(logprobs=Values("raw", always_after_penalties=True))
 
     def served_model(self, requested: str | None) -> str | None:
         return super().served_model(None)
 
-    def reports_on(self, request: GenerationRequest) -> bool:
-        return request.api == request.endpoint and not (request.tools or request.sets("response_format"))
+    def reports_on(self, request: GenerationRequest, level: EvidenceLevel = "logprobs") -> bool:
+        unconstrained = not (request.tools or request.sets("response_format"))
+        return level == "logprobs" and request.api == request.endpoint and unconstrained
 
     def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
         if request.has_logprob_settings:
-            return Observation({}, lambda chunk: True)
+            return Observation({})
 
         def hide(chunk: Json) -> bool:
             # Entries that no text came to carry are sent in a chunk of their own.
@@ -51,6 +39,23 @@ class Sparkinfer(Plain):
             return not leftovers
 
         return Observation(request.asking_for_logprobs(OBSERVED_TOP_K), hide)
+
+
+class Sparkinfer(Plain, RequestScorer):
+    name = "sparkinfer"
+    dialect_class = SparkinferDialect
+
+    @classmethod
+    def recognises(cls, model: Json) -> bool:
+        """A stricter form of its model card has no owner."""
+        return model.get("owned_by") == cls.name or ("schema_version" in model and "is_ready" in model)
+
+    @classmethod
+    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
+        """It tells no version: `/api/version` only imitates Ollama."""
+        names = tuple(str(model["id"]) for model in models)
+        context = (await connection.call_if_offered("/v1/info")).get("max_context")
+        return Identity(cls.name, " ".join([UNKNOWN, *names]), names, int(context) if context else None)
 
     async def score_request(self, request: GenerationRequest, reply: list[int], top_k: int) -> Scoring:
         depth = min(top_k, MAX_TOP_K)

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from driftgate.engines.base import Engine
 from driftgate.engines.entries import is_whole
-from driftgate.engines.pieces import MAX_TOKENS_PER_CHARACTER
+from driftgate.engines.tokenizer import MAX_TOKENS_PER_CHARACTER, ModelTokenizer
 from driftgate.evidence import STAND_IN, Reason, Row, Served, Unauditable
 
 MAX_ALTERNATIVES_LOOKED_UP = 1024
@@ -15,20 +14,20 @@ def has_stand_ins(served: Served) -> bool:
     return any(token >= STAND_IN for token in served.names)
 
 
-async def with_real_ids(served: Served, speller: Engine, model: str | None) -> Served:
+async def with_real_ids(served: Served, tokenizer: ModelTokenizer) -> Served:
     if served.true_ids is None and not has_stand_ins(served):
         return served
     # Some tokenisers drop the space from a token that is decoded alone, which turns it into another token.
     exact = any(name[:1] == b" " and name[1:2].isalpha() for name in served.names.values())
-    exact = exact or await speller.keeps_spaces(model)
+    exact = exact or await tokenizer.keeps_spaces()
     if served.true_ids is None:
-        named, spelled = await _looked_up(served, speller, model)
+        named, spelled = await _looked_up(served, tokenizer)
         spelled = spelled if exact else replace(spelled, guessed_from=0)
     else:
-        named, spelled = await _placed(served, served.true_ids, speller, model)
+        named, spelled = await _placed(served, served.true_ids, tokenizer)
     alternatives = dict.fromkeys(token for at in named.values() for token in served.rows[at])
     real = {
-        token: await speller.token_for(model, served.names[token]) if token >= STAND_IN else token
+        token: await tokenizer.token_for(served.names[token]) if token >= STAND_IN else token
         for token in list(alternatives)[: MAX_ALTERNATIVES_LOOKED_UP * exact]
     }
     rows: list[Row] = [{} for _ in spelled.token_ids]
@@ -41,19 +40,19 @@ async def with_real_ids(served: Served, speller: Engine, model: str | None) -> S
     return replace(spelled, rows=rows, names={}, true_ids=None)
 
 
-async def _looked_up(served: Served, speller: Engine, model: str | None) -> tuple[dict[int, int], Served]:
+async def _looked_up(served: Served, tokenizer: ModelTokenizer) -> tuple[dict[int, int], Served]:
     """For each position that has an entry, which one; and the choice with the ids of its entries."""
     ids: list[int] = []
     named: dict[int, int] = {}
     guessed_from, unfinished, used = served.guessed_from, b"", 0
     for at, entry in enumerate(served.token_ids):
         piece = served.names[entry]
-        if not unfinished and (token := await speller.token_for(model, piece)) is not None:
+        if not unfinished and (token := await tokenizer.token_for(piece)) is not None:
             named[len(ids)] = at
             ids.append(token)
         elif is_whole(unfinished := unfinished + piece):
             guessed_from = len(ids) if guessed_from is None else guessed_from
-            ids += await speller.tokenize(model, unfinished.decode())
+            ids += await tokenizer.encode(unfinished.decode())
             unfinished = b""
         elif piece and at - used < MAX_TOKENS_PER_CHARACTER:
             continue
@@ -66,14 +65,12 @@ async def _looked_up(served: Served, speller: Engine, model: str | None) -> tupl
     return named, replace(served, token_ids=ids, guessed_from=guessed_from, dropped=served.dropped + dropped)
 
 
-async def _placed(
-    served: Served, ids: list[int], speller: Engine, model: str | None
-) -> tuple[dict[int, int], Served]:
+async def _placed(served: Served, ids: list[int], tokenizer: ModelTokenizer) -> tuple[dict[int, int], Served]:
     """Where some tokens have no entry, an entry is used only if it fits a single position."""
     placed = replace(served, token_ids=ids)
     if len(ids) == len(served.token_ids):
         return {at: at for at in range(len(ids))}, placed
-    pieces = list(enumerate(piece.encode(errors="replace") for piece in await speller.pieces(model, ids)))
+    pieces = list(enumerate(piece.encode(errors="replace") for piece in await tokenizer.pieces(ids)))
     entries = [(at, name) for at, each in enumerate(served.token_ids) if is_whole(name := served.names[each])]
     earliest, latest = _matched(pieces, entries), _matched(pieces[::-1], entries[::-1])
     return dict(sorted(earliest.items() & latest.items())), placed

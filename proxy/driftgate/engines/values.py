@@ -1,13 +1,13 @@
 """Finding out what a server's logprobs are: raw, processed by its sampler, or logits. No route tells."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from driftgate.engines.connection import Refused
-from driftgate.engines.penalties import NO_PENALTIES
 from driftgate.engines.rows import NotLogprobs
 from driftgate.evidence import Row
+from driftgate.wire.asked import NO_PENALTIES
 from driftgate.wire.jsontext import Json
 
 QUESTION = "Name some animals, and say where each of them lives."
@@ -24,26 +24,44 @@ NOISE_NATS = 0.3
 
 @dataclass(frozen=True, slots=True)
 class Values:
+    """What the numbers that a server calls logprobs really are."""
+
     mode: Literal["raw", "processed", "logits"]
+    """`raw` is the model's own distribution, and `processed` the one after the sampler's settings."""
+    assumed: bool = False
+    """A server flag can change `mode`, and neither a trial nor the operator has confirmed it yet."""
+    always_after_penalties: bool = False
+    """Even in `raw` mode, they are taken after penalties and `logit_bias`."""
+    truncated: bool = True
+    """In `processed` mode, they are renormalised after top-k and top-p."""
     penalised: bool = False
-    """They come after penalties, and the server's default settings include one."""
+    """They are taken after penalties, and the server's default settings include one."""
+
+    @property
+    def after_penalties(self) -> bool:
+        return self.always_after_penalties or self.mode != "raw"
 
 
-async def measure(rows: Rows, penalties_show: bool) -> Values | None:
-    """Halving the temperature doubles the gaps between processed logprobs, and leaves raw ones alone."""
+async def measure(rows: Rows, usual: Values) -> Values | None:
+    """Halving the temperature doubles the gaps between processed logprobs, and leaves raw ones alone.
+
+    `usual` is what the engine's logprobs normally are. None means that the trial was inconclusive.
+    """
+    found = replace(usual, assumed=False)
     try:
         plain, cool = [await _first_row(rows, temperature) for temperature in (1, 0.5)]
     except NotLogprobs:
-        return Values("logits")
+        return replace(found, mode="logits")
     if plain and plain[0] < _LEAST_BEST:
-        return Values("logits")
+        return replace(found, mode="logits")
     last = min(len(plain), len(cool), _RANKS) - 1
     if last < 1 or plain[0] == plain[last]:
         return None
     ratio = (cool[0] - cool[last]) / (plain[0] - plain[last])
-    if abs(ratio - 1) < 0.3:
-        return Values("raw", penalties_show and await _penalised(rows))
-    return Values("processed", await _penalised(rows)) if abs(ratio - 2) < 0.6 else None
+    if not (abs(ratio - 1) < 0.3 or abs(ratio - 2) < 0.6):
+        return None
+    found = replace(found, mode="raw" if ratio < 1.3 else "processed")
+    return replace(found, penalised=found.after_penalties and await _penalised(rows))
 
 
 async def _first_row(rows: Rows, temperature: float) -> list[float]:

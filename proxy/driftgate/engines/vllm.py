@@ -1,4 +1,4 @@
-"""vLLM's dialect. `docs/reference/engines.md` says what each choice here rests on."""
+"""The vLLM engine. `docs/reference/engines.md` says what each choice here rests on."""
 
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -6,25 +6,20 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import TypeVar
 
-from driftgate.engines.base import (
-    OBSERVED_TOP_K,
-    UNKNOWN,
-    Engine,
-    Identity,
-    Observation,
-    Prober,
-    Scoring,
-    fresh_salt,
-    without_default_penalties,
-)
+from driftgate.engines.base import Engine, fresh_salt, without_default_penalties
+from driftgate.engines.capabilities import Probe, Scorer, Scoring, Tokenizer
 from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import entries_in
 from driftgate.engines.fingerprints import Fingerprints
+from driftgate.engines.identity import UNKNOWN, Identity
+from driftgate.engines.penalties import penalties_by_trial
 from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, token_ids
+from driftgate.engines.values import Values
 from driftgate.engines.vllm_defaults import Defaults
 from driftgate.engines.vllm_replies import row_of, scoring_of, served, served_response
 from driftgate.engines.watermark import Draws
-from driftgate.evidence import Decoding, Reason, Reply, Row, Served, Unauditable
+from driftgate.evidence import EvidenceLevel, Reason, Reply, Row, Served, Unauditable
 from driftgate.evidence.penalties import Penalties
 from driftgate.threads import MANY_TOKENS, run_in_thread
 from driftgate.wire import responses
@@ -68,57 +63,15 @@ _FINGERPRINT = re.compile(r"vllm-[\w.+-]{1,100}-[0-9a-f]{8}", re.ASCII)
 """The kind that vLLM makes of its configuration. One that an operator chose could name a pod."""
 
 
-class Vllm(Engine):
-    name = "vllm"
-    takes_ids = True
-    tokenises = True
-    scores = True
-    has_salts = True
-    keeps_alive_after_stream = True
-    values_vary = True
-    gives_bare_ids = True
-    enforces_calls = True
-    hides_penalties = True
-    ignore_eos_bans = False
+class VllmDialect(Dialect):
+    quirks = Quirks(
+        logprobs=Values("raw", assumed=True),
+        enforces_calls=True,
+        ignore_eos_bans=False,
+        keeps_alive_after_stream=True,
+    )
 
-    def __init__(self, connection: Connection, identity: Identity) -> None:
-        super().__init__(connection, identity)
-        self._fingerprints = Fingerprints()
-        self._draws = Draws()
-        self._priority: Json = {"priority": _LOW_PRIORITY}
-
-    def forget_settings(self) -> None:
-        super().forget_settings()
-        self.defaults = Defaults(self.connection)
-
-    @classmethod
-    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
-        version = (await connection.call_if_offered("/version")).get("version", UNKNOWN)
-        # Adapters come and go on one build, so only base models are part of it.
-        bases = [model for model in models if not model.get("parent")]
-        weights = sorted({str(model.get("root") or model["id"]) for model in bases})
-        context = bases[0].get("max_model_len") if bases else None
-        return Identity(
-            engine=cls.name,
-            build=" ".join([str(version), *weights]),
-            models=tuple(str(model["id"]) for model in models),
-            context=int(context) if context else None,
-        )
-
-    def notice(self, chunks: list[Json]) -> None:
-        if chunks:
-            self._note(chunks[-1].get("system_fingerprint"))
-
-    def _note(self, fingerprint: object) -> None:
-        if isinstance(fingerprint, str) and _FINGERPRINT.fullmatch(fingerprint):
-            before, now = self.identity.detail, self._fingerprints.note(fingerprint)
-            if now != before:
-                self.identity = replace(self.identity, detail=now)
-                if before:
-                    self.forget_settings()
-                self.on_detail(bool(before))
-
-    def reports_on(self, request: GenerationRequest) -> bool:
+    def reports_on(self, request: GenerationRequest, level: EvidenceLevel = "logprobs") -> bool:
         return request.api != "messages"
 
     def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
@@ -154,11 +107,50 @@ class Vllm(Engine):
         message = error.get("message") if isinstance(error, dict) else None
         return str(message).startswith("Out of range float values are not JSON compliant")
 
-    def decoding(self, request: GenerationRequest) -> Decoding:
-        return replace(request.decoding, masked=request.may_use_grammar)
+
+class Vllm(Engine, Tokenizer, Scorer):
+    name = "vllm"
+    dialect_class = VllmDialect
+
+    def __init__(self, connection: Connection, identity: Identity, values: Values | None = None) -> None:
+        super().__init__(connection, identity, values)
+        self._fingerprints = Fingerprints()
+        self._draws = Draws()
+        self._priority: Json = {"priority": _LOW_PRIORITY}
+
+    def forget_settings(self) -> None:
+        super().forget_settings()
+        self.defaults = Defaults(self.connection)
+
+    @classmethod
+    async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
+        version = (await connection.call_if_offered("/version")).get("version", UNKNOWN)
+        # Adapters come and go on one build, so only base models are part of it.
+        bases = [model for model in models if not model.get("parent")]
+        weights = sorted({str(model.get("root") or model["id"]) for model in bases})
+        context = bases[0].get("max_model_len") if bases else None
+        return Identity(
+            engine=cls.name,
+            build=" ".join([str(version), *weights]),
+            models=tuple(str(model["id"]) for model in models),
+            context=int(context) if context else None,
+        )
+
+    def notice(self, chunks: list[Json]) -> None:
+        if chunks:
+            self._note(chunks[-1].get("system_fingerprint"))
+
+    def _note(self, fingerprint: object) -> None:
+        if isinstance(fingerprint, str) and _FINGERPRINT.fullmatch(fingerprint):
+            before, now = self.identity.detail, self._fingerprints.note(fingerprint)
+            if now != before:
+                self.identity = replace(self.identity, detail=now)
+                if before:
+                    self.forget_settings()
+                self.on_detail(bool(before))
 
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
-        truncated = request.may_use_grammar or (self.values or self.usual_values).mode == "processed"
+        truncated = request.may_use_grammar or self.values.mode == "processed"
         hidden = request.body.get("include_reasoning") is False
 
         def choices() -> list[Served]:
@@ -170,7 +162,7 @@ class Vllm(Engine):
 
         return Reply(
             await run_in_thread(not 1 < len(chunks) <= MANY_TOKENS, choices),
-            self.decoding(request),
+            self.dialect.decoding(request),
             cached_tokens(chunks),
             usage(chunks),
         )
@@ -196,7 +188,8 @@ class Vllm(Engine):
             body = {name: value for name, value in request.body.items() if name not in _NOT_FOR_RENDERING}
             body |= {"max_tokens": 1, "return_token_ids": True, "cache_salt": fresh_salt()}
         else:
-            body = {name: request.body[name] for name in _FOR_TOKENIZE if request.body.get(name) is not None}
+            body = with_template_arguments(request.body)
+            body = {name: body[name] for name in _FOR_TOKENIZE if body.get(name) is not None}
         body.pop(request.stray, None)
         answer = await self.connection.call(
             PATHS[request.endpoint] if by_generation else "/tokenize", body | {"model": model}
@@ -208,7 +201,7 @@ class Vllm(Engine):
                 else answer["tokens"]
             )
 
-    async def _stops_at(self, model: str | None, token: int) -> bool:
+    async def stops_at(self, model: str | None, token: int) -> bool:
         answer = await self._complete(model, [token], fresh_salt(), _forcing(token) | {"max_tokens": 2})
         with self.connection.reading("a probe"):
             return bool(answer["choices"][0]["finish_reason"] == "stop")
@@ -223,7 +216,10 @@ class Vllm(Engine):
 
     async def _default_penalties(self, model: str | None) -> Penalties:
         stated = await self.defaults.stated(model)
-        return Penalties.of(stated) if stated else await super()._default_penalties(model)
+        return Penalties.of(stated) if stated else await penalties_by_trial(self, self, model)
+
+    async def trial_reply(self, model: str | None, settings: Json) -> Served:
+        return await super().trial_reply(model, settings | {"cache_salt": fresh_salt()})
 
     @staticmethod
     def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:
@@ -239,10 +235,10 @@ class Vllm(Engine):
         return scoring
 
     @asynccontextmanager
-    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Prober]:
+    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Probe]:
         salt = fresh_salt()
         await self.learn_values(model)
-        processed = (self.values or self.usual_values).mode == "processed"
+        processed = self.values.mode == "processed"
 
         async def generate(prefix: list[int], token: int, salt: str, fields: Json) -> tuple[Row, float]:
             fields |= {"logprobs": top_k, "return_tokens_as_token_ids": True}
@@ -287,6 +283,16 @@ class Vllm(Engine):
         answer = await call("/v1/completions", body | fields, logprobs)
         self._priority = {}
         return answer
+
+
+def with_template_arguments(body: Json) -> Json:
+    """The chat route passes some fields on to the template. `/tokenize` takes them only as its arguments."""
+    added = {name: body[name] for name in ("documents", "reasoning_effort") if body.get(name) is not None}
+    own = body.get("chat_template_kwargs") or {}
+    if not added or not isinstance(own, dict):
+        return body
+    thinking = {"enable_thinking": added["reasoning_effort"] != "none"} if "reasoning_effort" in added else {}
+    return body | {"chat_template_kwargs": thinking | own | added}
 
 
 def _forcing(token: int) -> Json:

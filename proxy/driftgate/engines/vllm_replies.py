@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 
-from driftgate.engines.base import Scoring
+from driftgate.engines.capabilities import Scoring
 from driftgate.engines.entries import ID_PREFIX, entries_in, served_from
 from driftgate.engines.rows import ID_LIMIT, SENTINEL, is_nan, make_row, sound_row, token_ids
 from driftgate.evidence import Reason, Row, Served, Unauditable

@@ -10,8 +10,7 @@ import structlog
 
 from driftgate.audit.collector import Budget, Collector
 from driftgate.audit.step_down import Shape, may_blame_fields
-from driftgate.engines import Engine
-from driftgate.engines.server import unconnected
+from driftgate.engines import Dialect, dialect_of
 from driftgate.evidence import CONTROL, AuditError, EvidenceLevel, Reason, Record, Traits, Unauditable
 from driftgate.link.channel import Channel
 from driftgate.link.messages import (
@@ -168,7 +167,7 @@ class AuditClient:
 
     def _take_up(self, state: RelayState) -> None:
         self.state = state
-        self.candidate: Engine | None = unconnected(state.candidate) if state.candidate else None
+        self.candidate: Dialect | None = dialect_of(state.candidate) if state.candidate else None
 
     def _keep_lost(self, record: Record) -> None:
         if len(self._lost) < MAX_LOST:
@@ -230,7 +229,7 @@ class LinkedSample(Collector):
         return self._audits.state.unknown
 
     def _enqueue(self) -> None:
-        identity = self.engine.identity if self.engine else None
+        identity = self.dialect.identity if self.dialect else None
         self._audits.send(
             Submitted(self.record, self.course, identity, self.withholds), [self.request, *self.payloads]
         )

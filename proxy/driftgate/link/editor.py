@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, closing, nullcontext, suppress
 
 from driftgate.audit.collector import Collector, shown
-from driftgate.engines.server import unconnected
+from driftgate.engines import dialect_of
 from driftgate.wire.jsontext import LARGE_BYTES, parse_object
 from driftgate.wire.request import GenerationRequest
 
@@ -46,11 +46,11 @@ class Editor:
 
 
 async def _ask(end: socket.socket, sample: Collector, request: bytes, payload: bytes) -> bytes | None:
-    assert sample.engine is not None
+    assert sample.dialect is not None
     reader, writer = await asyncio.open_unix_connection(sock=end)
     with closing(writer):
         job = (
-            sample.engine.identity,
+            sample.dialect.identity,
             sample.api,
             sample.header_fields,
             sample.record.evidence == "logprobs",
@@ -84,6 +84,6 @@ def edit_one(end: socket.socket) -> None:
     with suppress(OSError, EOFError), end.makefile("rwb") as file:
         identity, api, header_fields, logprobs, request_size, payload_size = pickle.load(file)
         request = GenerationRequest.of(api, (parse_object(file.read(request_size)) or {}) | header_fields)
-        observation = unconnected(identity).observe(request, logprobs)
+        observation = dialect_of(identity).observe(request, logprobs)
         edited = shown(api, observation, file.read(payload_size), alone=True) or b""
         file.writelines([len(edited).to_bytes(_LENGTH_BYTES), edited])

@@ -58,7 +58,7 @@ class Relay:
             settings.mode == "block" and settings.on_fail != "continue" and self._audits.state.tripped
         )
         engine = self._audits.candidate
-        self._candidate.reuses_after_stream = engine is not None and engine.keeps_alive_after_stream
+        self._candidate.reuses_after_stream = engine is not None and engine.quirks.keeps_alive_after_stream
 
     def runner(self) -> web.BaseRunner:
         server = web.Server(

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from driftgate.audit.reference import model_there
+from driftgate.audit.session import model_there
 from driftgate.evidence import Unauditable
 from driftgate.link import AuditClient
 from driftgate.relay.exchange import Exchange, refusal
@@ -52,7 +52,5 @@ class Breaker:
         if candidate and state.reference and name == asked:
             served, listed = candidate.identity.models, state.reference.models
             with suppress(Unauditable):
-                name = (
-                    model_there(candidate.served_model(asked), served, listed, mapped, "reference") or asked
-                )
+                name = model_there(candidate.served_model(asked), served, listed, mapped) or asked
         return body if name == asked else dump(fields | {"model": name})

@@ -149,7 +149,7 @@ class Replay:
     def _body(self, entry: Entry) -> bytes:
         """If neither --model nor the log names a model, ask for the candidate's first."""
         body, engine = entry.request.body, self._auditor.candidate.engine
-        model = self._settings.model or body.get("model") or (engine and engine.served_model(None))
+        model = self._settings.model or body.get("model") or (engine and engine.dialect.served_model(None))
         return dump(body | {"model": model} if model else body)
 
     def _count_failure(self, record: Record) -> None:

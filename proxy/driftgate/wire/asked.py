@@ -14,8 +14,8 @@ from driftgate.wire.request import GenerationRequest
 
 MAX_STOPS = 1024
 
-_NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-NEUTRAL_SAMPLER = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | _NO_PENALTIES
+NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+NEUTRAL_SAMPLER = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | NO_PENALTIES
 
 _COLDEST = 0.05
 """Engines round lower temperatures, each in its own way."""
@@ -85,7 +85,7 @@ def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sample
     values: dict[str, Any] = {
         name: defaults.get(name) if request.body.get(name) is None else request.body[name]
         for name in NEUTRAL_SAMPLER
-    } | {name: off for name, off in _NO_PENALTIES.items() if request.sets(name)}
+    } | {name: off for name, off in NO_PENALTIES.items() if request.sets(name)}
     if (
         decoding.greedy
         or decoding.steered
@@ -94,7 +94,7 @@ def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sample
         return None
     top_k = values["top_k"]
     if (
-        not _NO_PENALTIES.items() <= values.items()
+        not NO_PENALTIES.items() <= values.items()
         or type(request.body.get("seed")) not in (int, type(None))  # "7" and "07" would be one draw twice
         or not _COLDEST <= values["temperature"] <= 100
         or top_k == 1

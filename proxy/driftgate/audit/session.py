@@ -1,18 +1,20 @@
-"""The reference as an audit uses it: under the right model name, and within its caps."""
+"""An audit's calls to the reference server: under the right model name, throttled, and counted."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from driftgate.audit.throttle import CallMeter, Throttle
 from driftgate.audit.trust import ScoringTrust
-from driftgate.engines import Engine, Scoring, Server
+from driftgate.engines import Engine, ModelTokenizer, Prober, RequestScorer, Scorer, Scoring, Server
 from driftgate.engines.plain import spellings
 from driftgate.evidence import Cost, Reason, Row, Served, Unauditable
 from driftgate.settings import Settings
 from driftgate.wire.request import GenerationRequest
 
 
-class Reference:
+class ReferenceServer:
+    """What all audits share of the reference: its throttle, and whether its scoring is trusted."""
+
     def __init__(self, server: Server, settings: Settings, serves_users: bool) -> None:
         self.server = server
         self.settings = settings
@@ -22,21 +24,28 @@ class Reference:
         self.exclusive = settings.probe == "token-ids" and not serves_users
 
     async def session(self, served_models: tuple[str, ...], model: str | None, cost: Cost) -> "Session":
+        """`model` is one of the candidate's `served_models`. The calls are counted in `cost`."""
         engine = await self.server.require()
         meter = CallMeter(self.throttle, cost)
         engine.connection.meter_with(meter.before_call)
-        await engine.learn_routes()
-        return Session(self, engine, self.model_for(served_models, engine, model), cost, meter)
-
-    def model_for(self, served_models: tuple[str, ...], reference: Engine, model: str | None) -> str | None:
-        role = self.server.connection.role
-        return model_there(model, served_models, reference.identity.models, self.settings.model_map, role)
+        scorer = engine if isinstance(engine, Scorer) and await engine.offers_scoring() else None
+        listed, role = engine.identity.models, engine.connection.role
+        model = model_there(model, served_models, listed, self.settings.model_map, role)
+        return Session(self, engine, model, engine.tokenizer(model), scorer, cost, meter)
 
 
 def model_there(
-    model: str | None, served: tuple[str, ...], listed: tuple[str, ...], mapped: Mapping[str, str], role: str
+    model: str | None,
+    served: tuple[str, ...],
+    listed: tuple[str, ...],
+    mapped: Mapping[str, str],
+    role: str = "reference",
 ) -> str | None:
-    """Scoring an adapter's reply on the base model would convict it, so only a plain pair is guessed."""
+    """The reference's name for a model of the candidate. `served` and `listed` are their lists of models.
+
+    Scoring an adapter's reply on the base model would convict it, so two different names are taken for the
+    same model only if each server has just one.
+    """
     names = spellings(model) if model else ()
     if there := next((mapped[name] for name in names if name in mapped), None):
         return there
@@ -53,16 +62,25 @@ def model_there(
 class Session:
     """One audit's use of the reference."""
 
-    reference: Reference
+    server: ReferenceServer
     engine: Engine
     model: str | None
+    tokenizer: ModelTokenizer | None
+    scorer: Scorer | None
     cost: Cost
     meter: CallMeter
 
     @property
     def max_tokens(self) -> int:
-        limit, context = self.reference.settings.reference_max_tokens, self.engine.identity.context
+        limit, context = self.server.settings.reference_max_tokens, self.engine.identity.context
         return min(limit, context - 1) if context else limit
+
+    @property
+    def text_tokenizer(self) -> ModelTokenizer:
+        """The tokeniser, for an audit from text alone, which is impossible without one."""
+        if not (self.tokenizer and isinstance(self.engine, Prober)):
+            raise Unauditable(Reason.NO_CHECK_APPLIED, "from text alone, the reference needs a tokeniser")
+        return self.tokenizer
 
     def fit(self, served: Served) -> Served:
         """As much of the choice as the reference may be asked to score."""
@@ -74,26 +92,28 @@ class Session:
         return served.first(limit - served.prompt_tokens)
 
     async def score(self, served: Served) -> Scoring:
+        assert self.scorer is not None
         await self.spend(served.prompt_tokens + len(served.token_ids))
         self.cost.scoring_calls += 1
-        top_k = self.reference.settings.reference_top_k
-        return await self.engine.score(self.model, served.prompt_ids, served.token_ids, top_k)
+        top_k = self.server.settings.reference_top_k
+        return await self.scorer.score(self.model, served.prompt_ids, served.token_ids, top_k)
 
     async def score_request(self, request: GenerationRequest, served: Served) -> Scoring:
+        assert isinstance(self.engine, RequestScorer)
         await self.spend(served.prompt_tokens + len(served.token_ids))
         self.cost.scoring_calls += 1
         return await self.engine.score_request(
-            request, served.token_ids, self.reference.settings.reference_top_k
+            request, served.token_ids, self.server.settings.reference_top_k
         )
 
     async def regenerate(self, request: GenerationRequest, prompt_tokens: int, length: int) -> Served:
         """The start of the reference's own greedy reply."""
         greedy = GenerationRequest(request.endpoint, request.body | {"temperature": 0, "max_tokens": length})
-        if not self.engine.reports_on(greedy):
+        if not self.engine.dialect.reports_on(greedy):
             raise Unauditable(Reason.NO_CHECK_APPLIED, "the reference gives no logprobs for such a request")
         await self.spend(prompt_tokens + length)
         self.cost.probes += 1
-        body = self.engine.for_recording(greedy, self.reference.settings.reference_top_k)
+        body = self.engine.for_recording(greedy, self.server.settings.reference_top_k)
         with self.engine.connection.reading("a request"):
             return (await self.engine.ask(greedy, body)).choices[0]
 
@@ -101,10 +121,11 @@ class Session:
         self, served: Served, positions: Iterable[int], screen: Mapping[int, Row]
     ) -> dict[int, Row]:
         """The reference's rows at `positions`, by generation, covering both sides' alternatives."""
+        assert isinstance(self.engine, Prober)
         rows: dict[int, Row] = {}
         reused = 0
-        top_k = self.reference.settings.reference_top_k
-        async with self.engine.probing(self.model, top_k, self.reference.exclusive) as probe:
+        top_k = self.server.settings.reference_top_k
+        async with self.engine.probing(self.model, top_k, self.server.exclusive) as probe:
             for at in sorted(set(positions)):
                 prefix = served.prompt_ids + served.token_ids[:at]
                 await self.spend(len(prefix) - reused)

@@ -1,0 +1,87 @@
+"""What an engine can do besides answering requests. It has a capability if it inherits from that class.
+
+The capabilities of the reference decide how replies are judged (see `driftgate.audit.references`). Callers
+ask with `isinstance`. An engine with none of them can still be the candidate or the reference.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+
+from driftgate.evidence import Row
+from driftgate.wire.jsontext import Json
+from driftgate.wire.request import GenerationRequest
+
+Probe = Callable[[list[int], int, list[int]], Awaitable[Row]]
+"""Given a prefix, the served token and other tokens of interest, returns the logprobs of the next token."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    rows: list[Row]
+    """The reference's logprobs at each served token."""
+    fault: str | None = None
+    """Why the rows cannot be trusted, if the answer itself shows that."""
+    prompt_count: int = 0
+    """The length of the prompt, if the server rendered the prompt itself."""
+    fingerprint: object = None
+    """The answer's `system_fingerprint`."""
+
+
+class Tokenizer(ABC):
+    """The server has routes that turn text into token ids and back."""
+
+    @abstractmethod
+    async def tokenize(self, model: str | None, text: str) -> list[int]:
+        """The ids of `text`, with no special token added."""
+
+    @abstractmethod
+    async def detokenize(self, model: str | None, tokens: list[int]) -> str:
+        """The text of `tokens`, with special tokens written out."""
+
+    @abstractmethod
+    async def stops_at(self, model: str | None, token: int) -> bool:
+        """Force the server to generate `token`, and say whether the reply ends there."""
+
+
+class Prober(ABC):
+    """The server takes a prompt of token ids, so it can be asked for the next token after any prefix."""
+
+    @abstractmethod
+    async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
+        """The prompt ids that the server makes of a request.
+
+        With `by_generation`, use the route that really serves the request, even if a cheaper one exists.
+        """
+
+    @abstractmethod
+    def probing(self, model: str | None, top_k: int, exclusive: bool) -> AbstractAsyncContextManager[Probe]:
+        """A series of probes that starts on a cold cache. Ask in order of position, to reuse the prefix.
+
+        `exclusive` says that the server has no other users, whom some ways of probing would disturb.
+        """
+
+    @staticmethod
+    @abstractmethod
+    def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:
+        """The path and body of one such probe, for an operator to paste into a bug report."""
+
+
+class Scorer(Prober):
+    """The server can give the logprobs of a whole reply in one call (teacher forcing)."""
+
+    @abstractmethod
+    async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
+        """Score `reply` after `prompt`, on a cold cache."""
+
+    async def offers_scoring(self) -> bool:
+        """False for a server that was built or started without this feature of its engine."""
+        return True
+
+
+class RequestScorer(ABC):
+    """The server can score a whole reply too, but takes the prompt only as a request that it renders."""
+
+    @abstractmethod
+    async def score_request(self, request: GenerationRequest, reply: list[int], top_k: int) -> Scoring: ...
