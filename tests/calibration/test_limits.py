@@ -5,10 +5,10 @@ import math
 import pytest
 
 from driftgate.calibration import Noise, calibrate, measuring, policy_text
-from driftgate.checks import REFERENCE_CHECKS, run_checks
+from driftgate.checks import REFERENCE_CHECKS
 from driftgate.config import ConfigError
 from driftgate.evidence import Binding, ChoiceResult, Finding, Record
-from driftgate.policy import load_policy
+from driftgate.policy import load_policy, run_checks
 from tests.support.evidence import measured
 
 DEFAULT = load_policy("default")

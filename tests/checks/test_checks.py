@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from driftgate.checks import REFERENCE_CHECKS, agreement, drift, health, kl, run_checks
+from driftgate.checks import REFERENCE_CHECKS, agreement, drift, health, kl
 from driftgate.evidence import Served, Transcript
-from driftgate.policy import load_policy
+from driftgate.policy import load_policy, run_checks
 from tests.support.evidence import evidence
 
 DEFAULT, EXACT, NEAR_TIE = (load_policy(name) for name in ("default", "exact", "near-tie"))

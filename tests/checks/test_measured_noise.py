@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from driftgate.checks import REFERENCE_CHECKS, run_checks
+from driftgate.checks import REFERENCE_CHECKS
 from driftgate.evidence import Decoding
-from driftgate.policy import load_policy
+from driftgate.policy import load_policy, run_checks
 from tests.support.evidence import measured
 
 # same top-1, mean and largest |Δ|, mean KL and its range over replies, worst greedy gap, exact greedy replies

@@ -1,7 +1,8 @@
 import pytest
 
+from driftgate.checks import Limits
 from driftgate.config import ConfigError
-from driftgate.policy import CheckLimits, Policy, load_policy, shipped_policies, stored_policy
+from driftgate.policy import Policy, load_policy, shipped_policies, stored_policy
 from driftgate.policy.shipped import default_tables
 
 
@@ -92,7 +93,7 @@ def test_a_new_key_changes_the_hash_only_of_a_policy_that_sets_it(write_policy):
 
 def test_a_new_check_changes_no_hash_and_stored_policies_still_open(monkeypatch):
     class Later(Policy):
-        novelty: CheckLimits
+        novelty: Limits
 
     today = load_policy("default")
     stored, digest = today.model_dump_json(), today.hash

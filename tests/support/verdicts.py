@@ -3,7 +3,7 @@
 import itertools
 
 from driftgate.evidence import ChoiceResult, Finding, Record, Traits
-from driftgate.policy import CHECKS, load_policy
+from driftgate.policy import CHECK_NAMES, load_policy
 from driftgate.verdict import Situation, Tally, statement
 
 DEFAULT = load_policy("default")
@@ -13,7 +13,9 @@ NUMBERS = itertools.count()
 def record(outcome="clean", check="kl", gross=False, traits=None, **fields):
     fields = {"fingerprint": str(next(NUMBERS)), "time": 0} | fields
     findings = [Finding(check, "measure", 0, 1, 0.5, gross=gross)] * (outcome == "violation")
-    choices = [ChoiceResult(0, 40, 40, "scoring", {name: {} for name in CHECKS if name != "agreement"}, {})]
+    choices = [
+        ChoiceResult(0, 40, 40, "scoring", {name: {} for name in CHECK_NAMES if name != "agreement"}, {})
+    ]
     choices *= outcome not in ("skipped", "error")
     return Record(outcome, findings=findings, choices=choices, traits=Traits(**traits or {}), **fields)
 

@@ -14,7 +14,7 @@ from prometheus_client.utils import floatToGoString
 from driftgate.audit.recorder import headline_measures
 from driftgate.evidence import OUTCOMES, Reason, Record
 from driftgate.meter import NATS, SECONDS, Meter
-from driftgate.policy import CHECKS
+from driftgate.policy import CHECK_NAMES
 from driftgate.wire.request import PATHS
 
 VERDICTS = ("pass", "fail", "undecided")
@@ -38,7 +38,7 @@ FAMILIES = {
     ),
     "audits": Family("counter", "Sampled requests, by how their audit ended.", {"outcome": OUTCOMES}),
     "unaudited": Family("counter", "Skips and errors.", {"reason": (Reason.QUEUE_FULL,)}),
-    "violations": Family("counter", "Audits in which a check failed.", {"check": CHECKS}),
+    "violations": Family("counter", "Audits in which a check failed.", {"check": CHECK_NAMES}),
     "withheld": Family("counter", "Replies that block mode did not release."),
     "audit_seconds": Family(SECONDS, "From a sampled request's arrival to its record."),
     "mean_kl": Family(NATS, "Mean KL of a reply, in nats."),

@@ -64,7 +64,8 @@ async def require_whole_text(
     # A template that opens the reasoning itself lets a server hide it and leave no trace.
     if transcript.usage and missing > limit and not await opens_thought(served.prompt_ids, tokenizer):
         measure = "count of generated tokens that the text lacks"
-        judgement.confirmed = [Finding("text", measure, len(seen.content), missing, limit)]
+        why = f"usage counts {generated} generated tokens, but the text that the client got has {len(ids)}"
+        judgement.confirmed = [Finding("text", measure, len(seen.content), missing, limit, explanation=why)]
         return
     # Near a tie, a model may spell a text with a token or two more than the tokeniser does.
     judgement.flagged |= not (by_length and missing <= 2)

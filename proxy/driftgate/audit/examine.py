@@ -12,7 +12,7 @@ from driftgate.audit.retokenize import from_text
 from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer, Session
 from driftgate.audit.stages import Stages, Subject, looked_up, reference_is_gone
-from driftgate.checks import TRANSCRIPT_CHECKS, CheckResult, run_checks, text
+from driftgate.checks import CHECKS, TRANSCRIPT_CHECKS, CheckResult, Fact, text
 from driftgate.engines import Engine
 from driftgate.engines.rows import NotLogprobs
 from driftgate.evidence import (
@@ -26,7 +26,7 @@ from driftgate.evidence import (
     Unauditable,
     fingerprint,
 )
-from driftgate.policy import Policy
+from driftgate.policy import Policy, run_checks
 from driftgate.threads import run_in_thread
 from driftgate.wire.asked import asked
 from driftgate.wire.jsontext import dump
@@ -118,14 +118,13 @@ class Examination:
         return choice
 
     def _policy_for(self, served: Served) -> Policy:
-        """Ids that were looked up, and a prompt that the reference made, say nothing of the candidate."""
-        return self._policy.without(
-            [
-                *["text"] * self._from_text,
-                *["stop"] * (self._from_text or looked_up(served)),
-                *["prompt"] * (self._from_text or not served.prompt_ids),
-            ]
-        )
+        """Turn off the checks that need a fact which came from the reference and not from the candidate."""
+        missing = Fact.TOKENS | Fact.END_TOKENS | Fact.PROMPT if self._from_text else Fact.NONE
+        if looked_up(served):
+            missing |= Fact.END_TOKENS
+        if not served.prompt_ids:
+            missing |= Fact.PROMPT
+        return self._policy.without([name for name, check in CHECKS.items() if check.needs & missing])
 
     async def _settle_options(self, choices: list[Choice], problems: list[Problem]) -> None:
         """Findings stand only if the request's opaque options do nothing. So do the bets on its sampler."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from driftgate.audit.session import Session
-from driftgate.checks import PICK_CHECKS, REFERENCE_CHECKS, CheckResult, run_checks
+from driftgate.checks import PICK_CHECKS, REFERENCE_CHECKS, CheckResult
 from driftgate.checks.markup import SPECIAL
 from driftgate.engines import ModelTokenizer, Scoring
 from driftgate.evidence import (
@@ -26,7 +26,7 @@ from driftgate.evidence import (
     Served,
     Unauditable,
 )
-from driftgate.policy import Policy
+from driftgate.policy import Policy, run_checks
 from driftgate.threads import MANY_TOKENS, run_in_thread
 from driftgate.wire.request import GenerationRequest
 

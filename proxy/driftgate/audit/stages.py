@@ -16,7 +16,8 @@ from driftgate.audit.references import judge_live
 from driftgate.audit.rendering import with_rendered
 from driftgate.audit.retokenize import acquit_other_spellings
 from driftgate.audit.session import Session
-from driftgate.checks import NUMERIC_CHECKS
+from driftgate.checks import NUMERIC_CHECKS, Fact, agreement
+from driftgate.checks import text as text_check
 from driftgate.checks.markup import SPECIAL
 from driftgate.engines import Engine, Prober
 from driftgate.engines.connection import Refused
@@ -56,6 +57,7 @@ class Stages:
     ) -> None:
         self.transcript = transcript
         self._subject = subject
+        self._policy = subject.policy
         self._choice = choice
         self._reported = choice.served
         self._session = session
@@ -89,21 +91,18 @@ class Stages:
                     self._problems.append(why)
         choice.unverified |= {stage for stage, unseen in self._unseen().items() if unseen}
 
-    def _on(self, *checks: str) -> bool:
-        return any(self._subject.policy.action(check) != "off" for check in checks)
-
     def _unseen(self) -> dict[Stage, bool]:
         transcript, judgement = self.transcript, self._choice.judgement
         unreached = len(judgement.rows) < len(transcript.served.token_ids) - (not transcript.cut)
         return {
-            "prompt": self._on("prompt") and transcript.rendered is None,
+            "prompt": self._policy.wants(Fact.PROMPT) and transcript.rendered is None,
             "model": judgement.method == "regeneration" and unreached,
-            "delivery": self._on("text", "stop") and transcript.decoded is None,
+            "delivery": self._policy.wants(Fact.TOKENS) and transcript.decoded is None,
         }
 
     async def _text(self) -> None:
         transcript = self.transcript
-        wanted = self._on("text", "stop", "structure") or transcript.asked.tools
+        wanted = self._policy.wants(Fact.DECODED) or transcript.asked.tools
         if not self._subject.from_text and (
             wanted or not (transcript.delivered and transcript.delivered.text)
         ):
@@ -111,7 +110,7 @@ class Stages:
 
     async def _model(self) -> None:
         subject, choice, session = self._subject, self._choice, self._session
-        if not self._on(*NUMERIC_CHECKS):
+        if all(self._policy.action(name) == "off" for name in NUMERIC_CHECKS):
             return
         session.fit(choice.served)
         choice.served = await with_prompt(choice.served, subject.request, session)
@@ -177,19 +176,29 @@ class Stages:
     async def _thought(self) -> None:
         """After the model's stage, which finds the prompt of a candidate that does not tell it."""
         prompt, seen = self._choice.served.prompt_ids, self.transcript.delivered
-        if self._on("text") and seen and seen.reasoning and prompt and self._session.tokenizer:
+        if (
+            self._policy.runs(text_check.CHECK)
+            and seen
+            and seen.reasoning
+            and prompt
+            and self._session.tokenizer
+        ):
             opened = await transcribe.opens_thought(prompt, self._session.tokenizer)
             self.transcript = replace(self.transcript, opens_thought=opened)
 
     async def _ending(self) -> None:
         subject, transcript, judgement = self._subject, self.transcript, self._choice.judgement
         if not subject.from_text:
-            if self._on("stop") and not looked_up(self._reported):
+            if self._policy.wants(Fact.END_TOKENS) and not looked_up(self._reported):
                 self.transcript = await transcribe.with_end_tokens(transcript, self._session)
-        elif self._on("text") and transcript.whole and judgement.rows and not judgement.confirmed:
-            await require_whole_text(
-                transcript, judgement, self._agreed, subject.policy.agreement.tie_nats, self._session
-            )
+        elif (
+            self._policy.runs(text_check.CHECK)
+            and transcript.whole
+            and judgement.rows
+            and not judgement.confirmed
+        ):
+            tie = self._policy.limits(agreement.CHECK).tie_nats
+            await require_whole_text(transcript, judgement, self._agreed, tie, self._session)
             self._withdraw_if_in_doubt()
 
     async def _length(self) -> None:
@@ -199,7 +208,7 @@ class Stages:
         most = self._generated()
         context = subject.candidate.identity.context or session.engine.identity.context
         if not (
-            self._on("stop")
+            self._policy.wants(Fact.END_TOKENS)
             and length_limit.ended_early(self.transcript, served.prompt_tokens, most, context)
         ):
             return
@@ -224,14 +233,14 @@ class Stages:
 
     async def _prompt(self) -> None:
         subject = self._subject
-        if self._on("prompt") and self._reported.prompt_ids and not subject.from_text:
+        if self._policy.wants(Fact.PROMPT) and self._reported.prompt_ids and not subject.from_text:
             self.transcript = await with_rendered(
                 self.transcript, subject.request, subject.candidate, self._session
             )
 
     async def _sampler(self) -> None:
         subject = self._subject
-        if self._on("sampling"):
+        if self._policy.wants(Fact.SAMPLER):
             self.transcript = await transcribe.with_sampler(
                 self.transcript, subject.request, subject.candidate, self._session
             )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from driftgate.calibration.noise import Noise
+from driftgate.checks import kl as kl_check
 from driftgate.config import ConfigError
 from driftgate.policy import Policy
 
@@ -102,7 +103,7 @@ def calibrate(noise: Noise, base: Policy, yardstick: Policy) -> Calibration:
             cuts += len(fit)
     if not cuts:
         raise ConfigError("the policy has no enabled limit that these replies could set")
-    if noise.self_diffs and not base.kl.spare_fraction:  # if outliers are normal, the maximum is no guide
+    if noise.self_diffs and not base.limits(kl_check.CHECK).spare_fraction:  # else outliers are normal
         limit = max(MIN_SELF_DIFF, 2 * PEAK_MARGIN * max(noise.self_diffs))
         tables["reference"] = {"max_self_diff": _round_up(limit)}
     fitted = {(table, key) for table, values in tables.items() for key in values}

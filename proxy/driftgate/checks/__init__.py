@@ -1,68 +1,51 @@
 """Checks: pure functions from evidence and limits to measures and findings.
 
-A new check is one file, one table in the policy, and one line here.
+A check is one module that defines `CHECK` (see base.py), and one line in `_MODULES` below. It then has a
+table in every policy, can be waived, and shows in records, metrics and reports. prompt.py is a short example.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from importlib import import_module
+from typing import Any
 
-from driftgate.checks import (
-    agreement,
-    divergence,
-    drift,
-    equality,
-    health,
-    kl,
-    prompt,
-    sampling,
-    stop,
-    structure,
-    text,
-)
+from driftgate.checks.base import Check, Fact
+from driftgate.checks.limits import Limits
 from driftgate.checks.result import CheckResult
-from driftgate.evidence import Evidence, Transcript
-from driftgate.policy import Policy
 
 __all__ = [
+    "CHECKS",
     "NUMERIC_CHECKS",
     "PICK_CHECKS",
     "REFERENCE_CHECKS",
     "TRANSCRIPT_CHECKS",
+    "Check",
     "CheckResult",
-    "run_checks",
+    "Fact",
+    "Limits",
 ]
 
-TRANSCRIPT_CHECKS: Mapping[str, Callable[[Transcript, Any], CheckResult]] = {
-    "health": health.check,
-    "prompt": prompt.check,
-    "stop": stop.check,
-    "structure": structure.check,
-    "text": text.check,
-    "sampling": sampling.check,
+_MODULES = (
+    "health",
+    "prompt",
+    "stop",
+    "structure",
+    "text",
+    "sampling",
+    "kl",
+    "drift",
+    "agreement",
+    "equality",
+    "divergence",
+)
+"""A record lists its findings in this order, and is known by the first."""
+
+CHECKS: dict[str, Check[Any]] = {
+    check.name: check for check in (import_module(f"{__name__}.{name}").CHECK for name in _MODULES)
 }
-"""These do not rest on the reference's logprobs, so their findings need no probe."""
 
-NUMERIC_CHECKS: Mapping[str, Callable[[Evidence, Any], CheckResult]] = {
-    "kl": kl.check,
-    "drift": drift.check,
-    "agreement": agreement.check,
-    "equality": equality.check,
-    "divergence": divergence.check,
-}
-"""A reply is clean only if one of these applied."""
+TRANSCRIPT_CHECKS = {name: check.on_transcript for name, check in CHECKS.items() if check.on_transcript}
 
-REFERENCE_CHECKS = {**NUMERIC_CHECKS, "health": health.check_loop}
-
-PICK_CHECKS = {name: REFERENCE_CHECKS[name] for name in ("agreement", "health")}
-
-Subject = TypeVar("Subject")
-
-
-def run_checks(
-    checks: Mapping[str, Callable[[Subject, Any], CheckResult]], subject: Subject, policy: Policy
-) -> dict[str, CheckResult]:
-    return {
-        name: check(subject, getattr(policy, name))
-        for name, check in checks.items()
-        if policy.action(name) != "off"
-    }
+_ON_ROWS = {name: check.on_rows for name, check in CHECKS.items() if check.on_rows}
+NUMERIC_CHECKS = {name: run for name, run in _ON_ROWS.items() if name not in TRANSCRIPT_CHECKS}
+"""The checks that only compare the two servers. A reply is clean only if one of them applied."""
+REFERENCE_CHECKS = NUMERIC_CHECKS | _ON_ROWS
+PICK_CHECKS = {name: run for name, run in REFERENCE_CHECKS.items() if CHECKS[name].judges_picks}

@@ -1,10 +1,21 @@
 """Is each greedy token the reference's best, or as good as tied with it?"""
 
-import numpy as np
+from typing import Annotated
 
+import numpy as np
+from pydantic import Field
+
+from driftgate.checks.base import Check, Fact
+from driftgate.checks.limits import Fraction, Limit, MeanLimits
 from driftgate.checks.result import ROUNDING, CheckResult, Series
 from driftgate.evidence import Evidence, Floats, Scores
-from driftgate.policy import AgreementLimits
+
+
+class AgreementLimits(MeanLimits):
+    tie_nats: Limit
+    max_rank: Annotated[int, Field(ge=1, le=20)]
+    min_prefix_agreement: Fraction
+    max_mean_gap: Limit
 
 
 def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
@@ -51,3 +62,6 @@ def _margins(reference: Scores) -> Floats:
     first = np.searchsorted(reference.rows, np.arange(len(reference.served)))
     margins: Floats = ranked.take(first, mode="clip") - ranked.take(first + 1, mode="clip")
     return margins
+
+
+CHECK = Check("agreement", AgreementLimits, on_rows=check, needs=Fact.GREEDY, judges_picks=True)

@@ -1,13 +1,29 @@
 """Where a greedy reply first leaves the reference's, how far apart are the two distributions?"""
 
-import numpy as np
+from typing import Self
 
+import numpy as np
+from pydantic import model_validator
+
+from driftgate.checks.base import Check, Fact
 from driftgate.checks.kl import bucketed_kl
+from driftgate.checks.limits import Count, Finite, Fraction, Limits
 from driftgate.checks.result import ROUNDING, CheckResult
 from driftgate.evidence import Evidence, Finding, mass, top
-from driftgate.policy import DivergenceLimits
 
 MAX_MASS = 1 + 1e-6
+
+
+class DivergenceLimits(Limits):
+    top_k: Count
+    min_common_mass: Fraction
+    max_kl: Finite | None = None
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if self.action != "off" and self.max_kl is None:
+            raise ValueError("max_kl has no default. State it in a policy file, or give compare --max-kl.")
+        return self
 
 
 def check(evidence: Evidence, limits: DivergenceLimits) -> CheckResult:
@@ -30,3 +46,8 @@ def check(evidence: Evidence, limits: DivergenceLimits) -> CheckResult:
     return CheckResult(
         {"diverged": 1, "kl": kl, "common_mass": common}, [finding] * (kl > limits.max_kl + ROUNDING)
     )
+
+
+CHECK = Check(
+    "divergence", DivergenceLimits, on_rows=check, needs=Fact.GREEDY | Fact.LOGPROBS, for_recordings=True
+)

@@ -1,10 +1,22 @@
 """How far apart are the two servers' logprobs for the served tokens?"""
 
-import numpy as np
+from typing import Annotated
 
+import numpy as np
+from pydantic import Field
+
+from driftgate.checks.base import Check, Fact
+from driftgate.checks.limits import Count, Limit, MeanLimits
 from driftgate.checks.result import CheckResult, Series
 from driftgate.evidence import Evidence
-from driftgate.policy import DriftLimits
+
+
+class DriftLimits(MeanLimits):
+    max_mean_abs_logprob_diff: Limit
+    max_window_abs_logprob_diff: Limit
+    window_tokens: Count
+    max_abs_logprob_diff: Limit
+    logprob_floor: Annotated[float, Field(lt=0)]
 
 
 def check(evidence: Evidence, limits: DriftLimits) -> CheckResult:
@@ -36,3 +48,6 @@ def _worst_window(diffs: Series, width: int) -> Series:
     running = np.concatenate(([0.0], np.cumsum(diffs.values)))
     start = int(np.argmax(running[width:] - running[:-width]))
     return diffs[start : start + width]
+
+
+CHECK = Check("drift", DriftLimits, on_rows=check, needs=Fact.LOGPROBS)

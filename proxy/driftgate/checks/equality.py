@@ -2,9 +2,15 @@
 
 import numpy as np
 
+from driftgate.checks.base import Check, Fact
+from driftgate.checks.limits import Finite, Limits
 from driftgate.checks.result import CheckResult, Series
 from driftgate.evidence import Evidence
-from driftgate.policy import EqualityLimits
+
+
+class EqualityLimits(Limits):
+    atol: Finite
+    rtol: Finite
 
 
 def check(evidence: Evidence, limits: EqualityLimits) -> CheckResult:
@@ -21,3 +27,6 @@ def check(evidence: Evidence, limits: EqualityLimits) -> CheckResult:
     }
     series = Series.of("equality", evidence, scores, spare_fraction=0)
     return CheckResult(measures, series.any_over("logprob difference, in tolerances,", 1), scores)
+
+
+CHECK = Check("equality", EqualityLimits, on_rows=check, needs=Fact.LOGPROBS, for_recordings=True)

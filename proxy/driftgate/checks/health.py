@@ -1,10 +1,13 @@
 """Are the candidate's logprobs sound in themselves? Has its reply collapsed into a loop?"""
 
+from dataclasses import replace
+
 import numpy as np
 
+from driftgate.checks.base import Check
+from driftgate.checks.limits import Limits
 from driftgate.checks.result import CheckResult, Series
 from driftgate.evidence import Evidence, Finding, Transcript, mass
-from driftgate.policy import CheckLimits
 
 MAX_MASS = 1.05
 """Leaves room for logprobs that were rounded to 16 bits."""
@@ -15,19 +18,19 @@ LOOP_NATS = 25.0
 """An honest sampler enters a given loop with a chance below e to the minus this."""
 
 
-def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
+def check(transcript: Transcript, limits: Limits) -> CheckResult:
     served = transcript.served
     if not served.non_finite and not any(served.rows):
         return CheckResult(left_out="the candidate gave no logprobs")
     heavy = [at for at, row in enumerate(served.rows) if mass(row) > MAX_MASS]
     findings = [nan_finding(first, len(served.non_finite)) for first in served.non_finite[:1]]
-    for what, positions in (
-        ("logprobs given for another token", served.misaligned),
-        ("rows whose mass is over 1", heavy),
+    for what, positions, fault in (
+        ("logprobs given for another token", served.misaligned, "belong to another token than was served"),
+        ("rows whose mass is over 1", heavy, "add up to a probability of more than 1"),
     ):
-        findings += [
-            Finding("health", f"count of {what}", first, len(positions), 0) for first in positions[:1]
-        ]
+        if positions:
+            why = f"the logprobs at position {positions[0]} {fault} ({len(positions)} such in all)"
+            findings.append(Finding.counted("health", what, positions[0], why, len(positions)))
     return CheckResult(
         {"non_finite": len(served.non_finite), "misaligned": len(served.misaligned), "over_mass": len(heavy)},
         findings,
@@ -35,10 +38,11 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
 
 
 def nan_finding(position: int, count: int) -> Finding:
-    return Finding("health", "count of NaN logprobs", position, count, 0, gross=True)
+    why = f"the candidate gave NaN for a logprob at position {position} ({count} such in all)"
+    return replace(Finding.counted("health", "NaN logprobs", position, why, count), gross=True)
 
 
-def check_loop(evidence: Evidence, limits: CheckLimits) -> CheckResult:
+def check_loop(evidence: Evidence, limits: Limits) -> CheckResult:
     """A token that is `gap` behind the best is drawn with a chance of at most exp(-gap / temperature).
 
     A reference that is forced through a loop soon predicts it, so the evidence is summed from the loop's
@@ -71,3 +75,13 @@ def loop_start(tokens: list[int]) -> int | None:
         if len(tokens) - start >= LOOP_TOKENS:
             return start
     return None
+
+
+CHECK = Check(
+    "health",
+    Limits,
+    on_transcript=check,
+    on_rows=check_loop,
+    judges_picks=True,
+    suggests="overflow in a kernel, or logprobs that are reported wrongly",
+)

@@ -8,14 +8,19 @@ import math
 
 import numpy as np
 
+from driftgate.checks.base import Check, Fact
+from driftgate.checks.limits import Limit, MeanLimits
 from driftgate.checks.result import CheckResult, Series
 from driftgate.evidence import Evidence, Floats, Ints, Row, mass
-from driftgate.policy import KlLimits
 
 OTHER_FLOOR = 1e-7
 
 MASKED_LOGPROB_FLOOR = -10.0
 """Renormalising magnifies the noise of the far tail, so such tokens are then not compared."""
+
+
+class KlLimits(MeanLimits):
+    max_mean_kl: Limit
 
 
 def check(evidence: Evidence, limits: KlLimits) -> CheckResult:
@@ -70,3 +75,6 @@ def bucketed_kl(reference: Row, candidate: Row) -> tuple[float, float]:
     p_other, q_other = max(1 - p_mass, OTHER_FLOOR), max(1 - q_mass, OTHER_FLOOR)
     within = sum(math.exp(reference[token]) * (reference[token] - candidate[token]) for token in shared)
     return max(0.0, within + p_other * math.log(p_other / q_other)), min(p_mass, q_mass)
+
+
+CHECK = Check("kl", KlLimits, on_rows=check, needs=Fact.LOGPROBS)

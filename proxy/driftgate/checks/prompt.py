@@ -2,9 +2,10 @@
 
 import re
 
+from driftgate.checks.base import Check, Fact
+from driftgate.checks.limits import Limits
 from driftgate.checks.result import CheckResult, first_difference
 from driftgate.evidence import Finding, Transcript
-from driftgate.policy import CheckLimits
 
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
 _DATE = re.compile(
@@ -13,7 +14,7 @@ _DATE = re.compile(
 )
 
 
-def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
+def check(transcript: Transcript, limits: Limits) -> CheckResult:
     own, rendered = transcript.served.prompt_ids, transcript.rendered
     if rendered is None:
         return CheckResult(left_out="the reference could not render this request as the candidate would")
@@ -28,7 +29,17 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
     differing = (
         max(len(own), len(rendered)) - start - first_difference(own[start:][::-1], rendered[start:][::-1])
     )
-    finding = Finding(
-        "prompt", "count of prompt tokens that differ from the reference's", start, differing, 0
+    why = f"the candidate's prompt differs from the reference's at token {start} ({differing} such in all)"
+    finding = Finding.counted(
+        "prompt", "prompt tokens that differ from the reference's", start, why, differing
     )
     return CheckResult({"differing": differing}, [finding])
+
+
+CHECK = Check(
+    "prompt",
+    Limits,
+    on_transcript=check,
+    needs=Fact.PROMPT,
+    suggests="prompt construction: the chat template, a doubled BOS, the tokenizer or truncation",
+)

@@ -15,9 +15,10 @@ which is settled before the draw.
 import numpy as np
 from numpy.typing import NDArray
 
+from driftgate.checks.base import Check, Fact
+from driftgate.checks.limits import Limits
 from driftgate.checks.result import CheckResult
 from driftgate.evidence import Finding, Floats, Ints, Sampler, Scores, Served, Transcript
-from driftgate.policy import CheckLimits
 
 Mask = NDArray[np.bool_]
 
@@ -30,7 +31,7 @@ _HEAT = {"hotter": 1.25, "much_hotter": 2.0, "colder": 0.8, "much_colder": 0.5, 
 _WITHOUT_BEST = 0.1
 
 
-def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
+def check(transcript: Transcript, limits: Limits) -> CheckResult:
     served, sampler = transcript.listed or transcript.served, transcript.sampler
     if sampler is None:
         return CheckResult(
@@ -63,10 +64,12 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
     outside = [positions[at] for at in np.flatnonzero(_outside(rivals, sampler))]
     if not any(ratios.values()) and not outside:
         return CheckResult(left_out="no position had two unpenalised tokens that were certainly allowed")
-    findings = [
-        Finding("sampling", "count of tokens outside top-k or top-p", at, len(outside), 0)
-        for at in outside[:1]
-    ]
+    findings = []
+    if outside:
+        why = f"top-k or top-p forbids the token drawn at position {outside[0]} ({len(outside)} such in all)"
+        findings = [
+            Finding.counted("sampling", "tokens outside top-k or top-p", outside[0], why, len(outside))
+        ]
     return CheckResult({"positions": int(bets.sum()), **ratios}, findings)
 
 
@@ -149,3 +152,12 @@ def _tail_log_ratio(top: Floats, drawn: Floats, temperature: float, heat: float)
     most = chance(temperature)
     bet = np.maximum(most, chance(temperature * heat))
     return float(np.log(np.where(drawn < top[:, -1], bet / most, (1 - bet) / (1 - most))).sum())
+
+
+CHECK = Check(
+    "sampling",
+    Limits,
+    on_transcript=check,
+    needs=Fact.LOGPROBS | Fact.SAMPLER,
+    suggests="the sampler, its defaults, or biased acceptance in speculative decoding",
+)

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 
+from driftgate.checks.base import Check, Fact
+from driftgate.checks.limits import Limits
 from driftgate.checks.result import CheckResult
 from driftgate.evidence import Delivered, Finding, Transcript
-from driftgate.policy import CheckLimits
 
 _LONGEST_STEP = 64
 """With several stop strings in one step's text, an engine may cut at a later one and leave an earlier
 one in. A speculative step has several tokens, and a reply does not show where its steps began."""
 
 
-def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
+def check(transcript: Transcript, limits: Limits) -> CheckResult:
     if transcript.delivered is None:
         return CheckResult(left_out="what the client got is not known")
     findings = list(_findings(transcript, transcript.delivered))
@@ -25,20 +26,27 @@ def _findings(transcript: Transcript, delivered: Delivered) -> Iterator[Finding]
     asked, served = transcript.asked, transcript.served
     ids, last = served.token_ids[: served.certain], max(0, served.certain - 1)
     if asked.max_tokens and len(ids) > asked.max_tokens:
-        yield Finding("stop", "count of tokens, against max_tokens,", last, len(ids), asked.max_tokens)
+        why = f"the reply has {len(ids)} tokens, but max_tokens was {asked.max_tokens}"
+        measure = "count of tokens, against max_tokens,"
+        yield Finding("stop", measure, last, len(ids), asked.max_tokens, explanation=why)
     if not asked.passes_end:
         for at in [at for at, token in enumerate(ids[:-1]) if transcript.end_tokens.get(token)][:1]:
-            yield Finding("stop", "count of tokens after the end token", at, last - at, 0)
+            why = f"the reply goes on after the end token at position {at}"
+            yield Finding.counted("stop", "tokens after the end token", at, why, last - at)
     if any(len(asked.stops) == 1 or after > _LONGEST_STEP for _, after in _stops_left(transcript, delivered)):
-        yield Finding("stop", "count of stop strings left in the text", last, 1, 0)
+        why = "the text that the client got contains one of the request's stop strings"
+        yield Finding.counted("stop", "stop strings left in the text", last, why)
     if not served.complete or not ids:
         return
     if delivered.finish_reason == "stop" and transcript.end_tokens.get(ids[-1]) is False:
-        yield Finding("stop", "count of stops with no end token or stop string", last, 1, 0)
-    if transcript.usage:
-        wrong = abs(transcript.usage[0] - len(served.prompt_ids)) + abs(transcript.usage[1] - len(ids))
-        if wrong:
-            yield Finding("stop", "difference between usage and the count of tokens", last, wrong, 0)
+        why = "the finish reason is stop, but the reply ends with no end token or stop string"
+        yield Finding.counted("stop", "stops with no end token or stop string", last, why)
+    if usage := transcript.usage:
+        real = len(served.prompt_ids), len(ids)
+        if wrong := abs(usage[0] - real[0]) + abs(usage[1] - real[1]):
+            why = f"usage says {usage[0]} prompt and {usage[1]} reply tokens, not {real[0]} and {real[1]}"
+            measure = "difference between usage and the count of tokens"
+            yield Finding("stop", measure, last, wrong, 0, explanation=why)
 
 
 def _stops_left(transcript: Transcript, delivered: Delivered) -> Iterator[tuple[str, int]]:
@@ -63,3 +71,13 @@ def _last_token_explains(transcript: Transcript, stop: str) -> bool:
     before = decoded.removesuffix(transcript.ending)
     completed = {each for each in transcript.asked.stops if each in decoded and each not in before}
     return stop in completed and len(completed) > 1
+
+
+CHECK = Check(
+    "stop",
+    Limits,
+    on_transcript=check,
+    needs=Fact.TOKENS | Fact.END_TOKENS,
+    uses=Fact.DECODED,
+    suggests="the handling of end tokens and stop strings",
+)

@@ -8,17 +8,26 @@ import json
 import re
 from typing import Any
 
+from driftgate.checks.base import Check, Fact
 from driftgate.checks.calls import were_altered
+from driftgate.checks.limits import Limits
 from driftgate.checks.markup import marked_call
 from driftgate.checks.result import CheckResult
 from driftgate.checks.schema import judged, misfits
 from driftgate.evidence import Asked, Delivered, Finding, Transcript
-from driftgate.policy import CheckLimits
 
 _BROKEN = object()
 _FENCE = re.compile(r"\A```(?:json)?|```\Z")
 _ARGUMENTS = re.compile(r'"arguments"\s*:\s*(?=\{)')
 _MAX_CALLS = 32
+_EXPLANATIONS = {
+    "replies that do not open as their schema's object": "the reply is not the object that was asked for",
+    "replies that do not fit their schema": "the reply does not fit the request's schema",
+    "tool calls left in the text as markup": "a required tool call reached the client as plain text",
+    "required tool calls that do not fit their schema": "a required tool call does not fit its schema",
+    "tool calls whose arguments the parser broke": "the model wrote valid JSON, but the client got it broken",
+}
+"""By the name under which a fault is stored."""
 
 # A grammar may let a key come twice, or a control character into a string.
 _DECODER = json.JSONDecoder(
@@ -26,7 +35,7 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
+def check(transcript: Transcript, limits: Limits) -> CheckResult:
     asked, delivered = transcript.asked, transcript.delivered
     if delivered is None or not (asked.tools or asked.schema is not None):
         return CheckResult(left_out="the request has neither tools nor a schema")
@@ -34,7 +43,7 @@ def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
     fault = _calls_fault(transcript, delivered, cut) if asked.tools else _content_fault(asked, delivered, cut)
     if asked.tools and not fault and (doubt := _doubt_beside_tools(transcript, delivered, cut)):
         return CheckResult.in_doubt(doubt)
-    findings = [Finding("structure", f"count of {fault}", 0, 1, 0)] if fault else []
+    findings = [Finding.counted("structure", fault, 0, _EXPLANATIONS[fault])] if fault else []
     return CheckResult({"faults": len(findings)}, findings)
 
 
@@ -131,3 +140,12 @@ def written_arguments(text: str) -> list[tuple[int, int]]:
         )
     except (ValueError, RecursionError):
         return []
+
+
+CHECK = Check(
+    "structure",
+    Limits,
+    on_transcript=check,
+    uses=Fact.DECODED,
+    suggests="the tool-call parser, or a grammar that is not enforced",
+)

@@ -4,6 +4,8 @@ import re
 from dataclasses import replace
 
 from driftgate.checks.alignment import align, cleaned
+from driftgate.checks.base import Check, Fact
+from driftgate.checks.limits import Limits
 from driftgate.checks.markup import (
     CALL_CLOSES,
     CALL_OPENS,
@@ -18,7 +20,6 @@ from driftgate.checks.markup import (
 from driftgate.checks.result import CheckResult
 from driftgate.checks.structure import written_arguments
 from driftgate.evidence import Delivered, Finding, Transcript
-from driftgate.policy import CheckLimits
 
 _SEAM = "<|seam|>"
 """Joins two texts as a marker that no client gets, so that white space may differ there."""
@@ -36,7 +37,7 @@ _CALL_FRAME = 40
 """Letters and digits that a call's frame may take, with keys such as `name`, its id and its type."""
 
 
-def check(transcript: Transcript, limits: CheckLimits) -> CheckResult:
+def check(transcript: Transcript, limits: Limits) -> CheckResult:
     delivered, decoded, guessed = transcript.delivered, transcript.decoded, transcript.guessed
     if decoded is None or delivered is None:
         return CheckResult(left_out="the reference has no way to decode the tokens")
@@ -199,7 +200,13 @@ def _in_order(part: str, whole: str) -> bool:
 
 
 def _result(at: int | None) -> CheckResult:
+    why = f"the text that the client got is not what the tokens decode to, from character {at}"
     findings = (
-        [] if at is None else [Finding("text", "count of texts that the tokens do not decode to", at, 1, 0)]
+        [] if at is None else [Finding.counted("text", "texts that the tokens do not decode to", at, why)]
     )
     return CheckResult({"mismatches": len(findings)}, findings)
+
+
+CHECK = Check(
+    "text", Limits, on_transcript=check, needs=Fact.TOKENS | Fact.DECODED, suggests="the detokeniser"
+)

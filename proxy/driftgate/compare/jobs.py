@@ -9,11 +9,11 @@ from driftgate.audit.judge import Judge, Judgement, Results, Rows
 from driftgate.audit.references import judge_against, judge_live
 from driftgate.audit.references.recorded import RecordedReference
 from driftgate.audit.session import Session
-from driftgate.checks import REFERENCE_CHECKS, CheckResult, run_checks
+from driftgate.checks import REFERENCE_CHECKS, CheckResult, divergence
 from driftgate.checks.kl import bucketed_kl
 from driftgate.checks.result import first_difference
 from driftgate.evidence import Decoding, Evidence, Finding, Reason, Row, Served, Unauditable, top
-from driftgate.policy import Policy
+from driftgate.policy import Policy, run_checks
 from driftgate.recordings import Item
 
 ROUNDED_MASS = 1e-3
@@ -99,14 +99,17 @@ async def two_runs(job: Job, reference: Item, candidate: Item) -> None:
             raise Unauditable(
                 Reason.PROMPT_DIFFERS, "the two servers made different tokens of the same request"
             )
-        job.judgement.confirmed = [Finding("equality", "count of prompts that differ", 0, 1, 0)]
+        why = "the two servers made different prompt tokens of the same request"
+        job.judgement.confirmed = [Finding.counted("equality", "prompts that differ", 0, why)]
         return
     parted = _divergence(first, second)
     await _judge_recorded(job, candidate, dict(enumerate(first.rows[: _shared_length(first, second)])))
     if equal and parted is not None:
-        job.judgement.confirmed.insert(0, Finding("equality", "count of tokens that differ", parted, 1, 0))
+        why = f"the two replies have different tokens from position {parted}"
+        job.judgement.confirmed.insert(0, Finding.counted("equality", "tokens that differ", parted, why))
     elif equal and None not in (reference.text, candidate.text) and reference.text != candidate.text:
-        job.judgement.confirmed.insert(0, Finding("equality", "count of texts that differ", 0, 1, 0))
+        why = "the two replies have the same tokens, but different texts"
+        job.judgement.confirmed.insert(0, Finding.counted("equality", "texts that differ", 0, why))
     _require_same_end(reference, candidate)
 
 
@@ -133,7 +136,7 @@ async def control_candidate_control(job: Job, control: Item, candidate: Item) ->
         raise Unauditable(Reason.CUT_SHORT, "the divergence is past --reference-max-tokens")
     rows = dict(enumerate(first.rows[: at + 1]))
     now = (await job.session.probe(second, [at], rows))[at]
-    limits = job.policy.divergence
+    limits = job.policy.limits(divergence.CHECK)
     depth = min(limits.top_k, len(first.rows[at]), len(now))
     noise = bucketed_kl(top(now, depth), top(first.rows[at], depth))[0]
     await _judge_recorded(job, candidate, rows | {at: now})

@@ -10,13 +10,13 @@ from typing import Any
 from driftgate.audit.conclude import Choice, conclude
 from driftgate.audit.recorder import log_audit
 from driftgate.audit.session import ReferenceServer
-from driftgate.checks import health, run_checks
+from driftgate.checks import health
 from driftgate.compare import jobs
 from driftgate.config import ConfigError, printable
 from driftgate.engines import Prober, Server
 from driftgate.evidence import AuditError, Binding, Progress, Reason, Record, Traits, Transcript, Unauditable
 from driftgate.ledger import Ledger, LedgerError
-from driftgate.policy import Policy
+from driftgate.policy import Policy, run_checks
 from driftgate.recordings import Item, Recording
 from driftgate.settings import CompareSettings
 from driftgate.verdict import FixedSet

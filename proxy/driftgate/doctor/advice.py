@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from driftgate.checks import CHECKS, Fact
 from driftgate.doctor.numbers import ROUNDING_NATS
 from driftgate.doctor.result import PAIR, Result
 from driftgate.doctor.subject import Subject
 from driftgate.engines import OBSERVED_TOP_K, Prober, RequestScorer, Scorer, Tokenizer
+from driftgate.policy import CHECK_NAMES
 from driftgate.wire.jsontext import Json
 
 
@@ -61,21 +63,19 @@ async def advise(candidate: Subject, reference: Subject, results: list[Result]) 
     steered = theirs.steers_unboundedly or (ours.identity.steers and ours.name != theirs.name)
     greedy = ours.dialect.decoding(candidate.request()).greedy and not (penalised or steered)
     prompts = told.get("prompt", isinstance(ours, Prober)) and level != "text" and isinstance(theirs, Prober)
+    odd_sampler = not ours.dialect.quirks.samples_as_asked
+    missing = {
+        Fact.GREEDY: None if greedy else "a server's own settings keep it from decoding greedily",
+        Fact.LOGPROBS: numbers,
+        Fact.PROMPT: None if prompts else "both servers must show their prompt's ids",
+        Fact.SAMPLER: "its sampler may not follow a request's settings" if odd_sampler else None,
+        Fact.TOKENS: ids,
+        Fact.DECODED: None if isinstance(theirs, Tokenizer) else "the reference has no tokeniser",
+    }
     obstacles = {
-        "agreement": None if greedy else "a server's own settings keep it from decoding greedily",
-        "drift": numbers,
-        "kl": numbers,
-        "prompt": None if prompts else "both servers must show their prompt's ids",
-        "sampling": numbers
-        or (
-            None
-            if ours.dialect.quirks.samples_as_asked
-            else "its sampler may not follow a request's settings"
-        ),
-        "text": ids or (None if isinstance(theirs, Tokenizer) else "the reference has no tokeniser"),
-        "stop": ids,
-        "structure": None,
-        "health": None,
+        name: next((why for fact, why in missing.items() if why and fact in CHECKS[name].needs), None)
+        for name in CHECK_NAMES
+        if not CHECKS[name].for_recordings
     }
     if numbers:
         policy, why = "near-tie", "only tokens can be judged"

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 from statistics import fmean
 
+from driftgate.checks.drift import CHECK as DRIFT
 from driftgate.doctor.distance import distance, shared_positions
 from driftgate.doctor.fixes import restart_with
 from driftgate.doctor.result import PAIR, Result
@@ -55,7 +56,7 @@ async def closeness(candidate: Subject, reference: Subject, policy: Policy) -> R
         ]
     if not differences:
         return Result("closeness", PAIR, "unknown", "the two replies have no logprob in common")
-    mean, drift = fmean(differences), policy.drift
+    mean, drift = fmean(differences), policy.limits(DRIFT)
     limit = drift.max_mean_abs_logprob_diff * (1 + drift.slack_tokens / len(differences))
     detail = f"logprobs differ by {mean:.2g} nats on average, over {len(differences)} tokens"
     measured = {"mean": mean, "tokens": len(differences)}

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 from driftgate.evidence.reasons import AuditError, Neutral, Unauditable, Unavailable
 
@@ -43,7 +43,7 @@ def fingerprint(data: bytes) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """One limit that one choice passed. Positions count the choice's tokens from 0."""
+    """One limit that one choice exceeded. Positions count the choice's tokens from 0."""
 
     check: str
     measure: str
@@ -56,6 +56,13 @@ class Finding:
     """The value is a mean over positions, not the value at one."""
     choice: int = 0
     gross: bool = False
+    explanation: str | None = None
+    """What went wrong and where, if the measure and its limit do not say so. Never a client's text."""
+
+    @classmethod
+    def counted(cls, check: str, what: str, position: int, explanation: str, count: int = 1) -> Self:
+        """A finding of something that should never happen, and happened `count` times."""
+        return cls(check, f"count of {what}", position, count, 0, explanation=explanation)
 
     @property
     def severity(self) -> float:
@@ -63,6 +70,8 @@ class Finding:
 
     @property
     def message(self) -> str:
+        if self.explanation:
+            return f"{self.check}: {self.explanation}" + (f" (choice {self.choice})" if self.choice else "")
         where = f"position {self.position}" + (f" of choice {self.choice}" if self.choice else "")
         return (
             f"{self.check}: {self.measure} is {self.value:.4g}, over the limit of {self.limit:.4g}, "

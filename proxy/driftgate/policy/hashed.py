@@ -4,6 +4,7 @@ Another hash means another run, and a new run has an untripped breaker. So an up
 policy's hash alone: a key that is not listed here counts only if the policy changes it from its default.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 from driftgate.policy.shipped import default_tables
@@ -21,6 +22,11 @@ _ALWAYS_HASHED = {
     "max_candidate_error_rate recent_audits max_age_seconds",
 }
 """The keys of the first release. Never add to them, and never change their defaults."""
+
+
+def in_hash_order(checks: Collection[str]) -> tuple[str, ...]:
+    """The order of a policy's tables is part of its hash, so it must not depend on the table of checks."""
+    return *(name for name in _ALWAYS_HASHED if name in checks), *sorted(set(checks) - set(_ALWAYS_HASHED))
 
 
 def unhashed_keys(tables: dict[str, Any]) -> dict[str, Any]:

@@ -1,88 +1,39 @@
 """The shape of a policy. The values, and what each means, are in `policies/default.toml`."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, date, datetime
-from typing import Annotated, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, Field, create_model
 
-from driftgate.policy.hashed import unhashed_keys
+from driftgate.checks import CHECKS, Check, CheckResult, Fact, Limits
+from driftgate.checks.base import OwnLimits
+from driftgate.checks.limits import Action, Count, Finite, Fraction, Limit, Table
+from driftgate.policy.hashed import in_hash_order, unhashed_keys
 from driftgate.policy.shipped import default_tables
 from driftgate.policy.traffic import known_kind
 
-CheckName = Literal[
-    "agreement",
-    "drift",
-    "kl",
-    "prompt",
-    "sampling",
-    "text",
-    "stop",
-    "structure",
-    "health",
-    "equality",
-    "divergence",
-]
-CHECKS: tuple[str, ...] = get_args(CheckName)
+CHECK_NAMES = in_hash_order(CHECKS)
 
-Action = Literal["block", "log", "off"]
-Limit = Annotated[float, Field(ge=0)]
-"""`inf` lifts it."""
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Count = Annotated[int, Field(ge=1)]
-Slack = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Chance = Annotated[float, Field(gt=0, le=0.5)]
 Text = Annotated[str, Field(min_length=1)]
+Subject = TypeVar("Subject")
 
 
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, ser_json_inf_nan="constants")
+class _Header(Table):
+    version: Literal[1]
+    description: str
 
 
-class CheckLimits(Table):
-    action: Action
-
-
-class MeanLimits(CheckLimits):
-    slack_tokens: Slack
-    spare_fraction: Annotated[float, Field(ge=0, le=0.5)]
-
-
-class AgreementLimits(MeanLimits):
-    tie_nats: Limit
-    max_rank: Annotated[int, Field(ge=1, le=20)]
-    min_prefix_agreement: Fraction
-    max_mean_gap: Limit
-
-
-class DriftLimits(MeanLimits):
-    max_mean_abs_logprob_diff: Limit
-    max_window_abs_logprob_diff: Limit
-    window_tokens: Count
-    max_abs_logprob_diff: Limit
-    logprob_floor: Annotated[float, Field(lt=0)]
-
-
-class KlLimits(MeanLimits):
-    max_mean_kl: Limit
-
-
-class EqualityLimits(CheckLimits):
-    atol: Slack
-    rtol: Slack
-
-
-class DivergenceLimits(CheckLimits):
-    top_k: Count
-    min_common_mass: Fraction
-    max_kl: Slack | None = None
-
-    @model_validator(mode="after")
-    def _bounded(self) -> Self:
-        if self.action != "off" and self.max_kl is None:
-            raise ValueError("max_kl has no default. State it in a policy file, or give compare --max-kl.")
-        return self
+if TYPE_CHECKING:  # mypy cannot follow types that are built from the table of checks
+    CheckName = str
+    _WithChecks = _Header
+else:
+    CheckName = Literal[CHECK_NAMES]
+    _WithChecks = create_model(
+        "_WithChecks", __base__=_Header, **{name: (CHECKS[name].limits, ...) for name in CHECK_NAMES}
+    )
 
 
 class ReferenceRules(Table):
@@ -146,10 +97,10 @@ class Waiver(Table):
 class Spread(Table):
     """One measure over a sample of replies, in nats."""
 
-    mean: Slack
-    median: Slack
-    p99: Slack
-    largest: Slack
+    mean: Finite
+    median: Finite
+    p99: Finite
+    largest: Finite
 
 
 class MeasuredNoise(Table):
@@ -165,31 +116,31 @@ class MeasuredNoise(Table):
     largest_greedy_gap: Spread | None = None
 
 
-class Policy(Table):
-    version: Literal[1]
-    description: str
-    agreement: AgreementLimits
-    drift: DriftLimits
-    kl: KlLimits
-    prompt: CheckLimits
-    sampling: CheckLimits
-    text: CheckLimits
-    stop: CheckLimits
-    structure: CheckLimits
-    health: CheckLimits
-    equality: EqualityLimits
-    divergence: DivergenceLimits
+class Policy(_WithChecks):
+    """Besides these fields it has one for each check, under the check's name."""
+
     reference: ReferenceRules
     verdict: VerdictRules
-    waivers: list[Waiver] = []
+    waivers: list[Waiver] = Field(default_factory=list)
     noise: MeasuredNoise | None = None
 
+    def limits(self, check: Check[OwnLimits]) -> OwnLimits:
+        limits: OwnLimits = getattr(self, check.name)
+        return limits
+
     def action(self, check: str) -> Action:
-        limits: CheckLimits = getattr(self, check)
+        limits: Limits = getattr(self, check)
         return limits.action
 
+    def runs(self, check: Check[Any]) -> bool:
+        return self.action(check.name) != "off"
+
+    def wants(self, fact: Fact) -> bool:
+        """Whether any check that is on needs or uses this fact."""
+        return any(fact in check.needs | check.uses and self.runs(check) for check in CHECKS.values())
+
     def waived(self, build: Collection[str], now: float) -> tuple[str, ...]:
-        """The checks that are lifted just now, for a build that goes by any of these names."""
+        """The checks that are waived at this time, for a build that goes by any of these names."""
         return tuple(sorted({each.check for each in self.waivers if each.state(build, now) == "active"}))
 
     def waiver_states(self, build: Collection[str], now: float) -> list[dict[str, str]]:
@@ -209,3 +160,14 @@ class Policy(Table):
         """Changes with the rules, and not with comments, layout, the description or the measured noise."""
         rules = self.model_dump_json(exclude=unhashed_keys(self.model_dump()))
         return hashlib.sha256(rules.encode()).hexdigest()[:16]
+
+
+def run_checks(
+    checks: Mapping[str, Callable[[Subject, Any], CheckResult]], subject: Subject, policy: Policy
+) -> dict[str, CheckResult]:
+    """Run those of `checks` that the policy has on, each with its own limits."""
+    return {
+        name: check(subject, getattr(policy, name))
+        for name, check in checks.items()
+        if policy.action(name) != "off"
+    }

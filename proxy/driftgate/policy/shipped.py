@@ -5,6 +5,7 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 from typing import Any
 
+from driftgate.checks import CHECKS
 from driftgate.config import read_toml
 
 
@@ -15,5 +16,6 @@ def shipped_policies() -> dict[str, Traversable]:
 
 @functools.cache
 def default_tables() -> dict[str, Any]:
-    """`default.toml`, which has every key. Callers share the result, and must not change it."""
-    return read_toml(shipped_policies()["default"])
+    """Every key of a policy with its default value. Callers share the result, and must not change it."""
+    tables = read_toml(shipped_policies()["default"])
+    return tables | {name: each.limits().model_dump() for name, each in CHECKS.items() if name not in tables}

@@ -1,16 +1,7 @@
-"""From the pattern of a failure to the kind of fault that it suggests.
+"""Suggests where to look for the fault, from which check failed and on which traffic. It proves nothing."""
 
-It is a place to look, not a finding.
-"""
+from driftgate.checks import CHECKS
 
-_BY_CHECK = {
-    "prompt": "prompt construction: the chat template, a doubled BOS, the tokenizer or truncation",
-    "sampling": "the sampler, its defaults, or biased acceptance in speculative decoding",
-    "text": "the detokeniser",
-    "stop": "the handling of end tokens and stop strings",
-    "structure": "the tool-call parser, or a grammar that is not enforced",
-    "health": "overflow in a kernel, or logprobs that are reported wrongly",
-}
 _BY_SLICE = {
     "control": "a fast path that asking for logprobs turns off, since it shows on untouched requests",
     "cache_hit": "the prefix cache, since it shows on cache hits",
@@ -33,7 +24,8 @@ _WHILE_DECODING = (
 def suggestion(check: str, slices: list[str], first_token_sound: bool) -> str:
     """`slices` are those in which the violations are concentrated, the most telling first."""
     by_slice = (_BY_SLICE.get("model" if name.startswith("model=") else name) for name in slices)
-    kind = _BY_CHECK.get(check) or next(filter(None, by_slice), None)
+    by_check = CHECKS[check].suggests if check in CHECKS else None
+    kind = by_check or next(filter(None, by_slice), None)
     return (
         f"The pattern suggests a fault in {kind or (_WHILE_DECODING if first_token_sound else _EVERYWHERE)}."
     )

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from driftgate.checks import CHECKS
 from driftgate.evidence import CONTROL, SAMPLING_BETS
-from driftgate.policy import CHECKS
+from driftgate.policy import CHECK_NAMES
 from driftgate.verdict.bets import OverBudget
 from driftgate.verdict.blind_spots import blind_spots
 from driftgate.verdict.coverage import Coverage
@@ -16,7 +17,6 @@ from driftgate.verdict.tally import Tally
 
 MAX_SLICES_NAMED = 3
 
-_FOR_RECORDINGS = ("equality", "divergence")
 _TRIPPED = "The run failed and tripped the breaker. The ledger has lost the audits that showed why."
 
 
@@ -26,7 +26,7 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
     empty_slices = [name for name, test in tally.fail.slices.items() if not test.audits]
     unseen = {
         "slices": [name for name in empty_slices if name not in (ALL, REPEATED, CONTROL)],
-        "checks": [check for check in CHECKS if not tally.applied[check] and check not in _FOR_RECORDINGS],
+        "checks": [check for check in CHECK_NAMES if not tally.applied[check] and not CHECKS[check].for_recordings],
     }
     spots = [*situation.blind_spots, *blind_spots(tally, coverage)]
     waivers = tally.policy.waiver_states(situation.build, situation.now)

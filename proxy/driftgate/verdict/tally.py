@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
 from driftgate.evidence import CANDIDATE_FAILURES, CONTROL, OUTCOMES, Finding, Record
-from driftgate.policy import CHECKS, Policy
+from driftgate.policy import CHECK_NAMES, Policy
 from driftgate.verdict.bets import OverBudget, WrongSampler, wealth_under_budget
 from driftgate.verdict.kinds import SampledRequest, kinds_of
 from driftgate.verdict.passing import ArrivalOrder, Contribution, PassEvidence
@@ -66,7 +66,7 @@ class Tally:
         """For each check, how many choices it applied to."""
         self.repeats = 0
         self.fail = FailTests(policy)
-        logged = any(policy.action(check) == "log" for check in CHECKS)
+        logged = any(policy.action(check) == "log" for check in CHECK_NAMES)
         self.enforced = FailTests(policy) if logged else self.fail
         """Like `fail`, but without the checks whose action is `log`. These tests trip the breaker."""
         self.as_audited = PassEvidence(policy.verdict)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from driftgate.audit.judge import Judgement, Rows, findings_in
-from driftgate.checks import REFERENCE_CHECKS, run_checks
+from driftgate.checks import REFERENCE_CHECKS
 from driftgate.evidence import Decoding, Evidence, Finding, Served
-from driftgate.policy import Policy
+from driftgate.policy import Policy, run_checks
 
 
 @dataclass(frozen=True, slots=True)
