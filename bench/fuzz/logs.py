@@ -9,8 +9,8 @@ from unittest.mock import patch
 
 from driftgate.config import ConfigError
 from driftgate.logs import LoggedRequest, read_log, source
+from driftgate.wire.apis import PATHS
 from driftgate.wire.jsontext import dump, parse_object
-from driftgate.wire.request import PATHS
 
 SAMPLES = Path(__file__).parents[2] / "tests" / "data" / "logs"
 

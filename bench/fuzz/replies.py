@@ -11,11 +11,11 @@ from driftgate.engines.connection import Connection
 from driftgate.evidence import AuditError, Unauditable
 from driftgate.wire.jsontext import Json, dump, parse_object
 from driftgate.wire.reply import delivered, parts_by_choice
-from driftgate.wire.request import Api, GenerationRequest
+from driftgate.wire.request import GenerationRequest
 from driftgate.wire.sse import EventSplitter, data_event
 
 _TURNS = [{"role": "user", "content": "Hi"}]
-_ASKED: dict[Api, Json] = {
+_ASKED: dict[str, Json] = {
     "chat": {"messages": _TURNS},
     "completions": {"prompt": "Hi"},
     "responses": {"input": "Hi"},
@@ -46,7 +46,7 @@ _RESPONSE = {
     "input_messages": [{"tokens": [1, 2]}],
     "output_messages": [{"tokens": [7]}],
 }
-REPLIES: dict[Api, list[Json]] = {
+REPLIES: dict[str, list[Json]] = {
     "chat": [{"choices": [_IDS | {"delta": _DELTA, "logprobs": {"content": _ENTRIES}}], **_COUNTS}],
     "completions": [
         {"choices": [_IDS | {"text": "a", "logprobs": _LISTS | {"content": _ENTRIES}}], **_COUNTS}

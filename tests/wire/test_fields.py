@@ -7,9 +7,10 @@ from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
 from driftgate.evidence import Unauditable
+from driftgate.wire.apis import API_AT
 from driftgate.wire.asked import MAX_STOPS, asked
 from driftgate.wire.fields import FIELDS, Changes
-from driftgate.wire.request import APIS, GenerationRequest
+from driftgate.wire.request import GenerationRequest
 
 TURNS = [{"role": "user", "content": "Hi"}]
 
@@ -84,7 +85,7 @@ def test_too_many_stop_strings_are_not_passed_over():
 
 
 def test_llamacpps_aliases_are_sampled_and_its_own_routes_are_not():
-    assert [APIS.get(path) for path in ("/responses", "/chat/completions", "/completions")] == [
+    assert [API_AT.get(path) for path in ("/responses", "/chat/completions", "/completions")] == [
         "responses",
         "chat",
         None,

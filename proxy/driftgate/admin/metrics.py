@@ -15,7 +15,7 @@ from driftgate.audit.recorder import headline_measures
 from driftgate.evidence import OUTCOMES, Reason, Record
 from driftgate.meter import NATS, SECONDS, Meter
 from driftgate.policy import CHECK_NAMES
-from driftgate.wire.request import PATHS
+from driftgate.wire.apis import PATHS
 
 VERDICTS = ("pass", "fail", "undecided")
 

@@ -36,7 +36,6 @@ from driftgate.policy import Policy
 from driftgate.settings import MIB, AuditSettings, ReplaySettings, ServeSettings
 from driftgate.verdict import Situation
 from driftgate.wire.reply import Refusal
-from driftgate.wire.request import Api
 
 _TEXT: EvidenceLevel = "text"
 
@@ -97,7 +96,7 @@ class Auditor:
         await self.candidate.close()
         await self.reference.close()
 
-    def open(self, api: Api, request_bytes: int, load: int) -> Sample:
+    def open(self, api: str, request_bytes: int, load: int) -> Sample:
         """Begin an audit. The caller must `submit` or `abandon` the sample."""
         return Sample(self, api, Record(traits=Traits(api, request_bytes, load), waived=self.waived))
 

@@ -13,11 +13,11 @@ from driftgate.checks import health
 from driftgate.engines import Dialect, Observation
 from driftgate.evidence import AuditError, EvidenceLevel, Neutral, Reason, Record, Unauditable, fingerprint
 from driftgate.policy import Policy
-from driftgate.wire import messages, responses
+from driftgate.wire.apis import APIS, PATHS
 from driftgate.wire.fields import FIELDS
 from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_for_editing, parse_object
 from driftgate.wire.reply import Refusal, error_status, failure
-from driftgate.wire.request import PATHS, Api, GenerationRequest
+from driftgate.wire.request import GenerationRequest
 from driftgate.wire.sse import DONE, Event
 
 MAX_REQUEST_BYTES = 8 << 20
@@ -27,7 +27,7 @@ PART_OVERHEAD_BYTES = 64
 """What Python spends on keeping one more `bytes` in a list."""
 
 _OVERHEAD_BYTES = 1024
-_LAST_EVENTS = (*responses.LAST_EVENTS, *messages.LAST_EVENTS)
+_LAST_EVENTS = {name for api in APIS.values() for name in api.last_events}
 _ERROR_WITHIN_BYTES = 64
 """An error names itself this early in its event."""
 _PROGRESS = re.compile(
@@ -57,7 +57,7 @@ class Collector(ABC):
     """No method raises: whatever goes wrong ends the audit, and leaves the client's request alone."""
 
     def __init__(
-        self, api: Api | None, record: Record, dialect: Dialect | None, policy: Policy, budget: Budget
+        self, api: str | None, record: Record, dialect: Dialect | None, policy: Policy, budget: Budget
     ) -> None:
         """`api` is None for a route that generates, but that driftgate cannot read."""
         self.api = api
@@ -295,10 +295,10 @@ class Collector(ABC):
         """Have the closed record stored and counted."""
 
 
-def shown(api: Api | None, observation: Observation, payload: bytes, alone: bool = False) -> bytes | None:
+def shown(api: str | None, observation: Observation, payload: bytes, alone: bool = False) -> bytes | None:
     try:
         chunk, write = parse_for_editing(payload, alone)
-        if chunk is None or (api != "responses" and "choices" not in chunk):
+        if chunk is None or not (api and APIS[api].may_hold_evidence(chunk)):
             return payload
         return write(chunk) if observation.hide(chunk) else None
     except Exception:  # the audit meets the same chunk, and reports it

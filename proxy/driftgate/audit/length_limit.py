@@ -13,9 +13,9 @@ from driftgate.engines import Engine
 from driftgate.engines.connection import Refused
 from driftgate.engines.learned import Learned
 from driftgate.evidence import Reason, Transcript, Unauditable
+from driftgate.wire.apis import PATHS, Endpoint
 from driftgate.wire.jsontext import Json, parse_object
 from driftgate.wire.reply import usage
-from driftgate.wire.request import PATHS, Endpoint
 from driftgate.wire.sse import EventSplitter
 
 _CONTEXT_RESERVE = 8

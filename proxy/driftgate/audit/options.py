@@ -15,9 +15,10 @@ from driftgate.engines import OBSERVED_TOP_K, Engine
 from driftgate.engines.rows import MAX_ALTERNATIVES
 from driftgate.evidence import AuditError, Delivered, Reason, Served, Unauditable, fingerprint
 from driftgate.logs.body import without_routing
+from driftgate.wire.apis import APIS, PATHS
 from driftgate.wire.jsontext import Json, dump
 from driftgate.wire.reply import delivered, parts_by_choice, usage
-from driftgate.wire.request import PATHS, GenerationRequest
+from driftgate.wire.request import GenerationRequest
 
 MAX_REMEMBERED = 1024
 MIN_TRIAL_TOKENS, MAX_TRIAL_TOKENS = 16, 256
@@ -132,15 +133,12 @@ class Options(NamedTuple):
             for name, value in without_routing(request.sent).items()
             if name not in _NOT_FOR_TRIALS
         }
-        body |= (
-            {"max_output_tokens": length, "store": False}
-            if request.api == "responses"
-            else {"max_tokens": length}
-        )
+        api = APIS[request.api]
+        body |= {api.length_field: length, **api.unstored}
         if type(least := body.get("min_tokens")) is int:
             body["min_tokens"] = min(least, length)
         if not request.decoding.greedy:
-            body |= {"temperature": 0} if request.api == "messages" else {"seed": 1}
+            body |= api.repeatable
         return body, prompt + length
 
     async def _answer(self, engine: Engine, body: Json, tokens: int) -> _Answer:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from driftgate.audit.sample import Sample
 from driftgate.evidence import AuditError, Delivered, Reason, Unauditable
 from driftgate.threads import run_in_thread
-from driftgate.wire import messages, responses
+from driftgate.wire.apis import APIS
 from driftgate.wire.jsontext import LARGE_BYTES, Json, parse_object
 from driftgate.wire.reply import delivered, error_status, failure, parts_by_choice, usage
-from driftgate.wire.request import Api, GenerationRequest
+from driftgate.wire.request import GenerationRequest
 
 _TOKENS_WITHOUT_TEXT = 8
 """An honest choice may spend this many on markers, parts of a character and its end token."""
@@ -56,7 +56,8 @@ async def read_reply(sample: Sample) -> ReadReply:
         except AuditError as error:
             if not course.client_left or error.reason == Reason.CANDIDATE_ERROR:
                 raise
-            if course.stall or course.unjudgeable or not (course.streamed and (ended := _ended(api, parsed))):
+            judgeable = course.streamed and not (course.stall or course.unjudgeable)
+            if not (judgeable and (ended := APIS[api].ended(parsed))):
                 raise course.why_unfinished from None
             (chunks, seen), whole = await run_in_thread(long, _read, api, ended), False
         if whole and (course.unjudgeable or sample.record.evidence == "text"):
@@ -79,22 +80,9 @@ async def read_reply(sample: Sample) -> ReadReply:
     return ReadReply(request, chunks, seen, long, whole)
 
 
-def _read(api: Api, payloads: list[Json]) -> tuple[list[Json], dict[int, Delivered]]:
-    translation = {"responses": responses.as_chunk, "messages": messages.as_chunk}.get(api)
-    chunks = [translation(payloads)] if translation else payloads
+def _read(api: str, payloads: list[Json]) -> tuple[list[Json], dict[int, Delivered]]:
+    chunks = APIS[api].as_chunks(payloads)
     return chunks, delivered(parts_by_choice(chunks))
-
-
-def _ended(api: Api, events: list[Json]) -> list[Json]:
-    """The start of a stream, made to end as if it had reached its length. Empty if nothing had begun."""
-    if api == "responses":
-        return [*events, {"type": "response.incomplete", "response": {"status": "incomplete", "output": []}}]
-    if api == "messages":
-        unused = {"usage": {"output_tokens": None}}
-        return [*events, {"type": "message_delta", "delta": {"stop_reason": "max_tokens"}, **unused}]
-    indexes = {choice.get("index", 0) for event in events for choice in event.get("choices") or ()}
-    last = {"choices": [{"index": index, "finish_reason": "length"} for index in indexes]}
-    return [*events, last] if indexes else []
 
 
 def _require_text(body: Json, payloads: list[Json], chunks: list[Json], seen: dict[int, Delivered]) -> None:

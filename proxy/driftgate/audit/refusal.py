@@ -9,6 +9,7 @@ from driftgate.audit.throttle import CallMeter
 from driftgate.engines.connection import Connection
 from driftgate.evidence import AuditError, Neutral, Reason, Unauditable
 from driftgate.logs.body import links_to_media, without_routing
+from driftgate.wire.apis import APIS
 from driftgate.wire.asked import asked
 from driftgate.wire.jsontext import Json, dump, parse_object
 from driftgate.wire.reply import Opening
@@ -56,8 +57,9 @@ async def _status_on_reference(sample: Sample, body: Json, reference: ReferenceS
         served = sample.engine.dialect.served_model(model)
         if served in listed or served in reference.settings.model_map:
             body["model"] = model_there(served, listed, engine.identity.models, reference.settings.model_map)
-    if sample.api == "responses" or body.get("store") is True:
+    if body.get("store") is True:
         body["store"] = False
+    body |= APIS[sample.api].unstored if sample.api else {}
     meter, cap = CallMeter(reference.throttle, sample.record.cost), reference.settings.reference_max_tokens
     await meter.reserve(min(len(sample.request) // _BYTES_PER_TOKEN, cap))
     sample.record.cost.probes += 1

@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING
 
 from driftgate.audit.collector import Collector
 from driftgate.evidence import EvidenceLevel, Reason, Record
-from driftgate.wire.request import Api
 
 if TYPE_CHECKING:
     from driftgate.audit.auditor import Auditor
 
 
 class Sample(Collector):
-    def __init__(self, auditor: "Auditor", api: Api | None, record: Record) -> None:
+    def __init__(self, auditor: "Auditor", api: str | None, record: Record) -> None:
         self.run = auditor.recorder.run
         self.run.open_audits[record.id] = record.time
         self.keep_content = auditor.settings.keep_content

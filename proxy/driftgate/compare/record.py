@@ -16,8 +16,9 @@ from driftgate.logs import Inputs
 from driftgate.recordings import Item, Origin, RecordingWriter, inconsistency, request_key
 from driftgate.recordings.model import Position
 from driftgate.settings import RecordSettings
+from driftgate.wire.apis import PATHS
 from driftgate.wire.reply import REFUSALS, delivered, parts_by_choice
-from driftgate.wire.request import PATHS, GenerationRequest
+from driftgate.wire.request import GenerationRequest
 
 FEWER_ROWS = (20, 5)
 """Tried in turn if the server refuses `--top-k`."""

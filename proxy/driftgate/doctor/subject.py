@@ -11,8 +11,9 @@ from driftgate.engines.entries import entries_in
 from driftgate.engines.rows import MAX_ALTERNATIVES, SENTINEL, is_nan
 from driftgate.engines.values import QUESTION
 from driftgate.evidence import Served, Unauditable
+from driftgate.wire.apis import PATHS, Endpoint
 from driftgate.wire.jsontext import Json
-from driftgate.wire.request import PATHS, Endpoint, GenerationRequest
+from driftgate.wire.request import GenerationRequest
 
 REPLY_TOKENS = 12
 

@@ -19,10 +19,11 @@ from driftgate.engines.tokenizer import ModelTokenizer
 from driftgate.engines.values import QUESTION, Values, measure
 from driftgate.evidence import AuditError, Reply, Row, Served, Unauditable
 from driftgate.evidence.penalties import Penalties
+from driftgate.wire.apis import PATHS
 from driftgate.wire.asked import NO_PENALTIES
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import REFUSALS
-from driftgate.wire.request import PATHS, GenerationRequest
+from driftgate.wire.request import GenerationRequest
 
 
 class Engine(ABC):

@@ -11,8 +11,8 @@ import aiohttp
 from driftgate.evidence import AuditError, Reason
 from driftgate.evidence.reasons import Role
 from driftgate.threads import run_in_thread
+from driftgate.wire.apis import PATHS
 from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
-from driftgate.wire.request import PATHS
 
 JSON = {"Content-Type": "application/json"}
 

@@ -17,10 +17,10 @@ from driftgate.engines.rows import MAX_ALTERNATIVES, is_nan, token_ids
 from driftgate.engines.values import Values
 from driftgate.engines.vllm_replies import names_another, row_of, scoring_of
 from driftgate.evidence import Decoding, EvidenceLevel, Reason, Reply, Row, Served, Unauditable
-from driftgate.wire import responses
+from driftgate.wire.apis import PATHS, responses
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
-from driftgate.wire.request import PATHS, GenerationRequest
+from driftgate.wire.request import GenerationRequest
 
 _AS_IDS = {"return_tokens_as_token_ids": True}
 

@@ -18,7 +18,7 @@ from driftgate.engines.values import Values
 from driftgate.engines.vllm import with_template_arguments
 from driftgate.evidence import EvidenceLevel, Reason, Reply, Row, Served, Unauditable
 from driftgate.evidence.penalties import Penalties
-from driftgate.wire import responses
+from driftgate.wire.apis import responses
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import Part, cached_tokens, parts_by_choice, usage
 from driftgate.wire.request import GenerationRequest

@@ -22,10 +22,10 @@ from driftgate.engines.watermark import Draws
 from driftgate.evidence import EvidenceLevel, Reason, Reply, Row, Served, Unauditable
 from driftgate.evidence.penalties import Penalties
 from driftgate.threads import MANY_TOKENS, run_in_thread
-from driftgate.wire import responses
+from driftgate.wire.apis import PATHS, responses
 from driftgate.wire.jsontext import Json, parse_object
 from driftgate.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
-from driftgate.wire.request import PATHS, GenerationRequest
+from driftgate.wire.request import GenerationRequest
 
 T = TypeVar("T")
 

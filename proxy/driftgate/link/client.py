@@ -30,7 +30,6 @@ from driftgate.link.messages import (
 )
 from driftgate.meter import Meter
 from driftgate.settings import MIB
-from driftgate.wire.request import Api
 
 RECONNECT_SECONDS = 0.2
 _MAX_UNSENT_BYTES = 32 * MIB
@@ -68,7 +67,7 @@ class AuditClient:
         self._channel: Channel | None = None
         self._task = asyncio.create_task(self._listen())
 
-    def open(self, api: Api | None, traits: Traits) -> "LinkedSample":
+    def open(self, api: str | None, traits: Traits) -> "LinkedSample":
         """Begin an audit. The caller must `submit` or `abandon` the sample."""
         record = Record(traits=traits, waived=self.state.waived)
         sample = LinkedSample(self, api, record)
@@ -92,7 +91,7 @@ class AuditClient:
             if may_blame_fields(record):
                 self._field_failures[record.id] = record
 
-    def capture(self, api: Api, body: bytes, encoding: str) -> None:
+    def capture(self, api: str, body: bytes, encoding: str) -> None:
         if self.has_room(len(body)):
             self.send(Captured(api, encoding), [body])
         else:
@@ -194,7 +193,7 @@ def _as_lost(record: Record) -> Record:
 
 
 class LinkedSample(Collector):
-    def __init__(self, audits: AuditClient, api: Api | None, record: Record) -> None:
+    def __init__(self, audits: AuditClient, api: str | None, record: Record) -> None:
         super().__init__(api, record, audits.candidate, audits.state.policy, audits.budget)
         self._audits = audits
 

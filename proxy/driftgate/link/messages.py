@@ -10,7 +10,6 @@ from driftgate.evidence import Record
 from driftgate.meter import Key
 from driftgate.policy import Policy
 from driftgate.settings import ServeSettings
-from driftgate.wire.request import Api
 
 Withholds = Callable[[Record], bool]
 
@@ -59,7 +58,7 @@ class Report(NamedTuple):
 class Opened(NamedTuple):
     """Ties an audit to the run of that moment, and lets it be counted even if the relay dies."""
 
-    api: Api | None
+    api: str | None
     record: Record
 
 
@@ -98,5 +97,5 @@ class Lost(NamedTuple):
 class Captured(NamedTuple):
     """Its blob is the request's body."""
 
-    api: Api
+    api: str
     encoding: str

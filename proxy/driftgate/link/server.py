@@ -31,7 +31,6 @@ from driftgate.link.messages import (
 )
 from driftgate.meter import Meter
 from driftgate.settings import ServeSettings
-from driftgate.wire.request import Api
 
 SYNC_SECONDS = 0.25
 _PATIENCE_SECONDS = 1
@@ -55,7 +54,7 @@ class AuditServer:
         """`inherited` is how things stood when the auditor before this one died."""
         self.meter = Meter()
         """The relays' counts, added up."""
-        self.on_capture: Callable[[Api, bytes, str], None] = lambda api, body, encoding: None
+        self.on_capture: Callable[[str, bytes, str], None] = lambda api, body, encoding: None
         self.on_state: Callable[[RelayState], None] = lambda state: None
         self.auditor = auditor
         self._state = self._inherited = inherited

@@ -4,8 +4,8 @@ from typing import Any
 
 from driftgate.logs.parsing import embedded, walk
 from driftgate.logs.record import LoggedRequest, Problem, RecordError
+from driftgate.wire.apis import PATHS
 from driftgate.wire.jsontext import Json
-from driftgate.wire.request import PATHS, Api
 
 NOT_GENERATION = (Problem.NOT_GENERATION, "The record is not a request for generation.")
 UNRECOGNISED = (Problem.MALFORMED, "The record is not a request in any layout that driftgate knows.")
@@ -26,7 +26,7 @@ _OTHER_ROUTE_FIELDS = frozenset({"input", "documents", "text_1", "tokens"})
 _MEDIA = ("image_url", "audio_url", "video_url", "file_url", "source")
 
 
-def request(body: Any, arrival: float | None = None, endpoint: Api | None = None) -> LoggedRequest:
+def request(body: Any, arrival: float | None = None, endpoint: str | None = None) -> LoggedRequest:
     """Check a logged body, given as an object or as JSON text. Its fields decide a missing `endpoint`."""
     body = embedded(body)
     if body is None or body == {}:
@@ -81,7 +81,7 @@ def path_of(url: str) -> str:
     return url.partition("?")[0].partition("#")[0].strip().rstrip("/")
 
 
-def endpoint_of(method: Any, url: Any) -> Api | None:
+def endpoint_of(method: Any, url: Any) -> str | None:
     """The endpoint that a logged call went to, or None if the log does not say."""
     if isinstance(method, str) and method.strip().upper() not in ("POST", ""):
         raise RecordError(*NOT_GENERATION)

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from driftgate.logs.body import NOT_GENERATION, request, without_routing
 from driftgate.logs.parsing import epoch
 from driftgate.logs.record import FileError, LoggedRequest, Problem, RecordError
+from driftgate.wire.apis import PATHS
 from driftgate.wire.credentials import without_credentials
 from driftgate.wire.jsontext import Json, dump, parse_object
-from driftgate.wire.request import PATHS, Api
 
 VERSION = 1
 
 
-def capture_line(arrival: float, endpoint: Api, body: bytes) -> bytes:
+def capture_line(arrival: float, endpoint: str, body: bytes) -> bytes:
     """One line of a capture. It has no HTTP headers, and no body field that could hold a credential."""
     fields = parse_object(without_credentials(body).encode())
     if fields is None:

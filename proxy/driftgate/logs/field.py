@@ -8,7 +8,6 @@ from driftgate.logs.body import NOT_GENERATION, endpoint_of, is_body, path_of, r
 from driftgate.logs.parsing import arrival_in, embedded
 from driftgate.logs.record import LoggedRequest, RecordError
 from driftgate.wire.jsontext import Json
-from driftgate.wire.request import Api
 
 _URL_FIELDS = ("request_path", "request_uri", "uri", "path", "url", "request")
 # A gateway may serve chat under any path, so only these are rejected: their bodies look like chat requests.
@@ -56,7 +55,7 @@ def _look_up(value: Any, field: str) -> Any:
     return None if name is None else _look_up(embedded(value[name]), field[len(name) + 1 :])
 
 
-def _endpoint(record: Json) -> Api | None:
+def _endpoint(record: Json) -> str | None:
     method = record.get("method", record.get("request_method"))
     url = next((record[name] for name in _URL_FIELDS if isinstance(record.get(name), str)), "")
     if url.rpartition(" ")[2].startswith("HTTP/"):

@@ -7,8 +7,8 @@ from typing import Any
 from driftgate.logs.body import NOT_GENERATION, request
 from driftgate.logs.parsing import embedded, epoch, walk
 from driftgate.logs.record import LoggedRequest, Problem, RecordError
+from driftgate.wire.apis import Endpoint
 from driftgate.wire.jsontext import Json
-from driftgate.wire.request import Endpoint
 
 _CALLS: dict[str, Endpoint | None] = {
     "completion": "chat",

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from driftgate.wire.jsontext import Json
-from driftgate.wire.request import Api
 
 
 class Problem(StrEnum):
@@ -28,7 +27,7 @@ class Problem(StrEnum):
 @dataclass(frozen=True, slots=True)
 class LoggedRequest:
     line: int  # where the request starts, from 1. A format's reader may leave it 0 for `read_log` to fill in.
-    endpoint: Api
+    endpoint: str
     body: Json
     arrival: float | None  # seconds since the epoch
     progress: float | None = None  # share of the input read so far; None for a pipe

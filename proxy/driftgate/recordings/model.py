@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from driftgate.config import bad_value
 from driftgate.evidence import Decoding, Served
+from driftgate.wire.apis import Endpoint
 from driftgate.wire.jsontext import Json
-from driftgate.wire.request import Endpoint
 
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
 Logprob = Annotated[float, Field(le=1e-3, allow_inf_nan=False)]

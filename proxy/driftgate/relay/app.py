@@ -22,7 +22,7 @@ from driftgate.relay.spool import SpoolMemory
 from driftgate.relay.upstream import Answer, Upstream
 from driftgate.relay.websocket import is_websocket, open_tunnel
 from driftgate.settings import MIB
-from driftgate.wire.request import APIS, Api
+from driftgate.wire.apis import API_AT
 
 UPLOAD_SILENCE_SECONDS = 60
 
@@ -91,7 +91,7 @@ class Relay:
         if request.transport is None:
             return self._written[False]
         exchange = Exchange(request, self._settings.candidate_timeout)
-        api = APIS.get(request.raw_path) or APIS.get(request.path)  # decoding the path is slower
+        api = API_AT.get(request.raw_path) or API_AT.get(request.path)  # decoding the path is slower
         if self._draining:
             exchange.keep_alive = False
         self._open.add(exchange)
@@ -112,7 +112,7 @@ class Relay:
             if self._draining:
                 self._idle.set()
 
-    def _count(self, exchange: Exchange, api: Api | None) -> None:
+    def _count(self, exchange: Exchange, api: str | None) -> None:
         meter = self._audits.meter
         if exchange.status:
             meter["requests", api or "other", _STATUS_CLASSES.get(exchange.status // 100, "5xx")] += 1
@@ -120,7 +120,7 @@ class Relay:
             key = "added_latency_seconds", "true" if exchange.sampled else "false"
             meter.observe(key, exchange.added_seconds, SECONDS)
 
-    async def _route(self, exchange: Exchange, api: Api | None) -> Answer | None:
+    async def _route(self, exchange: Exchange, api: str | None) -> Answer | None:
         """The answer to deliver, or None if that has been done."""
         request = exchange.request
         if len(self._open) > self._max_requests:
@@ -149,7 +149,7 @@ class Relay:
             return None
         return await exchange.send(self._candidate, body)
 
-    async def _audit(self, exchange: Exchange, api: Api | None, body: bytes, drawn: tuple[str, ...]) -> None:
+    async def _audit(self, exchange: Exchange, api: str | None, body: bytes, drawn: tuple[str, ...]) -> None:
         """Relay a sampled request, and deliver its answer."""
         exchange.sampled = CONTROL not in drawn
         sample = self._audits.open(api, Traits(api or "other", len(body), len(self._open) - 1, drawn))

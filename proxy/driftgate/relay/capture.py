@@ -14,7 +14,6 @@ from pathlib import Path
 from driftgate.config import ConfigError
 from driftgate.logs.capture import capture_line
 from driftgate.wire.encoding import decoded_body
-from driftgate.wire.request import Api
 
 MAX_WAITING_BYTES = 64 << 20
 FLUSH_SECONDS = 5
@@ -47,7 +46,7 @@ class Capture:
             self._files = _PrivateFiles(path, maxBytes=max_bytes, backupCount=older_files)
         except OSError as error:
             raise ConfigError(f"--capture: {path} cannot be opened: {error.strerror}") from error
-        self._waiting: queue.SimpleQueue[tuple[float, Api, bytes, str] | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[float, str, bytes, str] | None] = queue.SimpleQueue()
         # Each counter has one thread that writes it, so none needs a lock.
         self._bytes_in = self._bytes_out = self._shed = self._failed = self._written = 0
         self._writer = threading.Thread(target=self._write, name="capture", daemon=True)
@@ -56,7 +55,7 @@ class Capture:
     def state(self, dropped_before: int = 0) -> dict[str, int]:
         return {"written": self._written, "dropped": dropped_before + self._shed + self._failed}
 
-    def add(self, api: Api, body: bytes, encoding: str) -> None:
+    def add(self, api: str, body: bytes, encoding: str) -> None:
         size = len(body) + _OVERHEAD_BYTES
         if self._bytes_in - self._bytes_out + size > MAX_WAITING_BYTES:
             self._shed += 1

@@ -5,28 +5,12 @@ A Responses or Messages request is translated to the chat that it stands for.
 
 import re
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from driftgate.evidence import Decoding, Reason, Unauditable
-from driftgate.wire import messages, responses
+from driftgate.wire.apis import APIS, Endpoint
 from driftgate.wire.fields import FIELDS, UNKNOWN, Changes, Field
 from driftgate.wire.jsontext import Json, parse_object
-
-Endpoint = Literal["chat", "completions"]
-
-Api = Literal["chat", "completions", "responses", "messages"]
-
-PATHS: dict[Api, str] = {
-    "chat": "/v1/chat/completions",
-    "completions": "/v1/completions",
-    "responses": "/v1/responses",
-    "messages": "/v1/messages",
-}
-
-_LLAMACPP_ALIASES: dict[str, Api] = {"/chat/completions": "chat", "/responses": "responses"}
-"""Its `/completion` and `/completions` are no aliases: they answer in a shape of its own."""
-
-APIS: dict[str, Api] = {path: api for api, path in PATHS.items()} | _LLAMACPP_ALIASES
 
 _ROLES = {"system": "s", "user": "u", "assistant": "a"}
 
@@ -45,28 +29,27 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 class GenerationRequest:
     endpoint: Endpoint
     body: Json
-    translated_from: tuple[Api, Json] | None = None
+    translated_from: tuple[str, Json] | None = None
 
     @classmethod
-    def parse(cls, api: Api, data: bytes) -> Self:
+    def parse(cls, api: str, data: bytes) -> Self:
         body = parse_object(data)
         if body is None:
             raise Unauditable(Reason.CLIENT_ERROR, "the request is not a JSON object")
         return cls.of(api, body)
 
     @classmethod
-    def of(cls, api: Api, body: Json) -> Self:
-        if api == "chat" or api == "completions":
-            return cls(api, body)
+    def of(cls, api: str, body: Json) -> Self:
+        kind = APIS[api]
         try:
-            return cls("chat", (responses if api == "responses" else messages).as_chat(body), (api, body))
+            return cls(kind.endpoint, kind.translate(body), None if api == kind.endpoint else (api, body))
         except (LookupError, TypeError, AttributeError):
             raise Unauditable(
-                Reason.CLIENT_ERROR, f"the request does not have the shape of {PATHS[api]}"
+                Reason.CLIENT_ERROR, f"the request does not have the shape of {kind.path}"
             ) from None
 
     @property
-    def api(self) -> Api:
+    def api(self) -> str:
         return self.translated_from[0] if self.translated_from else self.endpoint
 
     @property
@@ -76,9 +59,7 @@ class GenerationRequest:
 
     def as_chunks(self, payloads: list[Json]) -> list[Json]:
         """Its reply, in the shape of a reply to `body`."""
-        if self.translated_from is None:
-            return payloads
-        return [(responses if self.api == "responses" else messages).as_chunk(payloads)]
+        return APIS[self.api].as_chunks(payloads)
 
     @property
     def model(self) -> str | None:
@@ -176,9 +157,7 @@ class GenerationRequest:
 
     def asking_for_logprobs(self, top_k: int) -> Json:
         """The standard fields that ask for `top_k` alternatives."""
-        if self.api == "responses":
-            return responses.asking_for_logprobs(self.sent, top_k)
-        return {"logprobs": True, "top_logprobs": top_k} if self.endpoint == "chat" else {"logprobs": top_k}
+        return APIS[self.api].asking_for_logprobs(self.sent, top_k)
 
     def single(self, choice: int) -> "GenerationRequest":
         """The request for just the prompt that a choice answers."""

@@ -1,18 +1,34 @@
-"""The Messages API in chat's terms. It has no logprobs or ids, so only plain text is translated."""
+"""The Messages API, translated to chat. It has no logprobs or ids, so only plain text is translated."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from driftgate.evidence import AuditError, Reason, Unauditable
+from driftgate.wire.apis.base import Api
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import error_status, failure
-
-LAST_EVENTS = ("message_stop",)
 
 _TRANSLATED = ("system", "messages", "stop_sequences", "tools", "tool_choice")
 _PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
-def as_chat(body: Json) -> Json:
+class Messages(Api):
+    name = "messages"
+    path = "/v1/messages"
+    last_events = ("message_stop",)
+    repeatable: ClassVar[Json] = {"temperature": 0}  # it has no seed
+
+    def translate(self, body: Json) -> Json:
+        return _as_chat(body)
+
+    def as_chunks(self, payloads: list[Json]) -> list[Json]:
+        return [_as_chunk(payloads)]
+
+    def ended(self, events: list[Json]) -> list[Json]:
+        no_usage = {"usage": {"output_tokens": None}}
+        return [*events, {"type": "message_delta", "delta": {"stop_reason": "max_tokens"}, **no_usage}]
+
+
+def _as_chat(body: Json) -> Json:
     turns = [{"role": "system", "content": body["system"]}] if body.get("system") else []
     messages = [
         {"role": turn["role"], "content": _text(turn["content"])} for turn in turns + body["messages"]
@@ -48,7 +64,7 @@ def _text(content: Any) -> str:
     return str(content[0]["text"])
 
 
-def as_chunk(payloads: list[Json]) -> Json:
+def _as_chunk(payloads: list[Json]) -> Json:
     """A whole reply or a stream's events, as one chat completion."""
     blocks: list[Json] = []
     usage: Json = {}

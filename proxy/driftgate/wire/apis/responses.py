@@ -1,15 +1,16 @@
-"""The Responses API in chat's terms. Only the translation goes to the reference, so it stores nothing."""
+"""The Responses API, translated to chat. The reference gets only the translation, so it stores nothing."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from driftgate.evidence import AuditError, Reason, Unauditable
+from driftgate.wire.apis.base import Api
 from driftgate.wire.jsontext import Json
 from driftgate.wire.reply import error_status, failure
 
 LOGPROBS = "message.output_text.logprobs"
 """What `include` must hold for a reply to have logprobs."""
 
-LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background", "previous_input_messages")
 _OF_CHAT = ("response_format", "max_tokens", "max_completion_tokens", "n_predict")
@@ -24,8 +25,32 @@ _WITHOUT_EFFECT = (
 )
 
 
-def as_chat(body: Json) -> Json:
-    """Fields that it does not know are kept, so that they count as unknown options."""
+class Responses(Api):
+    name = "responses"
+    path = "/v1/responses"
+    aliases = ("/responses",)
+    last_events = _LAST_EVENTS
+    length_field = "max_output_tokens"
+    unstored: ClassVar[Json] = {"store": False}
+
+    def translate(self, body: Json) -> Json:
+        return _as_chat(body)
+
+    def as_chunks(self, payloads: list[Json]) -> list[Json]:
+        return [_as_chunk(payloads)]
+
+    def ended(self, events: list[Json]) -> list[Json]:
+        return [*events, {"type": "response.incomplete", "response": {"status": "incomplete", "output": []}}]
+
+    def asking_for_logprobs(self, body: Json, top_k: int) -> Json:
+        return {"include": [*(body.get("include") or ()), LOGPROBS], "top_logprobs": top_k}
+
+    def may_hold_evidence(self, chunk: Json) -> bool:
+        return True
+
+
+def _as_chat(body: Json) -> Json:
+    """Unknown fields are kept, so that they count as unknown options."""
     for name in _STATEFUL:
         if body.get(name):
             raise Unauditable(Reason.STATEFUL, f"with {name}, the prompt or the reply is kept on the server")
@@ -101,12 +126,12 @@ def _text(parts: Any) -> str:
     return "".join(part.get("text") or "" for part in parts)
 
 
-def as_chunk(payloads: list[Json]) -> Json:
+def _as_chunk(payloads: list[Json]) -> Json:
     """A whole reply or a stream's events, as one chat completion. `response` keeps the original."""
     for payload in payloads:
         if status := error_status(payload) or (payload.get("type") == "error" and 500):
             raise failure(status)
-    ends = [each["response"] for each in payloads if each.get("type") in LAST_EVENTS]
+    ends = [each["response"] for each in payloads if each.get("type") in _LAST_EVENTS]
     response = ends[-1] if ends else payloads[-1] if payloads else {}
     if response.get("status") not in ("completed", "incomplete"):
         raise AuditError(Reason.CANDIDATE_BROKE_OFF, "the reply ended without finishing")
@@ -143,10 +168,6 @@ def as_chunk(payloads: list[Json]) -> Json:
         },
         "response": response,
     }
-
-
-def asking_for_logprobs(body: Json, top_k: int) -> Json:
-    return {"include": [*(body.get("include") or ()), LOGPROBS], "top_logprobs": top_k}
 
 
 def logprob_holders(event: Json) -> list[Json]:
