@@ -26,7 +26,9 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
     empty_slices = [name for name, test in tally.fail.slices.items() if not test.audits]
     unseen = {
         "slices": [name for name in empty_slices if name not in (ALL, REPEATED, CONTROL)],
-        "checks": [check for check in CHECK_NAMES if not tally.applied[check] and not CHECKS[check].for_recordings],
+        "checks": [
+            check for check in CHECK_NAMES if not tally.applied[check] and not CHECKS[check].for_recordings
+        ],
     }
     spots = [*situation.blind_spots, *blind_spots(tally, coverage)]
     waivers = tally.policy.waiver_states(situation.build, situation.now)
