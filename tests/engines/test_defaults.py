@@ -13,6 +13,7 @@ from driftgate.engines.vllm_defaults import RENDER
 from driftgate.engines.watermark import Draws
 from driftgate.evidence import AuditError, Finding, Reason, Served, Unauditable
 from driftgate.evidence.penalties import Penalties
+from driftgate.evidence.penalty_bounds import allowed_for
 from tests.support.servers import CHAT, COMPLETIONS, Backend, chat
 
 WATERMARK = 1
@@ -131,7 +132,7 @@ async def test_a_disagreement_is_neither_clean_nor_a_violation_while_the_default
 )
 def test_only_tokens_that_a_setting_touches_lose_their_lead(penalties, expected):
     served = Served(0, prompt_ids=[1], token_ids=[2, 2, 4], rows=[])
-    assert penalties.allowed_for(served, {2: {1: -0.5, 2: -0.5, 3: -0.5, 4: -4}}) == {2: expected}
+    assert allowed_for(penalties, served, {2: {1: -0.5, 2: -0.5, 3: -0.5, 4: -4}}) == {2: expected}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from driftgate.link import LinkedSample
+from driftgate.audit.collector import Collector
 from driftgate.relay import upstream
 from driftgate.relay.exchange import Exchange
 from driftgate.settings import ServeSettings
@@ -103,7 +103,7 @@ async def test_a_bug_midway_writes_no_second_reply_and_blames_nobody_else(
     proxy = await start_proxy(await start_mock(candidate))
     reader, _ = await send(proxy, posted(chat(stream=True)))
     await reader.readuntil(b"data: {}\n\n\r\n")
-    monkeypatch.setattr(LinkedSample, "keep_event", lambda *_: {}["bug"])
+    monkeypatch.setattr(Collector, "keep_event", lambda *_: {}["bug"])
     broken.set()
     assert await reader.read() == b""
     assert [record.reason for record in await proxy.records(1)] == ["internal"]

@@ -1,4 +1,4 @@
-"""The audit queue and its workers."""
+"""Audits samples of live or replayed traffic, and keeps track of both servers and the current run."""
 
 import asyncio
 import random
@@ -10,7 +10,9 @@ from typing import Any, Self
 
 from driftgate.audit.collector import Budget
 from driftgate.audit.examine import Examination
+from driftgate.audit.outcome import close_record
 from driftgate.audit.parse_limiter import ParseLimiter
+from driftgate.audit.pipeline import Pipeline
 from driftgate.audit.reading import ReadReply, read_reply
 from driftgate.audit.recorder import Recorder
 from driftgate.audit.refusal import settle_refusal
@@ -26,7 +28,6 @@ from driftgate.evidence import (
     EvidenceLevel,
     Reason,
     Record,
-    Traits,
     Unauditable,
     fingerprint,
 )
@@ -69,7 +70,7 @@ class Auditor:
         self._inputs = inputs
         self.recorder = Recorder(ledger, policy, self._binding(), resume, _process_name(settings))
         self.scorer = ReferenceServer(self.reference, settings, settings.reference == settings.candidate)
-        self._queue: asyncio.Queue[Sample] = asyncio.Queue()
+        self._pipeline = Pipeline(self._examine, self._examined)
         self._rng = random.SystemRandom()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -82,37 +83,46 @@ class Auditor:
             await self.__aexit__()
             raise
         self._spawn(self.candidate.watch())
-        for _ in range(self.settings.reference_concurrency):
-            self._spawn(self._work())
+        self._pipeline.start(self.settings.reference_concurrency)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         for task in self._tasks:
             task.cancel()
+        await self._pipeline.stop()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        while not self._queue.empty():
-            self._queue.get_nowait().end(Unauditable(Reason.SHUTDOWN))
         await self.recorder.close()
         await self.candidate.close()
         await self.reference.close()
 
-    def open(self, api: str, request_bytes: int, load: int) -> Sample:
-        """Begin an audit. The caller must `submit` or `abandon` the sample."""
-        return Sample(self, api, Record(traits=Traits(api, request_bytes, load), waived=self.waived))
+    def open(self, api: str | None, record: Record) -> Sample:
+        """Begin an audit in the current run. The caller must `enqueue` or `end` the sample."""
+        run = self.recorder.run
+        run.open_audits[record.id] = record.time
+        return Sample(api, record, run, self.candidate.engine, self.settings.keep_content)
 
     @property
     def waived(self) -> tuple[str, ...]:
         return self.policy.waived(self._build(), time.time())
 
     def use_policy(self, policy: Policy) -> None:
-        """Other rules mean another run. Audits that have begun end under the old ones."""
+        """A changed policy starts a new run. Audits that have begun finish under the old policy."""
         self.policy = _usable(policy)
         self._bind()
 
     def enqueue(self, sample: Sample) -> None:
         if sample.course.status == 200 and not (sample.course.unjudgeable or sample.course.client_left):
             self.step_down.answered(sample.record)
-        self._queue.put_nowait(sample)
+        sample.queued = True
+        self._pipeline.put(sample)
+
+    def end(self, sample: Sample, why: Exception | None = None) -> None:
+        record = sample.record
+        close_record(record, why, sample.withholding)
+        sample.request, sample.payloads = b"", []
+        sample.ended.set()
+        if not (record.item and record.reason == Reason.SHUTDOWN):  # a resumed replay sends that one again
+            self.file(sample.run, record, sample.recorded)
 
     def file(self, run: Run, record: Record, recorded: asyncio.Event) -> None:
         """Have an audit that has its outcome stored and counted."""
@@ -126,19 +136,18 @@ class Auditor:
 
     async def finish(self, seconds: float) -> None:
         """Wait for the queued audits, for at most `seconds`."""
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._queue.join(), seconds)
+        await self._pipeline.finish(seconds)
 
     @property
     def queue(self) -> dict[str, int]:
-        return {"waiting": self._queue.qsize(), "bytes": self.budget.used}
+        return {"waiting": self._pipeline.waiting, "bytes": self.budget.used}
 
     def verdict(
         self, doubt: str | None = None, unsure: str | None = None, unread: Mapping[str, int] | None = None
     ) -> dict[str, Any]:
         """The arguments are the caller's own part of the `Situation`."""
         problem = self.candidate.problem
-        if self.candidate.engine is None:  # a resumed run may be that of the build before it
+        if self.candidate.engine is None:  # a resumed run may belong to the previous build
             unsure = (
                 f"The candidate's build is not known: {problem.detail if problem else 'it has not answered'}"
             )
@@ -162,9 +171,9 @@ class Auditor:
         }
 
     def _overdue(self) -> int:
-        """A hung reply leaves no record until its client gives up, which may take many minutes."""
+        """How many open audits are late. A hung reply has no record until its client gives up."""
         run, rules = self.recorder.run, self.recorder.run.policy.verdict
-        # Fewer slow replies than half the budget could not hold a pass back, so they need no allowance.
+        # The usual duration ignores the slowest replies, as long as they are under half the budget.
         usual = sorted(run.durations)[-1 - int(len(run.durations) * rules.budget / 2)] if run.durations else 0
         return run.open_before(time.time() - max(rules.stall_seconds, 2 * usual))
 
@@ -180,25 +189,17 @@ class Auditor:
         names = (engine.identity.in_full, str(engine.identity), engine.identity.version) if engine else ()
         return self.settings.run, *names
 
-    async def _work(self) -> None:
-        while True:
-            sample = await self._queue.get()
-            why: Exception | None = Unauditable(Reason.SHUTDOWN)
-            try:
-                if not sample.record.findings:
-                    async with self._parse_limiter.reserve(sum(map(len, sample.payloads))):
-                        await self._audit(sample)
-                if sample.record.findings:  # make sure that they are this build's
-                    await self.candidate.identify(FIRST_TRY_SECONDS)
-                why = None
-            except Exception as error:
-                why = error
-            finally:
-                builds = sample.run.binding.candidate, self._binding().candidate
-                sample.record.build_changed = sample.run is not self.recorder.run and not same_build(*builds)
-                sample.end(why)
-                self._queue.task_done()
-                del sample, why  # an error's traceback would keep the parsed reply while this worker is idle
+    async def _examine(self, sample: Sample) -> None:
+        if not sample.record.findings:
+            async with self._parse_limiter.reserve(sum(map(len, sample.payloads))):
+                await self._audit(sample)
+        if sample.record.findings:  # the candidate may have been replaced, and the new build be to blame
+            await self.candidate.identify(FIRST_TRY_SECONDS)
+
+    def _examined(self, sample: Sample, why: Exception | None) -> None:
+        builds = sample.run.binding.candidate, self._binding().candidate
+        sample.record.build_changed = sample.run is not self.recorder.run and not same_build(*builds)
+        self.end(sample, why)
 
     async def _audit(self, sample: Sample) -> None:
         try:
@@ -213,7 +214,7 @@ class Auditor:
     async def _audit_start(self, sample: Sample, reply: ReadReply) -> None:
         """The part of a reply that a client got before it left can convict, but is no evidence for a pass."""
         record = sample.record
-        # Some engines give the ids only at the end of a stream, so the text gets a turn too.
+        # Some engines give token ids only at the end of a stream, so fall back to auditing the text.
         for level in dict.fromkeys([record.evidence, _TEXT]):
             record.evidence = level
             with suppress(Unauditable, AuditError):
@@ -243,7 +244,7 @@ class Auditor:
 
 
 def _process_name(settings: AuditSettings) -> str:
-    """Among those that share a run. It outlasts a restart, so that nobody waits for the audits that died."""
+    """This process's name in a shared run. A restart keeps it, so nobody waits for the audits it lost."""
     if isinstance(settings, ServeSettings):
         return fingerprint(f"{socket.gethostname()} {settings.admin}".encode())
     return f"shard {settings.shard.number}" if isinstance(settings, ReplaySettings) and settings.shard else ""

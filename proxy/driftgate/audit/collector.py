@@ -1,17 +1,26 @@
-"""One sampled request, from its arrival until its reply is complete. None of it waits for anything."""
+"""Edits one sampled request and collects its reply, until the auditor takes over. Nothing here waits."""
 
 import asyncio
 import re
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import NoneType
+from typing import Protocol
 
 from driftgate.audit.course import HEADERS_THAT_MAY_BE_REFUSED, Course
+from driftgate.audit.outcome import Withholding, close_record
 from driftgate.checks import health
 from driftgate.engines import Dialect, Observation
-from driftgate.evidence import AuditError, EvidenceLevel, Neutral, Reason, Record, Unauditable, fingerprint
+from driftgate.evidence import (
+    EvidenceLevel,
+    Neutral,
+    Reason,
+    Record,
+    Traits,
+    Unauditable,
+    fingerprint,
+)
 from driftgate.policy import Policy
 from driftgate.wire.apis import APIS, PATHS
 from driftgate.wire.fields import FIELDS
@@ -27,9 +36,10 @@ PART_OVERHEAD_BYTES = 64
 """What Python spends on keeping one more `bytes` in a list."""
 
 _OVERHEAD_BYTES = 1024
+_PAYLOADS_AT_ONCE = 256
 _LAST_EVENTS = {name for api in APIS.values() for name in api.last_events}
 _ERROR_WITHIN_BYTES = 64
-"""An error names itself this early in its event."""
+"""An error event has its "error" key within this many bytes of its start."""
 _PROGRESS = re.compile(
     rb'"(?:content|text|delta|reasoning|reasoning_content|thinking|arguments|partial_json|data)": ?"[^"]'
     rb'|"token_ids": ?\[\d|"logprob"'
@@ -49,15 +59,39 @@ class Budget:
 
     @property
     def admits(self) -> bool:
-        """Room is left for the replies under way, so that shedding seldom depends on a request's size."""
+        """Whether to begin another sample. Keeping room for open ones lets long replies be audited too."""
         return self.size - self.used >= min(self.max_reply, self.size / 2)
 
 
-class Collector(ABC):
+class Destination(Protocol):
+    """The auditor as a collector sees it: in another process when serving, in this one when replaying."""
+
+    def evidence_level(self, traits: Traits) -> EvidenceLevel:
+        """How much evidence to ask of the candidate for a request like this."""
+
+    def why_no_engine(self) -> str | None: ...
+
+    def take_part(self, sample: "Collector") -> None:
+        """May take the payloads of a long reply early, so that they need not all be moved at its end."""
+
+    def submit(self, sample: "Collector") -> None:
+        """Queue the complete reply for its audit."""
+
+    def end(self, sample: "Collector") -> None:
+        """Store and count a record that got its outcome without being queued."""
+
+
+class Collector:
     """No method raises: whatever goes wrong ends the audit, and leaves the client's request alone."""
 
     def __init__(
-        self, api: str | None, record: Record, dialect: Dialect | None, policy: Policy, budget: Budget
+        self,
+        api: str | None,
+        record: Record,
+        dialect: Dialect | None,
+        policy: Policy,
+        budget: Budget,
+        destination: Destination,
     ) -> None:
         """`api` is None for a route that generates, but that driftgate cannot read."""
         self.api = api
@@ -68,13 +102,14 @@ class Collector(ABC):
         self.request = b""
         self.payloads: list[bytes] = []
         self.collecting = True
-        self.withholds: Callable[[Record], bool] | None = None
-        """Set by whoever holds the reply back, so that the record can say what became of it."""
+        self.withholding: Withholding | None = None
+        """Set while block mode holds the reply, so that the record can say whether the client got it."""
         self.ended = asyncio.Event()
         """Set once the record has its outcome."""
         self.recorded = asyncio.Event()
         """Set once the verdict includes it."""
         self._budget = budget
+        self._destination = destination
         self.observation: Observation | None = None
         """How the request was edited, if it was."""
         self.header_fields: Json = {}
@@ -102,7 +137,9 @@ class Collector(ABC):
             self.abandon(error)
         if self.dialect is None:
             self.abandon(
-                Unauditable(*self.course.unjudgeable or (Reason.ENGINE_UNKNOWN, self._why_no_engine()))
+                Unauditable(
+                    *self.course.unjudgeable or (Reason.ENGINE_UNKNOWN, self._destination.why_no_engine())
+                )
             )
         kept = body if self.api and len(body) <= MAX_REQUEST_BYTES else b""
         self.charge(len(kept) + _OVERHEAD_BYTES)
@@ -133,15 +170,13 @@ class Collector(ABC):
         request.require_plain_tokens()
         if dialect is None:
             return None
-        level = self._level()
+        level = self._destination.evidence_level(traits)
         observation = dialect.observe(request, logprobs=level == "logprobs")
         if level == "text" or not dialect.reports_on(request, level):
             return None
         for name, ours in observation.fields.items():
-            if type(fields.get(name, ours)) not in (
-                type(ours),
-                NoneType,
-            ):  # ours would make it a valid request
+            # Overwriting a badly typed field would turn an invalid request into a valid one.
+            if type(fields.get(name, ours)) not in (type(ours), NoneType):
                 raise Unauditable(Reason.CLIENT_ERROR, f"{name} has the wrong type")
         edited = dump(fields | observation.fields)
         self.record.evidence, self.observation = level, observation
@@ -161,12 +196,12 @@ class Collector(ABC):
         why = failure(status)
         if self.course.unjudgeable == _NOT_JSON:  # no server could have answered it
             self.abandon(Neutral(*_NOT_JSON))
-        elif self.api is None and 300 <= status < 400:  # the request that follows has its own chance
+        elif self.api is None and 300 <= status < 400:  # the redirected request may be sampled in its turn
             self.abandon(Neutral(Reason.CLIENT_ERROR, why.detail))
         elif status == 101:
             self.abandon(Unauditable(Reason.UNSUPPORTED_ROUTE, "driftgate cannot read a WebSocket"))
         elif isinstance(why, Refusal):
-            self.withholds = None  # the client is owed the refusal as it came
+            self.withholding = None  # the client must get the refusal as it came
             self.submit()
         else:
             self.abandon(why)
@@ -175,7 +210,7 @@ class Collector(ABC):
         """Add an event's data, or the next part of a plain reply, to the evidence."""
         if not (self.course.streamed and self.api) or _PROGRESS.search(payload):
             self._heard = time.monotonic()
-        # An error is not left for the auditor to find, since the audit's fields may be causing it.
+        # Catch a server error at once: if the audit's fields cause it, they must stop being sent.
         if b'"error"' in payload[:_ERROR_WITHIN_BYTES] and len(payload) < LARGE_BYTES:
             status = error_status(parse_object(payload) or {})
             if status and status >= 500:
@@ -183,9 +218,11 @@ class Collector(ABC):
         self.charge(len(payload) + PART_OVERHEAD_BYTES)
         if self.collecting:
             self.payloads.append(payload)
+        if len(self.payloads) >= _PAYLOADS_AT_ONCE:
+            self._destination.take_part(self)
 
     def keep_event(self, event: Event) -> bytes | None:
-        """Returns its data, if that could hold the audit's fields."""
+        """Collect one event of a stream. Returns its data if that could hold the audit's fields."""
         data = event.data
         if not data:
             self.charge(len(event.raw))
@@ -218,7 +255,7 @@ class Collector(ABC):
         else:
             record.outcome, record.findings = "violation", [health.nan_finding(position=0, count=1)]
             record.fingerprint = record.prompt_fingerprint = fingerprint(self.request)
-            self.submit()  # there is nothing to examine, but it must be found to be this build's
+            self.submit()  # the auditor still has to confirm which build is running
 
     def client_left(self, awaiting_candidate: bool) -> None:
         """What the client was sent is still audited. Does nothing once the reply is complete."""
@@ -255,7 +292,8 @@ class Collector(ABC):
         """The reply is complete: queue it."""
         if self.collecting:
             self.collecting = False
-            self._enqueue()
+            self._destination.submit(self)
+            self.request, self.payloads = b"", []
 
     def abandon(self, why: Exception) -> None:
         """End a sample whose reply will not be complete. Does nothing once it was submitted or ended."""
@@ -263,36 +301,16 @@ class Collector(ABC):
             self.collecting = False
             self.end(why)
 
-    def end(self, why: Exception | None = None) -> None:
-        """Close the record: with the outcome that it holds, or with the one that `why` stands for."""
-        record = self.record
-        if isinstance(why, Unauditable | AuditError):
-            record.end_with(why)
-        elif why is not None:
-            record.outcome, record.reason, record.detail = "error", Reason.INTERNAL.value, _where(why)
-        record.withheld = self.withholds is not None and self.withholds(record)
-        self._release()
-        self._file()
+    def end(self, why: Exception) -> None:
+        close_record(self.record, why, self.withholding)
+        self.release()
+        self._destination.end(self)
 
-    def _release(self) -> None:
+    def release(self) -> None:
+        """The record has its outcome, so give the sample's bytes back to the budget."""
         self._budget.used -= self._bytes
         self.request, self.payloads, self._bytes = b"", [], 0
         self.ended.set()
-
-    @abstractmethod
-    def _level(self) -> EvidenceLevel:
-        """How much evidence to ask of the candidate, once the record has the request's traits."""
-
-    @abstractmethod
-    def _why_no_engine(self) -> str | None: ...
-
-    @abstractmethod
-    def _enqueue(self) -> None:
-        """Have the complete reply audited."""
-
-    @abstractmethod
-    def _file(self) -> None:
-        """Have the closed record stored and counted."""
 
 
 def shown(api: str | None, observation: Observation, payload: bytes, alone: bool = False) -> bytes | None:
@@ -303,12 +321,3 @@ def shown(api: str | None, observation: Observation, payload: bytes, alone: bool
         return write(chunk) if observation.hide(chunk) else None
     except Exception:  # the audit meets the same chunk, and reports it
         return payload
-
-
-def _where(error: Exception) -> str:
-    """Names a bug by its type and place. Its message could quote a prompt."""
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    place = f" in {trace.tb_frame.f_code.co_qualname}, line {trace.tb_lineno}" if trace else ""
-    return type(error).__name__ + place

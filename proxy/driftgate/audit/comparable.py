@@ -11,6 +11,7 @@ from driftgate.engines import Engine, Prober
 from driftgate.engines.rows import LOGIT
 from driftgate.engines.spelling import has_stand_ins, with_real_ids
 from driftgate.evidence import Reason, Reply, Served, Unauditable
+from driftgate.evidence.penalty_bounds import allowed_for
 from driftgate.wire.penalties import split_penalties
 from driftgate.wire.request import GenerationRequest
 
@@ -52,7 +53,7 @@ def allowing_for_values(reply: Reply, request: GenerationRequest, candidate: Eng
 
 def shows_own_defaults(served: Served, candidate: Engine) -> bool:
     """Whether a greedy reply picks against its own rows in a way that is no fault."""
-    rows = served.penalties.allowed_for(served, dict(enumerate(served.rows))).values()
+    rows = allowed_for(served.penalties, served, dict(enumerate(served.rows))).values()
     passed_over = {
         at: best
         for at, (token, row) in enumerate(zip(served.token_ids, rows, strict=True))
@@ -81,7 +82,7 @@ def acquit_default_penalty(served: Served, judgement: Judgement) -> None:
     least = min(finding.limit for finding in judgement.confirmed)
     passed_over = {
         at: best
-        for at, row in served.penalties.allowed_for(served, judgement.rows).items()
+        for at, row in allowed_for(served.penalties, served, judgement.rows).items()
         if row
         and row[best := max(row, key=row.__getitem__)] - row.get(served.token_ids[at], -math.inf) > least
     }

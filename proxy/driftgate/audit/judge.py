@@ -26,6 +26,7 @@ from driftgate.evidence import (
     Served,
     Unauditable,
 )
+from driftgate.evidence.penalty_bounds import allowed_for
 from driftgate.policy import Policy, run_checks
 from driftgate.threads import MANY_TOKENS, run_in_thread
 from driftgate.wire.request import GenerationRequest
@@ -183,7 +184,7 @@ class Judge:
     def _penalised(self, rows: Rows) -> Rows:
         """`rows`, after the most that the reference's default penalties and the request's own could do."""
         served = self.served
-        return served.penalties.allowed_for(served, self.session.engine.penalties.allowed_for(served, rows))
+        return allowed_for(served.penalties, served, allowed_for(self.session.engine.penalties, served, rows))
 
     async def _learn_end_tokens(self, rows: Rows, results: Results) -> bool:
         """Ask whether the worst picks only avoided an end token that was banned. True if that is news."""

@@ -8,12 +8,12 @@ from driftgate.audit.session import ReferenceServer, model_there
 from driftgate.audit.throttle import CallMeter
 from driftgate.engines.connection import Connection
 from driftgate.evidence import AuditError, Neutral, Reason, Unauditable
-from driftgate.logs.body import links_to_media, without_routing
 from driftgate.wire.apis import APIS
 from driftgate.wire.asked import asked
 from driftgate.wire.jsontext import Json, dump, parse_object
 from driftgate.wire.reply import Opening
 from driftgate.wire.request import GenerationRequest
+from driftgate.wire.resending import links_to_media, without_routing
 
 _NO_ANSWER = (401, 403, 408, 429)
 """From the reference, these say nothing about the request."""

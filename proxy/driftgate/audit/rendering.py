@@ -6,8 +6,8 @@ from typing import Any
 from driftgate.audit.session import Session
 from driftgate.engines import Engine, Prober
 from driftgate.evidence import Transcript
-from driftgate.logs.body import without_routing
 from driftgate.wire.request import GenerationRequest
+from driftgate.wire.resending import without_routing
 
 _SHORT_CHARACTERS = 8
 _SHORT_TURNS = 4

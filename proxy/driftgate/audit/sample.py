@@ -1,37 +1,30 @@
-"""One sampled request in the auditor's own process."""
+"""One sampled request as the auditor holds it, from the request's arrival until its record is counted."""
 
-import time
-from typing import TYPE_CHECKING
+import asyncio
+from dataclasses import dataclass, field
 
-from driftgate.audit.collector import Collector
-from driftgate.evidence import EvidenceLevel, Reason, Record
+from driftgate.audit.course import Course
+from driftgate.audit.outcome import Withholding
+from driftgate.audit.run import Run
+from driftgate.engines import Engine
+from driftgate.evidence import Record
 
-if TYPE_CHECKING:
-    from driftgate.audit.auditor import Auditor
 
-
-class Sample(Collector):
-    def __init__(self, auditor: "Auditor", api: str | None, record: Record) -> None:
-        self.run = auditor.recorder.run
-        self.run.open_audits[record.id] = record.time
-        self.keep_content = auditor.settings.keep_content
-        self._auditor = auditor
-        self.engine = auditor.candidate.engine
-        super().__init__(
-            api, record, self.engine.dialect if self.engine else None, self.run.policy, auditor.budget
-        )
-
-    def _level(self) -> EvidenceLevel:
-        allowance = self._auditor.step_down.allowance(time.time())
-        return allowance.level(self.record.traits, self._auditor.settings.evidence)
-
-    def _why_no_engine(self) -> str | None:
-        return self._auditor.candidate.trouble
-
-    def _enqueue(self) -> None:
-        self._auditor.enqueue(self)
-
-    def _file(self) -> None:
-        replayed_on_resuming = self.record.item and self.record.reason == Reason.SHUTDOWN
-        if not replayed_on_resuming:
-            self._auditor.file(self.run, self.record, self.recorded)
+@dataclass(eq=False, slots=True)
+class Sample:
+    api: str | None
+    record: Record
+    run: Run
+    engine: Engine | None
+    """The run and the candidate as they were when the request arrived. Either may be replaced later."""
+    keep_content: str
+    course: Course = field(default_factory=lambda: Course(""))
+    request: bytes = b""
+    payloads: list[bytes] = field(default_factory=list)
+    """A stream's events, or the parts of a plain reply."""
+    withholding: Withholding | None = None
+    queued: bool = False
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once the record has its outcome."""
+    recorded: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once the verdict includes the record."""

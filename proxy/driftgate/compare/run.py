@@ -1,6 +1,5 @@
 """A comparison from start to verdict: which job it is, every item once, and the ledger."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, closing
@@ -8,6 +7,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from driftgate.audit.conclude import Choice, conclude
+from driftgate.audit.outcome import close_record
+from driftgate.audit.pipeline import Pipeline
 from driftgate.audit.recorder import log_audit
 from driftgate.audit.session import ReferenceServer
 from driftgate.checks import health
@@ -150,17 +151,26 @@ class _Comparison:
             if earlier.outcome != "error":  # those are tried again
                 result.add(earlier)
                 done.add(earlier.item)
-        keys = (key for key in recordings[0] if key not in done)
 
-        async def work() -> None:
-            for key in keys:
-                record = await self._compare(key)
+        def end(record: Record, why: Exception | None) -> None:
+            if why and not isinstance(why, Unauditable | AuditError):
+                raise why
+            close_record(record, why)
+            if record.reason != Reason.SHUTDOWN:  # a resumed comparison takes that item up again
                 ledger.append(run, [record])
                 log_audit(record, run.id)
                 result.add(record)
                 report(Progress(sum(result.outcomes.values()) / result.size, result.outcomes))
 
-        await asyncio.gather(*(work() for _ in range(self._settings.reference_concurrency)))
+        pipeline = Pipeline(self._examine, end)
+        for key in recordings[0]:
+            if key not in done:
+                pipeline.put(Record(item=key, waived=self._waived))
+        pipeline.start(self._settings.reference_concurrency)
+        try:
+            await pipeline.finish()
+        finally:
+            await pipeline.stop()
         return result.statement([caveat for each in recordings if (caveat := each.origin.caveat)]) | {
             "job": self._plan.name,
             "policy": self._policy.description,
@@ -177,13 +187,13 @@ class _Comparison:
             "run": {"id": run.id, **asdict(run.binding)},
         }
 
-    async def _compare(self, key: str) -> Record:
-        items = [recording[key] for recording in self._plan.recordings]
+    async def _examine(self, record: Record) -> None:
+        items = [recording[record.item or ""] for recording in self._plan.recordings]
         item, served = items[-1], items[-1].served
-        traits = Traits(
+        record.time, record.source = time.time(), printable(item.source)
+        record.traits = Traits(
             item.endpoint, prompt_tokens=len(served.prompt_ids), reply_tokens=len(served.token_ids)
         )
-        record = Record(source=printable(item.source), item=key, traits=traits, waived=self._waived)
         policy = self._policy.without(self._waived)
         choice = Choice(
             served,
@@ -202,15 +212,11 @@ class _Comparison:
             await self._plan.compare(jobs.Job(policy, choice.judgement, session), *items)
         except (Unauditable, AuditError) as why:
             problem = why
-        try:
-            conclude(record, [choice], problem, empty=item.text is not None and not item.text.strip())
-            if record.outcome == "clean" and _degenerate(item):
-                raise Unauditable(
-                    Reason.DEGENERATE_REPLY, "the reply only repeats itself, so a match shows nothing"
-                )
-        except (Unauditable, AuditError) as why:
-            record.end_with(why)
-        return record
+        conclude(record, [choice], problem, empty=item.text is not None and not item.text.strip())
+        if record.outcome == "clean" and _degenerate(item):
+            raise Unauditable(
+                Reason.DEGENERATE_REPLY, "the reply only repeats itself, so a match shows nothing"
+            )
 
 
 def _degenerate(item: Item) -> bool:

@@ -7,7 +7,10 @@ from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Generic, Self, TypeVar
+
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
 
 _LENGTH_BYTES = 4
 _READ_BYTES = 1 << 20
@@ -19,8 +22,8 @@ class _Reader(asyncio.StreamReader):
         self.feed_eof()
 
 
-class Channel:
-    """It writes apart from the transport, which would stop reading as soon as a write failed."""
+class Channel(Generic[Sent, Received]):
+    """Writes go to a duplicate of the socket, because a transport stops reading as soon as a write fails."""
 
     def __init__(self, reader: _Reader, incoming: asyncio.Transport, outgoing: socket.socket) -> None:
         self.unsent = 0
@@ -42,7 +45,7 @@ class Channel:
             undo.pop_all()
         return cls(reader, incoming, outgoing)
 
-    def send(self, message: object, blobs: Sequence[bytes] = ()) -> None:
+    def send(self, message: Sent, blobs: Sequence[bytes] = ()) -> None:
         """It never waits. Large blobs are not copied, and other tasks get their turns between messages."""
         if not self._writable:
             return
@@ -71,8 +74,8 @@ class Channel:
                 self._outgoing.shutdown(socket.SHUT_WR)
         self._sender = None
 
-    async def messages(self) -> AsyncIterator[tuple[Any, list[bytes]]]:
-        """Each with its blobs, until the other side closes or dies."""
+    async def messages(self) -> AsyncIterator[tuple[Received, list[bytes]]]:
+        """Yield each message with its blobs, until the other side closes or dies."""
         read = self._reader.readexactly
         with suppress(asyncio.IncompleteReadError):
             while True:
@@ -80,7 +83,7 @@ class Channel:
                 yield message, await self._blobs(sizes)
 
     async def _blobs(self, sizes: list[int]) -> list[bytes]:
-        """Small ones take one read. Large ones take one each, since cutting them apart would copy them."""
+        """Read small blobs together, and large ones one by one, since splitting them would copy them."""
         read = self._reader.readexactly
         if sum(sizes) > _READ_BYTES:
             return [await read(size) for size in sizes]
@@ -88,7 +91,7 @@ class Channel:
         return [joined[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
     async def close(self, seconds: float = 0) -> None:
-        """What is waiting gets `seconds` to go out."""
+        """Give the unsent messages `seconds` to go out, then close."""
         self._writable = False
         try:
             if self._sender:

@@ -26,17 +26,17 @@ from driftgate.link.messages import (
     Report,
     Submitted,
     Sync,
-    Withholds,
+    ToAuditor,
+    ToRelay,
 )
 from driftgate.meter import Meter
 from driftgate.settings import MIB
 
 RECONNECT_SECONDS = 0.2
 _MAX_UNSENT_BYTES = 32 * MIB
-"""Beyond the queue's own budget. A stuck auditor is sent nothing new past this."""
+"""A stuck auditor is sent nothing new once this much, on top of the queue's budget, is unsent."""
 MAX_LOST = 10_000
 _LOST_AT_ONCE = 200
-_PAYLOADS_AT_ONCE = 256
 _NO_AUDITOR = AuditError(Reason.INTERNAL, "the audit process was not running")
 
 log = structlog.get_logger()
@@ -46,50 +46,72 @@ class AuditClient:
     def __init__(self, state: RelayState, connect: Callable[[], socket.socket]) -> None:
         """`connect` gives one end of a socket pair whose other end is on its way to the auditor."""
         settings = state.settings
-        self._take_up(state)
+        self._use_state(state)
         self.informed = asyncio.Event()
-        """Set once the auditor has told its state, and until it is gone."""
+        """Set while an auditor is connected and has sent its state."""
         self.budget = Budget(
             int(settings.queue_mib * MIB / settings.workers), int(settings.max_reply_mib * MIB)
         )
         self.meter = Meter()
         self.on_state: Callable[[], None] = lambda: None
         self.gauges: Callable[[], dict[str, int]] = dict
-        self.samples: dict[str, LinkedSample] = {}
-        """Those that the auditor has been told of, and has not finished with."""
+        self.samples: dict[str, Collector] = {}
+        """Samples that the auditor knows of and has not finished."""
         self._uncounted: dict[str, Record] = {}
-        """Those that it has been told of, and has not said are in the verdict."""
+        """Records sent to the auditor and not yet counted in the verdict."""
         self._field_failures: dict[str, Record] = {}
-        """The uncounted ones in which the candidate failed an edited request."""
+        """The uncounted records in which the candidate failed an edited request."""
         self._lost: deque[Record] = deque()
-        """Those that it must yet be told were lost, since they count against a pass."""
+        """Records of audits lost with an auditor. The next one must get them: they count against a pass."""
         self._connect = connect
-        self._channel: Channel | None = None
+        self._channel: Channel[ToAuditor, ToRelay] | None = None
         self._task = asyncio.create_task(self._listen())
 
-    def open(self, api: str | None, traits: Traits) -> "LinkedSample":
+    def open(self, api: str | None, traits: Traits) -> Collector:
         """Begin an audit. The caller must `submit` or `abandon` the sample."""
         record = Record(traits=traits, waived=self.state.waived)
-        sample = LinkedSample(self, api, record)
+        sample = Collector(api, record, self.candidate, self.state.policy, self.budget, self)
         if self.has_room(0):
             self.samples[record.id], self._uncounted[record.id] = sample, record
             self.send(Opened(api, record))
         else:
-            sample.lose()
+            self._lose(sample)
             self._keep_lost(record)
         return sample
 
-    def level_for(self, traits: Traits) -> EvidenceLevel:
-        """It counts the failures that the auditor has yet to hear of, so that no further client gets one."""
+    def evidence_level(self, traits: Traits) -> EvidenceLevel:
+        """Failures that the auditor has not heard of yet count too, so that no further client gets one."""
+        if CONTROL in traits.drawn:
+            return "text"
         failed = [Shape.of(record.traits) for record in self._field_failures.values()]
         return self.state.allowance.level(traits, self.state.settings.evidence, failed)
 
-    def end(self, record: Record) -> None:
-        """Tell the auditor of an audit that got its outcome here."""
+    def why_no_engine(self) -> str | None:
+        return self.state.unknown
+
+    def take_part(self, sample: Collector) -> None:
+        if self.has_room(0):
+            self.send(Collected(sample.record.id), sample.payloads)
+            sample.payloads = []
+        else:  # the socket is full of parts of dropped replies, which the budget no longer counts
+            sample.abandon(Unauditable(Reason.QUEUE_FULL))
+
+    def submit(self, sample: Collector) -> None:
+        identity = sample.dialect.identity if sample.dialect else None
+        message = Submitted(sample.record, sample.course, identity, sample.withholding)
+        self.send(message, [sample.request, *sample.payloads])
+
+    def overdue(self, sample: Collector) -> None:
+        if sample.withholding:
+            self.send(Overdue(sample.record.id, sample.withholding._replace(overdue=True)))
+
+    def end(self, sample: Collector) -> None:
+        record = sample.record
         if self.samples.pop(record.id, None):
             self.send(Ended(record))
             if may_blame_fields(record):
                 self._field_failures[record.id] = record
+        sample.recorded.set()
 
     def capture(self, api: str, body: bytes, encoding: str) -> None:
         if self.has_room(len(body)):
@@ -97,7 +119,7 @@ class AuditClient:
         else:
             self.meter["capture_dropped",] += 1
 
-    def send(self, message: object, blobs: Sequence[bytes] = ()) -> None:
+    def send(self, message: ToAuditor, blobs: Sequence[bytes] = ()) -> None:
         if self._channel:
             self._channel.send(message, blobs)
 
@@ -123,32 +145,32 @@ class AuditClient:
         while True:
             try:
                 await self._converse(await Channel.on(self._connect()))
-            except Exception as error:  # without a link, no trip of the breaker would be heard of
+            except Exception as error:  # keep reconnecting, or this relay would miss a tripped breaker
                 log.error("link failed", error=type(error).__name__)
             self._channel = None
             self.informed.clear()
             for sample in list(self.samples.values()):
-                sample.lose()
+                self._lose(sample)
             for record in self._uncounted.values():
                 self._keep_lost(record)
             self._uncounted.clear()
             self._field_failures.clear()
             await asyncio.sleep(RECONNECT_SECONDS)
 
-    async def _converse(self, channel: Channel) -> None:
+    async def _converse(self, channel: Channel[ToAuditor, ToRelay]) -> None:
         try:
             async for message, _ in channel.messages():
                 self._channel = channel
                 self._hear(message)
         finally:
-            if not (self._task.cancelling() and self._channel):  # or `close` has more to send
+            if not (self._task.cancelling() and self._channel):  # otherwise `close` still has to use it
                 await channel.close()
 
-    def _hear(self, message: Sync | Judged | Counted) -> None:
+    def _hear(self, message: ToRelay) -> None:
         match message:
             case Sync(number, state):
                 if state:
-                    self._take_up(state)
+                    self._use_state(state)
                     self.on_state()
                     self.informed.set()
                 if self._lost and self.has_room(0):
@@ -156,7 +178,8 @@ class AuditClient:
                 self._report(number)
             case Judged(audit_id, record):
                 sample = self.samples[audit_id] if record else self.samples.pop(audit_id)
-                sample.judged(record)
+                sample.record = record or sample.record
+                sample.release()
                 self._uncounted[audit_id] = sample.record
             case Counted(audit_id):
                 del self._uncounted[audit_id]
@@ -164,9 +187,16 @@ class AuditClient:
                 if held := self.samples.pop(audit_id, None):
                     held.recorded.set()
 
-    def _take_up(self, state: RelayState) -> None:
+    def _use_state(self, state: RelayState) -> None:
         self.state = state
         self.candidate: Dialect | None = dialect_of(state.candidate) if state.candidate else None
+
+    def _lose(self, sample: Collector) -> None:
+        """The auditor is gone or stuck, so the audit cannot be finished."""
+        self.samples.pop(sample.record.id, None)
+        sample.collecting = False
+        if not sample.ended.is_set():
+            sample.end(_NO_AUDITOR)
 
     def _keep_lost(self, record: Record) -> None:
         if len(self._lost) < MAX_LOST:
@@ -185,55 +215,8 @@ class AuditClient:
 
 
 def _as_lost(record: Record) -> Record:
-    """Without its findings: it joins whichever run is current, which may be another build's."""
+    """Drop the findings, because the record joins the current run, which may be another build's."""
     lost = Record(id=record.id, time=record.time, traits=record.traits, withheld=record.withheld)
     lost.traceparent, lost.request_id = record.traceparent, record.request_id
     lost.end_with(_NO_AUDITOR)
     return lost
-
-
-class LinkedSample(Collector):
-    def __init__(self, audits: AuditClient, api: str | None, record: Record) -> None:
-        super().__init__(api, record, audits.candidate, audits.state.policy, audits.budget)
-        self._audits = audits
-
-    def keep(self, payload: bytes) -> None:
-        super().keep(payload)
-        if len(self.payloads) < _PAYLOADS_AT_ONCE:
-            return
-        if self._audits.has_room(0):
-            self._audits.send(Collected(self.record.id), self.payloads)
-            self.payloads = []
-        else:  # the parts of shed replies, which are not charged any more, fill the link
-            self.abandon(Unauditable(Reason.QUEUE_FULL))
-
-    def overdue(self, withholds: Withholds) -> None:
-        self._audits.send(Overdue(self.record.id, withholds))
-
-    def judged(self, record: Record | None) -> None:
-        self.record = record or self.record
-        self._release()
-
-    def lose(self) -> None:
-        """The auditor is gone or stuck, so the audit cannot be finished."""
-        self._audits.samples.pop(self.record.id, None)
-        self.collecting = False
-        if not self.ended.is_set():
-            self.end(_NO_AUDITOR)
-
-    def _level(self) -> EvidenceLevel:
-        return "text" if CONTROL in self.record.traits.drawn else self._audits.level_for(self.record.traits)
-
-    def _why_no_engine(self) -> str | None:
-        return self._audits.state.unknown
-
-    def _enqueue(self) -> None:
-        identity = self.dialect.identity if self.dialect else None
-        self._audits.send(
-            Submitted(self.record, self.course, identity, self.withholds), [self.request, *self.payloads]
-        )
-        self.request, self.payloads = b"", []
-
-    def _file(self) -> None:
-        self._audits.end(self.record)
-        self.recorded.set()

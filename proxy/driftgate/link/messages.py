@@ -1,17 +1,15 @@
-"""What a relay and the auditor tell each other."""
+"""What a relay and the auditor tell each other: plain data only. The package's docstring gives the order."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from driftgate.audit.course import Course
+from driftgate.audit.outcome import Withholding
 from driftgate.audit.step_down import Allowance
 from driftgate.engines import Identity
 from driftgate.evidence import Record
 from driftgate.meter import Key
 from driftgate.policy import Policy
 from driftgate.settings import ServeSettings
-
-Withholds = Callable[[Record], bool]
 
 
 class RelayState(NamedTuple):
@@ -24,7 +22,7 @@ class RelayState(NamedTuple):
     candidate: Identity | None = None
     reference: Identity | None = None
     unknown: str | None = None
-    """Why there is no candidate."""
+    """Why the candidate is not identified."""
     allowance: Allowance = Allowance()
 
 
@@ -74,22 +72,25 @@ class Submitted(NamedTuple):
     record: Record
     course: Course
     observed_as: Identity | None
-    withholds: Withholds | None
+    """The candidate for which the relay edited the request."""
+    withholding: Withholding | None
 
 
 class Overdue(NamedTuple):
-    """A held reply has been dealt with, without its audit."""
+    """The relay stopped waiting for a held reply's audit, and has answered the client."""
 
     id: str
-    withholds: Withholds
+    withholding: Withholding
 
 
 class Ended(NamedTuple):
+    """The audit got its outcome in the relay, so there is no reply to examine."""
+
     record: Record
 
 
 class Lost(NamedTuple):
-    """Audits that no auditor counted, as errors. The ledger passes over any that it has after all."""
+    """Audits that no auditor confirmed, reported as errors. The ledger ignores any that it already has."""
 
     records: list[Record]
 
@@ -99,3 +100,7 @@ class Captured(NamedTuple):
 
     api: str
     encoding: str
+
+
+ToAuditor = Opened | Collected | Submitted | Overdue | Ended | Lost | Captured | Report
+ToRelay = Sync | Judged | Counted

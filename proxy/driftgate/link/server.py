@@ -1,4 +1,4 @@
-"""The auditor's end of the links: it takes the relays' samples, and tells them how things stand."""
+"""The auditor's end of the links: it takes the relays' samples, and sends them the state."""
 
 import asyncio
 import socket
@@ -28,6 +28,8 @@ from driftgate.link.messages import (
     Report,
     Submitted,
     Sync,
+    ToAuditor,
+    ToRelay,
 )
 from driftgate.meter import Meter
 from driftgate.settings import ServeSettings
@@ -40,7 +42,7 @@ log = structlog.get_logger()
 
 @dataclass(eq=False, slots=True)
 class _Link:
-    channel: Channel
+    channel: Channel[ToRelay, ToAuditor]
     told: RelayState | None = None
     reported: int = 0
     gauges: dict[str, int] = field(default_factory=dict)
@@ -51,7 +53,7 @@ class AuditServer:
     def __init__(
         self, settings: ServeSettings, auditor: Auditor, inherited: RelayState | None = None
     ) -> None:
-        """`inherited` is how things stood when the auditor before this one died."""
+        """`inherited` is the last state that the previous auditor sent before it died."""
         self.meter = Meter()
         """The relays' counts, added up."""
         self.on_capture: Callable[[str, bytes, str], None] = lambda api, body, encoding: None
@@ -73,7 +75,7 @@ class AuditServer:
 
     @property
     def tripped(self) -> bool:
-        """An inherited trip holds until the ledger answers, unless the run or the build is another."""
+        """A breaker that the previous auditor tripped stays so until the ledger answers for this run."""
         run, engine, before = self.auditor.recorder.run, self.auditor.candidate.engine, self._inherited
         if before and before.tripped and run is self._first_run and run.stored is None:
             return run.tripped or engine is None or before.candidate in (None, engine.identity)
@@ -81,7 +83,7 @@ class AuditServer:
 
     @property
     def relays(self) -> int:
-        """How many have answered."""
+        """How many relays have answered a `Sync`."""
         return sum(link.reported > 0 for link in self._links)
 
     @property
@@ -155,27 +157,30 @@ class AuditServer:
             self._links.remove(link)
             self._heard.set()
             for sample in link.samples.values():
-                sample.abandon(why)
+                if not (sample.queued or sample.ended.is_set()):
+                    self.auditor.end(sample, why)
             await link.channel.close()
 
-    def _hear(self, link: _Link, message: object, blobs: list[bytes]) -> None:
+    def _hear(self, link: _Link, message: ToAuditor, blobs: list[bytes]) -> None:
         match message:
             case Opened(api, record):
-                link.samples[record.id] = Sample(self.auditor, api, record)
+                link.samples[record.id] = self.auditor.open(api, record)
             case Collected(audit_id):
                 link.samples[audit_id].payloads += blobs
-            case Submitted(record, course, observed_as, withholds):
+            case Submitted(record, course, observed_as, withholding):
                 sample = link.samples[record.id]
-                sample.record, sample.course, sample.withholds = record, course, withholds
+                sample.record, sample.course, sample.withholding = record, course, withholding
                 sample.request = blobs[0]
                 sample.payloads += blobs[1:]
                 if sample.engine is None or sample.engine.identity != observed_as:
                     record.build_changed = True
-                    sample.abandon(Unauditable(Reason.ENGINE_UNKNOWN, "the candidate had just been replaced"))
-                sample.submit()
-                self._spawn(self._answer(link, sample, held=withholds is not None))
-            case Overdue(audit_id, withholds) if audit_id in link.samples:
-                link.samples[audit_id].withholds = withholds
+                    why = Unauditable(Reason.ENGINE_UNKNOWN, "the candidate had just been replaced")
+                    self.auditor.end(sample, why)
+                else:
+                    self.auditor.enqueue(sample)
+                self._spawn(self._answer(link, sample, held=withholding is not None))
+            case Overdue(audit_id, withholding) if audit_id in link.samples:
+                link.samples[audit_id].withholding = withholding
             case Ended(record):
                 self._file(link, link.samples.pop(record.id).run, record)
             case Lost(records):

@@ -2,28 +2,20 @@
 
 from typing import Any
 
-from driftgate.logs.parsing import embedded, walk
+from driftgate.logs.parsing import embedded
 from driftgate.logs.record import LoggedRequest, Problem, RecordError
 from driftgate.wire.apis import PATHS
 from driftgate.wire.jsontext import Json
+from driftgate.wire.resending import links_to_media, without_routing
 
 NOT_GENERATION = (Problem.NOT_GENERATION, "The record is not a request for generation.")
 UNRECOGNISED = (Problem.MALFORMED, "The record is not a request in any layout that driftgate knows.")
 NO_BODY = (Problem.NO_BODY, "The logger did not keep the request's body.")
 
-# Gateways and engines take a host to call, or a key to call it with, from these fields of a body.
-_ROUTING = frozenset(
-    """
-    api_base api_key authorization aws_access_key_id aws_secret_access_key aws_session_token azure_ad_token
-    base_url bootstrap_host bootstrap_port bootstrap_room extra_headers headers kv_transfer_params
-    provider_specific_header secret_fields vertex_credentials
-    """.split()  # noqa: SIM905
-)
 _RESPONSES_API_FIELDS = frozenset(
     "instructions max_output_tokens previous_response_id reasoning tools temperature stream".split()  # noqa: SIM905
 )
 _OTHER_ROUTE_FIELDS = frozenset({"input", "documents", "text_1", "tokens"})
-_MEDIA = ("image_url", "audio_url", "video_url", "file_url", "source")
 
 
 def request(body: Any, arrival: float | None = None, endpoint: str | None = None) -> LoggedRequest:
@@ -46,21 +38,6 @@ def request(body: Any, arrival: float | None = None, endpoint: str | None = None
     if links_to_media(body):
         raise RecordError(Problem.REMOTE_MEDIA, "Replaying would make the server fetch a URL from the log.")
     return LoggedRequest(0, endpoint, without_routing(body), arrival)
-
-
-def without_routing(body: Json) -> Json:
-    return {
-        name: without_routing(value)
-        if name in ("extra_body", "metadata") and isinstance(value, dict)
-        else value
-        for name, value in body.items()
-        if name not in _ROUTING
-    }
-
-
-def links_to_media(body: Json) -> bool:
-    """Whether a server would fetch a URL to answer it."""
-    return _links_to_media(body.get("input")) or _links_to_media(body.get("messages"))
 
 
 def is_body(value: Any) -> bool:
@@ -98,13 +75,3 @@ def endpoint_of(method: Any, url: Any) -> str | None:
 
 def _is_message(message: Any) -> bool:
     return isinstance(message, dict) and "role" in message
-
-
-def _links_to_media(items: Any, depth: int = 3) -> bool:
-    """In a list of turns, their parts, or the parts of a tool's result."""
-    return isinstance(items, list) and any(
-        any(isinstance(url, str) and "://" in url[:32] for name in _MEDIA for url in walk(item.get(name)))
-        or (depth > 1 and any(_links_to_media(item.get(name), depth - 1) for name in ("content", "output")))
-        for item in items
-        if isinstance(item, dict)
-    )

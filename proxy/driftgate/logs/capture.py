@@ -2,23 +2,12 @@
 
 from collections.abc import Iterator
 
-from driftgate.logs.body import NOT_GENERATION, request, without_routing
+from driftgate.logs.body import NOT_GENERATION, request
 from driftgate.logs.parsing import epoch
 from driftgate.logs.record import FileError, LoggedRequest, Problem, RecordError
 from driftgate.wire.apis import PATHS
-from driftgate.wire.credentials import without_credentials
-from driftgate.wire.jsontext import Json, dump, parse_object
-
-VERSION = 1
-
-
-def capture_line(arrival: float, endpoint: str, body: bytes) -> bytes:
-    """One line of a capture. It has no HTTP headers, and no body field that could hold a credential."""
-    fields = parse_object(without_credentials(body).encode())
-    if fields is None:
-        raise ValueError("the request is not a JSON object")
-    line = {"driftgate_capture": VERSION, "time": round(arrival, 6), "endpoint": endpoint}
-    return dump(line | {"body": without_routing(fields)})
+from driftgate.wire.capture import VERSION
+from driftgate.wire.jsontext import Json
 
 
 def matches(record: Json) -> bool:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from driftgate.logs.body import NOT_GENERATION, request
-from driftgate.logs.parsing import embedded, epoch, walk
+from driftgate.logs.parsing import embedded, epoch
 from driftgate.logs.record import LoggedRequest, Problem, RecordError
 from driftgate.wire.apis import Endpoint
-from driftgate.wire.jsontext import Json
+from driftgate.wire.jsontext import Json, walk
 
 _CALLS: dict[str, Endpoint | None] = {
     "completion": "chat",

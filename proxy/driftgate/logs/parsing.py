@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import chain
@@ -72,15 +71,6 @@ def embedded(value: Any) -> Any:
         if error.reason == Problem.NOT_JSON:
             raise RecordError(Problem.NOT_JSON, "The logged request body is not valid JSON.") from None
         raise
-
-
-def walk(value: Any) -> Iterator[Any]:
-    """Yield `value` and every value nested inside it."""
-    stack = [value]
-    while stack:
-        yield (value := stack.pop())
-        if isinstance(value, dict | list):
-            stack.extend(value.values() if isinstance(value, dict) else value)
 
 
 def epoch(value: object) -> float | None:

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from driftgate.logs.body import NOT_GENERATION, request
-from driftgate.logs.parsing import epoch, walk
+from driftgate.logs.parsing import epoch
 from driftgate.logs.record import LoggedRequest, Problem, RecordError
-from driftgate.wire.jsontext import Json
+from driftgate.wire.jsontext import Json, walk
 
 _PREFIXED = re.compile(rb'[^"{]{1,256}(?=\{"timestamp": ?"[^"]*", ?"event")')
 _RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}

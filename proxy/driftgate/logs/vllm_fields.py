@@ -6,9 +6,9 @@ import warnings
 from typing import Any
 
 from driftgate.logs.body import NOT_GENERATION
-from driftgate.logs.parsing import CUT_OFF, parse, walk
+from driftgate.logs.parsing import CUT_OFF, parse
 from driftgate.logs.record import Problem, RecordError
-from driftgate.wire.jsontext import Json
+from driftgate.wire.jsontext import Json, walk
 
 MAX_PARAMS_CHARS = 1 << 18  # a syntax tree takes hundreds of times the memory of its text
 

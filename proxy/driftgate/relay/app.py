@@ -52,7 +52,7 @@ class Relay:
         """Apply the auditor's latest state to new requests. Requests in flight keep the old one."""
         self._settings = settings = self._audits.state.settings
         reject = settings.on_unfinished == "reject"
-        self._hold = Hold(settings.hold_seconds, reject) if settings.mode == "block" else None
+        self._hold = Hold(settings.hold_seconds, reject, self._audits) if settings.mode == "block" else None
         self._sampler.settings = settings
         self._tripped = (
             settings.mode == "block" and settings.on_fail != "continue" and self._audits.state.tripped

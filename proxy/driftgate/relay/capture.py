@@ -12,7 +12,7 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from driftgate.config import ConfigError
-from driftgate.logs.capture import capture_line
+from driftgate.wire.capture import capture_line
 from driftgate.wire.encoding import decoded_body
 
 MAX_WAITING_BYTES = 64 << 20

@@ -3,12 +3,10 @@
 import gzip
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from functools import partial
 
-from driftgate.audit.collector import MAX_REQUEST_BYTES
+from driftgate.audit.collector import MAX_REQUEST_BYTES, Collector
 from driftgate.audit.reply_copier import ReplyCopier
 from driftgate.evidence import AuditError, Reason, Unauditable, Unavailable
-from driftgate.link import LinkedSample
 from driftgate.link.editor import Editor
 from driftgate.relay.connection import UpstreamError, failed
 from driftgate.relay.exchange import Exchange
@@ -32,7 +30,7 @@ class SampledExchange:
         exchange: Exchange,
         body: bytes,
         upstream: Upstream,
-        sample: LinkedSample,
+        sample: Collector,
         editor: Editor,
         memory: SpoolMemory,
     ) -> None:
@@ -56,8 +54,8 @@ class SampledExchange:
         sample.record.traceparent = identifier(self._headers.get("traceparent"))
         sample.record.request_id = identifier(self._headers.get("X-Request-Id"))
         if hold:
-            sample.withholds = partial(hold.withholds, sample.policy)
-            sample.record.withheld = sample.ended.is_set() and sample.withholds(sample.record)
+            sample.withholding = rule = hold.rule(sample.policy)
+            sample.record.withheld = sample.ended.is_set() and rule.withholds(sample.record)
         try:
             edited = self._edited()
             hold = hold if hold and hold.admit(sample) else None
@@ -132,7 +130,7 @@ class SampledExchange:
         return replace(answer, body=self._watched(events))
 
     async def _without_fields(self, refusal: bytes) -> Answer:
-        """The candidate refused, perhaps because of the audit's fields, so the original gets a turn."""
+        """The candidate refused, perhaps because of the audit's fields, so send the original request."""
         answer = await self._send(self._body, decoded=bool(self._sample.record.traits.streamed))
         self._sample.retried(refusal, answer.status, answer.streamed)
         return self._tapped(answer)

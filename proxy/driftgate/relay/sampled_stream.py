@@ -2,8 +2,8 @@
 
 from collections.abc import AsyncIterator, Callable
 
+from driftgate.audit.collector import Collector
 from driftgate.evidence import Reason, Unauditable
-from driftgate.link import LinkedSample
 from driftgate.link.editor import Editor
 from driftgate.relay.exchange import Exchange
 from driftgate.relay.spool import Spool
@@ -28,7 +28,7 @@ class _Refused(Exception):
 
 class SampledStream:
     def __init__(
-        self, exchange: Exchange, request: bytes, sample: LinkedSample, editor: Editor, spool: Spool
+        self, exchange: Exchange, request: bytes, sample: Collector, editor: Editor, spool: Spool
     ) -> None:
         self._exchange = exchange
         self._request = request

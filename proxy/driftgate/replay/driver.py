@@ -8,9 +8,9 @@ from typing import Any
 
 from driftgate.audit import Auditor
 from driftgate.config import ConfigError
-from driftgate.evidence import Progress, Reason, Record, Unauditable, fingerprint
+from driftgate.evidence import Progress, Reason, Record, Traits, Unauditable, fingerprint
 from driftgate.logs import Entry, Inputs
-from driftgate.replay.generate import generate
+from driftgate.replay.generate import collector_for, generate
 from driftgate.replay.shards import WHOLE, finish, reopen, wait_for_other_shards
 from driftgate.settings import ReplaySettings
 from driftgate.verdict.coverage import unread_holds_back
@@ -130,17 +130,21 @@ class Replay:
 
     async def _replay(self, entry: Entry, item: str, report: Callable[[Progress], None]) -> None:
         auditor, body = self._auditor, self._body(entry)
-        sample = auditor.open(entry.request.endpoint, len(body), self._load)
-        sample.record.source, sample.record.item = entry.source, item
+        traits = Traits(entry.request.endpoint, len(body), self._load)
+        record = Record(traits=traits, waived=auditor.waived, source=entry.source, item=item)
+        sample = auditor.open(entry.request.endpoint, record)
+        collector = collector_for(auditor, sample)
         self._load += 1
         try:
-            await generate(auditor.candidate.connection, sample, body, self._settings.candidate_timeout)
+            await generate(auditor.candidate.connection, collector, body, self._settings.candidate_timeout)
         except Exception as error:
-            sample.abandon(error)
+            collector.abandon(error)
         finally:
-            sample.abandon(Unauditable(Reason.SHUTDOWN))
+            collector.abandon(Unauditable(Reason.SHUTDOWN))
             self._load -= 1
             self._generating.release()
+        await sample.ended.wait()
+        collector.release()
         await sample.recorded.wait()
         self._count_failure(sample.record)
         self._unrecorded.release()

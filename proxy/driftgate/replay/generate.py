@@ -1,21 +1,55 @@
 """Having the candidate answer one logged request, for a sample."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 import aiohttp
 
-from driftgate.audit import Sample
+from driftgate.audit import Auditor, Sample
+from driftgate.audit.collector import Collector
 from driftgate.audit.reply_copier import ReplyCopier
 from driftgate.engines.connection import JSON, Connection
-from driftgate.evidence import AuditError, Reason, Unauditable, Unavailable
+from driftgate.evidence import AuditError, EvidenceLevel, Reason, Traits, Unauditable, Unavailable
 from driftgate.wire.reply import REFUSALS, Opening
 
 _REFUSAL_BYTES = 1 << 20
 """A longer first event is taken for the start of a reply, and counts against the queue."""
 
 
-async def generate(connection: Connection, sample: Sample, body: bytes, silence_seconds: float) -> None:
+@dataclass(frozen=True, slots=True)
+class _LocalAuditor:
+    """The `Destination` of a replay's collector."""
+
+    auditor: Auditor
+    target: Sample
+
+    def evidence_level(self, traits: Traits) -> EvidenceLevel:
+        return self.auditor.step_down.allowance(time.time()).level(traits, self.auditor.settings.evidence)
+
+    def why_no_engine(self) -> str | None:
+        return self.auditor.candidate.trouble
+
+    def take_part(self, sample: Collector) -> None:
+        self.target.payloads += sample.payloads
+        sample.payloads = []
+
+    def submit(self, sample: Collector) -> None:
+        self.take_part(sample)
+        self.target.course, self.target.request = sample.course, sample.request
+        self.auditor.enqueue(self.target)
+
+    def end(self, sample: Collector) -> None:
+        self.auditor.end(self.target)
+
+
+def collector_for(auditor: Auditor, sample: Sample) -> Collector:
+    dialect, destination = sample.engine.dialect if sample.engine else None, _LocalAuditor(auditor, sample)
+    return Collector(sample.api, sample.record, dialect, sample.run.policy, auditor.budget, destination)
+
+
+async def generate(connection: Connection, sample: Collector, body: bytes, silence_seconds: float) -> None:
     """Leaves the sample submitted or ended."""
     edited = sample.observe(body, {name.lower(): value for name, value in JSON.items()})
     # Images are sent, to see whether the candidate fails on them. The rest may need state or run tools.
@@ -50,7 +84,7 @@ async def generate(connection: Connection, sample: Sample, body: bytes, silence_
 
 @asynccontextmanager
 async def _post(
-    connection: Connection, sample: Sample, body: bytes, silence_seconds: float
+    connection: Connection, sample: Collector, body: bytes, silence_seconds: float
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     async with connection.session.post(
         connection.url + sample.course.path,
@@ -66,7 +100,7 @@ def _streamed(reply: aiohttp.ClientResponse) -> bool:
     return reply.content_type == "text/event-stream"
 
 
-async def _collect(reply: aiohttp.ClientResponse, sample: Sample, may_retry: bool) -> bytes | None:
+async def _collect(reply: aiohttp.ClientResponse, sample: Collector, may_retry: bool) -> bytes | None:
     """Give the reply to the sample. If `may_retry`, a stream's opening refusal is returned instead."""
     opening, start = Opening(), b""
     while (

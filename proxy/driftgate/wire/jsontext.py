@@ -7,7 +7,7 @@ times as fast and refuses what it would not keep, so it has the first go at anyt
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -80,3 +80,12 @@ def _parse(data: bytes, alone: bool = False) -> tuple[Json | None, Callable[[Jso
 
 def dump(value: object) -> bytes:
     return _ENCODER.encode(value).encode(errors="backslashreplace")
+
+
+def walk(value: Any) -> Iterator[Any]:
+    """Yield `value` and every value nested inside it."""
+    stack = [value]
+    while stack:
+        yield (value := stack.pop())
+        if isinstance(value, dict | list):
+            stack.extend(value.values() if isinstance(value, dict) else value)
