@@ -1,4 +1,4 @@
-"""Bringing what the candidate reported into terms that the reference's rows can be held against."""
+"""Makes what the candidate reported comparable with the reference's logprobs."""
 
 import math
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _COLDEST = 0.01
 
 
 def allowing_for_penalties(reply: Reply, request: GenerationRequest, candidate: Engine) -> Reply:
-    """What moves only known tokens is allowed for token by token, so the reply does not count as steered."""
+    """Attach the request's penalties, which the checks allow for token by token instead of giving up."""
     rest, penalties = split_penalties(request, candidate.dialect.quirks.ignore_eos_bans)
     return replace(
         reply,
@@ -52,7 +52,7 @@ def allowing_for_values(reply: Reply, request: GenerationRequest, candidate: Eng
 
 
 def shows_own_defaults(served: Served, candidate: Engine) -> bool:
-    """Whether a greedy reply picks against its own rows in a way that is no fault."""
+    """Whether a greedy reply passes over its own best tokens in a way that a default setting explains."""
     rows = allowed_for(served.penalties, served, dict(enumerate(served.rows))).values()
     passed_over = {
         at: best
@@ -76,7 +76,7 @@ def penalty_explains(served: Served, passed_over: Mapping[int, int]) -> bool:
 
 
 def acquit_default_penalty(served: Served, judgement: Judgement) -> None:
-    """With no logprobs of its own, a reply shows a default penalty only by disagreeing."""
+    """Withdraw the findings of a reply without logprobs, if a default penalty could explain them."""
     if not judgement.confirmed or any(served.rows):
         return
     least = min(finding.limit for finding in judgement.confirmed)
@@ -94,7 +94,7 @@ def acquit_default_penalty(served: Served, judgement: Judgement) -> None:
 
 
 async def with_ids(served: Served, candidate: Engine, model: str | None, session: Session) -> Served:
-    """Stand-ins are left only where the reference, too, can be compared by bytes."""
+    """Look up real token ids. Stand-ins remain only if the reference also names tokens by their bytes."""
     if tokenizer := session.tokenizer or candidate.tokenizer(model):
         return await with_real_ids(served, tokenizer)
     if isinstance(session.engine, Prober) and has_stand_ins(served):
@@ -105,7 +105,7 @@ async def with_ids(served: Served, candidate: Engine, model: str | None, session
 
 
 async def with_prompt(served: Served, request: GenerationRequest, session: Session) -> Served:
-    """For a candidate that does not tell its prompt, the reference's rendering stands in."""
+    """If the candidate does not report its prompt's ids, use the reference's."""
     if served.prompt_ids or not isinstance(session.engine, Prober):
         return served
     await session.spend(0 if session.tokenizer else served.prompt_count)
@@ -115,7 +115,7 @@ async def with_prompt(served: Served, request: GenerationRequest, session: Sessi
 
 
 def require_same_length(candidate: int, reference: int) -> None:
-    """Of the two servers' prompts, where both counts are known."""
+    """Raises if the two servers' prompts have different lengths. A length of 0 means unknown."""
     if candidate and reference and candidate != reference:
         raise Unauditable(
             Reason.PROMPT_UNKNOWN,

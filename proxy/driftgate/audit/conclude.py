@@ -30,7 +30,7 @@ class Choice:
         return bool(judged) or any(result.findings or result.doubted for result in own)
 
     def excuse(self, flagged: bool) -> None:
-        """Withdraw all of that. No option excuses logprobs that are unsound in themselves."""
+        """Withdraw the findings, except those of `health`: no option excuses invalid logprobs."""
         self.own = {
             name: result if name == "health" else replace(result, findings=[], doubted=False)
             for name, result in self.own.items()
@@ -77,7 +77,8 @@ def conclude(record: Record, choices: list[Choice], problem: Problem | None, emp
 def _add(record: Record, choice: Choice) -> None:
     served, judgement = choice.served, choice.judgement
     results = judgement.results | choice.own
-    if (loop := judgement.results.get("health")) and loop.measures:  # the one check with a part on each side
+    # Health has a result from the transcript and one from the rows.
+    if (loop := judgement.results.get("health")) and loop.measures:
         results["health"] = CheckResult(loop.measures | results["health"].measures)
     found = [*(each for result in choice.own.values() for each in result.findings), *judgement.confirmed]
     record.findings += [replace(each, choice=served.index, suspects=each.suspects[:3]) for each in found]

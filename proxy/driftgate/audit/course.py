@@ -1,4 +1,4 @@
-"""How a sampled request went over HTTP, as whoever sent it tells the auditor."""
+"""What happened to a sampled request over HTTP: its path, its status, and whether its client left."""
 
 from dataclasses import dataclass, field
 

@@ -26,9 +26,9 @@ Continuation = Literal["ends", "goes on", "parts"]
 async def require_whole_text(
     transcript: Transcript, judgement: Judgement, agreed: bool, tie: float, session: Session
 ) -> None:
-    """Adds a finding if both the usage and the reference show a loss. Raises if the end may be missing.
+    """Add a finding if both the usage and the reference show that text is missing. Raise if it may be.
 
-    Unless the judge `agreed` with the tokens, the reference is started at the first that is not its best.
+    If the judge has not `agreed` with the tokens, the reference starts at the first one that is not its best.
     """
     served, asked, seen = transcript.served, transcript.asked, transcript.delivered
     assert seen is not None

@@ -36,7 +36,7 @@ MAX_CHOICES = 16
 """Of a reply with more distinct choices, this many are drawn at random."""
 
 _TELLING_BET = 9.0
-"""In nats. An honest sampler wins a bet by this much in about one reply of 8,000."""
+"""A sampling measure this high, in nats, is suspicious: an honest one has it once in 8,000 replies."""
 
 
 class Examination:
@@ -127,11 +127,12 @@ class Examination:
         return self._policy.without([name for name, check in CHECKS.items() if check.needs & missing])
 
     async def _settle_options(self, choices: list[Choice], problems: list[Problem]) -> None:
-        """Findings stand only if the request's opaque options do nothing. So do the bets on its sampler."""
+        """Keep the findings, and the sampler's measures, only if the request's unknown options do nothing."""
         opened = None if reference_is_gone(problems) else self._opened
         options = opened and Options(self._request, self._candidate, self._model, opened)
         suspect = next((each for each in choices if each.suspect or _best_bet(each) > _TELLING_BET), None)
-        # Counting a reply's bets because they were high would bias them, so only an earlier answer helps.
+        # The sampler test uses this reply only if the options were already known to do nothing. Asking only
+        # when its result is suspicious would bias the test.
         if not options or options.known_to_matter is not False:
             for choice in choices:
                 if (drawn := choice.own.get("sampling")) and not drawn.left_out:
@@ -224,7 +225,7 @@ def _distinct(reply: Reply, seen: dict[int, Delivered], rng: random.Random) -> l
 
 
 def _as_reported(served: Served) -> Served:
-    """For the checks that still run if the reference cannot help to place the rows."""
+    """The choice with its real ids and no rows, for the checks that need no answer from the reference."""
     if served.true_ids is None:
         return served
     return replace(served, token_ids=served.true_ids, rows=[{} for _ in served.true_ids])

@@ -38,7 +38,7 @@ _caps: WeakKeyDictionary[Engine, dict[_Trial, Learned[int | None]]] = WeakKeyDic
 
 
 def ended_early(transcript: Transcript, prompt_tokens: int, generated: int, context: int | None) -> bool:
-    """Whether it ended by `length`, though the request and the context allowed more."""
+    """Whether the reply ended by `length`, though the request and the context allowed more."""
     seen, limit = transcript.delivered, transcript.asked.lowest_limit
     return (
         transcript.whole
@@ -50,9 +50,9 @@ def ended_early(transcript: Transcript, prompt_tokens: int, generated: int, cont
 
 
 async def reference_cuts_too(session: Session, endpoint: Endpoint, limited: bool, generated: int) -> bool:
-    """Whether it gives no more than `generated` tokens to a request with a limit, or to one without.
+    """Whether the reference also stops by `generated` tokens. `limited` says if the request set a limit.
 
-    A trial's length is a power of two, so that replies of any lengths need few trials between them.
+    A trial's length is a power of two, so that few trials serve replies of every length.
     """
     length = min(max(_SHORTEST_TRIAL, 1 << generated.bit_length()), session.max_tokens - _PROMPT_TOKENS)
     if length <= generated:

@@ -75,7 +75,10 @@ class Options(NamedTuple):
         return _answers.get(self.session.engine, {}).get(self._key)
 
     async def matter(self, served: Served) -> bool:
-        """Raises `Unsettled` if there is no telling."""
+        """Whether the options change the reference's reply.
+
+        Raises `Unsettled` if that cannot be found out.
+        """
         if (known := self.known_to_matter) is not None:
             return known
         engine, candidate = self.session.engine, self.candidate
@@ -98,13 +101,18 @@ class Options(NamedTuple):
 
     @property
     def _key(self) -> str:
-        """A sampler's option does nothing to a greedy request, so the two kinds are asked apart."""
+        """A sampler's option does nothing to a greedy request, so greedy and sampled ones are tried
+        separately.
+        """
         request = self.request
         kind = str(self.candidate.identity), self.model, request.api, request.decoding.greedy
         return fingerprint(dump([*kind, sorted(self.of(request).items())]))
 
     async def _change_answer(self, engine: Engine, model: str | None, served: Served) -> bool:
-        """A difference counts only if it comes again, since a server's own noise can part two replies."""
+        """Whether the options change the reply.
+
+        The difference must repeat, since noise can change a reply too.
+        """
         body, tokens = self._trial(served)
         body["model"] = model
         without = {name: value for name, value in body.items() if name not in self.request.opaque}

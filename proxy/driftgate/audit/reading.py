@@ -30,7 +30,7 @@ class ReadReply:
 
 
 async def read_reply(sample: Sample) -> ReadReply:
-    """Raises whatever the reply shows by itself, even for a request that cannot be judged."""
+    """Parse the reply. A failure that it shows by itself is raised even if the request cannot be judged."""
     assert sample.engine is not None
     course, connection = sample.course, sample.engine.connection
     if course.status != 200:

@@ -50,7 +50,7 @@ async def settle_refusal(sample: Sample, status: int, reference: ReferenceServer
 
 
 async def _status_on_reference(sample: Sample, body: Json, reference: ReferenceServer) -> int:
-    """The request goes as it came, since a shorter or unstreamed one might be valid where it is not."""
+    """Send the request unchanged, since a shorter or unstreamed one might be valid where this one is not."""
     assert sample.engine is not None
     engine, listed = await reference.server.require(), sample.engine.identity.models
     if model := GenerationRequest("chat", body).model:

@@ -14,7 +14,7 @@ _SHORT_TURNS = 4
 
 
 async def render(session: Session, request: GenerationRequest) -> list[int]:
-    """By the cheapest route, which on most engines costs no forward pass. `request` has one prompt."""
+    """The reference's prompt ids, by its cheapest route. `request` must have only one prompt."""
     prompt = request.prompts[0]
     if isinstance(prompt, list) and all(type(each) is int for each in prompt):
         return prompt
@@ -24,7 +24,7 @@ async def render(session: Session, request: GenerationRequest) -> list[int]:
 async def with_rendered(
     transcript: Transcript, request: GenerationRequest, candidate: Engine, session: Session
 ) -> Transcript:
-    """Unchanged if the two servers cannot be expected to make the same prompt."""
+    """Add the reference's prompt, unless the two servers cannot be expected to make the same one."""
     engine, tokenizer, own = session.engine, session.tokenizer, transcript.served.prompt_ids
     single = request.single(transcript.served.index)
     same_code = candidate.name == engine.name and not request.translated_from

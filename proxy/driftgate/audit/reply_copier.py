@@ -1,4 +1,4 @@
-"""Copying a reply into its sample, for whoever does not have to edit it on the way."""
+"""Copies a reply into its collector, where the reply needs no editing on its way to the client."""
 
 from collections.abc import AsyncIterator
 

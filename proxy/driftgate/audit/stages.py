@@ -27,7 +27,7 @@ from driftgate.policy import Policy
 from driftgate.wire.request import GenerationRequest
 
 _UNLISTED_TOKENS = 5
-"""At a reply's end, part of a character and the end token may go unlisted. The client got nothing of them."""
+"""How many tokens at a reply's end may have no logprob entry: part of a character, and the end token."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +133,7 @@ class Stages:
         self._agreed = True
 
     async def _allow_for_steering(self, foreign: bool) -> None:
-        """Engines differ in their defaults, so one's penalty is no fault by the lights of another."""
+        """Allow for grammars, and for default penalties if the reference is another engine (`foreign`)."""
         subject, choice, transcript = self._subject, self._choice, self.transcript
         decoding, seen = transcript.decoding, transcript.delivered
         if decoding.greedy and foreign:
@@ -174,7 +174,7 @@ class Stages:
         return None
 
     async def _thought(self) -> None:
-        """After the model's stage, which finds the prompt of a candidate that does not tell it."""
+        """Runs after the model stage, which finds the prompt if the candidate did not report it."""
         prompt, seen = self._choice.served.prompt_ids, self.transcript.delivered
         if (
             self._policy.runs(text_check.CHECK)

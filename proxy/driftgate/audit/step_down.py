@@ -52,9 +52,9 @@ class Allowance(NamedTuple):
     """How much evidence may be asked of the candidate just now. The relays get a copy."""
 
     working: Mapping[Shape, int] = {}
-    """The shapes on which the fields have worked, each with the failures that it may still have."""
+    """For each shape on which the audit's fields have worked, how many more failures are allowed."""
     untried: int = MAX_FAILURES
-    """The failures that all the other shapes together may still have."""
+    """How many more failures are allowed for all the other shapes together."""
     lowered: Mapping[Shape, EvidenceLevel] = {}
 
     def level(

@@ -20,7 +20,7 @@ _PROMPT_END_TOKENS = 8
 
 
 async def with_text(transcript: Transcript, session: Session) -> Transcript:
-    """Where the candidate names its tokens by their bytes alone, those are the record of what it wrote."""
+    """Add the text that the tokens decode to. Tokens that came as bytes without ids are simply joined."""
     tokenizer, served, listed = session.tokenizer, transcript.served, transcript.listed
     if (
         listed
@@ -95,8 +95,10 @@ async def steered_from(transcript: Transcript, text: str | None, session: Sessio
 
 
 async def with_end_tokens(transcript: Transcript, session: Session) -> Transcript:
-    """In question are special tokens before the end, and a last token that stopped the reply and is
-    not special."""
+    """Ask the reference which tokens end a reply.
+
+    It is asked about special tokens before the end, and about an ordinary last token of a reply that stopped.
+    """
     tokenizer, asked, text = session.tokenizer, transcript.asked, transcript.decoded
     if text is None or not tokenizer:
         return transcript
@@ -123,7 +125,7 @@ async def with_end_tokens(transcript: Transcript, session: Session) -> Transcrip
 async def with_sampler(
     transcript: Transcript, request: GenerationRequest, candidate: Engine, session: Session
 ) -> Transcript:
-    """Only the first choice's draws are its seed's own."""
+    """Add the sampler's settings. Only the first choice is tested, as only it uses the request's seed."""
     served, decoding = transcript.served, transcript.decoding
     if not (
         served.index == 0

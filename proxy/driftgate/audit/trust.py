@@ -6,8 +6,7 @@ log = structlog.get_logger()
 
 
 class ScoringTrust:
-    """Lost at the first contradiction, and regained after a row of audits in which scoring matched
-    the probes."""
+    """Trust is lost at the first contradiction, and regained once scoring has matched several probes."""
 
     def __init__(self) -> None:
         self.fault: str | None = None

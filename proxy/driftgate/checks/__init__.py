@@ -36,7 +36,7 @@ _MODULES = (
     "equality",
     "divergence",
 )
-"""A record lists its findings in this order, and is known by the first."""
+"""A record lists its findings in this order, and summaries name its first one."""
 
 CHECKS: dict[str, Check[Any]] = {
     check.name: check for check in (import_module(f"{__name__}.{name}").CHECK for name in _MODULES)

@@ -57,7 +57,7 @@ def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
 
 
 def _margins(reference: Scores) -> Floats:
-    """Per row, the reference's best logprob less its second best. A small one makes a flip unremarkable."""
+    """Per row, the reference's best logprob minus its second best. A small margin is a near tie."""
     ranked = reference.logprobs[np.lexsort((-reference.logprobs, reference.rows))]
     first = np.searchsorted(reference.rows, np.arange(len(reference.served)))
     margins: Floats = ranked.take(first, mode="clip") - ranked.take(first + 1, mode="clip")

@@ -18,7 +18,7 @@ _CLEANED = re.compile(r"(?<! ) +(?=[.,!?']|n't)|(?<=') +")
 """Spaces that some tokenisers drop when they decode a whole text, and keep when they stream it."""
 
 _BROKEN = re.compile(r"(?:[^0-9A-Za-z]{0,8}\ufffd[^0-9A-Za-z]{0,8})+")
-"""Decoders differ on bytes that are no character, and on the other bytes of the same tokens."""
+"""Invalid UTF-8 and its neighbours. Decoders differ on how they replace those bytes."""
 
 _MARKER_OR_FENCE = re.compile(rf"{MARKER.pattern}|```(?:json)?")
 _HALF_MARKER = re.compile(r"(?:<[^<>\s]{0,60}|\[[\w/]{0,60})\Z")
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
     text: str
     optional: bool
     slack: int
-    """How many characters may come before it in place of bytes that are no character."""
+    """How many characters the client may have got before this piece, in place of invalid UTF-8."""
 
 
 class Alignment(NamedTuple):
@@ -100,7 +100,7 @@ def _align(
 
 
 def _pieces(written: str, cuts: list[re.Match[str]], shows_thought: bool) -> Iterator[Piece]:
-    """The last one is empty, and carries the slack of the text's end."""
+    """Cut the text into pieces. The last piece is empty, and only carries the final `slack`."""
     held = UNFINISHED.search(written, max(cuts[-1].end() if cuts else 0, len(written) - 64))
     end = held.start() if held else len(written)
     dropped = {each.start() for each in cuts}

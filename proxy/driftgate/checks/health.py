@@ -1,4 +1,4 @@
-"""Are the candidate's logprobs sound in themselves? Has its reply collapsed into a loop?"""
+"""Are the candidate's logprobs valid probabilities? Has its reply collapsed into a loop?"""
 
 from dataclasses import replace
 
@@ -43,10 +43,10 @@ def nan_finding(position: int, count: int) -> Finding:
 
 
 def check_loop(evidence: Evidence, limits: Limits) -> CheckResult:
-    """A token that is `gap` behind the best is drawn with a chance of at most exp(-gap / temperature).
+    """Is the reply's final loop one that an honest sampler would almost never enter?
 
-    A reference that is forced through a loop soon predicts it, so the evidence is summed from the loop's
-    start.
+    A token that is `gap` nats behind the best is drawn with a chance of at most exp(-gap / temperature). A
+    reference that is fed a loop soon predicts it, so the gaps are summed from the loop's start.
     """
     temperature = evidence.decoding.temperature
     start = loop_start(evidence.token_ids)

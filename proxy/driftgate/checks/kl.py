@@ -16,7 +16,7 @@ from driftgate.evidence import Evidence, Floats, Ints, Row, mass
 OTHER_FLOOR = 1e-7
 
 MASKED_LOGPROB_FLOOR = -10.0
-"""Renormalising magnifies the noise of the far tail, so such tokens are then not compared."""
+"""Under a grammar, rarer tokens than this are not compared: renormalising magnifies their noise."""
 
 
 class KlLimits(MeanLimits):
@@ -69,7 +69,7 @@ def _fitted_scale(rows: Ints, log_p: Floats, log_q: Floats) -> float:
 
 
 def bucketed_kl(reference: Row, candidate: Row) -> tuple[float, float]:
-    """The same measure for one position, and the lesser of the two common masses."""
+    """The KL at one position, and the smaller of the two servers' masses on their shared tokens."""
     shared = reference.keys() & candidate.keys()
     p_mass, q_mass = (mass({token: row[token] for token in shared}) for row in (reference, candidate))
     p_other, q_other = max(1 - p_mass, OTHER_FLOOR), max(1 - q_mass, OTHER_FLOOR)

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Action = Literal["block", "log", "off"]
 Limit = Annotated[float, Field(ge=0)]
-"""A limit that `inf` lifts."""
+"""A limit. `inf` means that there is none."""
 Finite = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from driftgate.evidence import Evidence, Finding, Floats
 
 ROUNDING = 1e-9
-"""Keeps a value that equals its limit from passing it by floating-point error."""
+"""Keeps floating-point error from pushing a value that equals its limit over it."""
 
 MAX_SUSPECTS = 32
 
 
 def first_difference(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of what both start with."""
+    """The first index at which the two differ, or the shorter one's length."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
 
@@ -31,7 +31,7 @@ class CheckResult:
     left_out: str | None = None
     """Why the check did not apply. Such a check has not passed."""
     doubted: bool = False
-    """It saw something wrong that it cannot pin on the candidate, so the reply is not clean."""
+    """The check saw something wrong that an honest engine might also do. The reply is then not clean."""
 
     @classmethod
     def in_doubt(cls, why: str) -> Self:
@@ -52,7 +52,7 @@ class Series:
 
     @classmethod
     def of(cls, check: str, evidence: Evidence, scores: Floats, spare_fraction: float) -> Self:
-        """Leaves out the worst `spare_fraction` of them, rounded up."""
+        """The scores that are not NaN, without the worst `spare_fraction` of them, rounded up."""
         known = ~np.isnan(scores)
         spared = math.ceil(spare_fraction * int(known.sum()))
         known[np.argsort(-scores)[:spared]] = False  # NaN sorts last
@@ -65,7 +65,7 @@ class Series:
         return Series(self.check, self.positions[which], self.values[which])
 
     def mean_over(self, measure: str, limit: float, slack_tokens: float = 0) -> list[Finding]:
-        """A finding if the mean passes the limit, which is wider for few tokens since their mean is noisy."""
+        """A finding if the mean is over the limit. The limit is wider for few tokens, whose mean is noisy."""
         allowed = limit * (1 + slack_tokens / len(self))
         mean = float(self.values.mean())
         return [self._finding(measure, mean, allowed, pooled=True)] if mean > allowed + ROUNDING else []

@@ -90,9 +90,10 @@ def _untouched(scores: Scores, ids: Ints, values: Floats, touched: Mask) -> Scor
 
 
 def _inside(values: Floats, sampler: Sampler, touched: Mask) -> Mask:
-    """The last of a list is left out, since whether it is listed depends on the draw.
+    """Which listed tokens the sampler certainly allowed.
 
-    Lowering other tokens can push a token out of top-p only, and at worst by removing those behind it.
+    The last listed token is left out, since the drawn token may have taken its place. Penalising other tokens
+    can push a token out of top-p only, and at worst by removing all those behind it.
     """
     allowed = min(sampler.top_k or LISTED, LISTED)
     first_out = np.minimum(np.isfinite(values).sum(axis=1, keepdims=True) - 1, allowed)
@@ -118,13 +119,14 @@ def _outside(scores: Scores, sampler: Sampler) -> Mask:
     if sampler.top_k:
         outside |= np.bincount(rows, minlength=count) >= sampler.top_k
     if sampler.top_p < 1 and sampler.temperature <= 1:
-        # Cooling only moves mass toward the better tokens, so their raw mass is the least that they hold.
+        # A temperature below 1 only moves mass toward the better tokens, so they hold at least their raw
+        # mass.
         outside |= np.bincount(rows, np.exp(scores.logprobs[better]), count) > sampler.top_p + MARGIN
     return outside
 
 
 def _log_ratios(inside: Floats, drawn: Mask, temperature: float) -> dict[str, float]:
-    """Summed over the rows of `inside`, which has minus infinity for a token that is not."""
+    """Each wrong sampler's log-likelihood ratio. `inside` has minus infinity for a token to leave out."""
     gaps = (inside - inside.max(axis=1, keepdims=True)) / temperature
 
     def likelihood(logits: Floats) -> float:

@@ -8,8 +8,11 @@ from driftgate.checks.result import CheckResult
 from driftgate.evidence import Delivered, Finding, Transcript
 
 _LONGEST_STEP = 64
-"""With several stop strings in one step's text, an engine may cut at a later one and leave an earlier
-one in. A speculative step has several tokens, and a reply does not show where its steps began."""
+"""The most characters that one decoding step may add.
+
+With several stop strings in one step's text, an engine may cut at a later one and leave an earlier one in. A
+speculative step has several tokens, and a reply does not show where its steps began.
+"""
 
 
 def check(transcript: Transcript, limits: Limits) -> CheckResult:
@@ -54,8 +57,7 @@ def _stops_left(transcript: Transcript, delivered: Delivered) -> Iterator[tuple[
     asked, text = transcript.asked, delivered.content
     for stop in () if asked.stop_may_show or delivered.parsed else asked.stops:
         at = text.find(stop)
-        # llama.cpp does not look while a character is unfinished, and sees special tokens that the text
-        # lacks.
+        # llama.cpp misses a stop string next to an unfinished character, or one split by a special token.
         if (
             at >= 0
             and stop not in asked.prefill

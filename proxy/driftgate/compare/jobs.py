@@ -83,15 +83,13 @@ def _with_sides_swapped(recorded: Served, live_rows: Rows, decoding: Decoding, p
 
 
 def _unlisted(row: Row) -> float:
-    """The most that a token outside a row can have: less than its last entry, and no more than the
-    mass left."""
+    """The highest logprob that an unlisted token can have, given the row's last entry and its mass."""
     left = max(1 - sum(map(math.exp, row.values())), ROUNDED_MASS)
     return min(min(row.values(), default=0) - 1e-6, math.log(left))
 
 
 async def two_runs(job: Job, reference: Item, candidate: Item) -> None:
-    """Both replies have the same prefix up to their first divergence, so their rows can be compared
-    that far."""
+    """Compare the two replies' rows up to their first divergence, since their prefixes are equal that far."""
     first, second = reference.served, candidate.served
     equal = job.policy.action("equality") != "off"
     if first.prompt_ids != second.prompt_ids:
@@ -123,9 +121,9 @@ def _require_same_end(reference: Item, candidate: Item) -> None:
 
 
 async def control_candidate_control(job: Job, control: Item, candidate: Item) -> None:
-    """The control is back.
+    """The control build is live again.
 
-    It is asked the divergence's exact prefix again, and held against its own recording.
+    It is probed where the two recordings diverge, and must match its own.
     """
     assert job.session is not None
     first, second = control.served, candidate.served
@@ -169,7 +167,7 @@ def _divergence(first: Served, second: Served) -> int | None:
 
 
 def _shared_length(first: Served, second: Served) -> int:
-    """Positions at which both had the same prefix. The divergence is the last of them."""
+    """How many positions had the same prefix in both replies. The divergence is the last of them."""
     parted = _divergence(first, second)
     return min(
         len(first.token_ids), len(second.token_ids), len(first.token_ids) if parted is None else parted + 1

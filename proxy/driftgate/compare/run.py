@@ -30,7 +30,7 @@ class _Plan:
     name: str
     compare: Callable[..., Awaitable[None]]
     recordings: Sequence[Recording]
-    """The reference's first, then the candidate's, as far as they are recorded."""
+    """The reference's recording, then the candidate's. A live side has none."""
     live: Server | None
 
     @property

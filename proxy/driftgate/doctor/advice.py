@@ -27,7 +27,7 @@ def evidence_level(candidate: Subject, results: list[Result]) -> str:
     """The most that the candidate can be asked for, as a value of `--evidence`."""
     told = _measured(results, "token_ids", "candidate")
     refuses = _measured(results, "top_k", "candidate").get("largest", OBSERVED_TOP_K) == 0
-    if told.get("logprobs", not refuses):  # where a trial could not tell, the default stands
+    if told.get("logprobs", not refuses):  # an inconclusive trial leaves the default
         return "logprobs"
     return (
         "ids"
@@ -37,7 +37,7 @@ def evidence_level(candidate: Subject, results: list[Result]) -> str:
 
 
 def mismatch(candidate: Subject, reference: Subject, results: list[Result]) -> list[Result]:
-    """Each server may be sound, and the two still have no way to speak of the same tokens."""
+    """Each server may work, and yet the two have no way to name tokens that both understand."""
     ours, theirs = candidate.engine, reference.engine
     if evidence_level(candidate, results) == "text":
         stuck = not (isinstance(theirs, Tokenizer) and isinstance(theirs, Prober))

@@ -1,4 +1,4 @@
-"""The trial of cold caches. A count of 0 cached tokens means something only after a hit has been seen."""
+"""Tests that driftgate's own calls miss the prefix cache. Zero cached tokens only counts after a hit."""
 
 import random
 
@@ -30,13 +30,13 @@ async def cold_cache(subject: Subject) -> list[Result]:
         how = "with cache_prompt: false" if switch == "cache_prompt" else "on driftgate's own calls"
         return [salt, subject.found("cold_cache", "ok", f"nothing is cached {how}", cached=0)]
     detail = f"driftgate's own calls reuse {cached} cached tokens, so a cache fault can repeat itself"
-    status = subject.grave if switch else "gap"  # with a switch, audits count on it
+    status = subject.grave if switch else "gap"  # worse if the engine claims to bypass its cache
     fix = restart_with(subject.engine, "cache")
     return [salt, subject.found("cold_cache", status, detail, fix, cached=cached)]
 
 
 async def _salt(subject: Subject, body: Json) -> tuple[Result, int | None]:
-    """Also the most tokens that were seen to come from the cache."""
+    """Test `cache_salt`. Also returns the most tokens that were seen to come from the cache."""
     salted = body | {"cache_salt": fresh_salt()}
     try:
         await subject.post(salted)

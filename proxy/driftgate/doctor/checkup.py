@@ -1,4 +1,4 @@
-"""Every trial, in an order in which none is run on a server that an earlier one has ruled out."""
+"""Runs every trial in order, and skips those of a server that an earlier trial has ruled out."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -19,7 +19,7 @@ TRIALS = (
     *("scoring", "alignment", "self_agreement", "chosen_ids", "neighbour", "salt", "cold_cache"),
     *("determinism", "closeness"),
 )
-"""In the order of the report."""
+"""The trials, in the order in which the report shows them."""
 
 
 async def check_up(settings: DoctorSettings, starting: Callable[[str], object] = str) -> Json:
@@ -91,7 +91,7 @@ class _Checkup:
             await self._try_chosen_ids(reference)
 
     async def _try_server(self, subject: Subject) -> bool:
-        """Whether it gives logprobs for further trials to use."""
+        """Whether the server gives logprobs that further trials can use."""
         await self._try("top_k", subject, reporting.largest_top_k(subject))
         if subject.top_k and any_unfit(await self._try("logprobs", subject, reporting.logprobs(subject))):
             return False

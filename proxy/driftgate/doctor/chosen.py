@@ -16,11 +16,11 @@ from driftgate.engines.sglang import Sglang
 from driftgate.wire.reply import REFUSALS
 
 _IDS = [100, 101, 102]
-"""More than a top list of one can hold by chance."""
+"""Enough tokens that a top list of one cannot hold them all by chance."""
 _NEIGHBOUR_TOKENS = 32
 _LEAST_OVERLAPS = 2
 _WIPED = 2
-"""A wiped list keeps at most the drawn token and a filler."""
+"""A top list that another request's probe has wiped keeps at most the drawn token and a filler."""
 
 
 async def chosen_ids(subject: Subject) -> Result:

@@ -1,4 +1,4 @@
-"""How far apart two accounts of one position are, in nats."""
+"""How far apart two sets of logprobs for one position are, in nats."""
 
 from driftgate.audit.judge import TAIL
 from driftgate.evidence import Row

@@ -43,7 +43,7 @@ def _largest(one: Served, other: Served) -> float:
 
 
 async def closeness(candidate: Subject, reference: Subject, policy: Policy) -> Result:
-    """One short reply is a hint at the policy to start from, and no audit."""
+    """Compare the servers on one short reply. That only suggests which policy to start from."""
     ours, theirs = await candidate.reply(), await reference.reply()
     if any(token >= STAND_IN for token in ours.token_ids + theirs.token_ids):
         count = shared_positions(await _spelled(candidate, ours), await _spelled(reference, theirs)) or 1
@@ -67,7 +67,7 @@ async def closeness(candidate: Subject, reference: Subject, policy: Policy) -> R
 
 
 async def _rows_along(ours: Served, theirs: Served, reference: Subject) -> list[Row]:
-    """The reference's rows for the candidate's reply. Past where the two part, that takes probes."""
+    """The reference's rows for the candidate's reply. After their own replies diverge, that takes probes."""
     rows = theirs.rows[: shared_positions(ours.token_ids, theirs.token_ids)]
     if not (isinstance(reference.engine, Prober) and theirs.prompt_ids):
         return rows

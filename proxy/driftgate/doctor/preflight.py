@@ -18,10 +18,10 @@ from driftgate.settings import ServeSettings
 from driftgate.wire.jsontext import Json
 
 RETRY_SECONDS = 60.0
-"""After a server was away or busy during a trial."""
+"""How long until the trials are repeated, if a server was down or busy during one."""
 
 _LOAD_ON_DEMAND = ("openai", "llamacpp")
-"""Asking these for one of several models can evict the one that is in use."""
+"""Engines that load models on demand. A trial of one model could evict the one in use."""
 
 log = structlog.get_logger()
 
@@ -76,7 +76,7 @@ class Preflight:
             log.error("preflight broke", error=type(error).__name__)
             self._state = "failed"
             return
-        if self._changed.is_set():  # they are of a build that has gone
+        if self._changed.is_set():  # the build changed during the trials
             return
         for each in results:
             if each.status in ("gap", "unfit") and each not in self._results:

@@ -42,7 +42,7 @@ async def tokenizer(candidate: Subject, reference: Subject) -> Result:
 
 
 async def template(candidate: Subject, reference: Subject) -> Result:
-    """A candidate's wrong template is for audits to convict, if they can see both prompts."""
+    """A wrong chat template does not rule a pair out if audits can see both prompts: they will report it."""
     seen = True
     for turns in _CHATS:
         ours, theirs = [await _prompt(each, turns) for each in (candidate, reference)]
@@ -73,7 +73,7 @@ async def _tokenized(subject: Subject) -> _Tokens:
 
 
 async def _within_a_chat(subject: Subject) -> _Tokens:
-    """What the text adds to a prompt, which leaves the template out."""
+    """How many tokens the text adds to a prompt. Taking the difference leaves the template out."""
     without, within = [
         await _prompt(subject, (("user", f"It begins here.{text} It ends here."),))
         for text in ("", " " + _TEXT)

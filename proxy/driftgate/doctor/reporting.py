@@ -28,7 +28,7 @@ def identity(engine: Engine) -> Result:
 
 
 async def generation(subject: Subject) -> Result:
-    """Also settles the route that the later trials use."""
+    """Test that the server generates, and choose the route that the later trials use."""
     name = printable((subject.model or "its default model")[:_LONGEST_NAME])
     try:
         try:
@@ -113,7 +113,7 @@ def kind_of_logprobs(subject: Subject, values: Values | None) -> Result:
 
 
 async def token_ids(subject: Subject) -> Result:
-    """Asks as a sampled request would, or for a reference as an audit would."""
+    """Ask for logprobs as a sampled request would or, on a reference, as an audit would."""
     engine, request = subject.engine, subject.request(4)
     found = partial(subject.found, "token_ids", reply=False, prompt=False, logprobs=False)
     if subject.is_reference and subject.top_k:

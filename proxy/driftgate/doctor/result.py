@@ -1,4 +1,4 @@
-"""What one trial found, and running a trial so that it always finds something."""
+"""The result of one trial. A trial that fails to run has a result too."""
 
 from collections.abc import Awaitable
 from dataclasses import dataclass, field

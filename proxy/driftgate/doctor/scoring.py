@@ -69,7 +69,7 @@ async def _scored(subject: Subject, prompt: list[int], tokens: list[int]) -> Sco
 
 
 async def _without_scoring(subject: Subject) -> Result:
-    """Its dialect has none, but the server may be a vLLM under another name."""
+    """The engine is not known to score. Try anyway, since it may be a vLLM under another name."""
     instead = "probe each position" if isinstance(subject.engine, Prober) else "regenerate the reply"
     body = {"model": subject.model, "prompt": "The sea is", "max_tokens": 1, "prompt_logprobs": 1}
     try:
@@ -102,7 +102,7 @@ def _alignment(subject: Subject, scored: list[Row], generated: list[Row]) -> Res
 
 
 def _from_best(row: Row) -> Row:
-    """A wrong normaliser moves a whole row, and must not hide where the row belongs."""
+    """The row relative to its best entry, so that a wrongly normalised row can still be matched."""
     best = max(row.values())
     return {token: value - best for token, value in row.items()}
 
@@ -122,7 +122,7 @@ def _against_generation(subject: Subject, scored: list[Row], generated: list[Row
 
 
 def _probes_against_reply(subject: Subject, probed: list[Row], served: Served, policy: Policy) -> Result:
-    """Probes stand in for scoring, so they are held against a reply that was decoded in one go."""
+    """Without scoring, audits rely on probes, so compare those with an ordinary reply's logprobs."""
     (largest, at), limit = _largest(probed, served.rows), policy.reference.max_self_diff
     if largest <= limit:
         detail = f"probes are within {largest:.2g} nats of generation"

@@ -1,4 +1,4 @@
-"""A server under trial: the model to ask for, and the plain ways of asking it that several trials share."""
+"""A server under trial, with the model to ask for and the simple requests that several trials share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Subject:
     engine: Engine
     model: str | None
     top_k: int
-    """The alternatives that audits ask of it, lowered to what it turns out to give."""
+    """How many alternatives audits ask for. It is lowered if the server turns out to give fewer."""
     endpoint: Endpoint = "chat"
     _reply: Served | None = field(default=None, init=False)
 
@@ -37,7 +37,7 @@ class Subject:
 
     @property
     def grave(self) -> Status:
-        """What rules a reference out is, in a candidate, something for audits to find or to do without."""
+        """The status of a serious fault. It rules a reference out, but a faulty candidate can be audited."""
         return "unfit" if self.is_reference else "gap"
 
     def found(
@@ -57,7 +57,7 @@ class Subject:
         return await self.engine.connection.call(path, body, body["max_tokens"] * MAX_ALTERNATIVES)
 
     async def generate(self) -> Served:
-        """Its greedy reply to the standard question, on as cold a cache as its dialect can ask for."""
+        """The server's greedy reply to the standard question, bypassing its cache if the engine allows that."""
         request = self.request(REPLY_TOKENS)
         return (await self.engine.ask(request, self.engine.for_recording(request, self.top_k))).choices[0]
 
@@ -82,7 +82,10 @@ def alternatives(answer: Json) -> list[list[Json]]:
 def choose_models(
     candidate: Engine, reference: Engine, wanted: str | None, model_map: Mapping[str, str]
 ) -> tuple[str | None, str | None]:
-    """Its name on each server, by the auditor's rule. Raises `Unauditable` if the reference lacks it."""
+    """The model's name on each server, chosen as in audits.
+
+    Raises `Unauditable` if the reference lacks it.
+    """
     listed = candidate.identity.models
     *earlier, last = map(candidate.dialect.served_model, [wanted] if wanted or not listed else listed)
     for model in earlier:

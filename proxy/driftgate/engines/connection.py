@@ -1,4 +1,4 @@
-"""driftgate's own JSON calls to one server, on a pool and under a key that no client shares."""
+"""driftgate's own JSON calls to one server. They share no connection and no API key with any client."""
 
 import io
 import ssl
@@ -33,7 +33,7 @@ _HINTS = {
 
 
 class Refused(AuditError):
-    """The server's status was not 200. Its own words may quote a prompt, so they are not kept."""
+    """The server's status was not 200. Its error message may quote a prompt, so it is not kept."""
 
     def __init__(self, role: Role, path: str, status: int) -> None:
         hint = "" if (role, status) == ("server", 400) else _HINTS.get(status, "").format(role=role)
@@ -90,7 +90,7 @@ class Connection:
         return b"".join(parts)
 
     async def call_if_offered(self, path: str, or_else: bool = False) -> Json:
-        """Like `call`, but empty if the route is hidden or guarded, `or_else` fails in any other way."""
+        """Like `call`, but returns {} if the route is missing or forbidden, or with `or_else`, on any error."""
         try:
             return await self.call(path)
         except AuditError as error:

@@ -1,4 +1,4 @@
-"""Finding out which sampler settings a server leaves neutral, where no route tells."""
+"""Finds out by trial which sampler settings a server leaves off by default, since no route says."""
 
 from collections.abc import Awaitable, Callable
 
@@ -9,16 +9,13 @@ PROMPT = "The cat and the dog, a bird in a tree. It is of the sea, and to the sk
 """Full of the commonest tokens, so that a repetition penalty touches nearly every draw."""
 
 _TEMPERATURES = (1.5, 0.7)
-"""Hot draws reach the tail, where a top-k or top-p shows.
-
-Cool ones repeat themselves, where a penalty does.
-"""
+"""A top-k or top-p shows at the high temperature. A penalty shows at the low one, where text repeats."""
 
 
 async def neutral_settings(generate: Callable[[Json], Awaitable[str]]) -> dict[str, float]:
-    """A setting is neutral if seeded replies are the same with it stated so as with it left out.
+    """A setting is off by default if a seeded reply is the same whether it is turned off or omitted.
 
-    Noise can only make two replies differ, and so only make a neutral setting look unknown.
+    Noise can only make two replies differ, so at worst a setting that is off is reported as unknown.
     """
 
     async def same_without(names: list[str], stated: Json, reply: str) -> bool:

@@ -21,7 +21,7 @@ def entries_of(parts: Iterable[Part]) -> list[Json]:
 
 
 def entries_in(choice: Json) -> list[Json]:
-    """In a chat's shape, whichever they came in."""
+    """A choice's logprob entries in the shape that a chat has, even if they came from a completion."""
     logprobs = choice.get("logprobs") or {}
     if "token_logprobs" not in logprobs:
         return list(logprobs.get("content") or ())
@@ -43,7 +43,7 @@ def is_whole(piece: bytes) -> bool:
 
 
 def served_from(index: int, entries: list[Json]) -> Served:
-    """A token whose id is not given gets a stand-in."""
+    """Build a choice from its entries. A token whose id is not given gets a made-up id (`stand_in`)."""
     names: dict[int, bytes] = {}
 
     def identify(entry: Json) -> int:
@@ -77,7 +77,7 @@ def _is_id(name: str) -> bool:
 
 
 def asking_for_usage(request: GenerationRequest) -> Json:
-    """The field that makes a stream end with its counts, unless it would anyway."""
+    """The field that makes a stream end with its token counts, or {} if it would anyway."""
     options = request.body.get("stream_options") or {}
     needed = request.streamed and isinstance(options, dict) and not options.get("include_usage")
     return {"stream_options": options | {"include_usage": True}} if needed else {}

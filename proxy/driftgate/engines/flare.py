@@ -42,9 +42,8 @@ class FlareDialect(Dialect):
         chat, for_usage = request.endpoint == "chat", asking_for_usage(request)
         add_ids = chat and not request.body.get("return_token_ids")
         fields |= {"return_token_ids": True} if chat else for_usage
-        added = ["token_ids", "prompt_token_ids", "reused_prompt_tokens"] * add_ids + [
-            "logprobs"
-        ] * add_logprobs
+        added = ["token_ids", "prompt_token_ids", "reused_prompt_tokens"] * add_ids
+        added += ["logprobs"] * add_logprobs
         added += ["usage"] * bool(for_usage and (add_ids or not chat))
 
         def hide(chunk: Json) -> bool:
@@ -116,7 +115,7 @@ class Flare(Engine, Scorer):
         return self._accepted[feature]
 
     async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
-        """It has no tokeniser's route. A chat shows its prompt's ids, and a completion echoes them."""
+        """Flare has no route to tokenise. A chat reports its prompt's ids, and a completion echoes them."""
         prompt = request.prompts[0]
         with self.connection.reading("a request to render a prompt"):
             if request.endpoint == "chat":
@@ -163,7 +162,8 @@ class Flare(Engine, Scorer):
                 return row_of(entry, None)
 
         async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
-            # Chosen ids replace the top list, and the token that it appends need not be the best.
+            # `logprob_token_ids` replaces the top list, which may then lack the best token. So the top list
+            # is asked for first.
             row = await generate(prefix, {})
             if token not in row and takes_chosen_ids:
                 wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
@@ -173,7 +173,7 @@ class Flare(Engine, Scorer):
         yield probe
 
     async def _complete(self, prompt: list[int] | str, fields: Json) -> Json:
-        room = 2 * len(prompt)  # an echo has entries
+        room = 2 * len(prompt)  # an echoed prompt has logprob entries too
         return await self.connection.call(
             PATHS["completions"], {"prompt": prompt, "max_tokens": 1} | fields, room
         )

@@ -13,7 +13,7 @@ LONGEST_WAIT_SECONDS = 60
 
 
 class Learned(Generic[T]):
-    """A failure is tried again: at once the first time, then after longer and longer waits."""
+    """Caches the answer. A failure is retried at once the first time, then after longer waits."""
 
     def __init__(self) -> None:
         self._answer: tuple[T] | None = None

@@ -132,7 +132,7 @@ class LlamaCpp(Engine, Tokenizer, Prober):
             return str(answer["content"])
 
     async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
-        """`/apply-template` runs the code that serves a chat, so there is one way only."""
+        """`/apply-template` runs the same code as the chat route, so `by_generation` changes nothing."""
         with self.connection.reading("a request to render a prompt"):
             return await self._prompt_ids(
                 GenerationRequest(request.endpoint, request.body | {"model": model}), request.prompts[0]
@@ -233,8 +233,9 @@ class LlamaCpp(Engine, Tokenizer, Prober):
                 return row
 
         async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
-            # The sampled token is reported with its raw logprob, unless it ends mid-character, when nothing
-            # is. So a bias makes it a plain letter, or the served token where that is safe and needed.
+            # llama.cpp reports the sampled token's raw logprob, but reports nothing if that token ends
+            # mid-character. So a bias forces a plain letter, or the served token if that is ASCII and missing
+            # from the top list.
             row = await generate(prefix, token, "a", top_k)
             if token in row:
                 return row
@@ -250,7 +251,10 @@ class LlamaCpp(Engine, Tokenizer, Prober):
 
 
 def _penalties(defaults: Json) -> Penalties:
-    """Nothing, if anything else steers too. They count the end of the prompt along with the reply."""
+    """The default penalties, which also count the end of the prompt.
+
+    Empty if another default, such as DRY, changes greedy picks too.
+    """
     others = _NEUTRAL_DEFAULTS | defaults
     presence, frequency, repeat = (
         float(others.pop(f"{name}_penalty")) for name in ("presence", "frequency", "repeat")
@@ -261,9 +265,9 @@ def _penalties(defaults: Json) -> Penalties:
 
 
 def _sampler(defaults: Json) -> tuple[tuple[str, float], ...]:
-    """Nothing, if any sampler is on that the sampling check does not model."""
+    """The default sampler settings. Empty if they include one that the sampling check cannot model."""
     plain = _NEUTRAL_DEFAULTS | {"mirostat": 0, "dynatemp_range": 0, "top_n_sigma": -1, "min_keep": 0}
-    plain["seed"] = 2**32 - 1  # a fixed one would repeat its draws
+    plain["seed"] = 2**32 - 1  # this means a random seed. A fixed seed would repeat its draws
     if not defaults or any(defaults.get(name, value) != value for name, value in plain.items()):
         return ()
     stated = [
@@ -307,7 +311,7 @@ def _elusive(parts: list[Part]) -> frozenset[int]:
 
 
 def _row(entry: Json, served: int) -> Row:
-    """Drafted tokens come with a logprob of 0 and no alternatives, which says nothing."""
+    """A token from speculative decoding has a logprob of 0 and no alternatives, so its row is empty."""
     alternatives = entry.get("top_logprobs")
     listed = [*alternatives, entry] if alternatives else []
     return make_row(((each["id"], each["logprob"]) for each in listed), served)

@@ -21,11 +21,11 @@ MAX_GAP_BYTES = 64
 class Entry:
     token: int
     text: bytes
-    """What was sent with it: the pieces of any tokens left out or held back, then its own."""
+    """The text sent with this entry: that of any tokens left out or held back, then its own."""
     row: Row
     non_finite: bool = False
     position: int | None = None
-    """Where the engine's own count puts it. Only streams tell."""
+    """The token's position by the engine's own count. Only streams report that count."""
 
 
 class Vocabulary:

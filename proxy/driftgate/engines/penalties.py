@@ -19,7 +19,7 @@ _LARGEST = 2.0
 
 
 async def penalties_by_trial(engine: Engine, scorer: Scorer, model: str | None) -> Penalties:
-    """`scorer` is the same server. It gives the raw logprobs where those of a reply are not raw."""
+    """Find the default penalties. `scorer` is the same server, used if its replies' logprobs are not raw."""
     await engine.learn_values(model)
     values = engine.values
     raw = values.mode == "raw" and not (values.assumed or values.after_penalties)
@@ -57,7 +57,7 @@ async def _measure(greedy: Callable[[Json], Awaitable[Served]], noise: float) ->
 
 
 def _rivals(reply: Served, count_prompt: bool = False) -> Iterator[tuple[float, int, int]]:
-    """For each listed token: its lead over the picked one, and how often that one and it came before."""
+    """For each alternative: its lead over the picked token, and how often each of the two came before."""
     counts = Counter(reply.prompt_ids if count_prompt else ())
     for token, row in zip(reply.token_ids, reply.rows, strict=False):
         if token in row:

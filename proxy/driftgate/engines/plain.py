@@ -1,4 +1,4 @@
-"""Any OpenAI-compatible server, by standard fields alone, since some refuse any others."""
+"""Any OpenAI-compatible server. Only standard fields are sent, since some servers refuse others."""
 
 import asyncio
 from dataclasses import replace
@@ -38,7 +38,7 @@ class PlainDialect(Dialect):
         return super().served_model(next(listed, requested))
 
     def reports_on(self, request: GenerationRequest, level: EvidenceLevel = "logprobs") -> bool:
-        """Of the other routes, some refuse `logprobs`, and some accept it and give none."""
+        """Only chats: on other routes, some servers refuse `logprobs`, and some accept it and give none."""
         return level == "logprobs" and request.api == "chat"
 
     def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
@@ -83,7 +83,7 @@ class Plain(Engine):
 
     @classmethod
     async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
-        """Hosted lists come and go, so they are no part of the build."""
+        """A hosted service's list of models changes often, so the list is not part of the build's name."""
         build = UNKNOWN
         if models and models[0].get("owned_by") == _TENSORRT:
             build = f"{(await connection.call_if_offered('/version')).get('version', UNKNOWN)} {_TENSORRT}"

@@ -1,4 +1,4 @@
-"""Turning the numbers that engines report into rows, whatever stands in them for "none"."""
+"""Turns the logprobs that engines report into rows, dropping the values that mean "missing"."""
 
 import heapq
 import math
@@ -11,7 +11,7 @@ SENTINEL = -9999.0
 """At or below this, a logprob means minus infinity or missing. llama.cpp uses about -3.4e38."""
 
 LOGIT = 1e-3
-"""Above this, a value is no logprob, even allowing for rounding."""
+"""A value above this cannot be a logprob, even allowing for rounding."""
 
 MAX_ALTERNATIVES = 128
 
@@ -42,7 +42,7 @@ def token_ids(values: Any) -> list[int]:
 
 
 def make_row(entries: Iterable[tuple[Any, Any]], served: int) -> Row:
-    """A token's last value stands."""
+    """Build a row from (token, logprob) pairs. If a token is listed twice, its last value is used."""
     row: Row = {}
     for token, value in entries:
         if value is None:
@@ -56,7 +56,7 @@ def make_row(entries: Iterable[tuple[Any, Any]], served: int) -> Row:
 
 
 def sound_row(row: Row, served: int) -> Row:
-    """`row` has only token ids, and values above `SENTINEL`."""
+    """Refuse logits, and cut an overlong row. The caller has already dropped the missing values."""
     if row and max(row.values()) > LOGIT:
         raise NotLogprobs
     if len(row) > MAX_ALTERNATIVES + 1:

@@ -1,4 +1,4 @@
-"""A server at a URL: which engine it is, for as long as that holds."""
+"""Finds out which engine and build answers at a URL, and notices when that changes."""
 
 import asyncio
 from collections.abc import Callable
@@ -49,13 +49,13 @@ class Server:
         """Why the last try to identify it failed."""
         self.on_change: Callable[[], None] = lambda: None
         self.on_detail: Callable[[], None] = lambda: None
-        """Called in place of `on_change` when the same build first tells its identity's detail."""
+        """Called in place of `on_change` when `identity.detail` first becomes known for the same build."""
         self._engine_name = engine
         self._logprobs = logprobs
 
     @property
     def trouble(self) -> str | None:
-        """Why it is not known to be up, if it is not."""
+        """Why the server is down or unidentified, or None if it is up."""
         return self.problem.detail if self.problem else None if self.engine else "it has not answered"
 
     async def require(self) -> Engine:
@@ -128,7 +128,7 @@ class Server:
 
 
 def _is_another(before: Identity, now: Identity) -> bool:
-    """A route that goes missing for a moment does not make another build."""
+    """Whether the build changed. A version route that fails for a moment does not count as a change."""
     if now == before:
         return now.detail not in ("", before.detail)
     return not (now.version == UNKNOWN != before.version and now.models == before.models)

@@ -84,7 +84,7 @@ class SglangDialect(Dialect):
 
 
 class Sglang(Engine, Tokenizer, Scorer):
-    """driftgate's calls name no priority: SGLang ranks those last, and any number would outrank users."""
+    """Audits' calls set no priority, because SGLang ranks such calls behind all that set one."""
 
     name = "sglang"
     dialect_class = SglangDialect
@@ -222,7 +222,7 @@ class Sglang(Engine, Tokenizer, Scorer):
         return (await self.connection.call("/generate", body | fields, room)).get("meta_info") or {}
 
     def _adapter(self, model: str | None) -> str | None:
-        """As a reference, it is asked for an adapter by its listed name, or by `base:adapter`."""
+        """The adapter that `model` names, either by its listed name or as `base:adapter`."""
         return model if model in self.identity.models[1:] else _named_adapter(self.identity, model)
 
 
@@ -245,7 +245,7 @@ def _carries_only_logprobs(choice: Json) -> bool:
 
 
 def _served(index: int, parts: list[Part], extension: Json) -> Served:
-    """Entries name tokens by their text, and a stream may lose some, so they are placed later."""
+    """Entries name tokens by text, and a stream may lose some. `spelling.py` matches them to ids later."""
     if "output_ids" in extension:
         prompt, ids = extension.get("input_ids"), extension["output_ids"][index]
     else:

@@ -29,7 +29,7 @@ class SparkinferDialect(PlainDialect):
             return Observation({})
 
         def hide(chunk: Json) -> bool:
-            # Entries that no text came to carry are sent in a chunk of their own.
+            # Entries left over when the text has ended come in a chunk of their own.
             leftovers = any(
                 choice.get("logprobs") and choice.get("delta") in ({"content": ""}, {"text": ""})
                 for choice in chunk["choices"]
@@ -47,12 +47,12 @@ class Sparkinfer(Plain, RequestScorer):
 
     @classmethod
     def recognises(cls, model: Json) -> bool:
-        """A stricter form of its model card has no owner."""
+        """One form of its `/v1/models` entry has no `owned_by`."""
         return model.get("owned_by") == cls.name or ("schema_version" in model and "is_ready" in model)
 
     @classmethod
     async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
-        """It tells no version: `/api/version` only imitates Ollama."""
+        """sparkinfer reports no version: its `/api/version` only imitates Ollama's."""
         names = tuple(str(model["id"]) for model in models)
         context = (await connection.call_if_offered("/v1/info")).get("max_context")
         return Identity(cls.name, " ".join([UNKNOWN, *names]), names, int(context) if context else None)

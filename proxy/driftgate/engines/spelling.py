@@ -7,7 +7,7 @@ from driftgate.engines.tokenizer import MAX_TOKENS_PER_CHARACTER, ModelTokenizer
 from driftgate.evidence import STAND_IN, Reason, Row, Served, Unauditable
 
 MAX_ALTERNATIVES_LOOKED_UP = 1024
-"""Distinct ones in a reply. Each costs two tokeniser calls, the first time that it is met."""
+"""The most distinct alternatives to look up for one reply. Each new one costs two tokeniser calls."""
 
 
 def has_stand_ins(served: Served) -> bool:
@@ -41,7 +41,7 @@ async def with_real_ids(served: Served, tokenizer: ModelTokenizer) -> Served:
 
 
 async def _looked_up(served: Served, tokenizer: ModelTokenizer) -> tuple[dict[int, int], Served]:
-    """For each position that has an entry, which one; and the choice with the ids of its entries."""
+    """Returns a map from position to entry, and the choice with its entries' real ids."""
     ids: list[int] = []
     named: dict[int, int] = {}
     guessed_from, unfinished, used = served.guessed_from, b"", 0
@@ -66,7 +66,7 @@ async def _looked_up(served: Served, tokenizer: ModelTokenizer) -> tuple[dict[in
 
 
 async def _placed(served: Served, ids: list[int], tokenizer: ModelTokenizer) -> tuple[dict[int, int], Served]:
-    """Where some tokens have no entry, an entry is used only if it fits a single position."""
+    """Match entries to known ids. If some tokens have no entry, use only entries that fit one position."""
     placed = replace(served, token_ids=ids)
     if len(ids) == len(served.token_ids):
         return {at: at for at in range(len(ids))}, placed
@@ -77,7 +77,7 @@ async def _placed(served: Served, ids: list[int], tokenizer: ModelTokenizer) -> 
 
 
 def _matched(pieces: list[tuple[int, bytes]], entries: list[tuple[int, bytes]]) -> dict[int, int]:
-    """Each entry goes to the first position left that has its bytes. Nothing, if one finds none."""
+    """Give each entry the next position that has its bytes. Returns {} if an entry finds none."""
     left, matched = iter(pieces), {}
     for at, name in entries:
         position = next((position for position, piece in left if piece == name), None)

@@ -1,4 +1,4 @@
-"""Finding out what a server's logprobs are: raw, processed by its sampler, or logits. No route tells."""
+"""Finds out by trial whether a server's logprobs are raw, processed by its sampler, or logits."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ Rows = Callable[[Json], Awaitable[list[Row]]]
 """Given sampler settings: the rows of the server's answer to `QUESTION`."""
 
 _RANKS = 4
-"""The fifth of five alternatives can give way to the token that was drawn."""
+"""How many ranks are compared. The fifth alternative may be replaced by the token that was drawn."""
 _LEAST_BEST = -10.0
 NOISE_NATS = 0.3
 """How far an honest server's logprobs can move from one call to the next."""

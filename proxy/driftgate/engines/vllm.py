@@ -60,7 +60,7 @@ _LOW_PRIORITY = 1000
 """A lower number runs earlier, and a request that names none has 0."""
 
 _FINGERPRINT = re.compile(r"vllm-[\w.+-]{1,100}-[0-9a-f]{8}", re.ASCII)
-"""The kind that vLLM makes of its configuration. One that an operator chose could name a pod."""
+"""Matches the fingerprint that vLLM derives from its configuration. A custom one may differ by pod."""
 
 
 class VllmDialect(Dialect):
@@ -207,7 +207,7 @@ class Vllm(Engine, Tokenizer, Scorer):
             return bool(answer["choices"][0]["finish_reason"] == "stop")
 
     async def sampler_defaults(self, reference: Engine, model: str | None) -> Mapping[str, float]:
-        """They come from the model's files and the server's flags. The reference's are what is expected."""
+        """Defaults come from the model's files and the flags, so the candidate should match the reference."""
         return await reference.defaults.known(model) if isinstance(reference, Vllm) else {}
 
     async def repeated_draws(self, reference: Engine, model: str | None, ids: list[int]) -> frozenset[int]:
@@ -254,7 +254,8 @@ class Vllm(Engine, Tokenizer, Scorer):
             row, shortfall = await generate(
                 prefix, token, salt, {"logprob_token_ids": wanted} if exclusive else {}
             )
-            if shortfall > LOGIT and not self.penalties.repetition:  # one too mild to show in the trial
+            # A default repetition penalty, too mild for the trial to find.
+            if shortfall > LOGIT and not self.penalties.repetition:
                 self.penalties = replace(self.penalties, repetition=1)
             if token not in row and not processed:  # the sampled token is always reported, and raw
                 row |= (await generate(prefix, token, fresh_salt(), _forcing(token)))[0]
@@ -296,7 +297,7 @@ def with_template_arguments(body: Json) -> Json:
 
 
 def _forcing(token: int) -> Json:
-    """A server that speculates takes this, and refuses `logit_bias`."""
+    """Force one token. With speculative decoding, vLLM accepts this field but refuses `logit_bias`."""
     return {"allowed_token_ids": [token]}
 
 

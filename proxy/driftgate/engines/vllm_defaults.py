@@ -25,11 +25,11 @@ class Defaults:
         self._watermarks = Learned[bool]()
 
     async def stated(self, model: str | None) -> dict[str, float] | None:
-        """All of them, if the server has `--enable-scale-out`."""
+        """Every default, as the server reports them. None unless it runs with `--enable-scale-out`."""
         return await self._stated.get(partial(self._ask, model))
 
     async def known(self, model: str | None) -> dict[str, float]:
-        """Those that it states, or else those that a trial shows to be neutral."""
+        """The defaults that the server reports, or else the settings that a trial shows to be off."""
         trial = partial(neutral_settings, partial(self._generate, model))
         return await self.stated(model) or await self._neutral.get(trial)
 
@@ -51,9 +51,8 @@ class Defaults:
         body = {"model": model, "prompt": "a", "max_tokens": 1} | fields
         answer = await self._connection.call_unparsed(RENDER, body, 0)
         with self._connection.reading(RENDER):
-            told = (
-                NEUTRAL_SAMPLER | msgspec.json.decode(answer)[0]["sampling_params"]
-            )  # it omits neutral ones
+            # The answer omits the settings that are off.
+            told = NEUTRAL_SAMPLER | msgspec.json.decode(answer)[0]["sampling_params"]
             return {name: type(neutral)(told[name]) for name, neutral in NEUTRAL_SAMPLER.items()}
 
     async def _generate(self, model: str | None, settings: Json) -> str:

@@ -16,7 +16,7 @@ _NO_ENTRY: Json = {"logprob": SENTINEL}
 
 
 def served(index: int, parts: list[Part], truncated: bool, hides_reasoning: bool) -> Served:
-    """`truncated` says that a row may rightly give some tokens no chance."""
+    """Read one choice. `truncated` says that a grammar or top-k may rightly have ruled tokens out."""
     prompts = (holder.get("prompt_token_ids") for part in parts for holder in part)
     prompt = next(filter(None, prompts), None)
     ids: list[int] = []
@@ -58,7 +58,7 @@ def served_response(chunk: Json, truncated: bool) -> Served:
 
 
 def row_of(entry: Json, token: int | None) -> Row:
-    """Alternatives named by their text, as a client's own logprobs are, are left out."""
+    """The entry's row. Alternatives named by text, as when the client asked for logprobs, are left out."""
     listed = [
         (int(each["token"].removeprefix(ID_PREFIX)), each["logprob"])
         for each in entry.get("top_logprobs") or ()
@@ -91,7 +91,7 @@ _SCORES = msgspec.json.Decoder(dict[Annotated[int, msgspec.Meta(ge=0, lt=ID_LIMI
 
 
 def scoring_of(reply_body: bytes, prompt: list[int], reply: list[int]) -> Scoring:
-    """Most of `prompt_logprobs` is about the prompt, and is passed over unparsed."""
+    """Read a scoring call's answer. The entries for the prompt, which are most of it, are not parsed."""
     answer = _SCORED.decode(reply_body)
     entries = answer.choices[0].prompt_logprobs
     rows = [
@@ -113,7 +113,7 @@ def _scores(entry: msgspec.Raw) -> Row:
 
 
 def _overwritten(entry: Json) -> bool:
-    """A sentinel marks a row that a neighbour's logprob_token_ids overwrote."""
+    """Whether another request's `logprob_token_ids` in the same batch overwrote this row."""
     for each in entry.get("top_logprobs") or ():
         if (value := each["logprob"]) is not None and value <= SENTINEL:
             return True

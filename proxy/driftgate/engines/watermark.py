@@ -24,7 +24,7 @@ async def watermarks(generate: Callable[[Json], Awaitable[str]]) -> bool:
 
 
 class Draws:
-    """The tokens that a watermarked draw has followed. There are no more than the vocabulary has."""
+    """Remembers each token after which a draw was made. The vocabulary bounds its size."""
 
     def __init__(self) -> None:
         self._followed: set[int] = set()

@@ -10,7 +10,7 @@ from typing import Self
 
 BEFORE_DETAIL = " | "
 BETWEEN_BUILDS = " + "
-"""In a detail, where several builds answer at one URL."""
+"""Separates the builds in a detail, where several answer at one URL."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,10 +28,10 @@ class Binding:
     """Offline, which logs or which job."""
 
     def merged(self, other: "Binding", any_reference: bool = False) -> Self | None:
-        """The binding that holds what both know, or None if they belong to different runs.
+        """Combine what both bindings know, or return None if they belong to different runs.
 
-        A run that tripped the breaker takes `any_reference`, so that upgrading the reference does not
-        reset it. It also goes on for as long as one of its candidate's builds is among those that answer.
+        A run that tripped the breaker passes `any_reference`, so that upgrading the reference does not reset
+        the breaker. Such a run also goes on while any of its candidate's builds still answers.
         """
         if any_reference:
             other = replace(other, reference=None)
@@ -53,7 +53,7 @@ def without_detail(identity: str) -> str:
 
 
 def same_build(one: str | None, other: str | None) -> bool:
-    """Whether two identities agree in all that both of them tell."""
+    """Whether two identities agree, leaving aside whatever one of them lacks."""
     if not (one and other):
         return True
     return one in (other, without_detail(other)) or other == without_detail(one)

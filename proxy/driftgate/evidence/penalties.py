@@ -14,7 +14,7 @@ _LAG_TOKENS = 8
 
 @dataclass(frozen=True, slots=True)
 class Penalties:
-    """The first three are positive if they hold repeats back, and negative if they favour them."""
+    """Each penalty is positive if it discourages repeats, and negative if it favours them."""
 
     presence: float = 0
     frequency: float = 0
@@ -43,5 +43,5 @@ class Penalties:
         return min(self.presence, self.frequency, self.repetition, -max(self.bias.values(), default=0)) < 0
 
     def bans_ends(self, position: int) -> bool:
-        """Whether the end tokens may be ruled out there."""
+        """Whether the end tokens may be forbidden at this position."""
         return self.min_tokens > 0 and position < self.min_tokens + _LAG_TOKENS

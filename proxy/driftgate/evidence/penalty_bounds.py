@@ -13,7 +13,7 @@ Reach = Callable[[int, int], float]
 
 
 def reaches(penalties: Penalties, served: Served) -> Iterator[Reach]:
-    """For each position in turn, how far the penalties and the bias reach. Use each before the next."""
+    """For each position, a function that bounds a token's move. Use each before taking the next."""
     prompt = set(served.prompt_ids)
     counts = Counter(served.prompt_ids if penalties.count_prompt else ())
     generated = served.true_ids or served.token_ids
@@ -22,7 +22,7 @@ def reaches(penalties: Penalties, served: Served) -> Iterator[Reach]:
     any_bias = {sign: max((-sign * each for each in penalties.bias.values()), default=0) for sign in (1, -1)}
 
     def most(token: int, sign: int) -> float:
-        has_id = token < STAND_IN  # one that has none could be any token
+        has_id = token < STAND_IN  # a token without a real id could be any token
         count = counts[token] if has_id and known_past else longest_past
         if sign * penalties.repetition > 0 and (count or token in prompt):
             return math.inf

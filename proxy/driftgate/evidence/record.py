@@ -27,10 +27,10 @@ SAMPLING_BETS = {
     "greedy": "almost greedily",
     "missing_best": "as if the best token were missing",
 }
-"""The ways in which a sampler may be wrong. Each names a measure of the sampling check."""
+"""Wrong samplers that the verdict tests for. Each key is a measure of the sampling check."""
 
 CONTROL = "control"
-"""Draws a request that was not sampled, to be relayed untouched and audited from its text."""
+"""Marks a control: an unsampled request that is relayed untouched, and audited from its text alone."""
 SAMPLED_PER_CONTROL = 10
 
 LARGE_REQUEST_BYTES = 4096
@@ -107,13 +107,14 @@ class Traits:
     load: int = 0
     """Other requests in flight when it arrived."""
     drawn: tuple[str, ...] = ("base",)
-    """What chose it: the `base` rate, a heavier one for `large` requests or `tools`, or `CONTROL`."""
+    """Why it was chosen: the `base` rate, a higher rate for `large` requests or `tools`, or as a `CONTROL`.
+    """
     streamed: bool | None = None
     greedy: bool | None = None
     tools: bool | None = None
     media: bool | None = None
     options: tuple[str, ...] = ()
-    """The fields that it sets, as far as they are known ones, and so never a client's own text."""
+    """The known fields that the request sets. Unknown names are left out, as they are a client's own text."""
     model: str | None = None
     """Only ever a name that the candidate lists, so never a client's own text."""
     prompt_tokens: int | None = None
@@ -152,7 +153,7 @@ class Record:
     findings: list[Finding] = field(default_factory=list)
     choices: list[ChoiceResult] = field(default_factory=list)
     flagged: bool = False
-    """The screen passed a limit, and no probe confirmed or cleared it."""
+    """The screen exceeded a limit, and no probe confirmed or cleared that."""
     neutral: bool = False
     """It was skipped for a cause that says nothing of the candidate."""
     unavailable: bool = False

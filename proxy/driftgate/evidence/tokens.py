@@ -36,9 +36,9 @@ class Decoding:
     masked: bool = False
     """The candidate's logprobs may be renormalised over the tokens that a grammar allows."""
     exotic: bool = False
-    """It has an option whose effect driftgate does not know."""
+    """The request has an option whose effect driftgate does not know."""
     temperature: float | None = None
-    """If it states one."""
+    """None if the request does not state one."""
     scale: float | None = 1.0
     """What the candidate divided its logits by before it took logprobs. None if that is not known."""
 
@@ -49,7 +49,7 @@ class Served:
 
     index: int
     prompt_ids: list[int]
-    """Empty if the candidate does not tell."""
+    """Empty if the candidate does not report them."""
     token_ids: list[int]
     rows: list[Row]
     non_finite: tuple[int, ...] = ()
@@ -63,17 +63,17 @@ class Served:
     complete: bool = True
     """Whether these are known to be all the tokens that were generated."""
     elusive: frozenset[int] = frozenset()
-    """Alternatives that would have gone unreported, had they been drawn."""
+    """Alternatives for which the engine would have given no logprob entry, had they been drawn."""
     names: Mapping[int, bytes] = field(default_factory=dict)
     """The bytes of each stand-in, and of the other tokens whose bytes came with them."""
     true_ids: list[int] | None = None
-    """The reply's ids, if they came apart from the rows, which then may cover only some of them."""
+    """The reply's ids, if reported separately from the rows. The rows may then cover only some of them."""
     prompt_count: int = 0
     """The prompt's length by the candidate's own count, where its ids are missing."""
     steered_from: int | None = None
     """The first position at which the grammar of an optional tool call may have picked the token."""
     penalties: Penalties = field(default_factory=Penalties)
-    """Those of its request that the checks are to allow for. `Decoding.steered` then leaves them out."""
+    """The request's penalties, which the checks allow for. They then do not count as `Decoding.steered`."""
 
     @property
     def prompt_tokens(self) -> int:
@@ -172,8 +172,7 @@ class Evidence:
         )
 
     def shared(self) -> tuple[Ints, Floats, Floats]:
-        """For each token that both servers list in a row: the row, the reference's logprob, the
-        candidate's."""
+        """For each token that both servers list in a row: the row, and the two logprobs, reference first."""
         p, q = self.reference, self.candidate
         _, in_p, in_q = np.intersect1d(
             p.rows << 32 | p.ids, q.rows << 32 | q.ids, assume_unique=True, return_indices=True

@@ -13,11 +13,11 @@ class Asked:
     lowest_limit: float | None = None
     stops: tuple[str, ...] = ()
     stop_tokens: tuple[int, ...] = ()
-    """Tokens of its own to stop at."""
+    """The request's `stop_token_ids`."""
     passes_end: bool = False
-    """It lets the reply go on after an end token."""
+    """The request lets the reply go on after an end token."""
     stop_may_show: bool = False
-    """It asks for a stop string to be kept, or passed over at first."""
+    """The request keeps its stop string in the text, or ignores it until `min_tokens`."""
     schema: Any = None
     """The JSON schema of its `response_format`."""
     tools: dict[str, Any] = field(default_factory=dict)
@@ -25,7 +25,7 @@ class Asked:
     must_call: bool = False
     named_tool: str | None = None
     one_call: bool = False
-    """It allows one call only, so an engine may drop the others."""
+    """The request allows one tool call only, so an engine may drop the others."""
     prefill: str = ""
     """The assistant's message that the reply may go on from, which some engines repeat."""
     hides_reasoning: bool = False
@@ -60,12 +60,12 @@ class Sampler:
     top_p: float = 1.0
     min_p: float = 0.0
     observed: bool = False
-    """The logprobs are the audit's own, so the four best are listed whatever was drawn."""
+    """driftgate asked for the logprobs, so the four best tokens are listed whatever was drawn."""
 
 
 @dataclass(frozen=True, slots=True)
 class Transcript:
-    """One choice, with what the reference says of its prompt and tokens. None is what it could not say."""
+    """One choice, with what the reference says of its prompt and tokens. None means that it could not say."""
 
     served: Served
     decoding: Decoding = field(default_factory=Decoding)

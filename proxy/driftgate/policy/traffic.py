@@ -18,7 +18,7 @@ KINDS_BY_SKIP: dict[str, str] = {
     Reason.NO_TOKEN_IDS: "replies whose tokens are not known",
     Reason.ENCODED_REQUEST: "compressed requests or replies",
 }
-"""Skips that are no accident. The requests that end in one of them are a kind, under its name."""
+"""Skips that follow from the request. The requests that end in one of them are a kind of traffic."""
 
 PROMPT_LENGTHS = (256, 1024, 4096, 16384, 65536)
 REPLY_LENGTHS = (256, 1024, 4096)
@@ -40,7 +40,7 @@ KINDS = {
     "streamed": "streamed requests",
     "unstreamed": "unstreamed requests",
 }
-"""The most telling first. Each model that the candidate lists is a kind too, as `model=NAME`."""
+"""The most specific first. Each model that the candidate lists is a kind too, as `model=NAME`."""
 
 
 def kind_words(name: str) -> str:

@@ -76,9 +76,9 @@ def _prefill(message: Any) -> str:
 
 
 def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sampler | None:
-    """The sampler, if each setting is stated or among the server's known `defaults`, and nothing steers.
+    """The sampler's settings, if each is stated or among the known `defaults`, and no grammar applies.
 
-    The request's own penalties are no part of it: the check keeps to the tokens that they do not touch.
+    The request's own penalties are left out, because the check uses only tokens that they do not touch.
     """
     rest, _ = split_penalties(request)
     decoding = rest.decoding

@@ -22,7 +22,7 @@ _STRICT = msgspec.json.Decoder()
 _ONE_LEVEL = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw])
 _LOGPROBS = re.compile(rb'"logprobs"')
 _LOGPROBS_DEPTH = 6
-"""They lie deepest in a Responses event: `response.output[].content[].logprobs`."""
+"""How deep a `logprobs` key can lie. In a Responses event it is `response.output[].content[].logprobs`."""
 _SHORT_BYTES = 1024
 
 
@@ -32,10 +32,11 @@ def parse_object(data: bytes) -> Json | None:
 
 
 def parse_for_editing(data: bytes, alone: bool = False) -> tuple[Json | None, Callable[[Json], bytes]]:
-    """The same, with the fastest writer that keeps its values. `alone` says that no thread wants the GIL.
+    """Parse `data`, and return it with the fastest writer that keeps its values.
 
-    In large `data`, each long value of a `logprobs` key stays unparsed: it can be kept, dropped or replaced.
-    Those are nearly all of such a reply, and as objects they would take six times their bytes.
+    `alone` says that no other thread needs the GIL. In large `data`, each long `logprobs` value stays
+    unparsed, and can only be kept, dropped or replaced. Those values are nearly all of such a reply, and as
+    objects they would take six times their bytes.
     """
     if len(data) > LARGE_BYTES:
         try:
@@ -52,7 +53,7 @@ def _around_logprobs(raw: msgspec.Raw, depth: int) -> Any:
         return _STRICT.decode(raw)
     try:
         members = _ONE_LEVEL.decode(raw)
-    except msgspec.ValidationError:  # a text that ends in that word
+    except msgspec.ValidationError:  # a string that only contains that word
         return _STRICT.decode(raw)
     if isinstance(members, list):
         return [_around_logprobs(each, depth - 1) for each in members]

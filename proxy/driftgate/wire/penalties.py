@@ -17,9 +17,9 @@ _TOKEN_ID = re.compile("0|[1-9][0-9]{0,8}")
 def split_penalties(
     request: GenerationRequest, ignore_eos_bans: bool = True
 ) -> tuple[GenerationRequest, Penalties]:
-    """The request without those fields, and what they can do. If one cannot be read they all stay, and steer.
+    """Split a request into its penalties and the rest. If a penalty cannot be read, nothing is split off.
 
-    `ignore_eos_bans` says whether the engine may rule the end tokens out for `ignore_eos`.
+    `ignore_eos_bans` says whether the engine may forbid the end tokens for `ignore_eos`.
     """
     stated = {name: request.body[name] for name in _FIELDS if request.sets(name)}
     bias = _bias(stated.get("logit_bias", {}))
@@ -45,7 +45,7 @@ def split_penalties(
 
 
 def _bias(stated: Any) -> dict[int, float] | None:
-    """None unless it names tokens by id, once each. llama.cpp also takes pairs, and false for a ban."""
+    """`logit_bias` by token id, or None if it names a token otherwise or twice. llama.cpp takes pairs too."""
     pairs = list(stated.items()) if isinstance(stated, dict) else stated
     if not isinstance(pairs, list):
         return None

@@ -76,10 +76,7 @@ class GenerationRequest:
 
     @property
     def prompts(self) -> list[Any]:
-        """A list is a batch of prompts, unless it holds a token id, which makes it one.
-
-        A chat has one, None.
-        """
+        """The prompts of a completion. A list of token ids is one prompt. A chat gives `[None]`."""
         prompt = self.body.get("prompt") if self.endpoint == "completions" else None
         batched = isinstance(prompt, list) and prompt and not any(type(each) is int for each in prompt)
         return list(prompt or ()) if batched else [prompt]
@@ -150,7 +147,7 @@ class GenerationRequest:
 
     @property
     def has_logprob_settings(self) -> bool:
-        """Includes settings that are refused on their own, since adding ours would make the request valid."""
+        """Also true of invalid settings, since adding the audit's fields would make that request valid."""
         if self.endpoint == "completions" and self.body.get("logprobs") is not None:
             return True
         return any(self.body.get(name) for name in ("logprobs", "top_logprobs", "logprob_token_ids"))
@@ -185,7 +182,7 @@ class GenerationRequest:
         return "prompt" if self.endpoint == "chat" else "messages"
 
     def require_plain_tokens(self) -> None:
-        """Refuse a request whose reply token ids alone cannot reproduce."""
+        """Raises if the prompt's token ids are not enough to reproduce the reply."""
         if self.body.get("prompt_embeds") or _has_media(self.body | {self.stray: None}):
             raise Unauditable(
                 Reason.MULTIMODAL, "token ids do not hold a request's images, audio or embeddings"

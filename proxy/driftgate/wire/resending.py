@@ -31,7 +31,7 @@ def links_to_media(body: Json) -> bool:
 
 
 def _links_to_media(items: Any, depth: int = 3) -> bool:
-    """In a list of turns, their parts, or the parts of a tool's result."""
+    """Search a list of turns, their parts, and the parts of a tool's result."""
     return isinstance(items, list) and any(
         any(isinstance(url, str) and "://" in url[:32] for name in _MEDIA for url in walk(item.get(name)))
         or (depth > 1 and any(_links_to_media(item.get(name), depth - 1) for name in ("content", "output")))

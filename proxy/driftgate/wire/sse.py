@@ -19,7 +19,7 @@ class Event:
     __slots__ = ("_usual", "data", "raw")
 
     def __init__(self, raw: bytes, usual_data: bytes | None = None) -> None:
-        """`usual_data` is what `_usual_data` gives, if that is at hand."""
+        """Pass `usual_data` if `_usual_data(raw)` has already been worked out."""
         self.raw = raw
         self.data = usual_data or _usual_data(raw)
         """The event's data lines, joined. None for a comment."""
@@ -48,7 +48,8 @@ class Event:
         if self._usual:
             return data_event(data)
         lines = self.raw.splitlines(keepends=True)
-        # The last one stays. Without it, a CR before it and the blank line's LF would make one line ending.
+        # Keep the last data line's place. Otherwise a CR before it would join the blank line's LF into one
+        # line ending.
         *others, last = (at for at, line in enumerate(lines) if line.startswith(_DATA) or line == b"data")
         line = lines[last]
         name = b"data: " if line.startswith(b"data: ") else b"data:"
