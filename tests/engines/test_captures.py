@@ -2,7 +2,6 @@
 
 import json
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 
@@ -11,8 +10,9 @@ from driftgate.engines.llamacpp import LlamaCpp
 from driftgate.engines.vllm import Vllm
 from driftgate.evidence import Unauditable
 from driftgate.wire.request import GenerationRequest
+from tests.support.paths import DATA
 
-WIRE = Path(__file__).parents[1] / "data" / "wire"
+WIRE = DATA / "wire"
 PARIS = [504, 3575, 282, 4649, 314, 7042, 30, 2]
 PIECES = {216: b" ", 250: b"\xa0", 138: b"\xbd", 228: b"\x8a", 116: b"\xa6", 10813: b"\xf0\x9f"}
 PIECES |= {18645: b"\xe4\xbd", 48392: b"\xe5\xa5", 4649: b" France", 314: b" is"}

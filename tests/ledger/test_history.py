@@ -4,7 +4,6 @@ import json
 import random
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 import sqlalchemy as sql
@@ -16,8 +15,9 @@ from driftgate.policy import load_policy
 from driftgate.verdict import Fold, Situation, statement
 from driftgate.verdict.fold import _KEPT
 from driftgate.verdict.slices import MAX_MODELS
+from tests.support.paths import DATA
 
-DATA = Path(__file__).parents[1] / "data" / "ledgers"
+LEDGERS = DATA / "ledgers"
 POLICY = load_policy("default", {"drift": {"action": "log"}})
 BINDING = Binding("serve", "", POLICY.hash, "http://c", "http://r", "vllm 1", "vllm 0")
 
@@ -131,7 +131,7 @@ def test_reading_a_database_that_holds_no_ledger_creates_none(location):
 @pytest.mark.parametrize(("name", "kept"), [("format-1.sql", 6), ("format-2-pruned.sql", 3)])
 def test_a_stored_ledger_opens_whole(tmp_path, name, kept):
     with closing(sqlite3.connect(tmp_path / "old.db")) as db:
-        db.executescript((DATA / name).read_text())
+        db.executescript((LEDGERS / name).read_text())
     with closing(Ledger(str(tmp_path / "old.db"))) as ledger:
         run, policy = ledger.latest_run("serve", "")
         assert [record.outcome for record in ledger.records(run.id)] == ["violation"] * kept

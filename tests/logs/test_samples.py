@@ -1,7 +1,6 @@
 import gzip
 import json
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -9,8 +8,9 @@ from hypothesis import strategies as st
 
 from driftgate.config import ConfigError
 from driftgate.logs import LoggedRequest, read_log
+from tests.support.paths import DATA
 
-SAMPLES = Path(__file__).parents[1] / "data/logs"
+SAMPLES = DATA / "logs"
 TIME = 1772442000.0
 VLLM_TIME = (60 * 24 + 9) * 3600
 ASK = {"role": "user", "content": "Name one use for a brass hinge."}

@@ -3,11 +3,11 @@
 import functools
 import gzip
 import json
-from pathlib import Path
 
 from driftgate.evidence import Decoding, Evidence, Served
+from tests.support.paths import DATA
 
-FOLDER = Path(__file__).parents[1] / "data" / "evidence"
+FOLDER = DATA / "evidence"
 
 
 def evidence(token_ids, candidate, reference, **decoding):

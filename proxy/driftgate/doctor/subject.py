@@ -57,7 +57,7 @@ class Subject:
         return await self.engine.connection.call(path, body, body["max_tokens"] * MAX_ALTERNATIVES)
 
     async def generate(self) -> Served:
-        """The server's greedy reply to the standard question, bypassing its cache if the engine allows that."""
+        """The greedy reply to the standard question, bypassing the cache if the engine allows that."""
         request = self.request(REPLY_TOKENS)
         return (await self.engine.ask(request, self.engine.for_recording(request, self.top_k))).choices[0]
 

@@ -90,7 +90,7 @@ class Connection:
         return b"".join(parts)
 
     async def call_if_offered(self, path: str, or_else: bool = False) -> Json:
-        """Like `call`, but returns {} if the route is missing or forbidden, or with `or_else`, on any error."""
+        """Like `call`, but gives {} if the route is missing or forbidden. `or_else` forgives any error."""
         try:
             return await self.call(path)
         except AuditError as error:
