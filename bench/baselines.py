@@ -5,7 +5,7 @@ from typing import Any
 
 import aiohttp
 
-from driftgate.evidence import Record
+from driftgate.core.evidence import Record
 
 
 def _positions(record: Record) -> list[tuple[float | None, float, float]]:

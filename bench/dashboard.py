@@ -16,8 +16,8 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from driftgate.audit.run import CHECKPOINT_RECORDS
-from driftgate.ledger import Ledger, history
+from driftgate.runs.ledger import Ledger, history
+from driftgate.runs.run import CHECKPOINT_RECORDS
 from tests.support.process import DRIFTGATE, eventually, fetch, lab, serve
 from tests.support.servers import CHAT, chat
 

@@ -22,10 +22,10 @@ from bench import baselines
 from bench.labs import MIX, lab, replay, requests
 from bench.plot import dot_plot
 from driftgate.cli.logs import logging_to_stderr
-from driftgate.evidence import Record
-from driftgate.policy import load_policy
-from driftgate.verdict import Situation, Tally, statement
-from driftgate.verdict.bets import OverBudget
+from driftgate.core.evidence import Record
+from driftgate.core.policy import load_policy
+from driftgate.core.verdict import Situation, Tally, statement
+from driftgate.core.verdict.bets import OverBudget
 
 LIMIT = 40
 METHODS = ("driftgate", "Regenerate", "Exact, with bands", "Token gaps")

@@ -22,9 +22,9 @@ from typing import NamedTuple
 import aiohttp
 
 from bench.labs import Body, lab, requests
-from driftgate import offline
 from driftgate.cli.logs import logging_to_stderr
-from driftgate.service import serving
+from driftgate.offline import commands
+from driftgate.serve.processes import serving
 from driftgate.settings import ServeSettings
 from tests.doubles import vllm_apis
 
@@ -111,7 +111,7 @@ async def run(seed: int, ledger: str) -> Result:
 
         await asyncio.gather(*(one_client() for _ in range(CLIENTS)))
         stated, sampled = decided[0] if decided else (auditor.verdict(), MAX_REQUESTS)
-    records = list(offline.stored_records(ledger, stated["run"]["id"]))
+    records = list(commands.stored_records(ledger, stated["run"]["id"]))
     outcomes = Counter(
         f"{'control ' * ('control' in each.traits.drawn)}{each.reason or each.outcome}" for each in records
     )

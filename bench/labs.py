@@ -10,9 +10,9 @@ from typing import Any
 
 from aiohttp import web
 
-from driftgate import offline
-from driftgate.evidence import Record
+from driftgate.core.evidence import Record
 from driftgate.lab import Faults, LabConfig, create_app
+from driftgate.offline import commands
 from driftgate.settings import ReplaySettings
 
 Body = dict[str, Any]
@@ -111,5 +111,5 @@ async def replay(
             reference_tokens_per_second=1e9,
             **options,
         )
-        verdict = await offline.replay(settings, [log], lambda progress: None)
-        return verdict, list(offline.stored_records(ledger, verdict["run"]["id"]))
+        verdict = await commands.replay(settings, [log], lambda progress: None)
+        return verdict, list(commands.stored_records(ledger, verdict["run"]["id"]))

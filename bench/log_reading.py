@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from driftgate.logs import LoggedRequest, read_log
+from driftgate.offline.logs import LoggedRequest, read_log
 
 TURN = {"role": "user", "content": 'List the parts of a "butt" hinge [brass], 雨.\n' * 20}
 BODY = json.dumps({"model": "demo", "messages": [TURN] * 4, "temperature": 0.7, "max_tokens": 256})

@@ -12,9 +12,9 @@ from dataclasses import replace
 from itertools import islice, takewhile
 from statistics import mean, median
 
-from driftgate.evidence import Finding, Record, Traits
-from driftgate.policy import load_policy
-from driftgate.verdict import Situation, Tally, statement
+from driftgate.core.evidence import Finding, Record, Traits
+from driftgate.core.policy import load_policy
+from driftgate.core.verdict import Situation, Tally, statement
 
 POLICY = load_policy("default")
 BUDGET = POLICY.verdict.budget

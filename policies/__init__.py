@@ -1,1 +1,1 @@
-"""The shipped policies. This file makes the folder part of the wheel, as `driftgate.policies`."""
+"""The shipped policies. This file makes the folder part of the wheel, as `driftgate.core.policies`."""

@@ -12,7 +12,7 @@ from aiohttp import web
 from hypothesis import settings
 
 from driftgate.lab import ENGINE, Faults, LabConfig, create_app
-from driftgate.service import serving
+from driftgate.serve.processes import serving
 from driftgate.settings import ServeSettings
 from tests.support.servers import Backend, Proxy
 

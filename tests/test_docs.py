@@ -10,8 +10,8 @@ import click
 import pytest
 
 from driftgate.cli import main
-from driftgate.policy import load_policy
-from driftgate.recordings import open_recording
+from driftgate.core.policy import load_policy
+from driftgate.offline.recordings import open_recording
 from driftgate.settings import ServeSettings, load_settings
 
 ROOT = Path(__file__).parents[1]

@@ -30,7 +30,7 @@ def test_an_installed_driftgate_serves_and_audits(tmp_path, source):
     programs = tmp_path / "env" / "bin"
     run(programs / "pip", "install", "-q", package, cwd=tmp_path)
 
-    listing = "from driftgate.policy import shipped_policies; print(*shipped_policies())"
+    listing = "from driftgate.core.policy import shipped_policies; print(*shipped_policies())"
     shipped = run(programs / "python", "-c", listing, cwd=tmp_path).split()
     assert sorted(shipped) == sorted(path.stem for path in (ROOT / "policies").glob("*.toml"))
     command = [programs / "driftgate"]

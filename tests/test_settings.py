@@ -1,6 +1,6 @@
 import pytest
 
-from driftgate.config import ConfigError
+from driftgate.core.config import ConfigError
 from driftgate.settings import ServeSettings, load_settings
 
 URLS = {"candidate": "http://127.0.0.1:1/v1/", "reference": "http://127.0.0.1:2"}

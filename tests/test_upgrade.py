@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from driftgate.cli import main
-from driftgate.policy import load_policy
+from driftgate.core.policy import load_policy
 from tests.support.process import lab
 from tests.support.servers import chat
 

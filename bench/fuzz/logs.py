@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
-from driftgate.config import ConfigError
-from driftgate.logs import LoggedRequest, read_log, source
-from driftgate.wire.apis import PATHS
-from driftgate.wire.jsontext import dump, parse_object
+from driftgate.core.apis import PATHS
+from driftgate.core.config import ConfigError
+from driftgate.core.wire.jsontext import dump, parse_object
+from driftgate.offline.logs import LoggedRequest, read_log, source
 
 SAMPLES = Path(__file__).parents[2] / "tests" / "data" / "logs"
 

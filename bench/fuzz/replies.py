@@ -6,13 +6,13 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import AuditError, Unauditable
+from driftgate.core.wire.jsontext import Json, dump, parse_object
+from driftgate.core.wire.reply import delivered, parts_by_choice
+from driftgate.core.wire.sse import EventSplitter, data_event
 from driftgate.engines import ENGINES, Engine, Identity
 from driftgate.engines.connection import Connection
-from driftgate.evidence import AuditError, Unauditable
-from driftgate.wire.jsontext import Json, dump, parse_object
-from driftgate.wire.reply import delivered, parts_by_choice
-from driftgate.wire.request import GenerationRequest
-from driftgate.wire.sse import EventSplitter, data_event
 
 _TURNS = [{"role": "user", "content": "Hi"}]
 _ASKED: dict[str, Json] = {

@@ -2,8 +2,8 @@
 
 from openai._streaming import SSEDecoder
 
-from driftgate.wire.reply import Opening
-from driftgate.wire.sse import EventSplitter
+from driftgate.core.wire.reply import Opening
+from driftgate.core.wire.sse import EventSplitter
 
 Seen = list[tuple[str | None, str]]
 

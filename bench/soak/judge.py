@@ -9,7 +9,7 @@ from typing import Any
 from bench.soak.connection import Got
 from bench.soak.findings import Check, Findings
 from bench.soak.orders import BROKEN, MALFORMED, SOUND, Order
-from driftgate.evidence import CONTROL
+from driftgate.core.evidence import CONTROL
 
 _LAST_EVENT = re.compile(rb"(?:^|(?<=\n\n)|(?<=\r\r))data: ?(\{\"error\".*)\n\n\Z")
 _BEFORE_ANY_REPLY = {"hangs_up": 502, "bad_status_line": 502, "silent": 504}

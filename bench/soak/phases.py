@@ -12,7 +12,7 @@ from bench.soak.findings import Check, Findings
 from bench.soak.judge import reconcile
 from bench.soak.proxy import SILENCE_SECONDS, Proxy, eventually, exported, send_signal, serving
 from bench.soak.servers import Candidate, Reference
-from driftgate.service.heartbeat import HUNG_SECONDS
+from driftgate.serve.processes.heartbeat import HUNG_SECONDS
 
 CLIENTS = 24
 OPEN_STREAMS = 16

@@ -14,8 +14,8 @@ from typing import Any, Literal, Self
 
 import structlog
 
-from driftgate import offline
-from driftgate.config import ConfigError, unknown_key
+from driftgate.core.config import ConfigError, unknown_key
+from driftgate.offline import commands
 from driftgate.settings import CompareSettings, ReplaySettings, S, load_settings
 
 __all__ = ["ConfigError", "Reason", "Verdict", "compare", "replay"]
@@ -67,7 +67,7 @@ def replay(
     """Send the requests in `logs` to the candidate, and audit every reply on the reference."""
     chosen = _settings(ReplaySettings, candidate=candidate, reference=reference, policy=policy, **settings)
     paths = [os.fspath(path) for path in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
-    return Verdict.of(asyncio.run(offline.replay(chosen, paths, lambda progress: None)))
+    return Verdict.of(asyncio.run(commands.replay(chosen, paths, lambda progress: None)))
 
 
 def compare(
@@ -82,7 +82,7 @@ def compare(
     """Compare a recording with another, or with a live candidate or reference."""
     chosen = _settings(CompareSettings, candidate=candidate, reference=reference, policy=policy, **settings)
     paths = [os.fspath(path) for path in (recording, other) if path is not None]
-    return Verdict.of(asyncio.run(offline.compare(chosen, paths, lambda progress: None)))
+    return Verdict.of(asyncio.run(commands.compare(chosen, paths, lambda progress: None)))
 
 
 def _settings(kind: type[S], /, **given: object) -> S:

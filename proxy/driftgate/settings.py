@@ -7,10 +7,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, Validati
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 from yarl import URL
 
-from driftgate.config import ConfigError, bad_value, printable, read_toml, tls_context, unknown_key
+from driftgate.core.config import ConfigError, bad_value, printable, read_toml, tls_context, unknown_key
+from driftgate.core.evidence.reasons import Role
 from driftgate.engines import ENGINES, Server
 from driftgate.engines.connection import Connection
-from driftgate.evidence.reasons import Role
 
 MIB = 1 << 20
 

@@ -8,8 +8,8 @@ from aiohttp import web
 
 from driftgate.audit.examine import Examination
 from driftgate.audit.reading import ReadReply
+from driftgate.core.wire.reply import delivered, parts_by_choice
 from driftgate.lab import Faults
-from driftgate.wire.reply import delivered, parts_by_choice
 from tests.doubles import vllm_apis
 from tests.support.servers import chat, completion, rewriting
 

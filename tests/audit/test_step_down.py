@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from driftgate.audit.step_down import RETRY_SECONDS, StepDown
-from driftgate.evidence import Record, Traits
+from driftgate.core.evidence import Record, Traits
 from tests.support.servers import chat, open_stream
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]

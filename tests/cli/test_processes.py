@@ -15,9 +15,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from driftgate.ledger import Ledger
-from driftgate.policy import load_policy
-from driftgate.service import heartbeat
+from driftgate.core.policy import load_policy
+from driftgate.runs.ledger import Ledger
+from driftgate.serve.processes import heartbeat
 from tests.support.process import DRIFTGATE, eventually, fetch, lab, serve
 from tests.support.servers import CHAT, COMPLETIONS, chat, completion, until
 
@@ -49,7 +49,7 @@ def changed(assignment):
     return (
         sys.executable,
         "-c",
-        f"import runpy; from driftgate.service import startup, heartbeat; {assignment}; {start}",
+        f"import runpy; from driftgate.serve.processes import startup, heartbeat; {assignment}; {start}",
     )
 
 
@@ -349,7 +349,8 @@ def test_a_ledger_that_can_never_work_stops_every_process(tmp_path, honest):
     [
         "startup.Relay.drain = lambda *_: {}['own'.upper()]",
         "import os; startup.Relay.drain = lambda *_: os._exit(1)",
-        "from driftgate.service import supervisor as s; s.Supervisor._drain = lambda _: {}['own'.upper()]",
+        "from driftgate.serve.processes import supervisor as s;"
+        "s.Supervisor._drain = lambda _: {}['own'.upper()]",
     ],
     ids=["child", "native library", "supervisor"],
 )

@@ -12,9 +12,9 @@ import pytest
 from aiohttp import web
 
 from driftgate import api
-from driftgate.logs import Entry, LoggedRequest
-from driftgate.policy import load_policy
-from driftgate.replay import driver
+from driftgate.core.policy import load_policy
+from driftgate.offline.logs import Entry, LoggedRequest
+from driftgate.offline.replay import driver
 from tests.support.process import DRIFTGATE, eventually, fetch, lab, serve
 from tests.support.servers import CHAT, chat, completion
 

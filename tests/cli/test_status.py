@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from driftgate.cli import main
-from tests.report.pages import clean, store
+from tests.runs.report.pages import clean, store
 from tests.support.process import DRIFTGATE
 
 PROMPT = "a user's own words"

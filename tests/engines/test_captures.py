@@ -5,11 +5,11 @@ from contextlib import nullcontext
 
 import pytest
 
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import Unauditable
 from driftgate.engines import Identity
 from driftgate.engines.llamacpp import LlamaCpp
 from driftgate.engines.vllm import Vllm
-from driftgate.evidence import Unauditable
-from driftgate.wire.request import GenerationRequest
 from tests.support.paths import DATA
 
 WIRE = DATA / "wire"

@@ -8,12 +8,12 @@ from aiohttp import web
 
 from driftgate.audit.judge import Judgement
 from driftgate.audit.retokenize import acquit_other_spellings
+from driftgate.core.evidence import AuditError, Finding, Reason, Served, Unauditable
+from driftgate.core.evidence.penalties import Penalties
+from driftgate.core.evidence.penalty_bounds import allowed_for
 from driftgate.engines import learned
 from driftgate.engines.vllm_defaults import RENDER
 from driftgate.engines.watermark import Draws
-from driftgate.evidence import AuditError, Finding, Reason, Served, Unauditable
-from driftgate.evidence.penalties import Penalties
-from driftgate.evidence.penalty_bounds import allowed_for
 from tests.support.servers import CHAT, COMPLETIONS, Backend, chat
 
 WATERMARK = 1

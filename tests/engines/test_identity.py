@@ -6,11 +6,11 @@ from itertools import groupby
 import pytest
 
 from driftgate.audit.session import model_there
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import Binding
+from driftgate.core.policy import load_policy
 from driftgate.engines.fingerprints import PATIENCE, Fingerprints
-from driftgate.evidence import Binding
-from driftgate.ledger import Ledger
-from driftgate.policy import load_policy
-from driftgate.wire.request import GenerationRequest
+from driftgate.runs.ledger import Ledger
 from tests.doubles import sglang
 from tests.support.servers import CHAT, chat, events
 

@@ -5,10 +5,10 @@ import math
 
 import pytest
 
-from driftgate.evidence import SAMPLING_BETS, Served, stand_in
-from driftgate.evidence.penalties import Penalties
-from driftgate.wire.penalties import split_penalties
-from driftgate.wire.request import GenerationRequest
+from driftgate.core.apis.penalties import split_penalties
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import SAMPLING_BETS, Served, stand_in
+from driftgate.core.evidence.penalties import Penalties
 from tests.support.servers import CHAT, COMPLETIONS, chat, completion
 
 ENDS_EARLY = chat("Question 9", max_tokens=80)

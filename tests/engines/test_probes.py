@@ -4,7 +4,7 @@ import pytest
 from aiohttp import web
 
 from driftgate.audit.throttle import CallMeter, Throttle
-from driftgate.evidence import Cost
+from driftgate.core.evidence import Cost
 from tests.support.servers import chat, rewriting
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from bench.fuzz.mutate import ODD, change
 from bench.fuzz.replies import REPLIES, REQUESTS, engine_of, hide, read
+from driftgate.core.evidence import AuditError, Unauditable
 from driftgate.engines import ENGINES
-from driftgate.evidence import AuditError, Unauditable
 
 KEYS = st.sampled_from(
     [

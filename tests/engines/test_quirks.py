@@ -5,7 +5,7 @@ import json
 import pytest
 from aiohttp import web
 
-from driftgate.explain import explain
+from driftgate.offline.explain import explain
 from driftgate.settings import ExplainSettings
 from tests.doubles import plain, sglang
 from tests.support.servers import Backend, chat, completion, rewriting

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from itertools import count, cycle, islice
 
-from driftgate.policy import load_policy
-from driftgate.verdict import Situation, Tally, statement
+from driftgate.core.policy import load_policy
+from driftgate.core.verdict import Situation, Tally, statement
 
 POLICY = load_policy("default")
 

@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from driftgate import offline
+from driftgate.offline import commands
 from driftgate.settings import ReplaySettings
 from tests.doubles import vllm_apis
 from tests.support.offline import quietly
@@ -173,7 +173,7 @@ async def test_quick_replies_do_not_outrun_slow_ones(start, content, expected):
 async def test_a_build_that_is_right_only_when_asked_for_logprobs_fails_by_its_controls(
     start_lab, start_proxy, monkeypatch
 ):
-    monkeypatch.setattr("driftgate.relay.sampler.SAMPLED_PER_CONTROL", 2)
+    monkeypatch.setattr("driftgate.serve.relay.sampler.SAMPLED_PER_CONTROL", 2)
     candidate, fast_path = await start_lab(), await start_lab(weight_bits=2)
     async with aiohttp.ClientSession() as client:
 
@@ -219,5 +219,5 @@ async def test_a_log_that_is_partly_unreadable_does_not_pass(
         ledger=str(tmp_path / "l.db"),
         policy=write_policy(QUICK + rules),
     )
-    stated = await offline.replay(settings, [log], quietly)
+    stated = await commands.replay(settings, [log], quietly)
     assert (stated["verdict"], stated["coverage"]) == (expected, coverage)

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from driftgate.policy import load_policy
-from driftgate.verdict import Tally
+from driftgate.core.policy import load_policy
+from driftgate.core.verdict import Tally
 from tests.real.llamacpp_server import llamacpp
 from tests.real.traffic import CITY, TOPICS, WEATHER, chat, completion, through_proxy
 

@@ -7,9 +7,9 @@ from itertools import product
 
 import pytest
 
-from driftgate.ledger import Ledger
-from driftgate.policy import load_policy
-from driftgate.verdict import Tally
+from driftgate.core.policy import load_policy
+from driftgate.core.verdict import Tally
+from driftgate.runs.ledger import Ledger
 from tests.real.traffic import TOPICS, chat, completion, through_proxy
 from tests.support.process import DRIFTGATE
 

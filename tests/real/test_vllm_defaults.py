@@ -4,7 +4,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from driftgate.evidence.penalties import Penalties
+from driftgate.core.evidence.penalties import Penalties
 from tests.real.traffic import TOKEN_PROMPT, TOPICS
 from tests.support.servers import Backend, chat
 

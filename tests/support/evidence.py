@@ -4,7 +4,7 @@ import functools
 import gzip
 import json
 
-from driftgate.evidence import Decoding, Evidence, Served
+from driftgate.core.evidence import Decoding, Evidence, Served
 from tests.support.paths import DATA
 
 FOLDER = DATA / "evidence"

@@ -2,9 +2,9 @@
 
 import json
 
-from driftgate import offline
-from driftgate.compare import record
-from driftgate.logs import Inputs
+from driftgate.offline import commands
+from driftgate.offline.compare import record
+from driftgate.offline.logs import Inputs
 from driftgate.settings import CompareSettings, RecordSettings
 
 
@@ -26,7 +26,7 @@ async def recorded(server, log, name, **options):
 async def compared(*paths, **options):
     urls = {role: options.pop(role).url for role in ("candidate", "reference") if role in options}
     settings = CompareSettings(ledger=str(paths[0].with_name("ledger.db")), **urls, **options)
-    return await offline.compare(settings, paths, quietly)
+    return await commands.compare(settings, paths, quietly)
 
 
 def read_lines(path):

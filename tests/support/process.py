@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from driftgate.ledger import Ledger
+from driftgate.runs.ledger import Ledger
 
 DRIFTGATE = (sys.executable, "-m", "driftgate")
 

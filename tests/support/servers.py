@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import aiohttp
 from aiohttp import web
 
-from driftgate.ledger import Ledger
+from driftgate.runs.ledger import Ledger
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"

@@ -2,9 +2,9 @@
 
 import itertools
 
-from driftgate.evidence import ChoiceResult, Finding, Record, Traits
-from driftgate.policy import CHECK_NAMES, load_policy
-from driftgate.verdict import Situation, Tally, statement
+from driftgate.core.evidence import ChoiceResult, Finding, Record, Traits
+from driftgate.core.policy import CHECK_NAMES, load_policy
+from driftgate.core.verdict import Situation, Tally, statement
 
 DEFAULT = load_policy("default")
 NUMBERS = itertools.count()

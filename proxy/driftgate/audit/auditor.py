@@ -14,15 +14,12 @@ from driftgate.audit.outcome import close_record
 from driftgate.audit.parse_limiter import ParseLimiter
 from driftgate.audit.pipeline import Pipeline
 from driftgate.audit.reading import ReadReply, read_reply
-from driftgate.audit.recorder import Recorder
 from driftgate.audit.refusal import settle_refusal
-from driftgate.audit.run import Run
 from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer
 from driftgate.audit.step_down import StepDown
-from driftgate.config import ConfigError
-from driftgate.engines.server import FIRST_TRY_SECONDS
-from driftgate.evidence import (
+from driftgate.core.config import ConfigError
+from driftgate.core.evidence import (
     AuditError,
     Binding,
     EvidenceLevel,
@@ -31,12 +28,15 @@ from driftgate.evidence import (
     Unauditable,
     fingerprint,
 )
-from driftgate.evidence.binding import same_build
-from driftgate.ledger import Ledger
-from driftgate.policy import Policy
+from driftgate.core.evidence.binding import same_build
+from driftgate.core.policy import Policy
+from driftgate.core.verdict import Situation
+from driftgate.core.wire.reply import Refusal
+from driftgate.engines.server import FIRST_TRY_SECONDS
+from driftgate.runs.ledger import Ledger
+from driftgate.runs.recorder import Recorder
+from driftgate.runs.run import Run
 from driftgate.settings import MIB, AuditSettings, ReplaySettings, ServeSettings
-from driftgate.verdict import Situation
-from driftgate.wire.reply import Refusal
 
 _TEXT: EvidenceLevel = "text"
 

@@ -10,9 +10,11 @@ from typing import Protocol
 
 from driftgate.audit.course import HEADERS_THAT_MAY_BE_REFUSED, Course
 from driftgate.audit.outcome import Withholding, close_record
-from driftgate.checks import health
-from driftgate.engines import Dialect, Observation
-from driftgate.evidence import (
+from driftgate.core.apis import APIS, PATHS
+from driftgate.core.apis.fields import FIELDS
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.checks import health
+from driftgate.core.evidence import (
     EvidenceLevel,
     Neutral,
     Reason,
@@ -21,13 +23,11 @@ from driftgate.evidence import (
     Unauditable,
     fingerprint,
 )
-from driftgate.policy import Policy
-from driftgate.wire.apis import APIS, PATHS
-from driftgate.wire.fields import FIELDS
-from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_for_editing, parse_object
-from driftgate.wire.reply import Refusal, error_status, failure
-from driftgate.wire.request import GenerationRequest
-from driftgate.wire.sse import DONE, Event
+from driftgate.core.policy import Policy
+from driftgate.core.wire.jsontext import LARGE_BYTES, Json, dump, parse_for_editing, parse_object
+from driftgate.core.wire.reply import Refusal, error_status, failure
+from driftgate.core.wire.sse import DONE, Event
+from driftgate.engines import Dialect, Observation
 
 MAX_REQUEST_BYTES = 8 << 20
 """A larger request is not parsed: it would stall other streams, and is too long to score anyway."""

@@ -7,13 +7,13 @@ from dataclasses import replace
 from driftgate.audit.judge import Judgement
 from driftgate.audit.rendering import render
 from driftgate.audit.session import Session
+from driftgate.core.apis.penalties import split_penalties
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import Reason, Reply, Served, Unauditable
+from driftgate.core.evidence.penalty_bounds import allowed_for
 from driftgate.engines import Engine, Prober
 from driftgate.engines.rows import LOGIT
 from driftgate.engines.spelling import has_stand_ins, with_real_ids
-from driftgate.evidence import Reason, Reply, Served, Unauditable
-from driftgate.evidence.penalty_bounds import allowed_for
-from driftgate.wire.penalties import split_penalties
-from driftgate.wire.request import GenerationRequest
 
 NOT_LOGPROBS = Reason.NOT_LOGPROBS, "the candidate reports logits. On vLLM, set --logprobs-mode raw_logprobs"
 

@@ -6,8 +6,8 @@ from typing import get_args
 import numpy as np
 
 from driftgate.audit.judge import Judgement
-from driftgate.checks import NUMERIC_CHECKS, CheckResult
-from driftgate.evidence import AuditError, ChoiceResult, Reason, Record, Served, Stage, Unauditable
+from driftgate.core.checks import NUMERIC_CHECKS, CheckResult
+from driftgate.core.evidence import AuditError, ChoiceResult, Reason, Record, Served, Stage, Unauditable
 
 Problem = Unauditable | AuditError
 

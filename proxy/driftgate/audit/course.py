@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from driftgate.evidence import AuditError, Neutral, Reason
+from driftgate.core.evidence import AuditError, Neutral, Reason
 
 HEADERS_THAT_MAY_BE_REFUSED = ("content-type", "content-encoding", "anthropic-version")
 

@@ -9,10 +9,10 @@ from typing import Literal
 from driftgate.audit.judge import Judgement
 from driftgate.audit.session import Session
 from driftgate.audit.transcribe import opens_thought
-from driftgate.checks.markup import SPECIAL
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.checks.markup import SPECIAL
+from driftgate.core.evidence import Finding, Reason, Transcript, Unauditable
 from driftgate.engines.spelling import with_real_ids
-from driftgate.evidence import Finding, Reason, Transcript, Unauditable
-from driftgate.wire.request import GenerationRequest
 
 _LAST_TOKENS = 8
 """How far back from the end the reference may be started, and how far beyond it it is followed."""

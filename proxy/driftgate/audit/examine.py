@@ -12,10 +12,9 @@ from driftgate.audit.retokenize import from_text
 from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer, Session
 from driftgate.audit.stages import Stages, Subject, looked_up, reference_is_gone
-from driftgate.checks import CHECKS, TRANSCRIPT_CHECKS, CheckResult, Fact, text
-from driftgate.engines import Engine
-from driftgate.engines.rows import NotLogprobs
-from driftgate.evidence import (
+from driftgate.core.apis.asked import asked
+from driftgate.core.checks import CHECKS, TRANSCRIPT_CHECKS, CheckResult, Fact, text
+from driftgate.core.evidence import (
     SAMPLING_BETS,
     AuditError,
     Delivered,
@@ -26,11 +25,12 @@ from driftgate.evidence import (
     Unauditable,
     fingerprint,
 )
-from driftgate.policy import Policy, run_checks
-from driftgate.threads import run_in_thread
-from driftgate.wire.asked import asked
-from driftgate.wire.jsontext import dump
-from driftgate.wire.reply import usage
+from driftgate.core.policy import Policy, run_checks
+from driftgate.core.wire.jsontext import dump
+from driftgate.core.wire.reply import usage
+from driftgate.engines import Engine
+from driftgate.engines.rows import NotLogprobs
+from driftgate.engines.threads import run_in_thread
 
 MAX_CHOICES = 16
 """Of a reply with more distinct choices, this many are drawn at random."""

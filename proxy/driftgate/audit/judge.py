@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from driftgate.audit.session import Session
-from driftgate.checks import PICK_CHECKS, REFERENCE_CHECKS, CheckResult
-from driftgate.checks.markup import SPECIAL
-from driftgate.engines import ModelTokenizer, Scoring
-from driftgate.evidence import (
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.checks import PICK_CHECKS, REFERENCE_CHECKS, CheckResult
+from driftgate.core.checks.markup import SPECIAL
+from driftgate.core.evidence import (
     STAND_IN,
     AuditError,
     Decoding,
@@ -26,10 +26,10 @@ from driftgate.evidence import (
     Served,
     Unauditable,
 )
-from driftgate.evidence.penalty_bounds import allowed_for
-from driftgate.policy import Policy, run_checks
-from driftgate.threads import MANY_TOKENS, run_in_thread
-from driftgate.wire.request import GenerationRequest
+from driftgate.core.evidence.penalty_bounds import allowed_for
+from driftgate.core.policy import Policy, run_checks
+from driftgate.engines import ModelTokenizer, Scoring
+from driftgate.engines.threads import MANY_TOKENS, run_in_thread
 
 Rows = Mapping[int, Row]
 """The reference's logprobs, by position in the reply."""

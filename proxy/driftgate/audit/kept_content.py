@@ -3,10 +3,10 @@
 from contextlib import suppress
 
 from driftgate.audit.conclude import Choice
+from driftgate.core.evidence import AuditError, Delivered, top
+from driftgate.core.wire.credentials import without_credentials
+from driftgate.core.wire.jsontext import Json
 from driftgate.engines import ModelTokenizer
-from driftgate.evidence import AuditError, Delivered, top
-from driftgate.wire.credentials import without_credentials
-from driftgate.wire.jsontext import Json
 
 MAX_NAMED = 512
 """Tokens of a reply whose text is looked up. Each new one costs a tokeniser call."""

@@ -9,14 +9,14 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from driftgate.audit.session import Session
+from driftgate.core.apis import PATHS, Endpoint
+from driftgate.core.evidence import Reason, Transcript, Unauditable
+from driftgate.core.wire.jsontext import Json, parse_object
+from driftgate.core.wire.reply import usage
+from driftgate.core.wire.sse import EventSplitter
 from driftgate.engines import Engine
 from driftgate.engines.connection import Refused
 from driftgate.engines.learned import Learned
-from driftgate.evidence import Reason, Transcript, Unauditable
-from driftgate.wire.apis import PATHS, Endpoint
-from driftgate.wire.jsontext import Json, parse_object
-from driftgate.wire.reply import usage
-from driftgate.wire.sse import EventSplitter
 
 _CONTEXT_RESERVE = 8
 """Engines keep the context's last few tokens free, and more when they speculate."""

@@ -11,14 +11,14 @@ from weakref import WeakKeyDictionary
 
 from driftgate.audit.rendering import shortened
 from driftgate.audit.session import Session
+from driftgate.core.apis import APIS, PATHS
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import AuditError, Delivered, Reason, Served, Unauditable, fingerprint
+from driftgate.core.wire.jsontext import Json, dump
+from driftgate.core.wire.reply import delivered, parts_by_choice, usage
+from driftgate.core.wire.resending import without_routing
 from driftgate.engines import OBSERVED_TOP_K, Engine
 from driftgate.engines.rows import MAX_ALTERNATIVES
-from driftgate.evidence import AuditError, Delivered, Reason, Served, Unauditable, fingerprint
-from driftgate.wire.apis import APIS, PATHS
-from driftgate.wire.jsontext import Json, dump
-from driftgate.wire.reply import delivered, parts_by_choice, usage
-from driftgate.wire.request import GenerationRequest
-from driftgate.wire.resending import without_routing
 
 MAX_REMEMBERED = 1024
 MIN_TRIAL_TOKENS, MAX_TRIAL_TOKENS = 16, 256

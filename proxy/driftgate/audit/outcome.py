@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from driftgate.evidence import CANDIDATE_FAILURES, AuditError, Reason, Record, Unauditable
+from driftgate.core.evidence import CANDIDATE_FAILURES, AuditError, Reason, Record, Unauditable
 
 SKIPS_DUE_TO_THE_REQUEST = (
     Reason.CLIENT_ERROR,

@@ -5,7 +5,7 @@ import gc
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from driftgate.wire.jsontext import LARGE_BYTES
+from driftgate.core.wire.jsontext import LARGE_BYTES
 
 PARSED_PER_BYTE = 8
 """The memory that a reply with logprobs takes during its audit, for each byte of its JSON."""

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
-from driftgate.evidence import Reason, Unauditable
+from driftgate.core.evidence import Reason, Unauditable
 
 Job = TypeVar("Job")
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from driftgate.audit.sample import Sample
-from driftgate.evidence import AuditError, Delivered, Reason, Unauditable
-from driftgate.threads import run_in_thread
-from driftgate.wire.apis import APIS
-from driftgate.wire.jsontext import LARGE_BYTES, Json, parse_object
-from driftgate.wire.reply import delivered, error_status, failure, parts_by_choice, usage
-from driftgate.wire.request import GenerationRequest
+from driftgate.core.apis import APIS
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import AuditError, Delivered, Reason, Unauditable
+from driftgate.core.wire.jsontext import LARGE_BYTES, Json, parse_object
+from driftgate.core.wire.reply import delivered, error_status, failure, parts_by_choice, usage
+from driftgate.engines.threads import run_in_thread
 
 _TOKENS_WITHOUT_TEXT = 8
 """An honest choice may spend this many on markers, parts of a character and its end token."""

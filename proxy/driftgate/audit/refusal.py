@@ -6,14 +6,14 @@ import gzip
 from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer, model_there
 from driftgate.audit.throttle import CallMeter
+from driftgate.core.apis import APIS
+from driftgate.core.apis.asked import asked
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import AuditError, Neutral, Reason, Unauditable
+from driftgate.core.wire.jsontext import Json, dump, parse_object
+from driftgate.core.wire.reply import Opening
+from driftgate.core.wire.resending import links_to_media, without_routing
 from driftgate.engines.connection import Connection
-from driftgate.evidence import AuditError, Neutral, Reason, Unauditable
-from driftgate.wire.apis import APIS
-from driftgate.wire.asked import asked
-from driftgate.wire.jsontext import Json, dump, parse_object
-from driftgate.wire.reply import Opening
-from driftgate.wire.request import GenerationRequest
-from driftgate.wire.resending import links_to_media, without_routing
 
 _NO_ANSWER = (401, 403, 408, 429)
 """From the reference, these say nothing about the request."""

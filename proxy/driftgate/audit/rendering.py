@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from driftgate.audit.session import Session
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import Transcript
+from driftgate.core.wire.resending import without_routing
 from driftgate.engines import Engine, Prober
-from driftgate.evidence import Transcript
-from driftgate.wire.request import GenerationRequest
-from driftgate.wire.resending import without_routing
 
 _SHORT_CHARACTERS = 8
 _SHORT_TURNS = 4

@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator
 
 from driftgate.audit.collector import Collector
-from driftgate.evidence import AuditError, Reason
-from driftgate.wire.encoding import Inflater
-from driftgate.wire.sse import Event, EventSplitter
+from driftgate.core.evidence import AuditError, Reason
+from driftgate.core.wire.encoding import Inflater
+from driftgate.core.wire.sse import Event, EventSplitter
 
 
 class ReplyCopier:

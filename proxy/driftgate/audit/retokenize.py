@@ -11,11 +11,11 @@ from driftgate.audit.comparable import require_same_length
 from driftgate.audit.judge import Judgement
 from driftgate.audit.rendering import render
 from driftgate.audit.session import Session
-from driftgate.checks.markup import SPECIAL
-from driftgate.checks.result import first_difference
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.checks.markup import SPECIAL
+from driftgate.core.checks.result import first_difference
+from driftgate.core.evidence import Decoding, Delivered, Reason, Reply, Served, Unauditable
 from driftgate.engines import ModelTokenizer
-from driftgate.evidence import Decoding, Delivered, Reason, Reply, Served, Unauditable
-from driftgate.wire.request import GenerationRequest
 
 _STOP_TOKENS = 16
 """Tokens that a stop string may take with it."""

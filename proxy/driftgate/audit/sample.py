@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from driftgate.audit.course import Course
 from driftgate.audit.outcome import Withholding
-from driftgate.audit.run import Run
+from driftgate.core.evidence import Record
 from driftgate.engines import Engine
-from driftgate.evidence import Record
+from driftgate.runs.run import Run
 
 
 @dataclass(eq=False, slots=True)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from driftgate.audit.throttle import CallMeter, Throttle
 from driftgate.audit.trust import ScoringTrust
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import Cost, Reason, Row, Served, Unauditable
 from driftgate.engines import Engine, ModelTokenizer, Prober, RequestScorer, Scorer, Scoring, Server
 from driftgate.engines.plain import spellings
-from driftgate.evidence import Cost, Reason, Row, Served, Unauditable
 from driftgate.settings import Settings
-from driftgate.wire.request import GenerationRequest
 
 
 class ReferenceServer:

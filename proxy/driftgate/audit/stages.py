@@ -16,15 +16,15 @@ from driftgate.audit.references import judge_live
 from driftgate.audit.rendering import with_rendered
 from driftgate.audit.retokenize import acquit_other_spellings
 from driftgate.audit.session import Session
-from driftgate.checks import NUMERIC_CHECKS, Fact, agreement
-from driftgate.checks import text as text_check
-from driftgate.checks.markup import SPECIAL
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.checks import NUMERIC_CHECKS, Fact, agreement
+from driftgate.core.checks import text as text_check
+from driftgate.core.checks.markup import SPECIAL
+from driftgate.core.evidence import STAND_IN, AuditError, Reason, Served, Stage, Transcript, Unauditable
+from driftgate.core.policy import Policy
 from driftgate.engines import Engine, Prober
 from driftgate.engines.connection import Refused
 from driftgate.engines.entries import is_whole
-from driftgate.evidence import STAND_IN, AuditError, Reason, Served, Stage, Transcript, Unauditable
-from driftgate.policy import Policy
-from driftgate.wire.request import GenerationRequest
 
 _UNLISTED_TOKENS = 5
 """How many tokens at a reply's end may have no logprob entry: part of a character, and the end token."""

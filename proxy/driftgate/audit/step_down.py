@@ -11,8 +11,8 @@ from typing import NamedTuple, Self
 
 import structlog
 
-from driftgate.evidence import LARGE_REQUEST_BYTES, EvidenceLevel, Reason, Record, Traits
-from driftgate.policy.traffic import kind_words
+from driftgate.core.evidence import LARGE_REQUEST_BYTES, EvidenceLevel, Reason, Record, Traits
+from driftgate.core.policy.traffic import kind_words
 
 MAX_FAILURES = 3
 MAX_REFUSALS = 3

@@ -3,8 +3,8 @@
 import asyncio
 import time
 
-from driftgate.evidence import Cost
-from driftgate.wire.jsontext import Json, dump
+from driftgate.core.evidence import Cost
+from driftgate.core.wire.jsontext import Json, dump
 
 _BYTES_PER_TOKEN = 4
 

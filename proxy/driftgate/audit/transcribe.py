@@ -8,11 +8,11 @@ from collections import Counter
 from dataclasses import replace
 
 from driftgate.audit.session import Session
-from driftgate.checks.markup import MARKER, SPECIAL, ends_in_thought, grammar_start, is_parsers
+from driftgate.core.apis.asked import sampler
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.checks.markup import MARKER, SPECIAL, ends_in_thought, grammar_start, is_parsers
+from driftgate.core.evidence import STAND_IN, Served, Transcript
 from driftgate.engines import Engine, ModelTokenizer
-from driftgate.evidence import STAND_IN, Served, Transcript
-from driftgate.wire.asked import sampler
-from driftgate.wire.request import GenerationRequest
 
 MAX_SPECIALS = 8
 MAX_LOST_MARKERS = 32

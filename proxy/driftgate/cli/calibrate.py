@@ -6,15 +6,15 @@ from pathlib import Path
 
 import click
 
-from driftgate import calibration, offline
-from driftgate.calibration.text import bound_sentence
 from driftgate.cli.options import output_options, with_settings
 from driftgate.cli.results import plain_console, run_with_progress, show_input, show_noise, show_problems
-from driftgate.config import ConfigError, require_writable
-from driftgate.evidence import Binding
-from driftgate.ledger import Ledger, LedgerError, StoredRun
-from driftgate.offline import stored_records
-from driftgate.policy import Policy, load_policy
+from driftgate.core.config import ConfigError, require_writable
+from driftgate.core.evidence import Binding
+from driftgate.core.policy import Policy, load_policy
+from driftgate.offline import calibration, commands
+from driftgate.offline.calibration.text import bound_sentence
+from driftgate.offline.commands import stored_records
+from driftgate.runs.ledger import Ledger, LedgerError, StoredRun
 from driftgate.settings import CalibrateSettings
 
 
@@ -48,7 +48,7 @@ def _measure(settings: CalibrateSettings, logs: tuple[str, ...]) -> tuple[Stored
     base = load_policy(settings.policy)
     replaying, policy = settings.as_replay(), calibration.measuring(base)
     verdict = run_with_progress(
-        settings.log_format, lambda report: offline.replay(replaying, logs, report, policy, "calibrate")
+        settings.log_format, lambda report: commands.replay(replaying, logs, report, policy, "calibrate")
     )
     if verdict["ledger"]["problem"]:
         raise ConfigError(f"the audits could not be stored: {verdict['ledger']['problem']}")

@@ -19,18 +19,18 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElaps
 from rich.table import Column, Table
 from rich.text import Text
 
-from driftgate.audit.recorder import headline_measures
 from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import BadInput
 from driftgate.cli.report import write_report
-from driftgate.config import ConfigError
-from driftgate.evidence import Record
+from driftgate.core.config import ConfigError
+from driftgate.core.evidence import Record
 from driftgate.lab import LabError, download
 from driftgate.lab.config import MODELS
-from driftgate.offline import stored_records
-from driftgate.report import require_page_path
-from driftgate.service import serving
-from driftgate.service.crash import CRASHED
+from driftgate.offline.commands import stored_records
+from driftgate.runs.recorder import headline_measures
+from driftgate.runs.report import require_page_path
+from driftgate.serve.processes import serving
+from driftgate.serve.processes.crash import CRASHED
 from driftgate.settings import Address, ServeSettings
 
 PROMPTS = (

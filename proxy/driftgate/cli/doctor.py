@@ -13,11 +13,11 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from driftgate.audit.doctor import check_up
 from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import with_settings
 from driftgate.cli.results import plain_console
-from driftgate.config import printable
-from driftgate.doctor import check_up
+from driftgate.core.config import printable
 from driftgate.settings import DoctorSettings
 
 _STYLES = {"ok": "green", "absent": "", "gap": "bold yellow", "unfit": "bold red", "unknown": "dim"}

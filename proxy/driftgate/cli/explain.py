@@ -9,11 +9,11 @@ from rich.console import Console
 from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import with_settings
 from driftgate.cli.results import plain_console, table_of
-from driftgate.config import printable
-from driftgate.evidence import Row
-from driftgate.explain import Explanation
-from driftgate.explain import explain as find
-from driftgate.report.audits import tokens_to_compare
+from driftgate.core.config import printable
+from driftgate.core.evidence import Row
+from driftgate.offline.explain import Explanation
+from driftgate.offline.explain import explain as find
+from driftgate.runs.report.audits import tokens_to_compare
 from driftgate.settings import ExplainSettings
 
 

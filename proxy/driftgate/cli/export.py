@@ -7,11 +7,11 @@ import click
 import msgspec
 
 from driftgate.cli.options import with_settings
-from driftgate.config import ConfigError
-from driftgate.evidence import Record
-from driftgate.ledger.history import open_existing
+from driftgate.core.config import ConfigError
+from driftgate.core.evidence import Record
+from driftgate.core.wire.credentials import without_credentials
+from driftgate.runs.ledger.history import open_existing
 from driftgate.settings import LedgerSettings
-from driftgate.wire.credentials import without_credentials
 
 VERSION = 1
 

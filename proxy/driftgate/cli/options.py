@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from pydantic.fields import FieldInfo
 
-from driftgate.config import ConfigError
+from driftgate.core.config import ConfigError
 from driftgate.settings import Address, CommandSettings, Settings, flag, load_settings
 
 Command = Callable[..., None]

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import click
 
-from driftgate import compare as comparing
-from driftgate import offline
 from driftgate.api import EXIT_STATUS
 from driftgate.cli import results
 from driftgate.cli.options import json_option, output_options, with_settings
-from driftgate.config import printable, require_writable
-from driftgate.logs import Inputs
+from driftgate.core.config import printable, require_writable
+from driftgate.offline import commands
+from driftgate.offline import compare as comparing
+from driftgate.offline.logs import Inputs
 from driftgate.settings import CompareSettings, RecordSettings
 
 
@@ -54,7 +54,7 @@ def compare(settings: CompareSettings, recordings: tuple[str, ...], as_json: boo
     compare FIRST SECOND                         two runs, with no server; the policy defaults to fp32
     """
     verdict = results.run_with_progress(
-        settings.log_format, lambda report: offline.compare(settings, recordings, report)
+        settings.log_format, lambda report: commands.compare(settings, recordings, report)
     )
     if not as_json:
         console = results.plain_console()
@@ -66,5 +66,5 @@ def compare(settings: CompareSettings, recordings: tuple[str, ...], as_json: boo
             console.print(f"  {each['file']}: {printable(each['identity'])}{left_out}", soft_wrap=True)
         console.print()
         results.show_largest(console, verdict["largest"])
-        results.show_problems(console, offline.item_records(settings.ledger, verdict["run"]["id"]))
+        results.show_problems(console, commands.item_records(settings.ledger, verdict["run"]["id"]))
     results.finish(verdict, as_json)

@@ -2,11 +2,11 @@
 
 import click
 
-from driftgate import offline
-from driftgate.calibration import Noise
 from driftgate.cli import results
 from driftgate.cli.options import json_option, with_settings
-from driftgate.offline import stored_records
+from driftgate.offline import commands
+from driftgate.offline.calibration import Noise
+from driftgate.offline.commands import stored_records
 from driftgate.settings import ReplaySettings
 
 
@@ -20,7 +20,7 @@ def replay(settings: ReplaySettings, logs: tuple[str, ...], as_json: bool) -> No
     A LOG of - is standard input. Exit status: 0 pass, 1 fail, 2 bad input, 3 undecided.
     """
     verdict = results.run_with_progress(
-        settings.log_format, lambda report: offline.replay(settings, logs, report)
+        settings.log_format, lambda report: commands.replay(settings, logs, report)
     )
     if not as_json:
         console = results.plain_console()

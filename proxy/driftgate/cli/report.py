@@ -7,9 +7,9 @@ import click
 
 from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import with_settings
-from driftgate.ledger.history import open_existing
-from driftgate.replay.driver import GIVE_UP_AFTER
-from driftgate.report import View, require_page_path, stored_view, write_page
+from driftgate.offline.replay.driver import GIVE_UP_AFTER
+from driftgate.runs.ledger.history import open_existing
+from driftgate.runs.report import View, require_page_path, stored_view, write_page
 from driftgate.settings import LedgerSettings
 
 

@@ -16,12 +16,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from driftgate.api import EXIT_STATUS
-from driftgate.calibration import Noise
 from driftgate.cli.logs import logging_to_stderr
-from driftgate.config import printable
-from driftgate.evidence import Progress as Step
-from driftgate.evidence import Record
-from driftgate.offline import OnProgress
+from driftgate.core.config import printable
+from driftgate.core.evidence import Progress as Step
+from driftgate.core.evidence import Record
+from driftgate.offline.calibration import Noise
+from driftgate.offline.commands import OnProgress
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ import click
 
 from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import with_settings
-from driftgate.service.supervisor import Supervisor
+from driftgate.serve.processes.supervisor import Supervisor
 from driftgate.settings import ServeSettings
 
 

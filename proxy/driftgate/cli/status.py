@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from driftgate.service.crash import CRASHED, report_crash
+from driftgate.serve.processes.crash import CRASHED, report_crash
 
 INTERRUPTED = 128 + signal.SIGINT
 OUTPUT_CLOSED = 128 + signal.SIGPIPE

@@ -9,6 +9,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import ClassVar
 
+from driftgate.core.apis import PATHS
+from driftgate.core.apis.asked import NO_PENALTIES
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import AuditError, Reply, Row, Served, Unauditable
+from driftgate.core.evidence.penalties import Penalties
+from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.reply import REFUSALS
 from driftgate.engines.capabilities import Tokenizer
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.dialect import Dialect
@@ -17,13 +24,6 @@ from driftgate.engines.learned import Learned
 from driftgate.engines.rows import MAX_ALTERNATIVES, NotLogprobs
 from driftgate.engines.tokenizer import ModelTokenizer
 from driftgate.engines.values import QUESTION, Values, measure
-from driftgate.evidence import AuditError, Reply, Row, Served, Unauditable
-from driftgate.evidence.penalties import Penalties
-from driftgate.wire.apis import PATHS
-from driftgate.wire.asked import NO_PENALTIES
-from driftgate.wire.jsontext import Json
-from driftgate.wire.reply import REFUSALS
-from driftgate.wire.request import GenerationRequest
 
 
 class Engine(ABC):

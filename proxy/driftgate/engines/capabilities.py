@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
-from driftgate.evidence import Row
-from driftgate.wire.jsontext import Json
-from driftgate.wire.request import GenerationRequest
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import Row
+from driftgate.core.wire.jsontext import Json
 
 Probe = Callable[[list[int], int, list[int]], Awaitable[Row]]
 """Given a prefix, the served token and other tokens of interest, returns the logprobs of the next token."""

@@ -8,11 +8,11 @@ from contextvars import ContextVar
 
 import aiohttp
 
-from driftgate.evidence import AuditError, Reason
-from driftgate.evidence.reasons import Role
-from driftgate.threads import run_in_thread
-from driftgate.wire.apis import PATHS
-from driftgate.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
+from driftgate.core.apis import PATHS
+from driftgate.core.evidence import AuditError, Reason
+from driftgate.core.evidence.reasons import Role
+from driftgate.core.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
+from driftgate.engines.threads import run_in_thread
 
 JSON = {"Content-Type": "application/json"}
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Awaitable, Callable
 
-from driftgate.wire.asked import NEUTRAL_SAMPLER
-from driftgate.wire.jsontext import Json
+from driftgate.core.apis.asked import NEUTRAL_SAMPLER
+from driftgate.core.wire.jsontext import Json
 
 PROMPT = "The cat and the dog, a bird in a tree. It is of the sea, and to the sky it was a"
 """Full of the commonest tokens, so that a repetition penalty touches nearly every draw."""

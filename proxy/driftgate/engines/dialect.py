@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import Decoding, EvidenceLevel
+from driftgate.core.wire.jsontext import Json
 from driftgate.engines.identity import Identity
 from driftgate.engines.values import Values
-from driftgate.evidence import Decoding, EvidenceLevel
-from driftgate.wire.jsontext import Json
-from driftgate.wire.request import GenerationRequest
 
 OBSERVED_TOP_K = 5
 """Alternatives asked of the candidate at each position. KL over 5 tells builds apart as fast as over 20."""

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from driftgate.checks.markup import SPECIAL
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.checks.markup import SPECIAL
+from driftgate.core.evidence import Reason, Served, Unauditable, stand_in
+from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.reply import Part, delivered, parts_by_choice, usage
 from driftgate.engines.rows import is_nan, make_row, token_id
-from driftgate.evidence import Reason, Served, Unauditable, stand_in
-from driftgate.wire.jsontext import Json
-from driftgate.wire.reply import Part, delivered, parts_by_choice, usage
-from driftgate.wire.request import GenerationRequest
 
 ID_PREFIX = "token_id:"
 

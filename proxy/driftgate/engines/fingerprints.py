@@ -5,7 +5,7 @@ inherits no pass. If an earlier one comes back, several builds share the URL. Th
 so that the run does not change with every reply.
 """
 
-from driftgate.evidence.binding import BETWEEN_BUILDS
+from driftgate.core.evidence.binding import BETWEEN_BUILDS
 
 PATIENCE = 100
 """A build is gone after this many replies from others. It doubles each time that proves wrong."""

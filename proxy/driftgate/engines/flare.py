@@ -6,6 +6,11 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from itertools import takewhile
 
+from driftgate.core.apis import PATHS, responses
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import Decoding, EvidenceLevel, Reason, Reply, Row, Served, Unauditable
+from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
 from driftgate.engines.base import Engine
 from driftgate.engines.capabilities import Probe, Scorer, Scoring
 from driftgate.engines.connection import Connection, Refused
@@ -16,11 +21,6 @@ from driftgate.engines.plain import MAX_TOP_K
 from driftgate.engines.rows import MAX_ALTERNATIVES, is_nan, token_ids
 from driftgate.engines.values import Values
 from driftgate.engines.vllm_replies import names_another, row_of, scoring_of
-from driftgate.evidence import Decoding, EvidenceLevel, Reason, Reply, Row, Served, Unauditable
-from driftgate.wire.apis import PATHS, responses
-from driftgate.wire.jsontext import Json
-from driftgate.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
-from driftgate.wire.request import GenerationRequest
 
 _AS_IDS = {"return_tokens_as_token_ids": True}
 

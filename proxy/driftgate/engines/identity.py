@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from driftgate.evidence.binding import BEFORE_DETAIL
-from driftgate.evidence.penalties import Penalties
+from driftgate.core.evidence.binding import BEFORE_DETAIL
+from driftgate.core.evidence.penalties import Penalties
 
 UNKNOWN = "unknown"
 """The version of a server that does not report one."""

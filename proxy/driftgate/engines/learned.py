@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
-from driftgate.evidence import AuditError
+from driftgate.core.evidence import AuditError
 
 T = TypeVar("T")
 

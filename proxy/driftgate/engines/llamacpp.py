@@ -7,6 +7,12 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from driftgate.core.apis.asked import NEUTRAL_SAMPLER
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import Decoding, Reason, Reply, Row, Served, Unauditable
+from driftgate.core.evidence.penalties import Penalties
+from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.reply import Part, cached_tokens, parts_by_choice
 from driftgate.engines.base import Engine
 from driftgate.engines.capabilities import Probe, Prober, Tokenizer
 from driftgate.engines.connection import Connection
@@ -15,12 +21,6 @@ from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.llamacpp_tokens import Entry, Vocabulary, may_have_gaps, recover
 from driftgate.engines.rows import is_nan, make_row, token_ids
 from driftgate.engines.values import Values
-from driftgate.evidence import Decoding, Reason, Reply, Row, Served, Unauditable
-from driftgate.evidence.penalties import Penalties
-from driftgate.wire.asked import NEUTRAL_SAMPLER
-from driftgate.wire.jsontext import Json
-from driftgate.wire.reply import Part, cached_tokens, parts_by_choice
-from driftgate.wire.request import GenerationRequest
 
 _UNSUPPORTED = ("lora", "n_cache_reuse", "post_sampling_probs", "response_fields")
 _NEUTRAL_DEFAULTS: Json = {

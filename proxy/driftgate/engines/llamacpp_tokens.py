@@ -12,7 +12,7 @@ clear a reply but never convict it. Where the bytes are gone too, the reply is c
 from collections import defaultdict
 from dataclasses import dataclass
 
-from driftgate.evidence import Row, Served
+from driftgate.core.evidence import Row, Served
 
 MAX_GAP_BYTES = 64
 

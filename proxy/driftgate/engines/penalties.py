@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 
+from driftgate.core.apis.asked import NO_PENALTIES
+from driftgate.core.evidence import Served
+from driftgate.core.evidence.penalties import Penalties
+from driftgate.core.wire.jsontext import Json
 from driftgate.engines.base import Engine
 from driftgate.engines.capabilities import Scorer
 from driftgate.engines.dialect import OBSERVED_TOP_K
 from driftgate.engines.rows import LOGIT
 from driftgate.engines.values import NOISE_NATS
-from driftgate.evidence import Served
-from driftgate.evidence.penalties import Penalties
-from driftgate.wire.asked import NO_PENALTIES
-from driftgate.wire.jsontext import Json
 
 _TRIAL_TOKENS = 96
 _LARGEST = 2.0

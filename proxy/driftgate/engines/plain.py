@@ -4,16 +4,16 @@ import asyncio
 from dataclasses import replace
 from typing import ClassVar
 
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import Decoding, EvidenceLevel, Reply
+from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.reply import cached_tokens, usage
 from driftgate.engines.base import Engine
 from driftgate.engines.connection import Connection
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import asking_for_usage, counted_choices
 from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.values import Values
-from driftgate.evidence import Decoding, EvidenceLevel, Reply
-from driftgate.wire.jsontext import Json
-from driftgate.wire.reply import cached_tokens, usage
-from driftgate.wire.request import GenerationRequest
 
 MAX_TOP_K = 20
 

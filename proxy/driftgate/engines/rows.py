@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from driftgate.evidence import STAND_IN, Row
+from driftgate.core.evidence import STAND_IN, Row
 
 SENTINEL = -9999.0
 """At or below this, a logprob means minus infinity or missing. llama.cpp uses about -3.4e38."""

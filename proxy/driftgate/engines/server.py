@@ -7,6 +7,8 @@ from typing import Literal
 
 import structlog
 
+from driftgate.core.evidence import AuditError, Reason
+from driftgate.core.wire.jsontext import Json
 from driftgate.engines.base import Engine
 from driftgate.engines.connection import Connection
 from driftgate.engines.dialect import Dialect
@@ -17,8 +19,6 @@ from driftgate.engines.plain import Plain
 from driftgate.engines.sglang import Sglang
 from driftgate.engines.sparkinfer import Sparkinfer
 from driftgate.engines.vllm import Vllm
-from driftgate.evidence import AuditError, Reason
-from driftgate.wire.jsontext import Json
 
 ENGINES: dict[str, type[Engine]] = {
     engine.name: engine for engine in (Vllm, LlamaCpp, Sglang, Sparkinfer, Flare, Plain)

@@ -6,6 +6,12 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
+from driftgate.core.apis import responses
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import EvidenceLevel, Reason, Reply, Row, Served, Unauditable
+from driftgate.core.evidence.penalties import Penalties
+from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.reply import Part, cached_tokens, parts_by_choice, usage
 from driftgate.engines.base import Engine, fresh_salt, without_default_penalties
 from driftgate.engines.capabilities import Probe, Scorer, Scoring, Tokenizer
 from driftgate.engines.connection import Connection
@@ -16,12 +22,6 @@ from driftgate.engines.penalties import penalties_by_trial
 from driftgate.engines.rows import MAX_ALTERNATIVES, make_row, token_ids
 from driftgate.engines.values import Values
 from driftgate.engines.vllm import with_template_arguments
-from driftgate.evidence import EvidenceLevel, Reason, Reply, Row, Served, Unauditable
-from driftgate.evidence.penalties import Penalties
-from driftgate.wire.apis import responses
-from driftgate.wire.jsontext import Json
-from driftgate.wire.reply import Part, cached_tokens, parts_by_choice, usage
-from driftgate.wire.request import GenerationRequest
 
 _UNSUPPORTED = ("lora_path", "input_ids", "session_params", "custom_logit_processor")
 _FOR_TOKENIZE = (

@@ -1,5 +1,8 @@
 """The sparkinfer engine. `docs/reference/engines.md` says what each choice here rests on."""
 
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import EvidenceLevel, Row
+from driftgate.core.wire.jsontext import Json
 from driftgate.engines.capabilities import RequestScorer, Scoring
 from driftgate.engines.connection import Connection
 from driftgate.engines.dialect import OBSERVED_TOP_K, Observation, Quirks
@@ -7,9 +10,6 @@ from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.plain import MAX_TOP_K, Plain, PlainDialect
 from driftgate.engines.rows import make_row
 from driftgate.engines.values import Values
-from driftgate.evidence import EvidenceLevel, Row
-from driftgate.wire.jsontext import Json
-from driftgate.wire.request import GenerationRequest
 
 _ROUNDING_NATS = 0.01
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from driftgate.core.evidence import STAND_IN, Reason, Row, Served, Unauditable
 from driftgate.engines.entries import is_whole
 from driftgate.engines.tokenizer import MAX_TOKENS_PER_CHARACTER, ModelTokenizer
-from driftgate.evidence import STAND_IN, Reason, Row, Served, Unauditable
 
 MAX_ALTERNATIVES_LOOKED_UP = 1024
 """The most distinct alternatives to look up for one reply. Each new one costs two tokeniser calls."""

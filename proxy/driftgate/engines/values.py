@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from driftgate.core.apis.asked import NO_PENALTIES
+from driftgate.core.evidence import Row
+from driftgate.core.wire.jsontext import Json
 from driftgate.engines.connection import Refused
 from driftgate.engines.rows import NotLogprobs
-from driftgate.evidence import Row
-from driftgate.wire.asked import NO_PENALTIES
-from driftgate.wire.jsontext import Json
 
 QUESTION = "Name some animals, and say where each of them lives."
 

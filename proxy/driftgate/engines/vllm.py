@@ -6,6 +6,12 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import TypeVar
 
+from driftgate.core.apis import PATHS, responses
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import EvidenceLevel, Reason, Reply, Row, Served, Unauditable
+from driftgate.core.evidence.penalties import Penalties
+from driftgate.core.wire.jsontext import Json, parse_object
+from driftgate.core.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
 from driftgate.engines.base import Engine, fresh_salt, without_default_penalties
 from driftgate.engines.capabilities import Probe, Scorer, Scoring, Tokenizer
 from driftgate.engines.connection import Connection, Refused
@@ -15,17 +21,11 @@ from driftgate.engines.fingerprints import Fingerprints
 from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.penalties import penalties_by_trial
 from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, token_ids
+from driftgate.engines.threads import MANY_TOKENS, run_in_thread
 from driftgate.engines.values import Values
 from driftgate.engines.vllm_defaults import Defaults
 from driftgate.engines.vllm_replies import row_of, scoring_of, served, served_response
 from driftgate.engines.watermark import Draws
-from driftgate.evidence import EvidenceLevel, Reason, Reply, Row, Served, Unauditable
-from driftgate.evidence.penalties import Penalties
-from driftgate.threads import MANY_TOKENS, run_in_thread
-from driftgate.wire.apis import PATHS, responses
-from driftgate.wire.jsontext import Json, parse_object
-from driftgate.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
-from driftgate.wire.request import GenerationRequest
 
 T = TypeVar("T")
 

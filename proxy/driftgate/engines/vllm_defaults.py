@@ -4,13 +4,13 @@ from functools import partial
 
 import msgspec
 
+from driftgate.core.apis.asked import NEUTRAL_SAMPLER
+from driftgate.core.wire.jsontext import Json
 from driftgate.engines.base import fresh_salt
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.defaults import PROMPT, neutral_settings
 from driftgate.engines.learned import Learned
 from driftgate.engines.watermark import watermarks
-from driftgate.wire.asked import NEUTRAL_SAMPLER
-from driftgate.wire.jsontext import Json
 
 RENDER = "/v1/completions/render"
 

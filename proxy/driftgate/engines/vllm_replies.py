@@ -5,12 +5,12 @@ from typing import Annotated
 
 import msgspec
 
+from driftgate.core.evidence import Reason, Row, Served, Unauditable
+from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.reply import Part, cached_tokens
 from driftgate.engines.capabilities import Scoring
 from driftgate.engines.entries import ID_PREFIX, entries_in, served_from
 from driftgate.engines.rows import ID_LIMIT, SENTINEL, is_nan, make_row, sound_row, token_ids
-from driftgate.evidence import Reason, Row, Served, Unauditable
-from driftgate.wire.jsontext import Json
-from driftgate.wire.reply import Part, cached_tokens
 
 _NO_ENTRY: Json = {"logprob": SENTINEL}
 

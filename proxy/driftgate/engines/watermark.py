@@ -7,8 +7,8 @@ How many tokens count is not told, so a draw is known to be new only if none has
 
 from collections.abc import Awaitable, Callable
 
-from driftgate.wire.asked import NEUTRAL_SAMPLER
-from driftgate.wire.jsontext import Json
+from driftgate.core.apis.asked import NEUTRAL_SAMPLER
+from driftgate.core.wire.jsontext import Json
 
 _SEEDS = (1, 2, 3)
 """Noise can make one pair of replies differ, but seldom all."""

@@ -14,8 +14,8 @@ from driftgate.audit.references.probing import ProbingReference
 from driftgate.audit.references.regenerating import RegeneratingReference
 from driftgate.audit.references.scoring import ScoringReference
 from driftgate.audit.session import Session
+from driftgate.core.evidence import Finding
 from driftgate.engines import Prober
-from driftgate.evidence import Finding
 
 
 class Reference(Protocol):

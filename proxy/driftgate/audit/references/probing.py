@@ -5,7 +5,7 @@ from contextlib import suppress
 import numpy as np
 
 from driftgate.audit.judge import Judge, Rows, findings_in
-from driftgate.evidence import AuditError, Finding, Floats
+from driftgate.core.evidence import AuditError, Finding, Floats
 
 
 class ProbingReference:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from driftgate.audit.judge import Judgement, Rows, findings_in
-from driftgate.checks import REFERENCE_CHECKS
-from driftgate.evidence import Decoding, Evidence, Finding, Served
-from driftgate.policy import Policy, run_checks
+from driftgate.core.checks import REFERENCE_CHECKS
+from driftgate.core.evidence import Decoding, Evidence, Finding, Served
+from driftgate.core.policy import Policy, run_checks
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,11 +9,8 @@ from dataclasses import replace
 
 from driftgate.audit.comparable import require_same_length
 from driftgate.audit.judge import Judge, Rows, findings_in
-from driftgate.checks.markup import SPECIAL
-from driftgate.engines import RequestScorer
-from driftgate.engines.entries import is_whole
-from driftgate.engines.spelling import has_stand_ins
-from driftgate.evidence import (
+from driftgate.core.checks.markup import SPECIAL
+from driftgate.core.evidence import (
     STAND_IN,
     AuditError,
     Finding,
@@ -23,6 +20,9 @@ from driftgate.evidence import (
     Unauditable,
     stand_in,
 )
+from driftgate.engines import RequestScorer
+from driftgate.engines.entries import is_whole
+from driftgate.engines.spelling import has_stand_ins
 
 ENOUGH_POSITIONS = 8
 """A reply is clean only if the two stayed together this long, or to its end."""

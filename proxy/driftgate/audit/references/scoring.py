@@ -2,7 +2,7 @@
 
 from driftgate.audit.judge import Judge, Rows, largest_difference
 from driftgate.audit.references.probing import ProbingReference
-from driftgate.evidence import Finding
+from driftgate.core.evidence import Finding
 
 
 class ScoringReference:

@@ -1,6 +1,0 @@
-"""The operator's port: verdict, dashboard, metrics, rollout gates and control. It never carries traffic."""
-
-from driftgate.admin.app import admin_app
-from driftgate.admin.proxy import Proxy
-
-__all__ = ["Proxy", "admin_app"]

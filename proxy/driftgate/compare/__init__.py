@@ -1,6 +1,0 @@
-"""Builds that never run together: `record` saves one's replies, and `compare` judges by what was saved."""
-
-from driftgate.compare.record import Recorded, record
-from driftgate.compare.run import compare
-
-__all__ = ["Recorded", "compare", "record"]

@@ -1,0 +1,14 @@
+"""The APIs that driftgate can audit. Each is one subclass of `Api` (base.py), and one entry in `APIS`."""
+
+from driftgate.core.apis.base import Api, Endpoint
+from driftgate.core.apis.chat import Chat, Completions
+from driftgate.core.apis.messages import Messages
+from driftgate.core.apis.responses import Responses
+
+__all__ = ["APIS", "API_AT", "PATHS", "Api", "Endpoint"]
+
+APIS: dict[str, Api] = {api.name: api for api in (Chat(), Completions(), Responses(), Messages())}
+
+PATHS = {name: api.path for name, api in APIS.items()}
+API_AT = {path: name for name, api in APIS.items() for path in (api.path, *api.aliases)}
+"""The name of the API that is served at a path."""

@@ -1,0 +1,47 @@
+"""What driftgate must know of an API. The defaults are those of chat, which the others are translated to."""
+
+from typing import ClassVar, Literal
+
+from driftgate.core.wire.jsontext import Json
+
+Endpoint = Literal["chat", "completions"]
+"""The two shapes of request that an audit works on."""
+
+
+class Api:
+    name: ClassVar[str]
+    """Its label in records, metrics and policies."""
+    path: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()
+    """Other paths at which some engine serves the same API."""
+    endpoint: ClassVar[Endpoint] = "chat"
+    """The shape that `translate` gives its requests, and `as_chunks` its replies."""
+    last_events: ClassVar[tuple[str, ...]] = ()
+    """The names of the events that end its streams, if they do not end with `[DONE]`."""
+    length_field: ClassVar[str] = "max_tokens"
+    repeatable: ClassVar[Json] = {"seed": 1}
+    """The fields that make a sampled request give the same reply twice."""
+    unstored: ClassVar[Json] = {}
+    """The fields that keep a server from storing the reply, if it does so by default."""
+
+    def translate(self, body: Json) -> Json:
+        """The request in the shape of `endpoint`. Raises `Unauditable` if something would be lost."""
+        return body
+
+    def as_chunks(self, payloads: list[Json]) -> list[Json]:
+        """A whole reply, or a stream's events, in the shape of `endpoint`."""
+        return payloads
+
+    def ended(self, events: list[Json]) -> list[Json]:
+        """The start of a stream, ended as if it had reached its length limit. Empty if no reply had begun."""
+        indexes = {choice.get("index", 0) for event in events for choice in event.get("choices") or ()}
+        last = {"choices": [{"index": index, "finish_reason": "length"} for index in indexes]}
+        return [*events, last] if indexes else []
+
+    def asking_for_logprobs(self, body: Json, top_k: int) -> Json:
+        """The fields to add to `body` for `top_k` alternatives at each position."""
+        return {"logprobs": True, "top_logprobs": top_k}
+
+    def may_hold_evidence(self, chunk: Json) -> bool:
+        """Whether a chunk of a reply can hold what the audit's fields added to it."""
+        return "choices" in chunk

@@ -1,0 +1,207 @@
+"""What a generation request asks for, as far as an audit needs to know.
+
+A Responses or Messages request is translated to the chat that it stands for.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+from driftgate.core.apis import APIS, Endpoint
+from driftgate.core.apis.fields import FIELDS, UNKNOWN, Changes, Field
+from driftgate.core.evidence import Decoding, Reason, Unauditable
+from driftgate.core.wire.jsontext import Json, parse_object
+
+_ROLES = {"system": "s", "user": "u", "assistant": "a"}
+
+_GRAMMARS: tuple[str, ...] = (
+    "response_format",
+    "structured_outputs",
+    "structural_tag",
+    "guided_",
+)
+_GRAMMARS += ("regex", "ebnf", "json_schema")
+
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationRequest:
+    endpoint: Endpoint
+    body: Json
+    translated_from: tuple[str, Json] | None = None
+
+    @classmethod
+    def parse(cls, api: str, data: bytes) -> Self:
+        body = parse_object(data)
+        if body is None:
+            raise Unauditable(Reason.CLIENT_ERROR, "the request is not a JSON object")
+        return cls.of(api, body)
+
+    @classmethod
+    def of(cls, api: str, body: Json) -> Self:
+        kind = APIS[api]
+        try:
+            return cls(kind.endpoint, kind.translate(body), None if api == kind.endpoint else (api, body))
+        except (LookupError, TypeError, AttributeError):
+            raise Unauditable(
+                Reason.CLIENT_ERROR, f"the request does not have the shape of {kind.path}"
+            ) from None
+
+    @property
+    def api(self) -> str:
+        return self.translated_from[0] if self.translated_from else self.endpoint
+
+    @property
+    def sent(self) -> Json:
+        """The body as the client sent it."""
+        return self.translated_from[1] if self.translated_from else self.body
+
+    def as_chunks(self, payloads: list[Json]) -> list[Json]:
+        """Its reply, in the shape of a reply to `body`."""
+        return APIS[self.api].as_chunks(payloads)
+
+    @property
+    def model(self) -> str | None:
+        model = self.body.get("model")
+        return model if isinstance(model, str) and model else None
+
+    @property
+    def streamed(self) -> bool:
+        return bool(self.body.get("stream"))
+
+    @property
+    def tools(self) -> bool:
+        return bool(self.body.get("tools"))
+
+    @property
+    def prompts(self) -> list[Any]:
+        """The prompts of a completion. A list of token ids is one prompt. A chat gives `[None]`."""
+        prompt = self.body.get("prompt") if self.endpoint == "completions" else None
+        batched = isinstance(prompt, list) and prompt and not any(type(each) is int for each in prompt)
+        return list(prompt or ()) if batched else [prompt]
+
+    @property
+    def decoding(self) -> Decoding:
+        temperature = self.body.get("temperature")
+        return Decoding(
+            greedy=temperature == 0 or self.body.get("top_k") == 1,
+            steered=self.must_call or any(field.steers for field in self._fields.values()),
+            exotic=bool(self.opaque),
+            temperature=max(temperature, 0.01)
+            if isinstance(temperature, int | float) and 0 < temperature < 1e6
+            else None,
+        )
+
+    @property
+    def _fields(self) -> dict[str, Field]:
+        return {name: FIELDS.get(name, UNKNOWN) for name in self.body if self.sets(name)}
+
+    @property
+    def opaque(self) -> Json:
+        """The options that no check can allow for: unknown ones, and those that differ between engines."""
+        return {name: self.body[name] for name, field in self._fields.items() if field.opaque}
+
+    @property
+    def shaping(self) -> Json:
+        """The known fields that shape the prompt, besides its text."""
+        return {
+            name: self.body[name]
+            for name, field in self._fields.items()
+            if Changes.PROMPT in field.changes and field is not UNKNOWN and name not in ("messages", "prompt")
+            if name != "tool_choice" or self.tools
+        }
+
+    @property
+    def must_call(self) -> bool:
+        choice = self.body.get("tool_choice")
+        if isinstance(choice, dict) and isinstance(allowed := choice.get("allowed_tools"), dict):
+            choice = allowed.get("mode")
+        return self.tools and choice not in (None, "auto", "none")
+
+    @property
+    def may_use_grammar(self) -> bool:
+        if self.tools and self.body.get("tool_choice") != "none":
+            return True
+        return any(self.sets(name) for name in self.body if name.startswith(_GRAMMARS))
+
+    @property
+    def penalised(self) -> bool:
+        """Whether it may change some tokens' logits, and not only rule tokens out."""
+        return any(Changes.LOGITS in field.changes and not field.opaque for field in self._fields.values())
+
+    @property
+    def portable(self) -> bool:
+        """Whether any engine should make the same prompt of it. They differ on tools, parts and prefills."""
+        if self.shaping:
+            return False
+        turns = self.body.get("messages")
+        if self.endpoint == "completions" or not isinstance(turns, list):
+            return self.endpoint == "completions"
+        plain = all(
+            isinstance(each, dict) and each.keys() == {"role", "content"} and isinstance(each["content"], str)
+            for each in turns
+        )
+        roles = "".join(_ROLES.get(str(each["role"]), "?") for each in turns if plain)
+        return re.fullmatch("s?(ua)*u", roles) is not None and all(each["content"].strip() for each in turns)
+
+    @property
+    def has_logprob_settings(self) -> bool:
+        """Also true of invalid settings, since adding the audit's fields would make that request valid."""
+        if self.endpoint == "completions" and self.body.get("logprobs") is not None:
+            return True
+        return any(self.body.get(name) for name in ("logprobs", "top_logprobs", "logprob_token_ids"))
+
+    def asking_for_logprobs(self, top_k: int) -> Json:
+        """The standard fields that ask for `top_k` alternatives."""
+        return APIS[self.api].asking_for_logprobs(self.sent, top_k)
+
+    def single(self, choice: int) -> "GenerationRequest":
+        """The request for just the prompt that a choice answers."""
+        prompts, n = self.prompts, self.body.get("n")
+        if len(prompts) == 1 and prompts[0] is None:
+            return self
+        which = choice // n if type(n) is int and n > 0 else choice
+        return GenerationRequest(self.endpoint, self.body | {"prompt": prompts[min(which, len(prompts) - 1)]})
+
+    def bare(self, model: str | None) -> "GenerationRequest":
+        """Only what makes the prompt: no grammar, no unknown option, nothing for a server to store."""
+        left = {"response_format", *self.opaque, *["tool_choice"] * self.must_call}
+        kept = [
+            name for name in ("messages", "prompt", *self.shaping) if name not in left and self.sets(name)
+        ]
+        return GenerationRequest(self.endpoint, {"model": model} | {name: self.body[name] for name in kept})
+
+    def sets(self, name: str) -> bool:
+        """Whether the request gives the field a value that does something."""
+        return name != self.stray and self.body.get(name) not in (None, *FIELDS.get(name, UNKNOWN).neutral)
+
+    @property
+    def stray(self) -> str:
+        """The field that holds the other endpoint's text, and that this one ignores."""
+        return "prompt" if self.endpoint == "chat" else "messages"
+
+    def require_plain_tokens(self) -> None:
+        """Raises if the prompt's token ids are not enough to reproduce the reply."""
+        if self.body.get("prompt_embeds") or _has_media(self.body | {self.stray: None}):
+            raise Unauditable(
+                Reason.MULTIMODAL, "token ids do not hold a request's images, audio or embeddings"
+            )
+        if self.body.get("echo"):
+            raise Unauditable(Reason.UNSUPPORTED_OPTION, "echo")
+
+
+def _has_media(body: Json) -> bool:
+    turns, prompt = body.get("messages"), body.get("prompt")
+    if body.get("audio") or body.get("mm_payload"):
+        return True
+    if any(isinstance(each, dict) for each in (prompt if isinstance(prompt, list) else [prompt])):
+        return True
+    if isinstance(turns, list) and any(isinstance(each, dict) and each.get("audio") for each in turns):
+        return True
+    return isinstance(turns, list) and any(
+        isinstance(part, dict) and part.get("type") not in _TEXT_PARTS
+        for message in turns
+        if isinstance(message, dict) and isinstance(message.get("content"), list)
+        for part in message["content"]
+    )

@@ -1,0 +1,67 @@
+"""Is each greedy token the reference's best, or as good as tied with it?"""
+
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from driftgate.core.checks.base import Check, Fact
+from driftgate.core.checks.limits import Fraction, Limit, MeanLimits
+from driftgate.core.checks.result import ROUNDING, CheckResult, Series
+from driftgate.core.evidence import Evidence, Floats, Scores
+
+
+class AgreementLimits(MeanLimits):
+    tie_nats: Limit
+    max_rank: Annotated[int, Field(ge=1, le=20)]
+    min_prefix_agreement: Fraction
+    max_mean_gap: Limit
+
+
+def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
+    if not evidence.decoding.greedy:
+        return CheckResult(left_out="the request was not greedy")
+    if evidence.decoding.steered:
+        return CheckResult(left_out="a grammar, or a setting with no known bound, may have picked the tokens")
+    reference = evidence.reference
+    scores = reference.best() - reference.served
+    if evidence.steered_from is not None:
+        scores[evidence.positions >= evidence.steered_from] = np.nan
+    gaps = Series.of("agreement", evidence, scores, limits.spare_fraction)
+    if not len(gaps):
+        return CheckResult(left_out="too few of the freely picked tokens were scored")
+
+    better = reference.logprobs > reference.served[reference.rows]
+    ranks = 1 + np.bincount(reference.rows[better], minlength=len(scores))
+    unlisted = np.isin(gaps.positions, evidence.positions[ranks > limits.max_rank])
+    disagree = gaps.positions[(gaps.values > limits.tie_nats + ROUNDING) | unlisted]
+    flipped = scores > 0
+    measures = {
+        "positions": len(gaps),
+        "prefix_agreement": int(disagree[0]) / len(evidence.token_ids) if len(disagree) else 1.0,
+        "top1_rate": float(np.mean(gaps.values == 0)),
+        "mean_gap": float(gaps.values.mean()),
+        "max_gap": float(gaps.values.max()),
+    }
+    for at, margin in zip(evidence.positions[flipped][:16], _margins(reference)[flipped], strict=False):
+        measures[f"margin_at_{at}"] = float(margin)
+
+    binding = gaps.positions / len(evidence.token_ids) < limits.min_prefix_agreement
+    findings = gaps[binding].any_over("gap to the reference's best token", limits.tie_nats)
+    outside = f"gap of a token outside the reference's top {limits.max_rank}"
+    findings = findings or gaps[binding & unlisted].any_over(outside, 0)
+    findings += gaps.mean_over(
+        "mean gap to the reference's best token", limits.max_mean_gap, limits.slack_tokens
+    )
+    return CheckResult(measures, findings, scores)
+
+
+def _margins(reference: Scores) -> Floats:
+    """Per row, the reference's best logprob minus its second best. A small margin is a near tie."""
+    ranked = reference.logprobs[np.lexsort((-reference.logprobs, reference.rows))]
+    first = np.searchsorted(reference.rows, np.arange(len(reference.served)))
+    margins: Floats = ranked.take(first, mode="clip") - ranked.take(first + 1, mode="clip")
+    return margins
+
+
+CHECK = Check("agreement", AgreementLimits, on_rows=check, needs=Fact.GREEDY, judges_picks=True)

@@ -1,0 +1,196 @@
+"""What an audit leaves behind. Records are stored, so a change here must keep old ones readable."""
+
+import hashlib
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, get_args
+
+from driftgate.core.evidence.reasons import AuditError, Neutral, Unauditable, Unavailable
+
+Outcome = Literal["clean", "violation", "reference_fault", "skipped", "error"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+
+Method = Literal["scoring", "probes", "regeneration"]
+
+EvidenceLevel = Literal["logprobs", "ids", "text"]
+
+Stage = Literal["prompt", "model", "delivery"]
+"""Request to prompt tokens; prompt tokens to reply tokens; reply tokens to what the client got."""
+
+SAMPLING_BETS = {
+    "hotter": "hotter than asked",
+    "much_hotter": "much hotter than asked",
+    "colder": "colder than asked",
+    "much_colder": "much colder than asked",
+    "greedy": "almost greedily",
+    "missing_best": "as if the best token were missing",
+}
+"""Wrong samplers that the verdict tests for. Each key is a measure of the sampling check."""
+
+CONTROL = "control"
+"""Marks a control: an unsampled request that is relayed untouched, and audited from its text alone."""
+SAMPLED_PER_CONTROL = 10
+
+LARGE_REQUEST_BYTES = 4096
+"""About 1,000 tokens of English. Unlike its tokens, a request's size is known when it is sampled."""
+
+
+def fingerprint(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One limit that one choice exceeded. Positions count the choice's tokens from 0."""
+
+    check: str
+    measure: str
+    position: int
+    value: float
+    limit: float
+    suspects: tuple[int, ...] = ()
+    """The positions that weigh most in the value, worst first."""
+    pooled: bool = False
+    """The value is a mean over positions, not the value at one."""
+    choice: int = 0
+    gross: bool = False
+    explanation: str | None = None
+    """What went wrong and where, if the measure and its limit do not say so. Never a client's text."""
+
+    @classmethod
+    def counted(cls, check: str, what: str, position: int, explanation: str, count: int = 1) -> Self:
+        """A finding of something that should never happen, and happened `count` times."""
+        return cls(check, f"count of {what}", position, count, 0, explanation=explanation)
+
+    @property
+    def severity(self) -> float:
+        return self.value / (self.limit or 1e-3)
+
+    @property
+    def message(self) -> str:
+        if self.explanation:
+            return f"{self.check}: {self.explanation}" + (f" (choice {self.choice})" if self.choice else "")
+        where = f"position {self.position}" + (f" of choice {self.choice}" if self.choice else "")
+        return (
+            f"{self.check}: {self.measure} is {self.value:.4g}, over the limit of {self.limit:.4g}, "
+            f"{'worst at' if self.pooled else 'at'} {where}"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class ChoiceResult:
+    """The numbers of one audited choice."""
+
+    index: int
+    tokens: int
+    checked: int
+    """Positions that the reference gave rows for."""
+    method: Method | None
+    measures: dict[str, dict[str, float]]
+    """By check, then by measure."""
+    left_out: dict[str, str]
+    """Why each of the other checks did not apply."""
+    self_diff: float | None = None
+    """The largest difference between the reference's scoring and its probes, where both were taken."""
+    drift_by_position: tuple[float | None, ...] = ()
+    """Mean drift at position 0, at 1, at 2 to 3, at 4 to 7, and so on. None where it was not measured."""
+
+
+@dataclass(slots=True)
+class Traits:
+    """What kind of request it was. None means that the audit ended before it could tell."""
+
+    endpoint: str = "chat"
+    request_bytes: int = 0
+    load: int = 0
+    """Other requests in flight when it arrived."""
+    drawn: tuple[str, ...] = ("base",)
+    """Why it was chosen: the `base` rate, a higher rate for `large` requests or `tools`, or as a `CONTROL`.
+    """
+    streamed: bool | None = None
+    greedy: bool | None = None
+    tools: bool | None = None
+    media: bool | None = None
+    options: tuple[str, ...] = ()
+    """The known fields that the request sets. Unknown names are left out, as they are a client's own text."""
+    model: str | None = None
+    """Only ever a name that the candidate lists, so never a client's own text."""
+    prompt_tokens: int | None = None
+    reply_tokens: int | None = None
+    cache_hit: bool | None = None
+
+
+@dataclass(slots=True)
+class Cost:
+    """What the audit asked of the reference."""
+
+    scoring_calls: int = 0
+    probes: int = 0
+    tokens: int = 0
+
+
+@dataclass(slots=True)
+class Record:
+    """One audit. It is filled in as the audit goes, and not changed once it has an outcome."""
+
+    outcome: Outcome = "error"
+    reason: str | None = None
+    """A `Reason`'s value. It is a string, since a newer release that shares the ledger may know others."""
+    detail: str | None = None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    time: float = field(default_factory=time.time)
+    """When the request arrived."""
+    source: str | None = None
+    """For a replayed request, its file and line."""
+    item: str | None = None
+    """Names the logged request or the recorded item, so that a resumed run can pass over it."""
+    traceparent: str | None = None
+    request_id: str | None = None
+    """The request's `X-Request-Id`, or else the reply's."""
+    traits: Traits = field(default_factory=Traits)
+    findings: list[Finding] = field(default_factory=list)
+    choices: list[ChoiceResult] = field(default_factory=list)
+    flagged: bool = False
+    """The screen exceeded a limit, and no probe confirmed or cleared that."""
+    neutral: bool = False
+    """It was skipped for a cause that says nothing of the candidate."""
+    unavailable: bool = False
+    """The candidate failed it by being down or overloaded."""
+    withheld: bool = False
+    fingerprint: str | None = None
+    """Equal for the same prompt and reply."""
+    prompt_fingerprint: str | None = None
+    """Equal for the same prompt, whatever the reply."""
+    seed_fingerprint: str | None = None
+    evidence: EvidenceLevel = "logprobs"
+    unverified: tuple[Stage, ...] = ()
+    """The stages that the engines or the API give no way to verify. The verdict names them as blind spots."""
+    counted_choice: int = 0
+    """The one choice, drawn at random, whose ordinary findings count toward `fail`."""
+    build_changed: bool = False
+    """The candidate was replaced around this time, so the reply may be either build's."""
+    waived: tuple[str, ...] = ()
+    scoring_fault: str | None = None
+    """Why the reference's scoring was not trusted when this audit ended."""
+    oldest_open: float | None = None
+    """When this one was stored: the arrival of the run's oldest request whose audit had not ended."""
+    outran: int = 0
+    """For a violation: how many of those open audits are of requests that arrived before this one."""
+    cost: Cost = field(default_factory=Cost)
+    content: dict[str, Any] | None = None
+    """The request, the reply and its rows. Kept only under `--keep-content`."""
+
+    def end_with(self, why: Unauditable | AuditError) -> None:
+        self.outcome = "skipped" if isinstance(why, Unauditable) else "error"
+        self.reason, self.detail = why.reason.value, why.detail
+        self.neutral, self.unavailable = isinstance(why, Neutral), isinstance(why, Unavailable)
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How an offline command is getting on."""
+
+    share: float | None
+    counts: Mapping[str, int]

@@ -1,0 +1,180 @@
+"""A served reply's tokens, and each server's logprobs for them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from driftgate.core.evidence.penalties import Penalties
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+Row = dict[int, float]
+"""What one server says of one position: finite logprobs by token id. Empty if it said nothing."""
+
+
+def top(row: Row, count: int) -> Row:
+    return dict(sorted(row.items(), key=lambda entry: -entry[1])[:count])
+
+
+def mass(row: Row) -> float:
+    return math.fsum(map(math.exp, row.values()))
+
+
+@dataclass(frozen=True, slots=True)
+class Decoding:
+    """How a request asked for its tokens to be picked."""
+
+    greedy: bool = False
+    steered: bool = False
+    """A penalty, bias or grammar may have picked against the raw distribution."""
+    masked: bool = False
+    """The candidate's logprobs may be renormalised over the tokens that a grammar allows."""
+    exotic: bool = False
+    """The request has an option whose effect driftgate does not know."""
+    temperature: float | None = None
+    """None if the request does not state one."""
+    scale: float | None = 1.0
+    """What the candidate divided its logits by before it took logprobs. None if that is not known."""
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """One choice of a reply, as the candidate reported it."""
+
+    index: int
+    prompt_ids: list[int]
+    """Empty if the candidate does not report them."""
+    token_ids: list[int]
+    rows: list[Row]
+    non_finite: tuple[int, ...] = ()
+    """Positions at which the candidate reported NaN."""
+    guessed_from: int | None = None
+    """The first position whose id was inferred and could be wrong. From there on, nothing may convict."""
+    dropped: int = 0
+    """How many tokens were cut from the end, as unknown or over a cap."""
+    misaligned: tuple[int, ...] = ()
+    """Positions whose logprob the candidate gave for another token than the one it served."""
+    complete: bool = True
+    """Whether these are known to be all the tokens that were generated."""
+    elusive: frozenset[int] = frozenset()
+    """Alternatives for which the engine would have given no logprob entry, had they been drawn."""
+    names: Mapping[int, bytes] = field(default_factory=dict)
+    """The bytes of each stand-in, and of the other tokens whose bytes came with them."""
+    true_ids: list[int] | None = None
+    """The reply's ids, if reported separately from the rows. The rows may then cover only some of them."""
+    prompt_count: int = 0
+    """The prompt's length by the candidate's own count, where its ids are missing."""
+    steered_from: int | None = None
+    """The first position at which the grammar of an optional tool call may have picked the token."""
+    penalties: Penalties = field(default_factory=Penalties)
+    """The request's penalties, which the checks allow for. They then do not count as `Decoding.steered`."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt_ids) or self.prompt_count
+
+    @property
+    def certain(self) -> int:
+        """How many of the first tokens are known for sure."""
+        return len(self.token_ids) if self.guessed_from is None else self.guessed_from
+
+    def first(self, count: int) -> Self:
+        """The choice cut to its first `count` tokens."""
+        return replace(
+            self,
+            token_ids=self.token_ids[:count],
+            rows=self.rows[:count],
+            complete=self.complete and count >= len(self.token_ids),
+            dropped=self.dropped + max(0, len(self.token_ids) - count),
+            guessed_from=self.guessed_from if self.certain < count else None,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """Everything that the candidate served for one request."""
+
+    choices: list[Served]
+    decoding: Decoding
+    cached_tokens: int | None
+    usage: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """One server's rows as flat arrays: entry i gives `logprobs[i]` to token `ids[i]` in row `rows[i]`."""
+
+    served: Floats
+    """Per row, the served token's logprob, or NaN where this server did not give it."""
+    rows: Ints
+    ids: Ints
+    logprobs: Floats
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], token_ids: Sequence[int]) -> Self:
+        served = [row.get(token, np.nan) for row, token in zip(rows, token_ids, strict=True)]
+        return cls(
+            served=np.array(served, dtype=np.float64),
+            rows=np.repeat(np.arange(len(rows)), np.fromiter(map(len, rows), dtype=np.int64)),
+            ids=np.fromiter(chain.from_iterable(rows), dtype=np.int64),
+            logprobs=np.fromiter(chain.from_iterable(map(dict.values, rows)), dtype=np.float64),
+        )
+
+    def row(self, index: int) -> Row:
+        within = self.rows == index
+        return dict(zip(self.ids[within].tolist(), self.logprobs[within].tolist(), strict=True))
+
+    def best(self) -> Floats:
+        """Per row, the highest logprob."""
+        best = np.full(len(self.served), -np.inf)
+        np.maximum.at(best, self.rows, self.logprobs)
+        return best
+
+    def ranked(self, count: int) -> tuple[Ints, Floats]:
+        """Per row, the best `count` ids and their logprobs, padded with -1 and minus infinity."""
+        order = np.lexsort((-self.logprobs, self.rows))
+        ranks = np.arange(len(order)) - np.searchsorted(self.rows, self.rows)
+        kept, shape = ranks < count, (len(self.served), count)
+        ids, logprobs, places = np.full(shape, -1), np.full(shape, -np.inf), (self.rows[kept], ranks[kept])
+        ids[places], logprobs[places] = self.ids[order[kept]], self.logprobs[order[kept]]
+        return ids, logprobs
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """Both servers' rows, side by side, at the positions of one choice that the reference was asked about."""
+
+    positions: Ints
+    token_ids: list[int]
+    """The whole choice, even if only some positions were probed."""
+    candidate: Scores
+    reference: Scores
+    decoding: Decoding
+    steered_from: int | None = None
+
+    @classmethod
+    def of(cls, served: Served, reference: Mapping[int, Row], decoding: Decoding) -> Self:
+        positions = sorted(reference)
+        token_ids = [served.token_ids[at] for at in positions]
+        return cls(
+            positions=np.array(positions, dtype=np.int64),
+            token_ids=served.token_ids,
+            candidate=Scores.of([served.rows[at] for at in positions], token_ids),
+            reference=Scores.of([reference[at] for at in positions], token_ids),
+            decoding=decoding,
+            steered_from=served.steered_from,
+        )
+
+    def shared(self) -> tuple[Ints, Floats, Floats]:
+        """For each token that both servers list in a row: the row, and the two logprobs, reference first."""
+        p, q = self.reference, self.candidate
+        _, in_p, in_q = np.intersect1d(
+            p.rows << 32 | p.ids, q.rows << 32 | q.ids, assume_unique=True, return_indices=True
+        )
+        return p.rows[in_p], p.logprobs[in_p], q.logprobs[in_q]

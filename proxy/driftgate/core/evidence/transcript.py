@@ -1,0 +1,120 @@
+"""What a request asked for and what its client got, for the checks that look beyond logprobs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from driftgate.core.evidence.tokens import Decoding, Served
+
+
+@dataclass(frozen=True, slots=True)
+class Asked:
+    max_tokens: int | None = None
+    """The highest of its length limits. Engines differ on which of them wins."""
+    lowest_limit: float | None = None
+    stops: tuple[str, ...] = ()
+    stop_tokens: tuple[int, ...] = ()
+    """The request's `stop_token_ids`."""
+    passes_end: bool = False
+    """The request lets the reply go on after an end token."""
+    stop_may_show: bool = False
+    """The request keeps its stop string in the text, or ignores it until `min_tokens`."""
+    schema: Any = None
+    """The JSON schema of its `response_format`."""
+    tools: dict[str, Any] = field(default_factory=dict)
+    """Each tool that may be called, with its schema if it is a strict one."""
+    must_call: bool = False
+    named_tool: str | None = None
+    one_call: bool = False
+    """The request allows one tool call only, so an engine may drop the others."""
+    prefill: str = ""
+    """The assistant's message that the reply may go on from, which some engines repeat."""
+    hides_reasoning: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Delivered:
+    """One choice, as the client saw it."""
+
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[tuple[str, str], ...] = ()
+    """Each tool call's name and arguments."""
+    finish_reason: str | None = None
+
+    @property
+    def parsed(self) -> bool:
+        """Whether a parser took markup out of the text."""
+        return bool(self.reasoning or self.calls)
+
+    @property
+    def text(self) -> str:
+        return "".join([self.reasoning, self.content, *(name + arguments for name, arguments in self.calls)])
+
+
+@dataclass(frozen=True, slots=True)
+class Sampler:
+    """The settings that a reply's tokens were drawn under, all of them known."""
+
+    temperature: float
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    observed: bool = False
+    """driftgate asked for the logprobs, so the four best tokens are listed whatever was drawn."""
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    """One choice, with what the reference says of its prompt and tokens. None means that it could not say."""
+
+    served: Served
+    decoding: Decoding = field(default_factory=Decoding)
+    asked: Asked = field(default_factory=Asked)
+    delivered: Delivered | None = None
+    usage: tuple[int, int] | None = None
+    """The prompt's and the reply's tokens, as the client was told."""
+    listed: Served | None = None
+    """The choice before ids were looked up. The lookup loses some alternatives, but never the drawn token."""
+    sampler: Sampler | None = None
+    repeated_draws: frozenset[int] = frozenset()
+    """Positions that may have reused an earlier draw's random numbers, and so are no new evidence."""
+    enforces_calls: bool = False
+    """The candidate's engine holds a required tool call to its schema."""
+    rendered: list[int] | None = None
+    """The reference's own tokens for the request."""
+    prompt_texts: tuple[str, str] | None = None
+    """Where the prompts differ: the candidate's and the reference's, as text."""
+    decoded: str | None = None
+    """The reply's certain tokens as text, special ones included."""
+    guessed: str | None = None
+    """Where some ids were guessed: all the reply's tokens as text."""
+    ending: str = ""
+    """The text of the last token, if that token ended the reply and does not look special."""
+    plain_markers: frozenset[str] = frozenset()
+    """Of the markup that the client did not get, what is neither one token nor known as a parser's."""
+    opens_thought: bool | None = None
+    """Whether the prompt ends inside a thought. It is asked only if the client got reasoning."""
+    whole: bool = True
+    """False if the client left first. The text may then lag behind the tokens."""
+    end_tokens: dict[int, bool] = field(default_factory=dict)
+    """For the tokens that were in question, whether the reference stops at them."""
+
+    @property
+    def cut(self) -> bool:
+        """Whether a limit on its length, or the client's leaving, ended the reply."""
+        limit, finish = self.asked.max_tokens, self.delivered and self.delivered.finish_reason
+        return finish in ("length", "repetition") or (
+            limit is not None and len(self.served.token_ids) >= limit
+        )
+
+    @property
+    def may_have_stopped(self) -> bool:
+        """Whether one of the request's stop strings or stop tokens may have ended the reply."""
+        asked, served = self.asked, self.served
+        if self.decoded is None or not served.complete:
+            return bool(asked.stops or asked.stop_tokens)
+        text = "".join(self.decoded.split())
+        in_text = any(
+            "".join(stop.split()) in text if stop.strip() else stop in self.decoded for stop in asked.stops
+        )
+        return in_text or any(token in asked.stop_tokens for token in served.token_ids[-1:])

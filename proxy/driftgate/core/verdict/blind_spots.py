@@ -1,0 +1,57 @@
+"""Sentences that say what a run's audits could not see. The message of a pass includes them all."""
+
+from collections.abc import Iterator
+
+from driftgate.core.evidence import Reason
+from driftgate.core.policy.traffic import kind_words
+from driftgate.core.verdict.coverage import Coverage
+from driftgate.core.verdict.tally import Tally
+
+_BY_EVIDENCE_LEVEL = {
+    "ids": "Token ids alone do not show drift, KL or the sampler, and only greedy replies can be clean.",
+    "text": (
+        "Text alone shows only the agreement of greedy replies: "
+        "not drift, KL, the sampler, the prompt's tokens, decoding or stopping."
+    ),
+}
+_WHY_CONTROLS = (
+    "Some engines turn off speculative decoding and other fast paths when asked for logprobs, "
+    "so only controls test those paths."
+)
+_STAGES = {
+    "prompt": "the step from the request to the prompt's tokens",
+    "model": "the later part of the reply",
+    "pick": "the choice of each token, as opposed to its probability,",
+    "delivery": "the step from the model's tokens to what the client got",
+}
+_NEUTRAL: dict[str, str] = {
+    Reason.CLIENT_LEFT: "whose client left",
+    Reason.CLIENT_ERROR: "that were bad or unauthorised",
+    Reason.QUEUE_FULL: "that were dropped because the audit queue was full",
+}
+
+
+def blind_spots(tally: Tally, coverage: Coverage) -> Iterator[str]:
+    yield from (_BY_EVIDENCE_LEVEL[level] for level in sorted(tally.levels & _BY_EVIDENCE_LEVEL.keys()))
+    judged, unjudged = tally.controls["judged"], tally.controls["unjudged"]
+    if tally.levels - {"text"} and not judged:
+        yield f"No untouched request (control) has been judged. {_WHY_CONTROLS}"
+    elif judged and unjudged:
+        yield (
+            f"Only {judged:,} of {judged + unjudged:,} untouched requests (controls) could be judged, since "
+            f"text alone is enough only for greedy replies. {_WHY_CONTROLS}"
+        )
+    for key, count in sorted(tally.unverified.items()):
+        api, stage = key.split()
+        yield f"In {count:,} clean {kind_words(f'api={api}')}, {_STAGES[stage]} could not be verified."
+    for kind, count in coverage.waived.items():
+        yield f"The policy waives {kind_words(kind)}, and {count:,} of them were not judged."
+    for kind in coverage.worth_naming(coverage.mostly_unjudged):
+        if kind not in coverage.holding_back:
+            counts = coverage.kinds[kind]
+            yield f"{counts.unjudged.total():,} of {counts.requests:,} {kind_words(kind)} were not judged."
+    if tally.policy.verdict.failures_tolerated and coverage.overall.failed:
+        yield f"The policy tolerates failed requests. {coverage.describe_failures()}"
+    if tally.neutral:
+        parts = [f"{count:,} {_NEUTRAL.get(why, why)}" for why, count in tally.neutral.most_common()]
+        yield f"Sampled requests that count neither for nor against a pass: {', '.join(parts)}."

@@ -1,0 +1,79 @@
+"""Slices: parts of the traffic that are tested separately, so that a fault in rare traffic still shows."""
+
+from driftgate.core.evidence import CONTROL, LARGE_REQUEST_BYTES, Traits
+from driftgate.core.policy.traffic import MODEL
+
+ALL = "all"
+LARGE = f"request_bytes>={LARGE_REQUEST_BYTES}"
+REPEATED = "repeated"
+
+DESCRIPTIONS = {
+    ALL: "replies",
+    "prompt_tokens>=1024": "replies to long prompts (1,024 tokens or more)",
+    "256<=prompt_tokens<1024": "replies to prompts of 256 to 1,023 tokens",
+    "prompt_tokens<256": "replies to short prompts (under 256 tokens)",
+    LARGE: f"replies to large requests ({LARGE_REQUEST_BYTES:,} bytes or more)",
+    "reply_tokens>=256": "long replies (256 tokens or more)",
+    "32<=reply_tokens<256": "replies of 32 to 255 tokens",
+    "reply_tokens<32": "short replies (under 32 tokens)",
+    "cache_hit": "replies that hit the prefix cache",
+    "cache_miss": "replies that missed the prefix cache",
+    "load>=16": "replies under heavy load (16 or more other requests)",
+    "1<=load<16": "replies under light load (1 to 15 other requests)",
+    "load=0": "replies served alone",
+    "tools": "replies to requests with tools",
+    "greedy": "greedy replies",
+    "sampled": "sampled (not greedy) replies",
+    "streamed": "streamed replies",
+    "unstreamed": "unstreamed replies",
+    REPEATED: "repeats of replies that were clean before",
+    CONTROL: "replies to untouched requests (controls)",
+}
+
+MAX_MODELS = 8
+"""`alpha` is divided among a fixed number of tests, so only the first models to appear get a slice."""
+
+
+def words(name: str) -> str:
+    return DESCRIPTIONS.get(name) or f"replies from the model {name.removeprefix(MODEL)!r}"
+
+
+def slices_of(traits: Traits) -> list[str]:
+    """The slices that an audit counts in.
+
+    A request that only --large-sample-rate or --tools-sample-rate chose counts in that one slice, because it
+    would bias the others.
+    """
+    drawn = traits.drawn
+    if CONTROL in drawn:
+        return [CONTROL]
+    base = "base" in drawn
+    names = []
+    if traits.request_bytes >= LARGE_REQUEST_BYTES and (base or "large" in drawn):
+        names.append(LARGE)
+    if traits.tools and (base or "tools" in drawn):
+        names.append("tools")
+    if not base:
+        return names
+    prompt, reply, load = traits.prompt_tokens, traits.reply_tokens, traits.load
+    names += (
+        ALL,
+        "load=0" if load == 0 else "1<=load<16" if load < 16 else "load>=16",
+        "greedy" if traits.greedy else "sampled",
+        "streamed" if traits.streamed else "unstreamed",
+    )
+    if prompt:  # a length that is not known is in no slice
+        names.append(_by_length("prompt_tokens", prompt, 256, 1024))
+    if reply:
+        names.append(_by_length("reply_tokens", reply, 32, 256))
+    if traits.cache_hit is not None:
+        names.append("cache_hit" if traits.cache_hit else "cache_miss")
+    if traits.model is not None:
+        names.append(MODEL + traits.model)
+    return names
+
+
+def _by_length(name: str, length: int, short: int, long: int) -> str:
+    if length < short:
+        return f"{name}<{short}"
+    return f"{short}<={name}<{long}" if length < long else f"{name}>={long}"

@@ -1,0 +1,155 @@
+"""Builds the verdict object, which `GET /verdict` and `--json` give, from a tally."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from driftgate.core.checks import CHECKS
+from driftgate.core.evidence import CONTROL, SAMPLING_BETS
+from driftgate.core.policy import CHECK_NAMES
+from driftgate.core.verdict.bets import OverBudget
+from driftgate.core.verdict.blind_spots import blind_spots
+from driftgate.core.verdict.coverage import Coverage
+from driftgate.core.verdict.diagnosis import suggestion
+from driftgate.core.verdict.obstacles import clean_audits_needed, obstacles
+from driftgate.core.verdict.situation import ReasonEntry, Situation, percent, reason
+from driftgate.core.verdict.slices import ALL, REPEATED, words
+from driftgate.core.verdict.tally import Tally
+
+MAX_SLICES_NAMED = 3
+
+_TRIPPED = "The run failed and tripped the breaker. The ledger has lost the audits that showed why."
+
+
+def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
+    rules = tally.policy.verdict
+    coverage = Coverage(tally.as_audited.traffic, rules, situation)
+    empty_slices = [name for name, test in tally.fail.slices.items() if not test.audits]
+    unseen = {
+        "slices": [name for name in empty_slices if name not in (ALL, REPEATED, CONTROL)],
+        "checks": [
+            check for check in CHECK_NAMES if not tally.applied[check] and not CHECKS[check].for_recordings
+        ],
+    }
+    spots = [*situation.blind_spots, *blind_spots(tally, coverage)]
+    waivers = tally.policy.waiver_states(situation.build, situation.now)
+    if situation.unsure:
+        verdict, reasons = "undecided", [reason("unsure", situation.unsure)]
+    elif tally.fail.failed or situation.tripped:
+        verdict, reasons = "fail", list(_failures(tally)) or [reason("tripped", _TRIPPED)]
+    elif reasons := list(obstacles(tally, situation, coverage)):
+        verdict = "undecided"
+    else:
+        active = [each for each in waivers if each["state"] == "active"]
+        waived = ["The policy waives the {check} check through {expires}.".format(**each) for each in active]
+        verdict, reasons = "pass", [_claim(tally, coverage, [*waived, *spots], unseen)]
+    requests = tally.as_audited.requests
+    bound = {"violation_rate": rules.budget, "confidence": 1 - rules.alpha}
+    return {
+        "verdict": verdict,
+        "reasons": reasons,
+        "audits": dict(tally.outcomes),
+        "audits_needed": clean_audits_needed(tally, coverage) if verdict == "undecided" else 0,
+        "bound": bound if verdict == "pass" else None,
+        "coverage": round(coverage.overall.coverage, 4),
+        "evidence": {"replies": tally.evidence, "against": tally.against, "repeats": tally.repeats},
+        "requests": {
+            "counted": requests.audits,
+            "against": requests.against,
+            "neutral": tally.neutral.total(),
+            "waiting": len(tally.order.waiting),
+        },
+        "traffic": {
+            kind: {
+                "requests": counts.requests,
+                "unjudged": counts.unjudged.total(),
+                "failed": counts.failed.total(),
+                "holds_back": kind in coverage.holding_back,
+            }
+            for kind, counts in coverage.kinds.items()
+        },
+        "controls": {name: tally.controls[name] for name in ("judged", "failed", "unjudged")},
+        "unaudited": dict(tally.unaudited.most_common()),
+        "slices": {
+            name: {"audits": test.audits, "violations": test.violations, "failed": test.shown_at is not None}
+            for name, test in tally.fail.slices.items()
+            if test.audits
+        },
+        "unseen": unseen,
+        "blind_spots": spots,
+        "suggestion": _suggestion(tally, reasons[0]) if verdict == "fail" and tally.fail.failed else None,
+        "scoring": _scoring(tally),
+        "waivers": waivers,
+    }
+
+
+def _failures(tally: Tally) -> Iterator[ReasonEntry]:
+    """The reasons for a fail, the most specific first.
+
+    A failed slice is named only if the violations are concentrated in it, or if nothing else failed.
+    """
+    overall, gross = tally.fail.slices[ALL], tally.fail.gross
+    failed = {name: test for name, test in tally.fail.slices.items() if test.shown_at is not None}
+    worst_first = sorted(failed, key=lambda name: -failed[name].rate)
+    names = [name for name in worst_first if _concentrated(failed[name], overall)][:MAX_SLICES_NAMED]
+    for name in names + [ALL] * (ALL in failed) or worst_first[:1]:
+        yield _failure("over_budget", failed[name], name, "violations")
+    if gross.shown_at is not None:
+        yield _failure("gross", gross, ALL, "gross violations")
+    if way := tally.sampler.shown:
+        message = f"Over {tally.sampler.replies:,} sampled replies, tokens were drawn {SAMPLING_BETS[way]}."
+        yield reason("sampler", message, "sampling", "sampled")
+
+
+def _suggestion(tally: Tally, first: ReasonEntry) -> str:
+    """Suggests a cause from the slices in which violations are concentrated, whether or not they failed."""
+    overall = tally.fail.slices[ALL]
+    gathered = {
+        name: test
+        for name, test in tally.fail.slices.items()
+        if test.violations > 1 and _concentrated(test, overall)
+    }
+    slices = sorted(gathered, key=lambda name: (name != first["slice"], -gathered[name].rate))
+    at_first, overall_kl = tally.first_token_kl
+    return suggestion(str(first["check"]), slices, first_token_sound=at_first < overall_kl / 20)
+
+
+def _concentrated(test: OverBudget, overall: OverBudget) -> bool:
+    """Whether the slice's violation rate is more than twice the rate in the rest of the traffic."""
+    elsewhere = overall.audits - test.audits
+    return elsewhere > 0 and (overall.violations - test.violations) / elsewhere < test.rate / 2
+
+
+def _failure(code: str, test: OverBudget, name: str, what: str) -> ReasonEntry:
+    check = test.checks.most_common(1)[0][0]
+    counts = f"{test.violations:,} of {test.audits:,} audited {words(name)} are {what}"
+    lately = "" if test.rate > test.budget else " Their overall share is lower, but they came in a burst."
+    meaning = f"That shows a rate over the budget of {percent(test.budget)}.{lately}"
+    return reason(code, f"{counts}, most often in the {check} check. {meaning}", check, name)
+
+
+def _claim(tally: Tally, coverage: Coverage, caveats: list[str], unseen: dict[str, list[str]]) -> ReasonEntry:
+    """The reason for a pass. A rollout tool may show only this message, so it includes every caveat."""
+    rules, requests = tally.policy.verdict, tally.as_audited.requests
+    sentences = [
+        f"Among distinct replies, the violation rate is under {percent(rules.budget)}, with "
+        f"{percent(1 - rules.alpha)} confidence: {tally.against:,} in {tally.evidence:,}, with "
+        f"{percent(coverage.overall.coverage)} of recent sampled requests checked."
+    ]
+    if (requests.against, requests.audits) != (tally.against, tally.evidence):
+        sentences.append(
+            "The same holds among requests, with repeats and the candidate's own failures: "
+            f"{requests.against:,} in {requests.audits:,}."
+        )
+    scored, tokens = tally.tokens_scored
+    if scored < tokens:
+        sentences.append(f"The reference scored {scored:,} of the clean replies' {tokens:,} tokens.")
+    sentences += ["No rate is claimed for any one slice.", *caveats]
+    sentences += [f"{kind.title()} not seen: {', '.join(names)}." for kind, names in unseen.items() if names]
+    return reason("within_budget", " ".join(sentences))
+
+
+def _scoring(tally: Tally) -> dict[str, Any]:
+    if (fault := tally.scoring_fault) is None:
+        return {"trusted": True, "message": None}
+    message = f"The reference's scoring is not trusted, so replies are audited by probes: {fault}."
+    return {"trusted": False, "message": message}

@@ -1,0 +1,241 @@
+"""Counts each record toward the verdict. A doubtful audit counts against a pass, and never toward a fail."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+from driftgate.core.evidence import CANDIDATE_FAILURES, CONTROL, OUTCOMES, Finding, Record
+from driftgate.core.policy import CHECK_NAMES, Policy
+from driftgate.core.verdict.bets import OverBudget, WrongSampler, wealth_under_budget
+from driftgate.core.verdict.kinds import SampledRequest, kinds_of
+from driftgate.core.verdict.passing import ArrivalOrder, Contribution, PassEvidence
+from driftgate.core.verdict.slices import DESCRIPTIONS, MAX_MODELS, REPEATED, slices_of
+
+TESTS = len(DESCRIPTIONS) + MAX_MODELS + 2
+"""How many tests can fail a run: one for each slice, one for gross violations, and one for the sampler."""
+
+REMEMBERED = 200_000
+"""How many fingerprints are remembered, to recognise a repeated reply or prompt."""
+
+REPEAT_SPACING = 250
+"""A repeated clean reply updates `Tally.last_clean` at most once in this many sampled requests."""
+
+
+class FailTests:
+    """The tests of the violation rate: one for each slice, and one for gross violations."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._rules = policy.verdict
+        self._threshold = TESTS / self._rules.alpha
+        self.gross = OverBudget(self._rules.gross_budget, self._threshold)
+        self.slices = {name: OverBudget(self._rules.budget, self._threshold) for name in DESCRIPTIONS}
+        self.failed = False
+
+    def add(self, names: list[str], findings: Sequence[Finding], base: bool, outran: int) -> None:
+        check = findings[0].check if findings else None
+        for name in names:
+            if (test := self.test_for(name)) and test.add(check, outran):
+                self.failed = True
+        gross = next((each.check for each in findings if each.gross), None) if check else None
+        if base and self.gross.add(gross, outran):
+            self.failed = True
+
+    def test_for(self, name: str) -> OverBudget | None:
+        if name not in self.slices and len(self.slices) < len(DESCRIPTIONS) + MAX_MODELS:
+            self.slices[name] = OverBudget(self._rules.budget, self._threshold)
+        return self.slices.get(name)
+
+
+class Fingerprints(OrderedDict[str | None, int]):
+    """The latest fingerprints. Each maps to how many requests had been sampled when it was noted."""
+
+    def note(self, key: str | None, at: int) -> None:
+        if key is not None:
+            self[key] = at
+            if len(self) > REMEMBERED:
+                self.popitem(last=False)
+
+
+class Tally:
+    """The counts and tests that decide a verdict. Checkpoints store its attributes by name: see `fold.py`."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.outcomes: dict[str, int] = dict.fromkeys(OUTCOMES, 0)
+        self.unaudited: Counter[str] = Counter()
+        self.applied: Counter[str] = Counter()
+        """For each check, how many choices it applied to."""
+        self.repeats = 0
+        self.fail = FailTests(policy)
+        logged = any(policy.action(check) == "log" for check in CHECK_NAMES)
+        self.enforced = FailTests(policy) if logged else self.fail
+        """Like `fail`, but without the checks whose action is `log`. These tests trip the breaker."""
+        self.as_audited = PassEvidence(policy.verdict)
+        """The evidence from every finished audit, so that a bad one can withdraw a pass at once."""
+        self.as_arrived = PassEvidence(policy.verdict)
+        """The evidence from the audits that `order` has released. A pass needs this and `as_audited`."""
+        self.order = ArrivalOrder()
+        self.neutral: Counter[str] = Counter()
+        self.controls: Counter[str] = Counter()
+        """How many controls (untouched requests) were `judged`, `failed` by the candidate, or `unjudged`."""
+        self.unverified: Counter[str] = Counter()
+        """Clean audits with a stage that could not be verified, by API and stage, such as "chat prompt"."""
+        self.tokens_scored = (0, 0)
+        """In the clean audits: the tokens that the reference scored, and all their tokens."""
+        self.since_gross: int | None = None
+        """Distinct clean replies since the last gross violation. None if there has been none."""
+        self.last_clean: float | None = None
+        self.waived: tuple[str, ...] = ()
+        self.scoring_fault: str | None = None
+        self.sampler = WrongSampler(TESTS / policy.verdict.alpha)
+        self.levels: set[str] = set()
+        self.first_token_kl = [0.0, 0.0]
+        """Two sums over the violations, for the diagnosis: KL at the first token, and mean KL."""
+        self._seeds = Fingerprints()
+        self._sampled = 0
+        self._replies = Fingerprints()
+        self._violating_replies = Fingerprints()
+        self._violating_prompts = Fingerprints()
+
+    def add(self, record: Record) -> None:
+        outcome, control = record.outcome, CONTROL in record.traits.drawn
+        self._sampled += 1
+        self.outcomes[outcome] += 1
+        if outcome in ("skipped", "error") and record.reason and not control:
+            self.unaudited[record.reason] += 1
+        contribution = None
+        if not record.build_changed:
+            contribution = self._add_control(record) if control else self._add_sampled(record)
+        if contribution:
+            self.as_audited.add(contribution)
+        for due in self.order.add(record, contribution):
+            self.as_arrived.add(due)
+
+    @property
+    def evidence(self) -> int:
+        """How many distinct replies count in the test for a pass."""
+        return self.as_audited.replies.audits
+
+    @property
+    def against(self) -> int:
+        """How many of those distinct replies are violations, or were flagged and never cleared."""
+        return self.as_audited.replies.against
+
+    def proves_budget(self) -> bool:
+        return self.as_audited.proves_budget() and self.as_arrived.proves_budget()
+
+    @property
+    def wealth(self) -> tuple[float, float]:
+        """The wealth of the best bet on fail (wins at TESTS / alpha) and the bet on pass (at 1 / alpha)."""
+        tests = (*self.fail.slices.values(), self.fail.gross)
+        against = max(self.sampler.wealth, *(test.wealth for test in tests))
+        rates, budget = (self.as_arrived.replies, self.as_arrived.requests), self.policy.verdict.budget
+        return against, min(wealth_under_budget(each.audits, each.against, budget) for each in rates)
+
+    def _add_sampled(self, record: Record) -> Contribution | None:
+        outcome, base = record.outcome, "base" in record.traits.drawn
+        checked = outcome in ("clean", "violation")
+        # A partly scored reply could have been a violation. Leaving it out would inflate the violation rate.
+        scored = outcome == "reference_fault" or any(choice.checked for choice in record.choices)
+        examined = checked or record.flagged or scored
+        if record.choices:
+            self._test_sampler(record)
+        if examined:
+            self._update_totals(record)
+        last_seen = self._replies.get(record.fingerprint)
+        new, violated_before = last_seen is None, record.fingerprint in self._violating_replies
+        if checked and (last_seen is None or self._sampled - last_seen >= REPEAT_SPACING):
+            self._replies.note(record.fingerprint, self._sampled)
+            if outcome == "clean":
+                self.last_clean = max(record.time, self.last_clean or 0)
+        if examined and new:
+            self._toward_fail(record, slices_of(record.traits), base)
+        elif examined:
+            self.repeats += 1
+            if not violated_before:  # a fault can change the logprobs of a reply whose tokens are the same
+                self._toward_fail(record, [REPEATED], base=False)
+        if record.findings:
+            self._violating_replies.note(record.fingerprint, self._sampled)
+        if not base:
+            return None
+        if record.neutral and not record.flagged:
+            self.neutral[record.reason or outcome] += 1
+            return None
+        if new and outcome == "clean" and self.since_gross is not None:
+            self.since_gross += 1
+        suspect = outcome == "violation" or record.flagged
+        judged = checked or suspect
+        failed = record.reason in CANDIDATE_FAILURES and not self.policy.verdict.failures_tolerated
+        distinct = new or (outcome == "violation" and not violated_before)
+        return Contribution(
+            record.time,
+            SampledRequest(kinds_of(record), None if checked else record.reason or outcome),
+            among_replies=suspect if judged and distinct else None,
+            among_requests=suspect or failed if judged or failed else None,
+        )
+
+    def _add_control(self, record: Record) -> Contribution | None:
+        """A control has only text, which often cannot be judged. That is not held against a pass."""
+        if record.outcome not in ("clean", "violation"):
+            failed = record.reason in CANDIDATE_FAILURES
+            self.controls["failed" if failed else "unjudged"] += 1
+            if failed and not self.policy.verdict.failures_tolerated:
+                return Contribution(record.time, control="failed")
+            return Contribution(record.time, control="flagged" if record.flagged else "unjudged")
+        self.controls["judged"] += 1
+        # Controls get keys of their own: the same reply may have been seen when logprobs were asked for.
+        key = record.fingerprint and f"{CONTROL} {record.fingerprint}"
+        if key not in self._replies:
+            self._replies.note(key, self._sampled)
+            self._toward_fail(record, [CONTROL], base=False)
+        return Contribution(record.time, control="violation" if record.outcome == "violation" else "clean")
+
+    def _update_totals(self, record: Record) -> None:
+        """Update the totals that every examined reply adds to, even a repeated one."""
+        self.scoring_fault = record.scoring_fault
+        if not record.neutral:
+            self.levels.add(record.evidence)
+        if record.outcome == "clean":
+            picks = any(each.measures.keys() & {"agreement", "sampling"} for each in record.choices)
+            for stage in record.unverified if picks else (*record.unverified, "pick"):
+                self.unverified[f"{record.traits.endpoint} {stage}"] += 1
+            for choice in record.choices:
+                scored, tokens = self.tokens_scored
+                self.tokens_scored = scored + choice.checked, tokens + choice.tokens
+        for choice in record.choices:
+            self.applied.update(choice.measures.keys())
+            if record.findings and "first" in (kl := choice.measures.get("kl", {})):
+                self.first_token_kl[0] += kl["first"]
+                self.first_token_kl[1] += kl["mean"]
+        if any(finding.gross for finding in record.findings):
+            self.since_gross = 0
+        if record.waived != self.waived:
+            if not set(self.waived) <= set(record.waived):  # a waiver ended, so gather the evidence again
+                self.as_audited, self.as_arrived = (PassEvidence(self.policy.verdict) for _ in range(2))
+                self.order.waiting.clear()
+                self._replies.clear()
+            self.waived = record.waived
+
+    def _test_sampler(self, record: Record) -> None:
+        """Repeats count, since each is a fresh random draw, unless they also repeat the request's seed."""
+        ratios = record.choices[0].measures.get("sampling")
+        if ratios and record.seed_fingerprint not in self._seeds:
+            self._seeds.note(record.seed_fingerprint, self._sampled)
+            if self.sampler.add(ratios):
+                self.fail.failed = True
+                self.enforced.failed |= self.policy.action("sampling") == "block"
+
+    def _toward_fail(self, record: Record, names: list[str], base: bool) -> None:
+        # Count one choice only. Otherwise a client could raise the chance of a false alarm by raising `n`.
+        findings = record.findings and [
+            each for each in record.findings if each.gross or each.choice == record.counted_choice
+        ]
+        if findings:
+            # A prompt counts as one violation at most, so that repeating a noisy one cannot fail a run.
+            beyond_doubt = any(each.gross for each in findings) and not record.traits.greedy
+            if record.prompt_fingerprint in self._violating_prompts and not beyond_doubt:
+                return
+            self._violating_prompts.note(record.prompt_fingerprint, self._sampled)
+        self.fail.add(names, findings, base, record.outran)
+        if self.enforced is not self.fail:
+            blocking = [finding for finding in findings if self.policy.action(finding.check) == "block"]
+            self.enforced.add(names, blocking, base, record.outran)

@@ -1,0 +1,1 @@
+"""Working without live traffic: from logs, from recordings, or from the ledger."""

@@ -1,0 +1,161 @@
+"""One audit, token by token, and how to reproduce what it found."""
+
+import json
+import shlex
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
+
+from driftgate.audit.session import model_there
+from driftgate.core.checks.kl import bucketed_kl
+from driftgate.core.config import ConfigError
+from driftgate.core.evidence import STAND_IN, AuditError, Binding, Record, Row, Unauditable, top
+from driftgate.core.evidence.binding import same_build
+from driftgate.engines import ENGINES, ModelTokenizer, Prober, Server
+from driftgate.runs.ledger.history import open_existing
+from driftgate.settings import ExplainSettings
+
+SHOWN_ALTERNATIVES = 5
+_VANISHED = 0.1
+"""The share of a difference that may be left on a cold cache, for it to count as gone."""
+
+
+@dataclass(slots=True)
+class Explanation:
+    record: Record
+    binding: Binding
+    token_ids: list[int] = field(default_factory=list)
+    candidate: list[Row] = field(default_factory=list)
+    reference: dict[int, Row] = field(default_factory=dict)
+    worst: int | None = None
+    """The position at which the two distributions are furthest apart."""
+    names: dict[int, str] = field(default_factory=dict)
+    """Each token's text, if a server could be asked."""
+    commands: list[str] = field(default_factory=list)
+    cold: Row | None = None
+    conclusion: str | None = None
+
+
+async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Explanation:
+    explanation = Explanation(*_find(settings.ledger, audit_id))
+    record, binding = explanation.record, explanation.binding
+    if not record.content or not record.content["choices"]:
+        if reprobe:
+            raise ConfigError("--reprobe needs the audit's tokens, which only --keep-content stores")
+        return explanation
+    wanted = record.findings[0].choice if record.findings else None
+    kept = next(
+        (each for each in record.content["choices"] if each["index"] == wanted), record.content["choices"][0]
+    )
+    explanation.token_ids = kept["token_ids"]
+    explanation.candidate = [_row(row) for row in kept["rows"]]
+    explanation.reference = {int(at): _row(row) for at, row in kept["reference_rows"].items()}
+    explanation.worst = at = max(
+        explanation.reference, key=lambda each: _distance(explanation, each), default=None
+    )
+    prefix, model = kept["prompt_ids"] + kept["token_ids"][: at or 0], record.content["model"]
+    exact = bool(kept["prompt_ids"]) and max(prefix) < STAND_IN
+    if reprobe and not exact:
+        raise ConfigError("--reprobe needs token ids, and neither server told those of this audit")
+
+    async with AsyncExitStack() as stack:
+        candidate = settings.connect("candidate", settings.reference_timeout, binding.candidate_url)
+        reference = settings.connect("reference", settings.reference_timeout, binding.reference_url)
+        for server in (candidate, reference):
+            stack.push_async_callback(server.close)
+            await server.identify(2)
+        there = settings.model_map.get(model, model)
+        if reference.engine:
+            with suppress(Unauditable):
+                listed = reference.engine.identity.models
+                there = model_there(model, (model,), listed, settings.model_map)
+        explanation.names = {int(token): name for token, name in kept.get("names", {}).items()}
+        for engine, name in ((reference.engine, there), (candidate.engine, model)):
+            if engine and (names := await _names(engine.tokenizer(name), explanation)):
+                explanation.names = names
+                break
+        if at is None:
+            return explanation
+        for identity, url, name in (
+            (binding.candidate, binding.candidate_url, model),
+            (binding.reference, binding.reference_url, there),
+        ):
+            kind = ENGINES.get((identity or "").partition(" ")[0])
+            if kind and issubclass(kind, Prober) and exact:
+                path, body = kind.reproduction(name, prefix, SHOWN_ALTERNATIVES)
+                data = json.dumps(body, separators=(",", ":"))
+                explanation.commands.append(
+                    shlex.join(["curl", "-s", url + path, "-H", "Content-Type: application/json", "-d", data])
+                )
+        if reprobe:
+            await _reprobe(explanation, candidate, model, prefix, at)
+    return explanation
+
+
+def _find(location: str, audit_id: str) -> tuple[Record, Binding]:
+    with open_existing(location) as ledger:
+        found = ledger.find(audit_id)
+    if len(found) != 1:
+        problem = "several audits whose ids start" if found else "no audit whose id starts"
+        raise ConfigError(f"{ledger.name} has {problem} with {audit_id!r}")
+    return found[0]
+
+
+def _row(stored: dict[str, float]) -> Row:
+    return {int(token): logprob for token, logprob in stored.items()}
+
+
+def _distance(explanation: Explanation, at: int) -> float:
+    reference, candidate = explanation.reference[at], explanation.candidate[at]
+    if candidate:
+        return bucketed_kl(reference, candidate)[0]
+    return max(reference.values()) - reference.get(explanation.token_ids[at], min(reference.values()))
+
+
+async def _names(tokenizer: ModelTokenizer | None, explanation: Explanation) -> dict[int, str]:
+    tokens = {
+        *explanation.token_ids,
+        *(max(row, key=row.__getitem__) for row in explanation.reference.values()),
+    }
+    if (at := explanation.worst) is not None:
+        tokens |= {
+            *top(explanation.reference[at], SHOWN_ALTERNATIVES),
+            *top(explanation.candidate[at], SHOWN_ALTERNATIVES),
+        }
+    try:
+        return {token: await tokenizer.piece(token) for token in tokens} if tokenizer else {}
+    except AuditError:
+        return {}
+
+
+async def _reprobe(
+    explanation: Explanation, candidate: Server, model: str, prefix: list[int], at: int
+) -> None:
+    try:
+        engine = await candidate.require()
+        audited = explanation.binding.candidate
+        if not (audited and same_build(engine.identity.in_full, audited)):
+            raise ConfigError("--reprobe: the candidate is no longer the build that was audited")
+        if not isinstance(engine, Prober):
+            raise engine.connection.lacks("prompts of token ids")
+        # It may be serving clients, so it is not probed in a way that would disturb them.
+        async with engine.probing(model, SHOWN_ALTERNATIVES, exclusive=False) as probe:
+            explanation.cold = await probe(prefix, explanation.token_ids[at], [])
+    except AuditError as error:
+        raise ConfigError(f"--reprobe: {error.detail}") from error
+    reference, served = explanation.reference[at], explanation.candidate[at]
+    now = bucketed_kl(reference, explanation.cold)[0]
+    if not served:
+        explanation.conclusion = (
+            f"On a cold cache, KL from the reference is {now:.3g}. No served logprobs were kept to compare."
+        )
+        return
+    before = bucketed_kl(reference, served)[0]
+    meaning = (
+        "The difference vanished, which points to the cache, batching or decode state, and not to the "
+        "weights."
+        if now <= _VANISHED * before
+        else "The difference remains, which points to the weights, a kernel or the configuration."
+    )
+    explanation.conclusion = (
+        f"KL from the reference was {before:.3g} as served, and is {now:.3g} on a cold cache. {meaning}"
+    )

@@ -1,0 +1,77 @@
+"""The checks that every logged request passes, whatever its format."""
+
+from typing import Any
+
+from driftgate.core.apis import PATHS
+from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.resending import links_to_media, without_routing
+from driftgate.offline.logs.parsing import embedded
+from driftgate.offline.logs.record import LoggedRequest, Problem, RecordError
+
+NOT_GENERATION = (Problem.NOT_GENERATION, "The record is not a request for generation.")
+UNRECOGNISED = (Problem.MALFORMED, "The record is not a request in any layout that driftgate knows.")
+NO_BODY = (Problem.NO_BODY, "The logger did not keep the request's body.")
+
+_RESPONSES_API_FIELDS = frozenset(
+    "instructions max_output_tokens previous_response_id reasoning tools temperature stream".split()  # noqa: SIM905
+)
+_OTHER_ROUTE_FIELDS = frozenset({"input", "documents", "text_1", "tokens"})
+
+
+def request(body: Any, arrival: float | None = None, endpoint: str | None = None) -> LoggedRequest:
+    """Check a logged body, given as an object or as JSON text. Its fields decide a missing `endpoint`."""
+    body = embedded(body)
+    if body is None or body == {}:
+        raise RecordError(*NO_BODY)
+    if not isinstance(body, dict):
+        raise RecordError(*UNRECOGNISED)
+    if "encoding_format" in body or (endpoint is None and is_for_another_route(body)):
+        raise RecordError(*NOT_GENERATION)
+    messages, prompt = body.get("messages"), body.get("prompt")
+    if endpoint is None:
+        endpoint = "chat" if messages is not None else "responses" if _is_responses(body) else "completions"
+    if endpoint in ("chat", "messages"):
+        if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
+            raise RecordError(Problem.MALFORMED, "The request has no list of messages with roles.")
+    elif not isinstance(body.get("input") if endpoint == "responses" else prompt, str | list):
+        raise RecordError(Problem.MALFORMED, "The request has no prompt.")
+    if links_to_media(body):
+        raise RecordError(Problem.REMOTE_MEDIA, "Replaying would make the server fetch a URL from the log.")
+    return LoggedRequest(0, endpoint, without_routing(body), arrival)
+
+
+def is_body(value: Any) -> bool:
+    return isinstance(value, dict) and ("messages" in value or "prompt" in value or _is_responses(value))
+
+
+def is_for_another_route(value: Any) -> bool:
+    """Whether the value is the body of a request for embeddings, scores or tokenization."""
+    return isinstance(value, dict) and not is_body(value) and not _OTHER_ROUTE_FIELDS.isdisjoint(value)
+
+
+def _is_responses(body: Json) -> bool:
+    """Whether the body is for the Responses API. `input` is not enough, since embeddings have it too."""
+    return "input" in body and not _RESPONSES_API_FIELDS.isdisjoint(body)
+
+
+def path_of(url: str) -> str:
+    return url.partition("?")[0].partition("#")[0].strip().rstrip("/")
+
+
+def endpoint_of(method: Any, url: Any) -> str | None:
+    """The endpoint that a logged call went to, or None if the log does not say."""
+    if isinstance(method, str) and method.strip().upper() not in ("POST", ""):
+        raise RecordError(*NOT_GENERATION)
+    if not isinstance(url, str) or not url:
+        return None
+    path = "/" + path_of(url)
+    for api in ("responses", "messages"):
+        if path.endswith(PATHS[api]):
+            return api
+    if not path.endswith("/completions"):
+        raise RecordError(*NOT_GENERATION)
+    return "chat" if path.endswith("/chat/completions") else "completions"
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, dict) and "role" in message

@@ -1,0 +1,164 @@
+"""Feeds the logs' requests to the candidate and the auditor, at the chosen pace and concurrency."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from driftgate.audit import Auditor
+from driftgate.core.config import ConfigError
+from driftgate.core.evidence import Progress, Reason, Record, Traits, Unauditable, fingerprint
+from driftgate.core.verdict.coverage import unread_holds_back
+from driftgate.core.wire.jsontext import dump
+from driftgate.offline.logs import Entry, Inputs
+from driftgate.offline.replay.generate import collector_for, generate
+from driftgate.offline.replay.shards import WHOLE, finish, reopen, wait_for_other_shards
+from driftgate.settings import ReplaySettings
+
+GIVE_UP_AFTER = 100
+"""The replay stops after this many audits in a row end in errors, since the rest would too."""
+
+PACED_CONCURRENCY = 256
+"""Recorded pacing sets the load itself, so unless a limit is given, only this one applies."""
+
+
+class Pacer:
+    """Keeps the gaps between the logged arrivals, divided by the speed."""
+
+    def __init__(self, speed: float) -> None:
+        self._speed = speed
+        self._first: tuple[float, float] | None = None
+
+    def delay(self, entry: Entry, now: float) -> float:
+        arrival = entry.request.arrival
+        if arrival is None and self._first is None:
+            raise ConfigError(f"--speed needs arrival times, and {entry.source} has none")
+        if arrival is None:
+            return 0
+        logged_start, start = self._first = self._first or (arrival, now)
+        return max(0.0, start + (arrival - logged_start) / self._speed - now)
+
+
+class Replay:
+    def __init__(self, auditor: Auditor, settings: ReplaySettings, inputs: Inputs) -> None:
+        self._auditor = auditor
+        self._settings = settings
+        self._inputs = inputs
+        self._pacer = Pacer(settings.speed) if settings.speed else None
+        unbounded = self._pacer and "concurrency" not in settings.model_fields_set
+        concurrency = PACED_CONCURRENCY if unbounded else settings.concurrency
+        self._generating = asyncio.Semaphore(concurrency)
+        # A log can wait, unlike a client, so requests are held back instead of being shed.
+        self._unrecorded = asyncio.Semaphore(2 * concurrency + settings.reference_concurrency)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._load = 0
+        self._failures_in_a_row = 0
+        self._gave_up = False
+        self._resumed = 0
+        self._stopped: str | None = None
+
+    async def run(self, report: Callable[[Progress], None]) -> dict[str, Any]:
+        """Replay the logs in order, and return the verdict."""
+        await self._auditor.identified.wait()
+        for server in (self._auditor.candidate, self._auditor.reference):
+            if server.problem and server.problem.reason.endswith("_timeout"):  # the first try is a short one
+                await server.identify()
+        try:
+            done = await self._auditor.recorder.items_done() if self._settings.resume else Counter()
+            done = Counter({item: count for item, count in done.items() if self._in_shard(item)})
+            if self._settings.resume:
+                await reopen(self._auditor.recorder, self._settings.shard or WHOLE)
+            await self._feed(done, report)
+            await asyncio.gather(*self._tasks)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+        account = self._inputs.account() | {"resumed": self._resumed, "stopped": self._stopped}
+        doubt = f"The replay gave up: {self._stopped}" if self._gave_up else None
+        if done.total() > self._resumed:
+            doubt = "Most of the resumed run's requests are not in these logs. Replay them without --resume."
+        # The ledger knows nothing of unread records, so a run that they hold back is not noted as finished.
+        if doubt is None and not self._held_back_by_unread():
+            if shard := self._settings.shard:
+                doubt = await wait_for_other_shards(self._auditor.recorder, shard, self._settings.shard_wait)
+            else:
+                await finish(self._auditor.recorder, WHOLE)
+        return self._auditor.verdict(doubt, unread=self._inputs.unread) | {"input": account}
+
+    def _held_back_by_unread(self) -> bool:
+        """Whether unreadable log records would prevent a pass even if every other request were checked."""
+        return unread_holds_back(self._auditor.policy.verdict, self._inputs.requests, self._inputs.unread)
+
+    async def _feed(self, done: Counter[str | None], report: Callable[[Progress], None]) -> None:
+        entries = iter(self._inputs)
+        while (entry := await asyncio.to_thread(next, entries, None)) is not None:
+            # Resuming counts equal requests, and ignores their places, so the log may have grown.
+            item = fingerprint(dump([entry.request.endpoint, entry.request.body, self._settings.model]))
+            if not self._in_shard(item):
+                continue
+            if done[item]:
+                done[item] -= 1
+                self._resumed += 1
+                continue
+            if self._pacer:
+                await asyncio.sleep(self._pacer.delay(entry, time.monotonic()))
+            await self._unrecorded.acquire()
+            await self._generating.acquire()
+            if await self._should_stop():
+                return
+            self._tasks.add(task := asyncio.create_task(self._replay(entry, item, report)))
+            task.add_done_callback(self._tasks.discard)
+
+    def _in_shard(self, item: str | None) -> bool:
+        shard = self._settings.shard
+        return shard is None or (item is not None and shard.holds(item))
+
+    async def _should_stop(self) -> bool:
+        if self._settings.until_decided and self._decided():
+            await asyncio.gather(*self._tasks)  # the audits in flight may take a pass back
+            if self._decided():
+                self._stopped = "the verdict was decided"
+        return self._stopped is not None
+
+    def _decided(self) -> bool:
+        tally = self._auditor.recorder.run.tally
+        if not (tally.fail.failed or tally.proves_budget()):
+            return False
+        return bool(self._auditor.verdict(unread=self._inputs.unread)["verdict"] != "undecided")
+
+    async def _replay(self, entry: Entry, item: str, report: Callable[[Progress], None]) -> None:
+        auditor, body = self._auditor, self._body(entry)
+        traits = Traits(entry.request.endpoint, len(body), self._load)
+        record = Record(traits=traits, waived=auditor.waived, source=entry.source, item=item)
+        sample = auditor.open(entry.request.endpoint, record)
+        collector = collector_for(auditor, sample)
+        self._load += 1
+        try:
+            await generate(auditor.candidate.connection, collector, body, self._settings.candidate_timeout)
+        except Exception as error:
+            collector.abandon(error)
+        finally:
+            collector.abandon(Unauditable(Reason.SHUTDOWN))
+            self._load -= 1
+            self._generating.release()
+        await sample.ended.wait()
+        collector.release()
+        await sample.recorded.wait()
+        self._count_failure(sample.record)
+        self._unrecorded.release()
+        report(Progress(entry.progress, sample.run.tally.outcomes))
+
+    def _body(self, entry: Entry) -> bytes:
+        """If neither --model nor the log names a model, ask for the candidate's first."""
+        body, engine = entry.request.body, self._auditor.candidate.engine
+        model = self._settings.model or body.get("model") or (engine and engine.dialect.served_model(None))
+        return dump(body | {"model": model} if model else body)
+
+    def _count_failure(self, record: Record) -> None:
+        failed = record.outcome == "error" or record.reason == Reason.ENGINE_UNKNOWN
+        self._failures_in_a_row = self._failures_in_a_row + 1 if failed else 0
+        if self._failures_in_a_row >= GIVE_UP_AFTER:
+            self._gave_up = True
+            self._stopped = f"{GIVE_UP_AFTER} audits in a row could not finish: {record.detail}"

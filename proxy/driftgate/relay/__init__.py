@@ -1,5 +1,0 @@
-"""Live traffic: everything passes through to the candidate, and a sample is audited on the way."""
-
-from driftgate.relay.app import Relay
-
-__all__ = ["Relay"]

@@ -1,5 +1,0 @@
-"""Replays logged requests: each is sent to the candidate, and audited exactly as a live one is."""
-
-from driftgate.replay.driver import Replay
-
-__all__ = ["Replay"]

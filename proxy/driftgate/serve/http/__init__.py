@@ -1,0 +1,1 @@
+"""HTTP between the clients and a model server. Nothing here knows about audits."""

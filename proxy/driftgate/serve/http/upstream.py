@@ -1,0 +1,149 @@
+"""The pool of connections to a model server, for clients' requests. No request is ever sent twice."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from aiohttp import web
+from yarl import URL
+
+from driftgate.core.config import tls_context
+from driftgate.serve.http.connection import ServerConnection, failed, silent
+from driftgate.serve.http.headers import HOP_BY_HOP, Fields, end_to_end, head
+from driftgate.settings import ServeSettings
+
+_CONNECT_SECONDS = 10
+_LONGEST_TICK_SECONDS = 0.5
+_REWRITTEN = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
+
+
+@dataclass(slots=True)
+class Answer:
+    """A reply on its way to the client. Its body has not been read yet."""
+
+    status: int
+    reason: bytes
+    fields: Fields
+    named: dict[bytes, bytes]
+    """The same headers, by name in lower case."""
+    body: AsyncIterator[bytes] | ServerConnection
+    """The connection itself, until `chunks` is called. That lets an unread body take the fast path."""
+
+    @property
+    def streamed(self) -> bool:
+        return self.named.get(b"content-type", b"")[:17].lower() == b"text/event-stream"
+
+    @property
+    def encoding(self) -> bytes:
+        return self.named.get(b"content-encoding", b"identity").lower()
+
+    def chunks(self, shortcut: Callable[[bytes], bool] | None = None) -> AsyncIterator[bytes]:
+        if isinstance(self.body, ServerConnection):
+            self.body = self.body.chunks(shortcut)
+        return self.body
+
+    def set(self, name: bytes, value: bytes | None) -> None:
+        key = name.lower()
+        if self.named.pop(key, None) is not None:
+            self.fields = [field for field in self.fields if field[0].lower() != key]
+        if value is not None:
+            self.fields.append((name, value))
+            self.named[key] = value
+
+
+class Upstream:
+    def __init__(self, root: str, settings: ServeSettings) -> None:
+        url = URL(root)
+        self.reuses_after_stream = False
+        """llama.cpp hangs up after a stream without saying that it will."""
+        self._root = root.encode() + b"/"
+        self._address = url.raw_host, url.port
+        self._host = b"Host", (url.host_port_subcomponent or "").encode()
+        self._prefix = url.raw_path.rstrip("/").encode()
+        self._tls = tls_context(settings.ca_file) if url.scheme == "https" else None
+        self._silence, self._keepalive = settings.candidate_timeout, settings.candidate_keepalive
+        self._tick = min(self._silence / 4, _LONGEST_TICK_SECONDS)
+        self._loop = asyncio.get_running_loop()
+        self._all: set[ServerConnection] = set()
+        self._idle: dict[ServerConnection, None] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def reuse(self) -> ServerConnection | None:
+        """The connection that was used last, unless the server may be about to drop it."""
+        while self._idle:
+            connection, _ = self._idle.popitem()
+            fresh = time.monotonic() - connection.idle_since < self._keepalive
+            if fresh and connection.reusable and not connection.transport.is_closing():
+                return connection
+            connection.transport.close()
+        return None
+
+    async def connect(self) -> ServerConnection:
+        host, port = self._address
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                _, connection = await self._loop.create_connection(
+                    lambda: ServerConnection(self._forget), host or "", port or 0, ssl=self._tls
+                )
+        except TimeoutError as error:
+            raise silent() from error
+        except OSError as error:
+            raise failed() from error
+        if not connection.transport.is_closing():
+            self._all.add(connection)
+        self._timer = self._timer or self._loop.call_later(self._tick, self._check_timeouts)
+        return connection
+
+    def release(self, connection: ServerConnection, streamed: bool) -> None:
+        """A connection whose reply is unfinished is closed, which stops the generation."""
+        connection.take()
+        wanted = self._keepalive and (self.reuses_after_stream or not streamed)
+        if wanted and connection.reusable and not connection.transport.get_write_buffer_size():
+            connection.resume()
+            self._idle[connection] = None
+        elif not connection.transport.is_closing():
+            connection.transport.abort()
+
+    def request_head(self, request: web.BaseRequest, size: int, replaced: Fields | None) -> bytes:
+        """The target is exactly as the client quoted it, on this server and no other."""
+        target = request.raw_path
+        if target[:1] != "/":
+            target = "/" + request.rel_url.raw_path_qs.removeprefix("/")
+        dropped = _REWRITTEN.union(name.lower() for name, _ in replaced) if replaced else _REWRITTEN
+        fields = [self._host, *end_to_end(request.raw_headers, dropped), *(replaced or ())]
+        if size or request.method in request.POST_METHODS:
+            fields.append((b"Content-Length", b"%d" % size))
+        parts = request.method.encode(), self._prefix, target.encode(errors="surrogateescape")
+        return head(b"%b %b%b HTTP/1.1" % parts, fields)
+
+    def answer(self, connection: ServerConnection) -> Answer:
+        fields = end_to_end(connection.fields, HOP_BY_HOP)
+        named = {name.lower(): value for name, value in fields}
+        answer = Answer(connection.status, connection.reason, fields, named, connection)
+        if b"location" in named and named[b"location"].startswith(self._root):
+            # The server built it from our Host header. The client may not be able to reach that address.
+            answer.set(b"Location", b"/" + named[b"location"].removeprefix(self._root).lstrip(b"/"))
+        return answer
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        for connection in list(self._all):
+            connection.transport.abort()
+
+    def _forget(self, connection: ServerConnection) -> None:
+        self._all.discard(connection)
+        self._idle.pop(connection, None)
+
+    def _check_timeouts(self) -> None:
+        """One timer serves all connections, since a timer for each event would cost more than relaying it."""
+        stale = time.monotonic() - self._keepalive
+        for connection in [each for each in self._idle if each.idle_since < stale]:
+            del self._idle[connection]
+            connection.transport.close()
+        for connection in [each for each in self._all if each.awaited]:
+            connection.silent_ticks += 1
+            if (connection.silent_ticks - 1) * self._tick >= self._silence:
+                connection.fail(silent())
+        self._timer = self._loop.call_later(self._tick, self._check_timeouts) if self._all else None

@@ -1,0 +1,222 @@
+"""A relay's end of the link. Nothing here waits for the auditor, and traffic goes on without one."""
+
+import asyncio
+import socket
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import structlog
+
+from driftgate.audit.collector import Budget, Collector
+from driftgate.audit.step_down import Shape, may_blame_fields
+from driftgate.core.evidence import CONTROL, AuditError, EvidenceLevel, Reason, Record, Traits, Unauditable
+from driftgate.engines import Dialect, dialect_of
+from driftgate.serve.ipc.channel import Channel
+from driftgate.serve.ipc.messages import (
+    Captured,
+    Collected,
+    Counted,
+    Ended,
+    Judged,
+    Lost,
+    Opened,
+    Overdue,
+    RelayState,
+    Report,
+    Submitted,
+    Sync,
+    ToAuditor,
+    ToRelay,
+)
+from driftgate.serve.meter import Meter
+from driftgate.settings import MIB
+
+RECONNECT_SECONDS = 0.2
+_MAX_UNSENT_BYTES = 32 * MIB
+"""A stuck auditor is sent nothing new once this much, on top of the queue's budget, is unsent."""
+MAX_LOST = 10_000
+_LOST_AT_ONCE = 200
+_NO_AUDITOR = AuditError(Reason.INTERNAL, "the audit process was not running")
+
+log = structlog.get_logger()
+
+
+class AuditClient:
+    def __init__(self, state: RelayState, connect: Callable[[], socket.socket]) -> None:
+        """`connect` gives one end of a socket pair whose other end is on its way to the auditor."""
+        settings = state.settings
+        self._use_state(state)
+        self.informed = asyncio.Event()
+        """Set while an auditor is connected and has sent its state."""
+        self.budget = Budget(
+            int(settings.queue_mib * MIB / settings.workers), int(settings.max_reply_mib * MIB)
+        )
+        self.meter = Meter()
+        self.on_state: Callable[[], None] = lambda: None
+        self.gauges: Callable[[], dict[str, int]] = dict
+        self.samples: dict[str, Collector] = {}
+        """Samples that the auditor knows of and has not finished."""
+        self._uncounted: dict[str, Record] = {}
+        """Records sent to the auditor and not yet counted in the verdict."""
+        self._field_failures: dict[str, Record] = {}
+        """The uncounted records in which the candidate failed an edited request."""
+        self._lost: deque[Record] = deque()
+        """Records of audits lost with an auditor. The next one must get them: they count against a pass."""
+        self._connect = connect
+        self._channel: Channel[ToAuditor, ToRelay] | None = None
+        self._task = asyncio.create_task(self._listen())
+
+    def open(self, api: str | None, traits: Traits) -> Collector:
+        """Begin an audit. The caller must `submit` or `abandon` the sample."""
+        record = Record(traits=traits, waived=self.state.waived)
+        sample = Collector(api, record, self.candidate, self.state.policy, self.budget, self)
+        if self.has_room(0):
+            self.samples[record.id], self._uncounted[record.id] = sample, record
+            self.send(Opened(api, record))
+        else:
+            self._lose(sample)
+            self._keep_lost(record)
+        return sample
+
+    def evidence_level(self, traits: Traits) -> EvidenceLevel:
+        """Failures that the auditor has not heard of yet count too, so that no further client gets one."""
+        if CONTROL in traits.drawn:
+            return "text"
+        failed = [Shape.of(record.traits) for record in self._field_failures.values()]
+        return self.state.allowance.level(traits, self.state.settings.evidence, failed)
+
+    def why_no_engine(self) -> str | None:
+        return self.state.unknown
+
+    def take_part(self, sample: Collector) -> None:
+        if self.has_room(0):
+            self.send(Collected(sample.record.id), sample.payloads)
+            sample.payloads = []
+        else:  # the socket is full of parts of dropped replies, which the budget no longer counts
+            sample.abandon(Unauditable(Reason.QUEUE_FULL))
+
+    def submit(self, sample: Collector) -> None:
+        identity = sample.dialect.identity if sample.dialect else None
+        message = Submitted(sample.record, sample.course, identity, sample.withholding)
+        self.send(message, [sample.request, *sample.payloads])
+
+    def overdue(self, sample: Collector) -> None:
+        if sample.withholding:
+            self.send(Overdue(sample.record.id, sample.withholding._replace(overdue=True)))
+
+    def end(self, sample: Collector) -> None:
+        record = sample.record
+        if self.samples.pop(record.id, None):
+            self.send(Ended(record))
+            if may_blame_fields(record):
+                self._field_failures[record.id] = record
+        sample.recorded.set()
+
+    def capture(self, api: str, body: bytes, encoding: str) -> None:
+        if self.has_room(len(body)):
+            self.send(Captured(api, encoding), [body])
+        else:
+            self.meter["capture_dropped",] += 1
+
+    def send(self, message: ToAuditor, blobs: Sequence[bytes] = ()) -> None:
+        if self._channel:
+            self._channel.send(message, blobs)
+
+    async def close(self, seconds: float) -> None:
+        if self._lost:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.informed.wait(), seconds)
+        channel = self._channel
+        while channel and self._lost:
+            self._tell_lost()
+        self._report(0)
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        if channel:
+            await channel.close(seconds)
+
+    def has_room(self, size: int) -> bool:
+        return (
+            self._channel is not None and self._channel.unsent + size < self.budget.used + _MAX_UNSENT_BYTES
+        )
+
+    async def _listen(self) -> None:
+        while True:
+            try:
+                await self._converse(await Channel.on(self._connect()))
+            except Exception as error:  # keep reconnecting, or this relay would miss a tripped breaker
+                log.error("link failed", error=type(error).__name__)
+            self._channel = None
+            self.informed.clear()
+            for sample in list(self.samples.values()):
+                self._lose(sample)
+            for record in self._uncounted.values():
+                self._keep_lost(record)
+            self._uncounted.clear()
+            self._field_failures.clear()
+            await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _converse(self, channel: Channel[ToAuditor, ToRelay]) -> None:
+        try:
+            async for message, _ in channel.messages():
+                self._channel = channel
+                self._hear(message)
+        finally:
+            if not (self._task.cancelling() and self._channel):  # otherwise `close` still has to use it
+                await channel.close()
+
+    def _hear(self, message: ToRelay) -> None:
+        match message:
+            case Sync(number, state):
+                if state:
+                    self._use_state(state)
+                    self.on_state()
+                    self.informed.set()
+                if self._lost and self.has_room(0):
+                    self._tell_lost()
+                self._report(number)
+            case Judged(audit_id, record):
+                sample = self.samples[audit_id] if record else self.samples.pop(audit_id)
+                sample.record = record or sample.record
+                sample.release()
+                self._uncounted[audit_id] = sample.record
+            case Counted(audit_id):
+                del self._uncounted[audit_id]
+                self._field_failures.pop(audit_id, None)
+                if held := self.samples.pop(audit_id, None):
+                    held.recorded.set()
+
+    def _use_state(self, state: RelayState) -> None:
+        self.state = state
+        self.candidate: Dialect | None = dialect_of(state.candidate) if state.candidate else None
+
+    def _lose(self, sample: Collector) -> None:
+        """The auditor is gone or stuck, so the audit cannot be finished."""
+        self.samples.pop(sample.record.id, None)
+        sample.collecting = False
+        if not sample.ended.is_set():
+            sample.end(_NO_AUDITOR)
+
+    def _keep_lost(self, record: Record) -> None:
+        if len(self._lost) < MAX_LOST:
+            self._lost.append(record)
+        else:
+            self.meter["ledger_lost_records",] += 1
+
+    def _tell_lost(self) -> None:
+        records = [_as_lost(self._lost.popleft()) for _ in range(min(len(self._lost), _LOST_AT_ONCE))]
+        self._uncounted.update((record.id, record) for record in records)
+        self.send(Lost(records))
+
+    def _report(self, number: int) -> None:
+        self.send(Report(number, dict(self.meter), self.gauges() | {"queue_bytes": self.budget.used}))
+        self.meter.clear()
+
+
+def _as_lost(record: Record) -> Record:
+    """Drop the findings, because the record joins the current run, which may be another build's."""
+    lost = Record(id=record.id, time=record.time, traits=record.traits, withheld=record.withheld)
+    lost.traceparent, lost.request_id = record.traceparent, record.request_id
+    lost.end_with(_NO_AUDITOR)
+    return lost

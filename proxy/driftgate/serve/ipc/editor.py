@@ -1,0 +1,89 @@
+"""Taking the audit's fields out of a reply, without holding up the other streams.
+
+Writing and freeing a large JSON value keeps the GIL throughout, so a thread is not enough for the largest.
+Each of those gets a process of its own, which owes nothing to the auditor.
+"""
+
+import asyncio
+import gc
+import pickle
+import socket
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, closing, nullcontext, suppress
+
+from driftgate.audit.collector import Collector, shown
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.wire.jsontext import LARGE_BYTES, parse_object
+from driftgate.engines import dialect_of
+
+HUGE_BYTES = 1 << 20
+_SECONDS = 120
+_LENGTH_BYTES = 8
+_READ_BYTES = 1 << 18
+_FREED_AT_ONCE = 64
+
+
+class Editor:
+    def __init__(self, connect: Callable[[], socket.socket] | None) -> None:
+        """`connect` gives a socket to a new process that runs `edit_one`."""
+        self._connect = connect
+        self._large_turn, self._huge_turn = asyncio.Lock(), asyncio.Lock()
+
+    def turn(self, size: int) -> AbstractAsyncContextManager[None]:
+        """To be held while a payload of `size` is whole in memory. Its holder must wait for no peer."""
+        if size <= LARGE_BYTES:
+            return nullcontext()
+        return self._large_turn if size <= HUGE_BYTES else self._huge_turn
+
+    async def shown(self, sample: Collector, request: bytes, payload: bytes) -> bytes | None:
+        if len(payload) <= LARGE_BYTES:
+            return sample.shown(payload)
+        if len(payload) > HUGE_BYTES and self._connect:
+            with suppress(OSError, EOFError):
+                async with asyncio.timeout(_SECONDS):
+                    return await _ask(self._connect(), sample, request, payload)
+        return await asyncio.to_thread(sample.shown, payload)
+
+
+async def _ask(end: socket.socket, sample: Collector, request: bytes, payload: bytes) -> bytes | None:
+    assert sample.dialect is not None
+    reader, writer = await asyncio.open_unix_connection(sock=end)
+    with closing(writer):
+        job = (
+            sample.dialect.identity,
+            sample.api,
+            sample.header_fields,
+            sample.record.evidence == "logprobs",
+            len(request),
+            len(payload),
+        )
+        writer.writelines([pickle.dumps(job), request, payload])
+        size, parts = int.from_bytes(await reader.readexactly(_LENGTH_BYTES)), []
+        while size:
+            parts.append(await reader.readexactly(min(size, _READ_BYTES)))
+            size -= len(parts[-1])
+    return await joined(parts) or None
+
+
+async def joined(parts: list[bytes]) -> bytes:
+    """Empties `parts`. A large join lets go of the GIL, but freeing its parts does not."""
+    if sum(map(len, parts)) <= HUGE_BYTES:
+        whole = b"".join(parts)
+    else:
+        whole = await asyncio.to_thread(b"".join, parts)
+        while len(parts) > _FREED_AT_ONCE:
+            del parts[-_FREED_AT_ONCE:]
+            await asyncio.sleep(0)
+    parts.clear()
+    return whole
+
+
+def edit_one(end: socket.socket) -> None:
+    gc.disable()  # the process ends with the job
+    end.setblocking(True)
+    with suppress(OSError, EOFError), end.makefile("rwb") as file:
+        identity, api, header_fields, logprobs, request_size, payload_size = pickle.load(file)
+        request = GenerationRequest.of(api, (parse_object(file.read(request_size)) or {}) | header_fields)
+        observation = dialect_of(identity).observe(request, logprobs)
+        edited = shown(api, observation, file.read(payload_size), alone=True) or b""
+        file.writelines([len(edited).to_bytes(_LENGTH_BYTES), edited])

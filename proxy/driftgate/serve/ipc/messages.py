@@ -1,0 +1,106 @@
+"""What a relay and the auditor tell each other: plain data only. The package's docstring gives the order."""
+
+from typing import NamedTuple
+
+from driftgate.audit.course import Course
+from driftgate.audit.outcome import Withholding
+from driftgate.audit.step_down import Allowance
+from driftgate.core.evidence import Record
+from driftgate.core.policy import Policy
+from driftgate.engines import Identity
+from driftgate.serve.meter import Key
+from driftgate.settings import ServeSettings
+
+
+class RelayState(NamedTuple):
+    """All that a relay needs to know of the audits."""
+
+    settings: ServeSettings
+    policy: Policy
+    waived: tuple[str, ...] = ()
+    tripped: bool = False
+    candidate: Identity | None = None
+    reference: Identity | None = None
+    unknown: str | None = None
+    """Why the candidate is not identified."""
+    allowance: Allowance = Allowance()
+
+
+class Sync(NamedTuple):
+    """Asks for a `Report`. It has a state only if that has changed."""
+
+    number: int
+    state: RelayState | None
+
+
+class Judged(NamedTuple):
+    """The audit has ended. It has the record only if the reply is being held."""
+
+    id: str
+    record: Record | None
+
+
+class Counted(NamedTuple):
+    """The verdict includes the audit, so the relay can forget it."""
+
+    id: str
+
+
+class Report(NamedTuple):
+    number: int
+    counts: dict[Key, float]
+    """Since the last report."""
+    gauges: dict[str, int]
+
+
+class Opened(NamedTuple):
+    """Ties an audit to the run of that moment, and lets it be counted even if the relay dies."""
+
+    api: str | None
+    record: Record
+
+
+class Collected(NamedTuple):
+    """Its blobs are a long reply's next payloads. Handing them all over at its end would stall the relay."""
+
+    id: str
+
+
+class Submitted(NamedTuple):
+    """Its blobs are the request and the reply's remaining payloads."""
+
+    record: Record
+    course: Course
+    observed_as: Identity | None
+    """The candidate for which the relay edited the request."""
+    withholding: Withholding | None
+
+
+class Overdue(NamedTuple):
+    """The relay stopped waiting for a held reply's audit, and has answered the client."""
+
+    id: str
+    withholding: Withholding
+
+
+class Ended(NamedTuple):
+    """The audit got its outcome in the relay, so there is no reply to examine."""
+
+    record: Record
+
+
+class Lost(NamedTuple):
+    """Audits that no auditor confirmed, reported as errors. The ledger ignores any that it already has."""
+
+    records: list[Record]
+
+
+class Captured(NamedTuple):
+    """Its blob is the request's body."""
+
+    api: str
+    encoding: str
+
+
+ToAuditor = Opened | Collected | Submitted | Overdue | Ended | Lost | Captured | Report
+ToRelay = Sync | Judged | Counted

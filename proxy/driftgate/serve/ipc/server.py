@@ -1,0 +1,214 @@
+"""The auditor's end of the links: it takes the relays' samples, and sends them the state."""
+
+import asyncio
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import structlog
+
+from driftgate.audit import Auditor, Sample
+from driftgate.core.evidence import AuditError, Reason, Record, Unauditable
+from driftgate.runs.run import Run
+from driftgate.serve.ipc.channel import Channel
+from driftgate.serve.ipc.messages import (
+    Captured,
+    Collected,
+    Counted,
+    Ended,
+    Judged,
+    Lost,
+    Opened,
+    Overdue,
+    RelayState,
+    Report,
+    Submitted,
+    Sync,
+    ToAuditor,
+    ToRelay,
+)
+from driftgate.serve.meter import Meter
+from driftgate.settings import ServeSettings
+
+SYNC_SECONDS = 0.25
+_PATIENCE_SECONDS = 1
+
+log = structlog.get_logger()
+
+
+@dataclass(eq=False, slots=True)
+class _Link:
+    channel: Channel[ToRelay, ToAuditor]
+    told: RelayState | None = None
+    reported: int = 0
+    gauges: dict[str, int] = field(default_factory=dict)
+    samples: dict[str, Sample] = field(default_factory=dict)
+
+
+class AuditServer:
+    def __init__(
+        self, settings: ServeSettings, auditor: Auditor, inherited: RelayState | None = None
+    ) -> None:
+        """`inherited` is the last state that the previous auditor sent before it died."""
+        self.meter = Meter()
+        """The relays' counts, added up."""
+        self.on_capture: Callable[[str, bytes, str], None] = lambda api, body, encoding: None
+        self.on_state: Callable[[RelayState], None] = lambda state: None
+        self.auditor = auditor
+        self._state = self._inherited = inherited
+        self._first_run = auditor.recorder.run
+        self.use(settings)
+        self._links: set[_Link] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._syncs = 0
+        self._heard = asyncio.Event()
+        self._spawn(self._keep_in_step())
+
+    def use(self, settings: ServeSettings) -> None:
+        self.settings = settings
+        if settings.mode == "block" and settings.on_fail == "reference":  # it may come to serve clients
+            self.auditor.scorer.exclusive = False
+
+    @property
+    def tripped(self) -> bool:
+        """A breaker that the previous auditor tripped stays so until the ledger answers for this run."""
+        run, engine, before = self.auditor.recorder.run, self.auditor.candidate.engine, self._inherited
+        if before and before.tripped and run is self._first_run and run.stored is None:
+            return run.tripped or engine is None or before.candidate in (None, engine.identity)
+        return run.tripped
+
+    @property
+    def relays(self) -> int:
+        """How many relays have answered a `Sync`."""
+        return sum(link.reported > 0 for link in self._links)
+
+    @property
+    def gauges(self) -> Counter[str]:
+        return sum((Counter(link.gauges) for link in self._links), Counter())
+
+    def accept(self, end: socket.socket) -> None:
+        self._spawn(self._serve(end))
+
+    async def sync(self) -> None:
+        """Wait, briefly, until each relay knows the state and has reported its counts."""
+        number = self._tell()
+        await self._until(lambda: all(link.reported >= number for link in self._links), _PATIENCE_SECONDS)
+
+    async def relays_gone(self, seconds: float) -> None:
+        await self._until(lambda: not self._links, seconds)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    self._heard.clear()
+                    await self._heard.wait()
+
+    async def _keep_in_step(self) -> None:
+        while True:
+            await self.sync()
+            await asyncio.sleep(SYNC_SECONDS)
+
+    @property
+    def state(self) -> RelayState:
+        auditor = self.auditor
+        candidate, reference = (
+            each.engine.identity if each.engine else None for each in (auditor.candidate, auditor.reference)
+        )
+        unknown = None if candidate else auditor.candidate.trouble
+        tripped, allowance = self.tripped, auditor.step_down.allowance(time.time())
+        return RelayState(
+            self.settings, auditor.policy, auditor.waived, tripped, candidate, reference, unknown, allowance
+        )
+
+    def _tell(self, only_news: bool = False) -> int:
+        if (now := self.state) != self._state:
+            self._state = now
+            self.on_state(now)
+        self._syncs += 1
+        for link in self._links:
+            news, link.told = link.told != now, now
+            if news or not only_news:
+                link.channel.send(Sync(self._syncs, now if news else None))
+        return self._syncs
+
+    async def _serve(self, end: socket.socket) -> None:
+        self._links.add(link := _Link(await Channel.on(end)))
+        why: Exception = Unauditable(Reason.SHUTDOWN)
+        try:
+            self._tell(only_news=True)
+            async for message, blobs in link.channel.messages():
+                self._hear(link, message, blobs)
+                del blobs
+            why = AuditError(Reason.INTERNAL, "the relay's process ended before the reply did")
+        except Exception as error:  # the relay connects again
+            log.error("link failed", error=type(error).__name__)
+            why = error
+        finally:
+            self._links.remove(link)
+            self._heard.set()
+            for sample in link.samples.values():
+                if not (sample.queued or sample.ended.is_set()):
+                    self.auditor.end(sample, why)
+            await link.channel.close()
+
+    def _hear(self, link: _Link, message: ToAuditor, blobs: list[bytes]) -> None:
+        match message:
+            case Opened(api, record):
+                link.samples[record.id] = self.auditor.open(api, record)
+            case Collected(audit_id):
+                link.samples[audit_id].payloads += blobs
+            case Submitted(record, course, observed_as, withholding):
+                sample = link.samples[record.id]
+                sample.record, sample.course, sample.withholding = record, course, withholding
+                sample.request = blobs[0]
+                sample.payloads += blobs[1:]
+                if sample.engine is None or sample.engine.identity != observed_as:
+                    record.build_changed = True
+                    why = Unauditable(Reason.ENGINE_UNKNOWN, "the candidate had just been replaced")
+                    self.auditor.end(sample, why)
+                else:
+                    self.auditor.enqueue(sample)
+                self._spawn(self._answer(link, sample, held=withholding is not None))
+            case Overdue(audit_id, withholding) if audit_id in link.samples:
+                link.samples[audit_id].withholding = withholding
+            case Ended(record):
+                self._file(link, link.samples.pop(record.id).run, record)
+            case Lost(records):
+                for record in records:
+                    self._file(link, self.auditor.recorder.run, record)
+            case Captured(api, encoding):
+                self.on_capture(api, blobs[0], encoding)
+            case Report(number, counts, gauges):
+                link.reported, link.gauges = max(link.reported, number), gauges
+                for key, count in counts.items():
+                    self.meter[key] += count
+                self._heard.set()
+
+    async def _answer(self, link: _Link, sample: Sample, held: bool) -> None:
+        await sample.ended.wait()
+        record = link.samples.pop(sample.record.id).record
+        link.channel.send(Judged(record.id, replace(record, content=None) if held else None))
+        await self._confirm(link, record.id, sample.recorded)
+
+    def _file(self, link: _Link, run: Run, record: Record) -> None:
+        self.auditor.file(run, record, recorded := asyncio.Event())
+        self._spawn(self._confirm(link, record.id, recorded))
+
+    async def _confirm(self, link: _Link, audit_id: str, recorded: asyncio.Event) -> None:
+        await recorded.wait()
+        self._tell(only_news=True)
+        link.channel.send(Counted(audit_id))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,191 @@
+"""The traffic port. It has no routes of its own: every method and path belongs to the candidate."""
+
+import asyncio
+import math
+from contextlib import suppress
+
+from aiohttp import HttpVersion11, web
+from aiohttp.http import HttpProcessingError
+
+from driftgate.core.apis import API_AT
+from driftgate.core.evidence import CONTROL, Reason, Traits, Unauditable
+from driftgate.serve.http.connection import UpstreamError
+from driftgate.serve.http.exchange import AlreadyWritten, Exchange, refusal
+from driftgate.serve.http.headers import MAX_HEADER_BYTES
+from driftgate.serve.http.upstream import Answer, Upstream
+from driftgate.serve.http.websocket import is_websocket, open_tunnel
+from driftgate.serve.ipc import AuditClient
+from driftgate.serve.ipc.editor import Editor, joined
+from driftgate.serve.meter import SECONDS
+from driftgate.serve.relay.breaker import Breaker, generates
+from driftgate.serve.relay.hold import Hold
+from driftgate.serve.relay.sampled import SampledExchange
+from driftgate.serve.relay.sampler import Sampler
+from driftgate.serve.relay.spool import SpoolMemory
+from driftgate.settings import MIB
+
+UPLOAD_SILENCE_SECONDS = 60
+
+_STATUS_CLASSES = {hundreds: f"{hundreds}xx" for hundreds in range(1, 6)}
+
+
+class Relay:
+    def __init__(self, audits: AuditClient, editor: Editor) -> None:
+        settings = audits.state.settings
+        self._audits = audits
+        self._editor = editor
+        self._spool_memory = SpoolMemory(audits.budget.size // 2)
+        self._max_body = int(settings.max_body_mib * MIB)
+        self._max_requests = math.ceil(settings.max_requests / settings.workers)
+        self._candidate = Upstream(settings.candidate, settings)
+        self._breaker = Breaker(audits)
+        self._sampler = Sampler(settings)
+        self._written = AlreadyWritten(False), AlreadyWritten(True)
+        self._draining = self._drained = False
+        self._open: set[Exchange] = set()
+        self._idle = asyncio.Event()
+        audits.on_state = self._apply_state
+        audits.gauges = lambda: {"requests_in_flight": len(self._open), "tasks": len(asyncio.all_tasks())}
+        self._apply_state()
+
+    def _apply_state(self) -> None:
+        """Apply the auditor's latest state to new requests. Requests in flight keep the old one."""
+        self._settings = settings = self._audits.state.settings
+        reject = settings.on_unfinished == "reject"
+        self._hold = Hold(settings.hold_seconds, reject, self._audits) if settings.mode == "block" else None
+        self._sampler.settings = settings
+        self._tripped = (
+            settings.mode == "block" and settings.on_fail != "continue" and self._audits.state.tripped
+        )
+        engine = self._audits.candidate
+        self._candidate.reuses_after_stream = engine is not None and engine.quirks.keeps_alive_after_stream
+
+    def runner(self) -> web.BaseRunner:
+        server = web.Server(
+            self._handle,
+            access_log=None,
+            handler_cancellation=True,  # so that a client's leaving closes the connection to the candidate
+            auto_decompress=False,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+        )
+        return web.ServerRunner(server, shutdown_timeout=0.1)  # `drain` has done the waiting
+
+    async def drain(self, seconds: float) -> None:
+        """Wait for the requests in flight, for at most `seconds`."""
+        self._draining = True
+        for exchange in self._open:
+            exchange.keep_alive = False
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._open:
+                    self._idle.clear()
+                    await self._idle.wait()
+        self._drained = True
+
+    def close(self) -> None:
+        self._candidate.close()
+        self._breaker.reference.close()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.transport is None:
+            return self._written[False]
+        exchange = Exchange(request, self._settings.candidate_timeout)
+        api = API_AT.get(request.raw_path) or API_AT.get(request.path)  # decoding the path is slower
+        if self._draining:
+            exchange.keep_alive = False
+        self._open.add(exchange)
+        try:
+            try:
+                answer = await self._route(exchange, api if request.method == "POST" else None)
+            except UpstreamError as error:
+                answer = refusal(error.status, error.code, str(error))
+            if answer is not None:
+                if not request.content.is_eof():  # the next request would be read as this one's body
+                    exchange.keep_alive = False
+                await exchange.deliver(answer)
+            return self._written[exchange.keep_alive]
+        finally:
+            exchange.close()
+            self._open.remove(exchange)
+            self._count(exchange, api)
+            if self._draining:
+                self._idle.set()
+
+    def _count(self, exchange: Exchange, api: str | None) -> None:
+        meter = self._audits.meter
+        if exchange.status:
+            meter["requests", api or "other", _STATUS_CLASSES.get(exchange.status // 100, "5xx")] += 1
+        if exchange.added_seconds is not None:
+            key = "added_latency_seconds", "true" if exchange.sampled else "false"
+            meter.observe(key, exchange.added_seconds, SECONDS)
+
+    async def _route(self, exchange: Exchange, api: str | None) -> Answer | None:
+        """The answer to deliver, or None if that has been done."""
+        request = exchange.request
+        if len(self._open) > self._max_requests:
+            message = f"The proxy is at its limit of {self._settings.max_requests} requests in flight."
+            return refusal(503, "too_many_requests", message, [(b"Retry-After", b"1")])
+        diverted = self._tripped and generates(request)
+        if is_websocket(request):
+            if diverted:
+                return await self._breaker.serve(exchange, None)
+            if generates(request) and (drawn := self._sampler.draw(b"", readable=False)):
+                await self._audit(exchange, None, b"", drawn)
+                return None
+            return await open_tunnel(exchange, self._candidate)
+        content = request.content
+        small = content.is_eof() and content.total_bytes <= self._max_body
+        body = content.read_nowait() if small else await self._upload(exchange)
+        if isinstance(body, Answer):
+            return body
+        exchange.begin()
+        if api and self._settings.capture:
+            self._audits.capture(api, body, request.headers.get("Content-Encoding", "identity"))
+        if diverted:
+            return await self._breaker.serve(exchange, body)
+        if (api or generates(request)) and (drawn := self._sampler.draw(body, readable=bool(api))):
+            await self._audit(exchange, api, body, drawn)
+            return None
+        return await exchange.send(self._candidate, body)
+
+    async def _audit(self, exchange: Exchange, api: str | None, body: bytes, drawn: tuple[str, ...]) -> None:
+        """Relay a sampled request, and deliver its answer."""
+        exchange.sampled = CONTROL not in drawn
+        sample = self._audits.open(api, Traits(api or "other", len(body), len(self._open) - 1, drawn))
+        try:
+            sampled = SampledExchange(
+                exchange, body, self._candidate, sample, self._editor, self._spool_memory
+            )
+            await sampled.serve(self._hold if exchange.sampled else None)
+        except Exception as error:
+            sample.abandon(error)
+            raise
+        finally:
+            if self._drained:
+                sample.abandon(Unauditable(Reason.SHUTDOWN))
+            sample.client_left(exchange.awaits_server)
+
+    async def _upload(self, exchange: Exchange) -> bytes | Answer:
+        """Read the whole request body, or return the error to answer with."""
+        request, parts, size = exchange.request, [], 0
+        try:
+            if (request.content_length or 0) <= self._max_body:
+                if (
+                    request.version >= HttpVersion11
+                    and request.headers.get("Expect", "").lower() == "100-continue"
+                ):
+                    await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                while size <= self._max_body:
+                    async with asyncio.timeout(UPLOAD_SILENCE_SECONDS):
+                        parts.append(await request.content.readany())
+                    if not parts[-1]:
+                        return await joined(parts)
+                    size += len(parts[-1])
+            limit = f"{self._settings.max_body_mib:g} MiB"
+            refused = 413, "request_too_large", f"The request body is over the proxy's limit of {limit}."
+        except TimeoutError:
+            refused = 408, "request_timeout", f"The request body stopped for {UPLOAD_SILENCE_SECONDS} s."
+        except (HttpProcessingError, web.RequestPayloadError):
+            refused = 400, "bad_request", "The request body is not valid HTTP."
+        return refusal(*refused)

@@ -1,0 +1,56 @@
+"""Answers generation requests while the breaker is tripped: in block mode, a failed candidate gets none."""
+
+import re
+from contextlib import suppress
+
+from aiohttp import web
+
+from driftgate.audit.session import model_there
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import Unauditable
+from driftgate.core.wire.jsontext import dump, parse_object
+from driftgate.serve.http.exchange import Exchange, refusal
+from driftgate.serve.http.upstream import Answer, Upstream
+from driftgate.serve.http.websocket import is_websocket, open_tunnel
+from driftgate.serve.ipc import AuditClient
+
+_GENERATION = re.compile(
+    r"/(completions?(/batch)?|responses|messages|generate|infill|invocations|realtime|chat)/*$"
+)
+"""Every route of any engine that makes the model write, audited or not."""
+
+
+def generates(request: web.BaseRequest) -> bool:
+    return (request.method == "POST" or is_websocket(request)) and bool(_GENERATION.search(request.path))
+
+
+class Breaker:
+    def __init__(self, audits: AuditClient) -> None:
+        self._audits = audits
+        self.reference = Upstream(audits.state.settings.reference, audits.state.settings)
+
+    async def serve(self, exchange: Exchange, body: bytes | None) -> Answer:
+        """The request goes with the client's credentials, never the audit's key. A WebSocket has no body."""
+        if self._audits.state.settings.on_fail != "reference":
+            why = "The model server failed its audits, and is out of service until the breaker is reset."
+            return refusal(503, "breaker_tripped", why)
+        if body is None:
+            answer = await open_tunnel(exchange, self.reference)
+        else:
+            answer = await exchange.send(self.reference, self._renamed(body))
+        answer.set(b"X-Driftgate-Served-By", b"reference")
+        return answer
+
+    def _renamed(self, body: bytes) -> bytes:
+        """The body, asking for the model by the name that it has on the reference."""
+        state, candidate, fields = self._audits.state, self._audits.candidate, parse_object(body)
+        asked = GenerationRequest("chat", fields).model if fields else None
+        if not (fields and asked):
+            return body
+        mapped = state.settings.model_map
+        name = mapped.get(asked, asked)
+        if candidate and state.reference and name == asked:
+            served, listed = candidate.identity.models, state.reference.models
+            with suppress(Unauditable):
+                name = model_there(candidate.served_model(asked), served, listed, mapped) or asked
+        return body if name == asked else dump(fields | {"model": name})

@@ -1,0 +1,196 @@
+"""A sampled request: sent with the audit's fields, and answered as if it had not been."""
+
+import gzip
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from driftgate.audit.collector import MAX_REQUEST_BYTES, Collector
+from driftgate.audit.reply_copier import ReplyCopier
+from driftgate.core.evidence import AuditError, Reason, Unauditable, Unavailable
+from driftgate.core.wire.encoding import INFLATABLE, Inflater, decoded_body
+from driftgate.core.wire.jsontext import dump, parse_object
+from driftgate.core.wire.reply import REFUSALS, error_body, error_status
+from driftgate.core.wire.sse import data_event
+from driftgate.serve.http.connection import UpstreamError, failed
+from driftgate.serve.http.exchange import Exchange
+from driftgate.serve.http.headers import identifier
+from driftgate.serve.http.upstream import Answer, Upstream
+from driftgate.serve.http.websocket import is_websocket, open_tunnel
+from driftgate.serve.ipc.editor import Editor
+from driftgate.serve.relay.hold import Hold
+from driftgate.serve.relay.sampled_stream import MAX_EDITED_BYTES, SampledStream
+from driftgate.serve.relay.spool import Spool, SpoolMemory
+
+_ERROR_BYTES = 1 << 20
+
+
+class SampledExchange:
+    def __init__(
+        self,
+        exchange: Exchange,
+        body: bytes,
+        upstream: Upstream,
+        sample: Collector,
+        editor: Editor,
+        memory: SpoolMemory,
+    ) -> None:
+        self._exchange = exchange
+        self._headers = exchange.request.headers
+        self._body = self._decoded = body
+        self._upstream = upstream
+        self._sample = sample
+        self._editor = editor
+        self._editing, self._held = Spool(memory), Spool(memory)
+
+    async def serve(self, hold: Hold | None) -> None:
+        try:
+            await self._exchange.deliver(await self._answer(hold))
+        finally:
+            self._editing.clear()
+            self._held.clear()
+
+    async def _answer(self, hold: Hold | None) -> Answer:
+        sample = self._sample
+        sample.record.traceparent = identifier(self._headers.get("traceparent"))
+        sample.record.request_id = identifier(self._headers.get("X-Request-Id"))
+        if hold:
+            sample.withholding = rule = hold.rule(sample.policy)
+            sample.record.withheld = sample.ended.is_set() and rule.withholds(sample.record)
+        try:
+            edited = self._edited()
+            hold = hold if hold and hold.admit(sample) else None
+            answer = hold and hold.refusal(sample)
+            if not answer:
+                answer = await (
+                    self._send_untouched() if edited is None else self._send_edited(edited, bool(hold))
+                )
+                if hold and hold.admit(sample):
+                    answer = await hold.wait(answer, sample, self._held)
+                    answer = hold.refusal(sample) or answer
+        except UpstreamError as error:
+            self._broke(error)
+            raise
+        return answer
+
+    def _edited(self) -> bytes | None:
+        sample, headers = self._sample, {name.lower(): value for name, value in self._headers.items()}
+        if sample.api:
+            sample.course.path = self._exchange.request.path
+        encoding = headers.get("content-encoding", "identity").lower()
+        try:
+            self._decoded = decoded_body(self._body, encoding, MAX_REQUEST_BYTES + 1)
+        except ValueError as error:
+            sample.cannot_judge(Unauditable(Reason.ENCODED_REQUEST, str(error)))
+        edited = sample.observe(self._decoded, headers)
+        return gzip.compress(edited, compresslevel=1) if edited and encoding != "identity" else edited
+
+    async def _send(self, body: bytes, decoded: bool = False) -> Answer:
+        plain = (
+            [(b"Accept-Encoding", b"identity")] if decoded and "Accept-Encoding" in self._headers else None
+        )
+        answer, record = await self._exchange.send(self._upstream, body, plain), self._sample.record
+        record.request_id = record.request_id or identifier(
+            answer.named.get(b"x-request-id", b"").decode("latin-1")
+        )
+        if decoded and answer.encoding in INFLATABLE:
+            answer.set(b"Content-Encoding", None)
+            answer.set(b"Content-Length", None)
+            answer.body = _inflated(answer.chunks())
+        return answer
+
+    async def _send_untouched(self) -> Answer:
+        tunnel = is_websocket(self._exchange.request)
+        answer = await (open_tunnel(self._exchange, self._upstream) if tunnel else self._send(self._body))
+        self._sample.answered(answer.status, answer.streamed)
+        return self._tapped(answer)
+
+    def _tapped(self, answer: Answer) -> Answer:
+        """The client gets the reply byte for byte as it comes, and the sample gets a copy."""
+        if answer.encoding not in (b"identity", *INFLATABLE):
+            self._sample.abandon(
+                Unauditable(Reason.ENCODED_REQUEST, "the reply is compressed, but not by gzip")
+            )
+        if not self._sample.collecting:
+            return answer
+        tap = ReplyCopier(self._sample, answer.streamed, compressed=answer.encoding in INFLATABLE)
+        return replace(answer, body=self._watched(tap.copying(answer.chunks())))
+
+    async def _send_edited(self, edited: bytes, held: bool) -> Answer:
+        answer = await self._send(edited, decoded=True)
+        if answer.status in REFUSALS:
+            return await self._without_fields(await _error_in(answer))
+        self._sample.answered(answer.status, answer.streamed)
+        if answer.status != 200 or answer.encoding != b"identity":
+            return self._tapped(answer)
+        answer.set(b"Content-Length", None)
+        if not answer.streamed:
+            return await self._plain(answer)
+        stream = SampledStream(self._exchange, self._decoded, self._sample, self._editor, self._editing)
+        events = stream.events(answer.chunks(None if held else stream.pass_on), self._stream_without_fields)
+        return replace(answer, body=self._watched(events))
+
+    async def _without_fields(self, refusal: bytes) -> Answer:
+        """The candidate refused, perhaps because of the audit's fields, so send the original request."""
+        answer = await self._send(self._body, decoded=bool(self._sample.record.traits.streamed))
+        self._sample.retried(refusal, answer.status, answer.streamed)
+        return self._tapped(answer)
+
+    async def _plain(self, answer: Answer) -> Answer:
+        spool, sample = self._editing, self._sample
+        async for chunk in answer.chunks():
+            await spool.add(chunk)
+            if spool.size > MAX_EDITED_BYTES:
+                sample.abandon(Unauditable(Reason.TOO_LARGE))
+                return replace(answer, body=spool.pieces(then=answer.chunks()))
+        async with self._editor.turn(spool.size):
+            whole = await spool.take()
+            shown = await self._editor.shown(sample, self._decoded, whole) or whole
+            sample.keep(whole)
+            sample.submit()
+            await spool.add(shown)
+        answer.set(b"Content-Length", b"%d" % spool.size)
+        return replace(answer, body=spool.pieces())
+
+    async def _watched(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in chunks:
+                yield chunk
+        except UpstreamError as error:
+            self._broke(error)
+            raise
+
+    async def _stream_without_fields(self, refusal: bytes) -> AsyncIterator[bytes]:
+        """vLLM refuses a stream with a 200 whose first event is the error. That 200 is already on its way."""
+        answer = await self._without_fields(refusal)
+        if answer.streamed:
+            async for chunk in answer.chunks():
+                yield chunk
+        else:
+            error = parse_object(await _error_in(answer))
+            message = f"The model server answered {answer.status}."
+            yield data_event(
+                dump(error) if error and error_status(error) else error_body("upstream_failed", message)
+            )
+
+    def _broke(self, error: UpstreamError) -> None:
+        kind = AuditError if self._exchange.connected else Unavailable
+        self._sample.abandon(kind(Reason.CANDIDATE_BROKE_OFF, str(error)))
+
+
+async def _error_in(answer: Answer) -> bytes:
+    body = bytearray()
+    while len(body) < _ERROR_BYTES and (chunk := await anext(answer.chunks(), None)) is not None:
+        body += chunk
+    return bytes(body)
+
+
+async def _inflated(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    inflater = Inflater()
+    try:
+        async for chunk in chunks:
+            for part in inflater.feed(chunk):
+                yield part
+    except ValueError as error:
+        raise failed() from error
+    if not inflater.ended:
+        raise failed()

@@ -1,0 +1,107 @@
+"""A sampled stream: each event is kept as evidence, and passed on without the audit's fields."""
+
+from collections.abc import AsyncIterator, Callable
+
+from driftgate.audit.collector import Collector
+from driftgate.core.evidence import Reason, Unauditable
+from driftgate.core.wire.jsontext import LARGE_BYTES, parse_for_editing
+from driftgate.core.wire.reply import REFUSALS, error_status
+from driftgate.core.wire.sse import Event, EventSplitter
+from driftgate.serve.http.exchange import Exchange
+from driftgate.serve.ipc.editor import Editor
+from driftgate.serve.relay.spool import Spool
+
+MAX_EDITED_BYTES = 256 << 20
+"""A plain reply or an event past this is passed on as it is, with the audit's fields still in it."""
+
+_AT_ONCE_BYTES = 16 << 10
+"""Editing more than this in a read callback would hold up the other streams."""
+
+_BLANK_LINE_START_BYTES = 3
+"""The most that can have come of the blank line that ends an event. The splitter must keep these."""
+
+
+class _Refused(Exception):
+    def __init__(self, refusal: bytes) -> None:
+        self.refusal = refusal
+
+
+class SampledStream:
+    def __init__(
+        self, exchange: Exchange, request: bytes, sample: Collector, editor: Editor, spool: Spool
+    ) -> None:
+        self._exchange = exchange
+        self._request = request
+        self._sample = sample
+        self._editor = editor
+        self._spool = spool
+        """The start of a long event, whose latest bytes are in the splitter."""
+        self._splitter = EventSplitter()
+        self._begun = False
+
+    async def events(
+        self, chunks: AsyncIterator[bytes], on_refusal: Callable[[bytes], AsyncIterator[bytes]]
+    ) -> AsyncIterator[bytes]:
+        """If the first event is a refusal, `on_refusal` gives the stream to send in this one's place."""
+        splitter, spool = self._splitter, self._spool
+        try:
+            async for chunk in chunks:
+                events = splitter.feed(chunk)
+                if events and spool.size:
+                    await self._edit_spooled(events.pop(0).raw)
+                    async for piece in spool.pieces():
+                        yield piece
+                if shown := b"".join([await self._shown(event) for event in events]):
+                    yield shown
+                if len(splitter.rest) > LARGE_BYTES:
+                    await spool.add(bytes(splitter.rest[:-_BLANK_LINE_START_BYTES]))
+                    del splitter.rest[:-_BLANK_LINE_START_BYTES]
+                if spool.size > MAX_EDITED_BYTES:
+                    self._sample.abandon(Unauditable(Reason.TOO_LARGE))
+                    async for piece in spool.pieces():
+                        yield piece
+        except _Refused as refused:
+            async for again in on_refusal(refused.refusal):
+                yield again
+            return
+        self._begun = True  # a stream that ends inside its first event has refused nothing
+        if splitter.rest:
+            await self._edit_spooled(bytes(splitter.rest))
+        self._sample.submit()
+        async for piece in spool.pieces():
+            yield piece
+
+    def pass_on(self, chunk: bytes) -> bool:
+        """Edit and send `chunk` with no task to wake. False if it is left to `events`, which can wait."""
+        splitter, sample = self._splitter, self._sample
+        unedited = self._spool.size + len(splitter.rest) + len(chunk)
+        if not self._begun or unedited > _AT_ONCE_BYTES or self._exchange.behind:
+            return False
+        shown = b""
+        for event in splitter.feed(chunk):
+            data = self._sample.keep_event(event)
+            shown += event.raw if data is None else _with(event, sample.shown(data))
+        self._exchange.write(shown)
+        return True
+
+    async def _edit_spooled(self, end: bytes) -> None:
+        """Complete the event in the spool, and leave there what the client should see of it."""
+        spool = self._spool
+        await spool.add(end)
+        async with self._editor.turn(spool.size):
+            if shown := await self._shown(Event(await spool.take())):
+                await spool.add(shown)
+
+    async def _shown(self, event: Event) -> bytes:
+        if event.data and not self._begun:
+            if error_status(parse_for_editing(event.data)[0] or {}) in REFUSALS:
+                raise _Refused(event.data)
+            self._begun = True
+        data = self._sample.keep_event(event)
+        if data is None:
+            return event.raw
+        return _with(event, await self._editor.shown(self._sample, self._request, data))
+
+
+def _with(event: Event, edited: bytes | None) -> bytes:
+    return b"" if edited is None else event.raw if edited is event.data else event.with_data(edited)

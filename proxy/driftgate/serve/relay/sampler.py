@@ -1,0 +1,44 @@
+"""Chooses the requests to audit."""
+
+import os
+
+from driftgate.core.evidence import CONTROL, LARGE_REQUEST_BYTES, SAMPLED_PER_CONTROL
+from driftgate.settings import ServeSettings
+
+_MAX_CONTROLS_OWED = 100
+"""Without this limit, lowering the rate after a long time at 1 would start a flood of control requests."""
+
+
+class Sampler:
+    """Draws from the system's randomness, so no client can predict a draw or lower its chance."""
+
+    def __init__(self, settings: ServeSettings) -> None:
+        self.settings = settings
+        self._draws: list[int] = []
+        self._sampled = 0
+        """Sampled requests that no control request has been drawn for yet."""
+
+    def draw(self, body: bytes, readable: bool) -> tuple[str, ...]:
+        """The rates that chose the request, if any. The `base` rate gives a fair sample of all traffic.
+
+        Only a `readable` request, which is on an API that driftgate knows, can be a control.
+        """
+        drawn = self._by_rate(body)
+        if not readable or self.settings.evidence == "text":  # then no request is edited anyway
+            return drawn
+        if drawn:
+            self._sampled = min(self._sampled + 1, _MAX_CONTROLS_OWED * SAMPLED_PER_CONTROL)
+        elif self._sampled >= SAMPLED_PER_CONTROL:
+            self._sampled -= SAMPLED_PER_CONTROL
+            return (CONTROL,)
+        return drawn
+
+    def _by_rate(self, body: bytes) -> tuple[str, ...]:
+        if not self._draws:
+            self._draws = memoryview(os.urandom(4096)).cast("I").tolist()
+        settings, draw = self.settings, self._draws.pop() / 2**32
+        if draw < settings.sample_rate:
+            return ("base",)
+        large = draw < settings.large_sample_rate and len(body) >= LARGE_REQUEST_BYTES
+        tools = draw < settings.tools_sample_rate and b'"tools"' in body
+        return ("large",) * large + ("tools",) * tools

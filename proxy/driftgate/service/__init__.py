@@ -1,5 +1,0 @@
-"""The `serve` command's processes: a supervisor, the relays and the auditor."""
-
-from driftgate.service.startup import Service, serving
-
-__all__ = ["Service", "serving"]
