@@ -2,14 +2,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+NO_DOWNLOADS := not (llamacpp or vllm or install or services)
 
-.PHONY: demo test lint test-install test-services test-llamacpp test-vllm bench bench-relay bench-reference bench-detection soak
+.PHONY: demo test test-slow lint test-install test-services test-smoke test-llamacpp test-vllm bench bench-relay bench-reference bench-detection soak
 
 demo: $(READY)
 	$(BIN)/driftgate demo
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 3 -m 'not slow and $(NO_DOWNLOADS)'
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -n 3 -m 'slow and $(NO_DOWNLOADS)'
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -22,6 +26,9 @@ test-install: $(READY)
 
 test-services: $(READY)
 	$(BIN)/pytest -q -m services
+
+test-smoke: $(READY)
+	$(BIN)/pytest -v -s -m llamacpp tests/real/test_llamacpp.py -k against_f32
 
 test-llamacpp: $(READY)
 	$(BIN)/pytest -v -s -m llamacpp

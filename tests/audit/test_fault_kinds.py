@@ -8,6 +8,8 @@ from bench import detection
 from bench.labs import TOOLS, lab, replay, requests
 from tests.support.servers import CHAT, chat, events
 
+pytestmark = pytest.mark.slow
+
 NAMED = {1: "kl", 2: "kl", 3: "kl", 4: "kl", 6: "prompt", 7: "sampling", 8: "sampling", 9: "stop", 10: "text"}
 NAMED |= {11: "structure", 12: "structure", 13: "kl"}
 SUGGESTED = {"6": "prompt construction", "2": "batch", "3": "from the first token", "10": "detokeniser"}

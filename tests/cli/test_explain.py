@@ -7,6 +7,8 @@ import pytest
 from tests.support.process import DRIFTGATE, fetch, lab, serve
 from tests.support.servers import CHAT, chat
 
+pytestmark = pytest.mark.slow
+
 
 def explain(folder, *arguments):
     return subprocess.run([*DRIFTGATE, "explain", *arguments], cwd=folder, capture_output=True, text=True)

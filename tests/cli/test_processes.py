@@ -21,6 +21,8 @@ from driftgate.serve.processes import heartbeat
 from tests.support.process import DRIFTGATE, eventually, fetch, lab, serve
 from tests.support.servers import CHAT, COMPLETIONS, chat, completion, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def honest():

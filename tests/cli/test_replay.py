@@ -18,6 +18,8 @@ from driftgate.offline.replay import driver
 from tests.support.process import DRIFTGATE, eventually, fetch, lab, serve
 from tests.support.servers import CHAT, chat, completion
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def labs():

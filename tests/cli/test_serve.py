@@ -12,6 +12,8 @@ from driftgate.cli import logs, main
 from tests.support.process import DRIFTGATE, fetch, lab, serve
 from tests.support.servers import CHAT, chat
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pair():

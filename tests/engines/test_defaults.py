@@ -16,6 +16,8 @@ from driftgate.engines.vllm_defaults import RENDER
 from driftgate.engines.watermark import Draws
 from tests.support.servers import CHAT, COMPLETIONS, Backend, chat
 
+pytestmark = pytest.mark.slow
+
 WATERMARK = 1
 
 PENALTIES = {

@@ -17,6 +17,8 @@ from tests.doubles import vllm_apis
 from tests.support.offline import quietly
 from tests.support.servers import CHAT, chat, open_stream, rewriting, until
 
+pytestmark = pytest.mark.slow
+
 QUICK = "[verdict]\nbudget = 0.2\nstall_seconds = 0.2\n"
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]

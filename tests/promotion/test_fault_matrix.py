@@ -16,6 +16,8 @@ from tests.promotion.kinds import KINDS, LONG, LOW_LIMIT
 from tests.promotion.rig import CELLS, Cell, Rig
 from tests.promotion.runs import ONE_IN, first_decision
 
+pytestmark = pytest.mark.slow
+
 ADAPTER = "adapter"
 WRONG_ROPE = {"rope_base": 10_000}
 

@@ -10,6 +10,8 @@ from bench import verdict_rates as simulation
 from driftgate.core.verdict.bets import OverBudget, under_budget
 from driftgate.core.verdict.passing import lapse_rule
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_candidate_at_the_budget_does_not_fail_and_one_over_it_does_not_pass():
     assert simulation.share_ever("fail", 0.02, runs=40, audits=2000) == 0

@@ -15,6 +15,8 @@ from tests.support.postgres import PASSWORD
 from tests.support.process import DRIFTGATE, eventually, fetch, lab, serve
 from tests.support.servers import CHAT, chat
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def honest():

@@ -14,6 +14,8 @@ from tests.runs.report.pages import audit, content, report, section, store
 from tests.support.process import DRIFTGATE, lab, serve
 from tests.support.servers import CHAT, chat
 
+pytestmark = pytest.mark.slow
+
 SECRET = "The kraken sleeps at noon."
 
 

@@ -78,7 +78,9 @@ async def test_a_bug_on_the_audit_side_costs_no_request(start_lab, start_proxy, 
     lab = await start_lab()
     proxy = await start_proxy(lab, lab)
     monkeypatch.setattr(
-        type(proxy.auditor.candidate.engine), "observe", lambda self, request, logprobs: {}["a secret prompt"]
+        type(proxy.auditor.candidate.engine.dialect),
+        "observe",
+        lambda self, request, logprobs: {}["a secret prompt"],
     )
     assert (await proxy.post(chat())).status == 200
     (record,) = await proxy.records(1)
