@@ -9,6 +9,8 @@ from aiohttp import web
 from driftgate.lab import Faults
 from tests.support.servers import chat, rewriting
 
+pytestmark = pytest.mark.slow
+
 
 def scoring(edit):
     return rewriting(

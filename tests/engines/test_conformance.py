@@ -5,6 +5,8 @@ import pytest
 from tests.support.conformance import REQUESTS, same_reply_when_sampled
 from tests.support.servers import chat
 
+pytestmark = pytest.mark.slow
+
 ENGINES = ["vllm", "sglang", "sglang-original", "sparkinfer", "flare", "flare-old", "ollama", "tensorrt"]
 DIALECTS = {"ollama": "openai", "tensorrt": "openai"}
 

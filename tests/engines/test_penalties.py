@@ -9,6 +9,7 @@ from driftgate.core.apis.penalties import split_penalties
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import SAMPLING_BETS, Served, stand_in
 from driftgate.core.evidence.penalties import Penalties
+from driftgate.core.evidence.penalty_bounds import allowed_for
 from tests.support.servers import CHAT, COMPLETIONS, chat, completion
 
 ENDS_EARLY = chat("Question 9", max_tokens=80)
@@ -111,7 +112,7 @@ async def test_only_a_wrong_sampler_loses_its_bets_under_a_penalty(
 )
 def test_a_token_that_may_have_come_before_counts_as_if_it_had(prompt, rival, left):
     served = Served(0, prompt, [4], [])
-    assert Penalties(repetition=1).allowed_for(served, {0: {rival: -1, 4: -4}}) == {0: {rival: left, 4: -4}}
+    assert allowed_for(Penalties(repetition=1), served, {0: {rival: -1, 4: -4}}) == {0: {rival: left, 4: -4}}
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,11 @@ import asyncio
 import json
 import subprocess
 
+import pytest
+
 from tests.support.process import DRIFTGATE
+
+pytestmark = pytest.mark.slow
 
 
 async def doctor(candidate, reference, *flags):

@@ -17,6 +17,8 @@ from tests.support.evidence import evidence
 from tests.support.offline import as_golden, compared, recorded, write_log
 from tests.support.servers import chat, rewriting
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def log(tmp_path):

@@ -15,6 +15,8 @@ from driftgate.runs import recorder
 from tests.deploy.support import WIDE_POLICY, resource
 from tests.support.servers import completion, until
 
+pytestmark = pytest.mark.slow
+
 TOKEN, HASH = "s3cret", "6d4f9c7b8"
 (METRIC,) = resource("argo/analysis.yaml", "AnalysisTemplate", "driftgate")["spec"]["metrics"]
 HOOKS = resource("flagger/canary.yaml", "Canary", "llm")["spec"]["analysis"]["webhooks"]
