@@ -1,4 +1,4 @@
-"""The test model: its published checkpoint, and the conversion of that to an F32 GGUF file."""
+"""The test models: their published checkpoints, and the conversion of those to F32 GGUF files."""
 
 import json
 import shutil
@@ -8,12 +8,15 @@ from typing import Any
 import gguf
 import ml_dtypes  # noqa: F401  (gives numpy the checkpoint's bfloat16)
 import numpy as np
+from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 
 from driftgate.lab.smollm2 import REPOSITORY, download
 from tests.real.process import installed
 
-MODEL_NAME = REPOSITORY.split("/")[1]
+SMOL = REPOSITORY
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+"""A small mixture of experts that calls tools by itself."""
 _FILES = [
     "config.json",
     "generation_config.json",
@@ -23,22 +26,23 @@ _FILES = [
 ]
 
 
-def checkpoint() -> Path:
+def checkpoint(model: str = SMOL) -> Path:
     """Return the folder of the checkpoint. One copy feeds every engine, so all have the same weights."""
 
     def copy(folder: Path) -> None:
-        snapshot = download()
+        snapshot = download() if model == SMOL else Path(snapshot_download(model, allow_patterns=_FILES))
         folder.mkdir()
         for name in _FILES:
             shutil.copyfile(snapshot / name, folder / name)
 
-    return installed(MODEL_NAME, copy)
+    return installed(model.split("/")[1], copy)
 
 
 def convert(source: Path, target: Path) -> None:
     """Write the checkpoint in the folder `source` to the GGUF file `target`."""
     config = _read_json(source / "config.json")
-    writer = gguf.GGUFWriter(target, "llama")
+    writer = gguf.GGUFWriter(target, config["model_type"])
+    writer.add_name(source.name)
     _add_dimensions(writer, config)
     _add_tokenizer(writer, config, source)
     _add_weights(writer, config, source)
@@ -49,7 +53,6 @@ def convert(source: Path, target: Path) -> None:
 
 
 def _add_dimensions(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    writer.add_name(MODEL_NAME)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -61,20 +64,28 @@ def _add_dimensions(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_dimension_count(_head_size(config))
     writer.add_rope_freq_base(config["rope_theta"])
+    if config["model_type"] == "granitemoe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, config: dict[str, Any], source: Path) -> None:
     tokenizer = _read_json(source / "tokenizer.json")
-    ids = tokenizer["model"]["vocab"]
+    ids = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
     tokens = sorted(ids, key=ids.get)
     special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre("refact" if config["model_type"] == "granitemoe" else "smollm")
     writer.add_token_list(tokens)
     writer.add_token_types(
         [gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in tokens]
     )
-    writer.add_token_merges(tokenizer["model"]["merges"])
+    merges = tokenizer["model"]["merges"]
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_pad_token_id(config["pad_token_id"])
@@ -83,11 +94,16 @@ def _add_tokenizer(writer: gguf.GGUFWriter, config: dict[str, Any], source: Path
 
 
 def _add_weights(writer: gguf.GGUFWriter, config: dict[str, Any], source: Path) -> None:
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == config["model_type"])
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for name, weight in load_file(source / "model.safetensors").items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             weight = _pair_rotary_rows(weight, _head_size(config))
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.astype(np.float32))
+        if name.endswith("input_linear.weight"):  # each expert's gate, and then its up projection
+            for part, half in zip(("gate", "up"), np.split(weight, 2, axis=1), strict=True):
+                writer.add_tensor(f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", half.astype(np.float32))
+        else:
+            writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.astype(np.float32))
 
 
 def _pair_rotary_rows(weight: np.ndarray, head_size: int) -> np.ndarray:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.real.gguf_model import MODEL_NAME, checkpoint, convert
+from tests.real.gguf_model import SMOL, checkpoint, convert
 from tests.real.process import CONTEXT_TOKENS, SERVED_NAME, EngineError, installed, run, serve
 
 BUILD = "9222"
@@ -13,7 +13,7 @@ SLOTS = 8
 
 
 @contextlib.contextmanager
-def llamacpp(quant: str = "F32", *extra_flags: str) -> Iterator[str]:
+def llamacpp(quant: str = "F32", *extra_flags: str, model: str = SMOL) -> Iterator[str]:
     """Yield the URL of a new server.
 
     `quant` is F32 or a type that llama-quantize knows, such as Q8_0 or Q4_K_M. `extra_flags` come
@@ -21,7 +21,7 @@ def llamacpp(quant: str = "F32", *extra_flags: str) -> Iterator[str]:
     """
     command = [
         _program("llama-server"),
-        *("--model", _model(quant), "--alias", SERVED_NAME),
+        *("--model", _model(quant, model), "--alias", SERVED_NAME),
         *("--parallel", str(SLOTS), "--ctx-size", str(SLOTS * CONTEXT_TOKENS)),
         *("--threads", "1", "--no-webui", "--offline"),
         *extra_flags,
@@ -42,12 +42,12 @@ def _install(prefix: Path) -> None:
     run([conda, "create", "--yes", "--prefix", prefix, *channel, f"llama.cpp={BUILD}=cpu*"])
 
 
-def _model(quant: str) -> Path:
+def _model(quant: str, model: str) -> Path:
     def build(folder: Path) -> None:
         folder.mkdir()
         if quant == "F32":
-            convert(checkpoint(), folder / "model.gguf")
+            convert(checkpoint(model), folder / "model.gguf")
         else:
-            run([_program("llama-quantize"), _model("F32"), folder / "model.gguf", quant])
+            run([_program("llama-quantize"), _model("F32", model), folder / "model.gguf", quant])
 
-    return installed(f"{MODEL_NAME}-{quant}", build) / "model.gguf"
+    return installed(f"{model.split('/')[1]}-{quant}", build) / "model.gguf"

@@ -136,7 +136,8 @@ class Auditor:
 
     async def finish(self, seconds: float) -> None:
         """Wait for the queued audits, for at most `seconds`."""
-        await self._pipeline.finish(seconds)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._pipeline.emptied(), seconds)
 
     @property
     def queue(self) -> dict[str, int]:

@@ -36,7 +36,7 @@ _NOT_FOR_TRIALS = frozenset(
 _PRIVATE = re.compile(rb"(?i)(?:api|access).?(?:key|token)|secret|password|credential|authoriz|://")
 
 _answers: WeakKeyDictionary[Engine, dict[str, bool]] = WeakKeyDictionary()
-"""For each build of the reference, whether some options matter, oldest first."""
+"""For each build of the reference, a cache from `Options._key` to whether those options change a reply."""
 
 
 class Unsettled(Unauditable):

@@ -32,11 +32,14 @@ class Pipeline(Generic[Job]):
     def put(self, job: Job) -> None:
         self._queue.put_nowait(job)
 
-    async def finish(self, seconds: float | None = None) -> None:
-        """Wait until every job has ended, for at most `seconds`. An error in `end` is raised here."""
-        emptied = asyncio.create_task(self._queue.join())
+    async def emptied(self) -> None:
+        await self._queue.join()
+
+    async def finish(self) -> None:
+        """Wait until every job has ended, or raise the first error that `end` raises."""
+        emptied = asyncio.create_task(self.emptied())
         try:
-            await asyncio.wait([emptied, *self._workers], timeout=seconds, return_when="FIRST_COMPLETED")
+            await asyncio.wait([emptied, *self._workers], return_when=asyncio.FIRST_COMPLETED)
         finally:
             emptied.cancel()
         for worker in filter(asyncio.Task.done, self._workers):

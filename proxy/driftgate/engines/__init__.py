@@ -4,7 +4,7 @@
 - an `Engine` (base.py), which identifies a server, reads its replies, and makes driftgate's own calls. It
   inherits from each class in capabilities.py that the engine supports.
 
-`Server` (server.py) stands for a URL, and finds out which `Engine` answers there. Its table, `ENGINES`, has
+`Server` (server.py) stands for a URL, and finds out which `Engine` answers there. Its table, `_CLASSES`, has
 one line for each engine. sparkinfer.py is the shortest example.
 """
 

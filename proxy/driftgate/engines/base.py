@@ -25,6 +25,8 @@ from driftgate.engines.rows import MAX_ALTERNATIVES, NotLogprobs
 from driftgate.engines.tokenizer import ModelTokenizer
 from driftgate.engines.values import QUESTION, Values, measure
 
+_MAX_TOKENIZERS = 256
+
 
 class Engine(ABC):
     """One build at one URL. A subclass also inherits from each capability that its engine has."""
@@ -73,6 +75,8 @@ class Engine(ABC):
     def tokenizer(self, model: str | None) -> ModelTokenizer | None:
         if not isinstance(self, Tokenizer):
             return None
+        if len(self._tokenizers) > _MAX_TOKENIZERS:  # a server that lists no models may accept any name
+            self._tokenizers.clear()
         return self._tokenizers.setdefault(model, ModelTokenizer(self, self.connection, model))
 
     async def ask(self, request: GenerationRequest, body: Json | None = None) -> Reply:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
+from pkgutil import resolve_name
 from typing import Literal
 
 import structlog
@@ -12,18 +13,22 @@ from driftgate.core.wire.jsontext import Json
 from driftgate.engines.base import Engine
 from driftgate.engines.connection import Connection
 from driftgate.engines.dialect import Dialect
-from driftgate.engines.flare import Flare
 from driftgate.engines.identity import UNKNOWN, Identity
-from driftgate.engines.llamacpp import LlamaCpp
-from driftgate.engines.plain import Plain
-from driftgate.engines.sglang import Sglang
-from driftgate.engines.sparkinfer import Sparkinfer
 from driftgate.engines.vllm import Vllm
 
-ENGINES: dict[str, type[Engine]] = {
-    engine.name: engine for engine in (Vllm, LlamaCpp, Sglang, Sparkinfer, Flare, Plain)
-}
+_CLASSES = (
+    "vllm.Vllm",
+    "llamacpp.LlamaCpp",
+    "sglang.Sglang",
+    "sparkinfer.Sparkinfer",
+    "flare.Flare",
+    "plain.Plain",
+)
 """The first engine that recognises a server gets it. `Plain` recognises any, so it stays last."""
+
+ENGINES: dict[str, type[Engine]] = {
+    engine.name: engine for engine in (resolve_name(f"{__package__}.{name}") for name in _CLASSES)
+}
 
 FIRST_TRY_SECONDS = 2
 """Readiness waits for the first try, so it is short."""

@@ -10,7 +10,7 @@ from aiohttp import web
 from driftgate.serve.relay.sampler import Sampler
 from driftgate.settings import ServeSettings
 from tests.doubles import vllm_apis
-from tests.support.servers import CHAT, chat, until
+from tests.support.servers import CHAT, chat, open_stream, until
 
 
 def refusing(status):
@@ -232,3 +232,20 @@ async def test_a_sampled_websocket_is_unread_and_not_refused(start_mock, start_p
     async with proxy.client.ws_connect(proxy.url + "/v1/realtime"):
         (record,) = await proxy.records(1)
     assert (record.reason, record.neutral) == ("unsupported_route", False)
+
+
+async def test_a_held_stream_that_turns_out_refused_does_not_wait_for_the_reference(
+    start_lab, start_mock, start_proxy
+):
+    async def refuses_late(request, handler):
+        if "return_token_ids" not in await request.json():
+            return web.json_response({"error": {"message": "too long", "code": 400}}, status=400)
+        stream = await open_stream(request)
+        await stream.write(b'data: {"error": {"message": "too long", "code": 400}}\n\n')
+        return stream
+
+    candidate, reference = await start_lab(), await start_mock(lambda request: asyncio.Future())
+    candidate.tamper = refuses_late
+    proxy = await start_proxy(candidate, reference, mode="block", on_unfinished="reject", hold_seconds=0.05)
+    reply = await proxy.post(chat(stream=True))
+    assert (reply.status, b"too long" in reply.data) == (200, True)

@@ -42,7 +42,8 @@ class Check(Generic[OwnLimits]):
     on_rows: Callable[[Evidence, OwnLimits], CheckResult] | None = None
     """Judges the two servers' logprobs. A finding counts only once the reference has confirmed it."""
     needs: Fact = Fact.NONE
-    """It cannot run without these."""
+    """It cannot judge without these. If the reference failed to give one, that field of the transcript is
+    None, and the check must return `left_out`."""
     uses: Fact = Fact.NONE
     """It finds more with these, but can run without."""
     judges_picks: bool = False

@@ -89,7 +89,10 @@ class Transcript:
     guessed: str | None = None
     """Where some ids were guessed: all the reply's tokens as text."""
     ending: str = ""
-    """The text of the last token, if that token ended the reply and does not look special."""
+    """The text of an ordinary token that stopped the reply.
+
+    A server may leave it out of the client's text.
+    """
     plain_markers: frozenset[str] = frozenset()
     """Of the markup that the client did not get, what is neither one token nor known as a parser's."""
     opens_thought: bool | None = None

@@ -93,7 +93,11 @@ async def _deliver(proxy: Proxy, session: aiohttp.ClientSession, url: str, messa
 
 
 async def _still_current_after(seconds: float, proxy: Proxy, message: dict[str, Any]) -> bool:
-    """A late pass could promote a build that has failed since. A fail is posted even after a reset."""
+    """Wait, then say whether the message should still be posted.
+
+    A fail always should. Any other verdict is dropped once it has changed, since a late pass could promote a
+    build that has failed since.
+    """
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
         await asyncio.sleep(min(left, WATCH_SECONDS))

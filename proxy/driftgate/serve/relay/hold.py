@@ -40,6 +40,8 @@ class Hold:
         """Read the reply into `held` for as long as the sample collects it, and wait for its audit."""
         while sample.collecting and (chunk := await anext(answer.chunks(), None)) is not None:
             await held.add(chunk)
+        if sample.withholding is None:  # the reply turned out to be a refusal
+            return replace(answer, body=held.pieces(then=answer.chunks()))
         with suppress(TimeoutError):
             await asyncio.wait_for(sample.ended.wait(), self.seconds)
             if sample.record.withheld:
@@ -51,7 +53,8 @@ class Hold:
     def refusal(self, sample: Collector) -> Answer | None:
         """What the client gets in place of the reply, if anything."""
         record, ended = sample.record, sample.ended.is_set()
-        if sample.collecting or not (record.withheld if ended else self.reject_unfinished):
+        unfinished = self.reject_unfinished and sample.withholding is not None
+        if sample.collecting or not (record.withheld if ended else unfinished):
             return None
         headers = [(b"X-Driftgate-Audit", record.id.encode())]
         if ended and (checks := self.rule(sample.policy).blocked_by(record)):
