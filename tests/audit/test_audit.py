@@ -195,9 +195,10 @@ async def test_the_reference_gets_no_more_calls_at_once_than_its_cap(start_lab, 
     async def counting(request, handler):
         active.append(active[-1] + 1)
         await asyncio.sleep(0.05)
-        response = await handler(request)
-        active.append(active[-1] - 1)
-        return response
+        try:
+            return await handler(request)
+        finally:
+            active.append(active[-1] - 1)
 
     reference.tamper = counting
     proxy = await start_proxy(await start_lab(), reference, reference_concurrency=2)

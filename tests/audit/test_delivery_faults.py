@@ -83,7 +83,7 @@ def as_reasoning(reply):
 async def test_a_reply_may_be_all_reasoning_only_if_its_prompt_opens_a_thought(pair):
     proxy, candidate, _ = pair
     candidate.tamper = rewriting(as_reasoning)
-    assert ending(await proxy.audit(chat(max_tokens=8))) == FLAGGED
+    assert (await proxy.audit(chat(max_tokens=8))).outcome == "violation"
     opened = [*chat()["messages"], {"role": "assistant", "content": "<think>\n"}]
     body = chat(messages=opened, max_tokens=8, continue_final_message=True, add_generation_prompt=False)
     assert ending(await proxy.audit(body)) == CLEAN

@@ -105,7 +105,7 @@ async def test_the_openai_sdk_reads_a_call_whole_and_streamed(lab, choice, finis
 def test_the_parser_does_not_depend_on_how_the_text_is_cut(size):
     inner = r'{"a": {"b": "\"}</tool_call>"}}'
     text = f'a<b<tool_call>\n{{"name": "f", "arguments": {inner}}}\n</tool_call>c<'
-    parser = CallParser(forced=False, streamed=True, faults=Faults())
+    parser = CallParser(forced=False, streamed=True, faults=Faults(), schemas={"f": {}})
     deltas = [parser.push(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
     assert arguments(deltas) == inner
     assert "".join(delta.get("content", "") for delta in deltas) == "a<bc<"

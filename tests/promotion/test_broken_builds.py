@@ -19,7 +19,7 @@ from tests.support.servers import CHAT, chat, open_stream, rewriting, until
 
 pytestmark = pytest.mark.slow
 
-QUICK = "[verdict]\nbudget = 0.2\nstall_seconds = 0.2\n"
+QUICK = "[verdict]\nbudget = 0.2\nstall_seconds = 0.05\n"
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
 

@@ -22,12 +22,12 @@ _COLDEST = 0.01
 
 
 def allowing_for_penalties(reply: Reply, request: GenerationRequest, candidate: Engine) -> Reply:
-    """Attach the request's penalties, which the checks allow for token by token instead of giving up."""
+    """Attach the request's penalties, which the checks allow for token by token, as they do a grammar."""
     rest, penalties = split_penalties(request, candidate.dialect.quirks.ignore_eos_bans)
     return replace(
         reply,
         choices=[replace(each, penalties=penalties) for each in reply.choices],
-        decoding=replace(reply.decoding, steered=candidate.dialect.decoding(rest).steered),
+        decoding=replace(reply.decoding, steered=candidate.dialect.decoding(rest.without_grammar).steered),
     )
 
 

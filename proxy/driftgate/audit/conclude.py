@@ -7,7 +7,16 @@ import numpy as np
 
 from driftgate.audit.judge import Judgement
 from driftgate.core.checks import NUMERIC_CHECKS, CheckResult
-from driftgate.core.evidence import AuditError, ChoiceResult, Reason, Record, Served, Stage, Unauditable
+from driftgate.core.evidence import (
+    AuditError,
+    ChoiceResult,
+    Reason,
+    Record,
+    Served,
+    Stage,
+    Transcript,
+    Unauditable,
+)
 
 Problem = Unauditable | AuditError
 
@@ -19,6 +28,7 @@ class Choice:
     """The results of the checks that need no reference's logprobs."""
     judgement: Judgement = field(default_factory=Judgement)
     unverified: set[Stage] = field(default_factory=set)
+    transcript: Transcript | None = None
     swallowed: bool = False
     """Its tokens spell some text, and the client got none."""
 
@@ -44,9 +54,9 @@ def conclude(record: Record, choices: list[Choice], problem: Problem | None, emp
         _add(record, choice)
     fault = next(filter(None, (choice.judgement.reference_fault for choice in choices)), None)
     record.flagged = not record.findings and any(choice.judgement.flagged for choice in choices)
-    record.unverified = tuple(
-        stage for stage in get_args(Stage) if any(stage in choice.unverified for choice in choices)
-    )
+    unverified = {stage for choice in choices for stage in choice.unverified}
+    unverified |= {"delivery" for choice in choices for each in choice.own.values() if each.unverified}
+    record.unverified = tuple(stage for stage in get_args(Stage) if stage in unverified)
     record.outcome = "violation" if record.findings else "reference_fault" if fault else "clean"
     record.detail = fault and f"the reference is at fault: {fault}"
     if record.findings:
@@ -86,7 +96,7 @@ def _add(record: Record, choice: Choice) -> None:
         ChoiceResult(
             index=served.index,
             tokens=len(served.token_ids),
-            checked=len(judgement.rows),
+            checked=_positions_compared(judgement),
             method=judgement.method,
             measures={name: result.measures for name, result in results.items() if not result.left_out},
             left_out={name: result.left_out for name, result in results.items() if result.left_out},
@@ -94,6 +104,12 @@ def _add(record: Record, choice: Choice) -> None:
             drift_by_position=_by_position(sorted(judgement.rows), results.get("drift")),
         )
     )
+
+
+def _positions_compared(judgement: Judgement) -> int:
+    """A position that the reference scored may still be compared by no check, as under a grammar."""
+    scores = [each.scores for each in judgement.results.values() if len(each.scores) == len(judgement.rows)]
+    return int((~np.isnan(scores)).any(axis=0).sum()) if scores else len(judgement.rows)
 
 
 def _by_position(positions: list[int], drift: CheckResult | None) -> tuple[float | None, ...]:

@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from driftgate.audit import kept_content
+from driftgate.audit import kept_content, witness
 from driftgate.audit.comparable import NOT_LOGPROBS, allowing_for_penalties, allowing_for_values
 from driftgate.audit.conclude import Choice, Problem, conclude
 from driftgate.audit.options import Options, Unsettled
@@ -13,7 +13,8 @@ from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer, Session
 from driftgate.audit.stages import Stages, Subject, looked_up, reference_is_gone
 from driftgate.core.apis.asked import asked
-from driftgate.core.checks import CHECKS, TRANSCRIPT_CHECKS, CheckResult, Fact, text
+from driftgate.core.checks import CHECKS, TRANSCRIPT_CHECKS, CheckResult, Fact, delivery
+from driftgate.core.checks.delivery import prose
 from driftgate.core.evidence import (
     SAMPLING_BETS,
     AuditError,
@@ -98,6 +99,28 @@ class Examination:
             conclude(record, choices, problem, empty=not any(each.text for each in seen.values()))
         finally:
             await self._keep(choices, seen, ask=not errors)
+        if record.findings and self._opened and not reference_is_gone(problems):
+            await self._mark_shared(choices, self._opened)
+
+    async def _mark_shared(self, choices: list[Choice], session: Session) -> None:
+        """Find out which faults of delivery the reference has too. A held reply's client does not wait."""
+        record = self._record
+        for choice in choices:
+            transcript, index = choice.transcript, choice.served.index
+            blamed = {each.check for each in record.findings if each.choice == index}
+            if not (transcript and blamed & {"text", "structure"}) or transcript.witness:
+                continue
+            fault = await run_in_thread(self._long, delivery.fault_in, transcript)
+            if not (fault and fault.certain and fault.check in blamed):
+                continue
+            self._sample.decide()
+            transcript = await witness.heard(transcript, fault, self._request, session)
+            if transcript.reference_does_it_too:
+                found = index, fault.check
+                record.findings = [
+                    replace(each, shared=(each.choice, each.check) == found or each.shared)
+                    for each in record.findings
+                ]
 
     async def _examine(
         self, subject: Subject, served: Served, transcript: Transcript, problems: list[Problem]
@@ -113,8 +136,9 @@ class Examination:
         choice.own = await run_in_thread(
             self._long, run_checks, TRANSCRIPT_CHECKS, transcript, self._policy_for(served)
         )
+        choice.transcript = transcript
         unread = transcript.decoded is None and any(isinstance(each, AuditError) for each in problems)
-        choice.swallowed = not (self._from_text or unread) and text.swallowed(transcript)
+        choice.swallowed = not (self._from_text or unread) and prose.swallowed(transcript)
         return choice
 
     def _policy_for(self, served: Served) -> Policy:
@@ -181,7 +205,10 @@ class Examination:
         record, traits, model = self._record, self._record.traits, self._model
         traits.model = model if model in self._candidate.identity.models else None
         traits.prompt_tokens = max(each.prompt_tokens for each in reply.choices)
-        traits.reply_tokens = max(len(each.true_ids or each.token_ids) for each in reply.choices)
+        traits.reply_tokens = max(
+            len(each.true_ids or each.token_ids) if not each.later else each.generated
+            for each in reply.choices
+        )
         traits.cache_hit = None if reply.cached_tokens is None else bool(reply.cached_tokens)
 
         def digest(*parts: object) -> str:
@@ -189,7 +216,9 @@ class Examination:
 
         bare = self._request.bare(None).body
         prompts = sorted({digest(each.prompt_ids or bare) for each in reply.choices})
-        replies = sorted({digest(each.true_ids or each.token_ids) for each in reply.choices})
+        replies = sorted(
+            {digest(*_identifying(each, self._reply.delivered[each.index])) for each in reply.choices}
+        )
         record.fingerprint = digest(prompts, replies)
         record.prompt_fingerprint = digest(prompts)
         seed = self._request.body.get("seed")
@@ -208,6 +237,11 @@ class Examination:
         suspects = {at for each in record.findings for at in (each.position, *each.suspects)}
         kept = next(each for each in record.content["choices"] if each["index"] == shown)
         await kept_content.name_tokens(kept, suspects, self._opened.tokenizer)
+
+
+def _identifying(served: Served, seen: Delivered) -> list[object]:
+    """What tells one choice from another: its tokens, and its text too if some tokens are hidden."""
+    return [served.true_ids or served.token_ids, *[seen.text] * bool(served.later)]
 
 
 def _best_bet(choice: Choice) -> float:

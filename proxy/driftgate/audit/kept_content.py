@@ -3,7 +3,8 @@
 from contextlib import suppress
 
 from driftgate.audit.conclude import Choice
-from driftgate.core.evidence import AuditError, Delivered, top
+from driftgate.core.checks import delivery
+from driftgate.core.evidence import AuditError, Delivered, Transcript, top
 from driftgate.core.wire.credentials import without_credentials
 from driftgate.core.wire.jsontext import Json
 from driftgate.engines import ModelTokenizer
@@ -25,7 +26,25 @@ def content(request: bytes, model: str | None, choices: list[Choice], seen: dict
 def _kept(choice: Choice) -> Json:
     kept = {name: getattr(choice.served, name) for name in ("index", "prompt_ids", "token_ids", "rows")}
     names = {token: piece.decode(errors="replace") for token, piece in choice.served.names.items()}
-    return kept | {"reference_rows": choice.judgement.rows, "names": names}
+    return kept | {"reference_rows": choice.judgement.rows, "names": names} | _delivery(choice.transcript)
+
+
+def _delivery(transcript: Transcript | None) -> Json:
+    """What the model wrote, what the client should have got, and what it got."""
+    if not (transcript and transcript.delivered and transcript.written):
+        return {}
+    expected = delivery.best_reading(transcript)
+    return {
+        "written": _storable(transcript.written),
+        "expected": expected and _message(expected),
+        "delivered": _message(transcript.delivered),
+    }
+
+
+def _message(seen: Delivered) -> Json:
+    calls = [[_storable(name), _storable(arguments)] for name, arguments in seen.calls]
+    texts = {"reasoning": _storable(seen.reasoning), "content": _storable(seen.content)}
+    return texts | {"calls": calls, "finish_reason": seen.finish_reason and _storable(seen.finish_reason)}
 
 
 async def name_tokens(kept: Json, suspects: set[int], tokenizer: ModelTokenizer) -> None:

@@ -26,7 +26,7 @@ MIN_TRIAL_TOKENS, MAX_TRIAL_TOKENS = 16, 256
 _SAME_LOGPROBS = 0.03
 """The mean difference, in nats, that two runs of one request may have."""
 
-_NOT_FOR_TRIALS = frozenset(
+NOT_FOR_TRIALS = frozenset(
     """
     best_of cache_salt ec_transfer_params id_slot include logprob_token_ids logprobs max_completion_tokens
     metadata n n_predict n_probs priority prompt_logprobs request_id session_id store stream stream_options
@@ -137,9 +137,7 @@ class Options(NamedTuple):
             if self.request.translated_from or prompt + length > self.session.max_tokens:
                 raise Unsettled("the request is too long to try on the reference")
         body = {
-            name: value
-            for name, value in without_routing(request.sent).items()
-            if name not in _NOT_FOR_TRIALS
+            name: value for name, value in without_routing(request.sent).items() if name not in NOT_FOR_TRIALS
         }
         api = APIS[request.api]
         body |= {api.length_field: length, **api.unstored}

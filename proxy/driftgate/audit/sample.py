@@ -28,3 +28,8 @@ class Sample:
     """Set once the record has its outcome."""
     recorded: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once the verdict includes the record."""
+
+    def decide(self) -> None:
+        """Let a held reply's client be answered now, since nothing that is left to do can change that."""
+        self.record.withheld = self.withholding is not None and self.withholding.withholds(self.record)
+        self.ended.set()

@@ -1,6 +1,7 @@
 """An audit's calls to the reference server: under the right model name, throttled, and counted."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from driftgate.audit.throttle import CallMeter, Throttle
@@ -20,6 +21,8 @@ class ReferenceServer:
         self.settings = settings
         self.throttle = Throttle(settings.reference_tokens_per_second)
         self.trust = ScoringTrust()
+        self.separate = not serves_users
+        """False if the reference is the candidate itself."""
         # On vLLM, logprob_token_ids wipes the logprobs of every other request in its batch.
         self.exclusive = settings.probe == "token-ids" and not serves_users
 
@@ -133,6 +136,22 @@ class Session:
                 self.cost.probes += 1
                 rows[at] = await probe(prefix, served.token_ids[at], [*screen.get(at, ()), *served.rows[at]])
         return rows
+
+    @asynccontextmanager
+    async def continuing(self) -> AsyncIterator[Callable[[list[int]], Awaitable[Row]]]:
+        """Gives a function from a growing prefix to the reference's logprobs for the next token."""
+        assert isinstance(self.engine, Prober)
+        reused, top_k = 0, self.server.settings.reference_top_k
+        async with self.engine.probing(self.model, top_k, self.server.exclusive) as probe:
+
+            async def next_row(prefix: list[int]) -> Row:
+                nonlocal reused
+                await self.spend(len(prefix) - reused)
+                reused = len(prefix)
+                self.cost.probes += 1
+                return await probe(prefix, None, [])
+
+            yield next_row
 
     async def spend(self, tokens: int) -> None:
         """Wait for the throttle, and count the tokens of the next call that runs the reference's model."""

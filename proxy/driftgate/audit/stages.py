@@ -5,26 +5,31 @@ A stage that cannot be finished does not stop the others, since any of them may 
 
 import random
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from driftgate.audit import length_limit, transcribe
+from driftgate.audit import length_limit, transcribe, witness
 from driftgate.audit.comparable import acquit_default_penalty, shows_own_defaults, with_ids, with_prompt
 from driftgate.audit.conclude import Choice, Problem
 from driftgate.audit.ending import require_whole_text
+from driftgate.audit.grammar_trial import grammar_forbids
+from driftgate.audit.hidden_tokens import with_hidden_tokens
 from driftgate.audit.judge import Judge
 from driftgate.audit.references import judge_live
 from driftgate.audit.rendering import with_rendered
 from driftgate.audit.retokenize import acquit_other_spellings
 from driftgate.audit.session import Session
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.checks import NUMERIC_CHECKS, Fact, agreement
+from driftgate.core.checks import NUMERIC_CHECKS, Fact, agreement, delivery, structure
 from driftgate.core.checks import text as text_check
 from driftgate.core.checks.markup import SPECIAL
+from driftgate.core.checks.schema import Unchecked
 from driftgate.core.evidence import STAND_IN, AuditError, Reason, Served, Stage, Transcript, Unauditable
 from driftgate.core.policy import Policy
 from driftgate.engines import Engine, Prober
 from driftgate.engines.connection import Refused
 from driftgate.engines.entries import is_whole
+from driftgate.engines.threads import MANY_TOKENS, run_in_thread
 
 _UNLISTED_TOKENS = 5
 """How many tokens at a reply's end may have no logprob entry: part of a character, and the end token."""
@@ -71,9 +76,12 @@ class Stages:
         listed = self._reported if self._reported.names else None
         self.transcript = replace(self.transcript, served=choice.served, listed=listed)
         steps: list[tuple[Stage, Callable[[], Awaitable[None]]]] = [
+            ("model", self._hidden_tokens),
             ("delivery", self._text),
             ("model", self._model),
             ("delivery", self._thought),
+            ("delivery", self._parsers),
+            ("delivery", self._grammar),
             ("delivery", self._ending),
             ("delivery", self._length),
             ("prompt", self._prompt),
@@ -99,6 +107,13 @@ class Stages:
             "model": judgement.method == "regeneration" and unreached,
             "delivery": self._policy.wants(Fact.TOKENS) and transcript.decoded is None,
         }
+
+    async def _hidden_tokens(self) -> None:
+        subject = self._subject
+        self.transcript = await with_hidden_tokens(
+            self.transcript, subject.request, subject.candidate, self._session
+        )
+        self._choice.served = self.transcript.served
 
     async def _text(self) -> None:
         transcript = self.transcript
@@ -135,17 +150,42 @@ class Stages:
     async def _allow_for_steering(self, foreign: bool) -> None:
         """Allow for grammars, and for default penalties if the reference is another engine (`foreign`)."""
         subject, choice, transcript = self._subject, self._choice, self.transcript
-        decoding, seen = transcript.decoding, transcript.delivered
+        decoding = transcript.decoding
         if decoding.greedy and foreign:
             own_defaults = subject.candidate.identity.steers or shows_own_defaults(
                 choice.served, subject.candidate
             )
             decoding = replace(decoding, steered=decoding.steered or own_defaults)
-        if subject.request.may_use_grammar and not decoding.steered:
-            text = seen.content if seen and subject.from_text else transcript.guessed or transcript.decoded
-            start = await transcribe.steered_from(transcript, text, self._session)
-            choice.served = replace(choice.served, steered_from=start)
+        if subject.request.may_use_grammar:
+            start, served = await self._grammar_start(), choice.served
+            raw = subject.candidate.values.mode == "raw" or subject.request.body.get("temperature") == 0
+            choice.served = replace(
+                served,
+                steered_from=start,
+                masked_from=(len(served.token_ids) if start is None else start) if raw else 0,
+                rows_show_grammar=decoding.masked and subject.candidate.dialect.quirks.samples_as_asked,
+            )
         self.transcript = replace(transcript, served=choice.served, decoding=decoding)
+
+    async def _grammar_start(self) -> int | None:
+        """The first position at which a grammar may have ruled tokens out, or None if none did."""
+        subject, transcript, session = self._subject, self.transcript, self._session
+        if subject.request.forces_grammar:
+            return 0
+        seen, candidate = transcript.delivered, subject.candidate
+        text = seen.content if seen and subject.from_text else transcript.written
+        if (start := await transcribe.steered_from(transcript, text, session)) is None:
+            return None
+        in_force = None
+        with suppress(AuditError):  # not knowing only makes the checks allow for a grammar
+            in_force = await candidate.uses_grammar(subject.model, subject.request)
+        same_build = (candidate.name, candidate.identity.version) == (
+            session.engine.name,
+            session.engine.identity.version,
+        )
+        if in_force is None and same_build:
+            in_force = await session.engine.uses_grammar(session.model, subject.request)
+        return None if in_force is False else start
 
     def _withdraw_if_in_doubt(self) -> None:
         judgement = self._choice.judgement
@@ -185,6 +225,38 @@ class Stages:
         ):
             opened = await transcribe.opens_thought(prompt, self._session.tokenizer)
             self.transcript = replace(self.transcript, opens_thought=opened)
+
+    async def _parsers(self) -> None:
+        """Get the reference's reading of the tokens, and its own delivery if a difference may be harmless."""
+        subject, session = self._subject, self._session
+        if subject.from_text or self.transcript.decoded is None or not self._policy.wants(Fact.DECODED):
+            return
+        same_engine = subject.candidate.same_engine_as(session.engine)
+        self.transcript = await transcribe.with_expected(
+            self.transcript, subject.request, same_engine, session
+        )
+        if delivery.may_involve_parser(self.transcript):
+            long = len(self.transcript.served.token_ids) > MANY_TOKENS
+            fault = await run_in_thread(long, delivery.fault_in, self.transcript)
+            if (
+                fault
+                and not fault.certain
+                and fault.worth_asking
+                and self._policy.action(fault.check) != "off"
+            ):
+                self.transcript = await witness.heard(self.transcript, fault, subject.request, session)
+
+    async def _grammar(self) -> None:
+        subject, transcript = self._subject, self.transcript
+        asked = transcript.asked
+        if not (self._policy.runs(structure.CHECK) and (asked.schema is not None or asked.tools)):
+            return
+        with suppress(Unchecked):
+            if breach := await run_in_thread(True, structure.breach_in, transcript):
+                forbids = await grammar_forbids(
+                    transcript, breach, subject.request, subject.candidate, self._session
+                )
+                self.transcript = replace(transcript, grammar_forbids=forbids)
 
     async def _ending(self) -> None:
         subject, transcript, judgement = self._subject, self.transcript, self._choice.judgement

@@ -10,9 +10,16 @@ from dataclasses import replace
 from driftgate.audit.session import Session
 from driftgate.core.apis.asked import sampler
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.checks.markup import MARKER, SPECIAL, ends_in_thought, grammar_start, is_parsers
+from driftgate.core.checks.markup import (
+    MARKER,
+    SPECIAL,
+    ends_in_thought,
+    grammar_start,
+    is_parsers,
+    without_end_token,
+)
 from driftgate.core.evidence import STAND_IN, Served, Transcript
-from driftgate.engines import Engine, ModelTokenizer
+from driftgate.engines import Engine, ModelTokenizer, Parser
 
 MAX_SPECIALS = 8
 MAX_LOST_MARKERS = 32
@@ -42,6 +49,28 @@ async def with_text(transcript: Transcript, session: Session) -> Transcript:
     lost = _lost_markers(transcript, guessed or decoded)
     plain = frozenset([each for each in lost if not await _is_one_token(each, tokenizer)])
     return replace(transcript, decoded=decoded, guessed=guessed, ending=ending, plain_markers=plain)
+
+
+async def with_expected(
+    transcript: Transcript, request: GenerationRequest, same_engine: bool, session: Session
+) -> Transcript:
+    """Add what the reference's parser makes of the tokens, if it offers one."""
+    engine, served, asked = session.engine, transcript.served, transcript.asked
+    if not (isinstance(engine, Parser) and session.tokenizer and asked.is_chat) or transcript.partly_known:
+        return transcript
+    decoded, ids = transcript.decoded or "", served.token_ids
+    stops = [at for stop in asked.stops if (at := decoded.find(stop)) >= 0]
+    if stops and not asked.stop_may_show:
+        ids = await session.tokenizer.encode(decoded[: min(stops)])
+    elif (
+        transcript.ending or (served.complete and not transcript.cut) or without_end_token(decoded) != decoded
+    ):
+        ids = ids[:-1]
+    text = decoded[: min(stops)] if stops else without_end_token(decoded).removesuffix(transcript.ending)
+    # Engines differ in the format that they force on a required call, but not in how they read a free one.
+    chat = request if same_engine or not request.must_call else request.without_grammar
+    expected = await engine.parse(session.model, chat, served.prompt_ids, ids, text) if ids else None
+    return replace(transcript, expected=expected)
 
 
 def _lost_markers(transcript: Transcript, written: str) -> list[str]:
@@ -130,7 +159,6 @@ async def with_sampler(
     if not (
         served.index == 0
         and not (decoding.greedy or decoding.steered)
-        and (decoding.masked or not request.may_use_grammar)  # then its rows show what a grammar did
         and any(len(row) > 2 for row in served.rows)
         and not candidate.values.assumed
         and candidate.dialect.quirks.samples_as_asked

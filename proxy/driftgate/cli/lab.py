@@ -45,6 +45,7 @@ def _faults(context: click.Context, option: click.Parameter, specs: tuple[str, .
 @click.option("--served-version", default=DEFAULTS.version, help="What /version reports.")
 @click.option("--adapter", metavar="NAME", help="Also serve a LoRA adapter, with this name as its seed.")
 @click.option("--speculative", is_flag=True, help="Decode speculatively, without bias.")
+@click.option("--scale-out", is_flag=True, help="Serve vLLM's render and derender routes for chat.")
 @click.option(
     "--fault",
     "faults",
@@ -62,6 +63,7 @@ def lab(
     served_version: str,
     adapter: str | None,
     speculative: bool,
+    scale_out: bool,
     faults: Faults,
 ) -> None:
     """Serve a small model with vLLM's API, with or without injected faults.
@@ -69,7 +71,17 @@ def lab(
     Set OPENBLAS_NUM_THREADS=1 when several labs share a few cores.
     """
     try:
-        config = LabConfig(model, dtype, served_name, api_key, served_version, faults, adapter, speculative)
+        config = LabConfig(
+            model,
+            dtype,
+            served_name,
+            api_key,
+            served_version,
+            faults,
+            adapter,
+            speculative,
+            scale_out=scale_out,
+        )
         app = create_app(config)
     except LabError as error:
         raise click.UsageError(str(error)) from None

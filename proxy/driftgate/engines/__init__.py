@@ -9,7 +9,7 @@ one line for each engine. sparkinfer.py is the shortest example.
 """
 
 from driftgate.engines.base import Engine
-from driftgate.engines.capabilities import Prober, RequestScorer, Scorer, Scoring, Tokenizer
+from driftgate.engines.capabilities import Parser, Prober, RequestScorer, Scorer, Scoring, Tokenizer
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation
 from driftgate.engines.identity import Identity
 from driftgate.engines.server import ENGINES, Server, dialect_of
@@ -23,6 +23,7 @@ __all__ = [
     "Identity",
     "ModelTokenizer",
     "Observation",
+    "Parser",
     "Prober",
     "RequestScorer",
     "Scorer",

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import ClassVar
@@ -89,6 +89,18 @@ class Engine(ABC):
                 return await self.read(request, request.as_chunks([answer]))
         except Unauditable as why:
             raise self.connection.bad_reply(str(why)) from why
+
+    def forcing(self, request: GenerationRequest, text: str) -> Json:
+        """The fields that make the server write exactly `text` in reply to a request. Empty if it cannot."""
+        return {}
+
+    async def uses_grammar(self, model: str | None, request: GenerationRequest) -> bool | None:
+        """Whether a grammar constrains this request's optional tool calls. None if that is not known."""
+        return None
+
+    async def markup_of(self, request: GenerationRequest, calls: Sequence[tuple[str, str]]) -> str | None:
+        """How the chat template writes these calls, and what follows. Needed only if streams hide tokens."""
+        return None
 
     # The rest is about settings of the server that no route reports, and that only a trial request shows.
 

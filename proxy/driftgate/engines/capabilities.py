@@ -10,11 +10,11 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.evidence import Row
+from driftgate.core.evidence import Delivered, Row
 from driftgate.core.wire.jsontext import Json
 
-Probe = Callable[[list[int], int, list[int]], Awaitable[Row]]
-"""Given a prefix, the served token and other tokens of interest, returns the logprobs of the next token."""
+Probe = Callable[[list[int], int | None, list[int]], Awaitable[Row]]
+"""Given a prefix, any served token and other tokens of interest, returns the next token's logprobs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,3 +85,16 @@ class RequestScorer(ABC):
 
     @abstractmethod
     async def score_request(self, request: GenerationRequest, reply: list[int], top_k: int) -> Scoring: ...
+
+
+class Parser(ABC):
+    """The server can run its tool-call and reasoning parsers on a reply that it did not generate."""
+
+    @abstractmethod
+    async def parse(
+        self, model: str | None, request: GenerationRequest, prompt: list[int], reply: list[int], text: str
+    ) -> Delivered | None:
+        """What a client would get, unstreamed. `reply` and its `text` have no end token or stop string.
+
+        None if this server was started without the feature, or does not take this request.
+        """

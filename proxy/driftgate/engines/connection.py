@@ -12,12 +12,19 @@ from driftgate.core.apis import PATHS
 from driftgate.core.evidence import AuditError, Reason
 from driftgate.core.evidence.reasons import Role
 from driftgate.core.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
+from driftgate.core.wire.sse import EventSplitter
 from driftgate.engines.threads import run_in_thread
 
 JSON = {"Content-Type": "application/json"}
 
 SMALL_REPLY_BYTES = 2 << 20
 BYTES_PER_LOGPROB = 256
+
+_LOGPROBS_PER_EVENT = 32
+"""Room for one token's event, as a number of logprobs."""
+
+_CLOSE = {"Connection": "close"}
+"""llama.cpp drops a connection after a stream without saying so."""
 
 _RUN_THE_MODEL = {*PATHS.values(), "/completion", "/generate", "/v1/score"}
 
@@ -67,6 +74,13 @@ class Connection:
             raise self.bad_reply(f"its reply to {path} is not a JSON object")
         return answer
 
+    async def call_streamed(self, path: str, body: Json, tokens: int) -> list[Json]:
+        """The events of a generation of up to `tokens`, or its one reply if `body` asks for no stream."""
+        if not body.get("stream"):
+            return [await self.call(path, body, tokens * _LOGPROBS_PER_EVENT)]
+        whole = await self.call_unparsed(path, body, tokens * _LOGPROBS_PER_EVENT)
+        return list(filter(None, (parse_object(event.data or b"") for event in EventSplitter().feed(whole))))
+
     async def call_unparsed(self, path: str, body: Json | None, logprobs: int) -> bytes:
         if body and path in _RUN_THE_MODEL and (metered := _METERED.get()) and metered[0] is self:
             await metered[1](body)
@@ -77,7 +91,7 @@ class Connection:
                 "GET" if body is None else "POST",
                 self.url + path,
                 data=io.BytesIO(sent) if sent and len(sent) > LARGE_BYTES else sent,
-                headers=JSON if sent else None,
+                headers=JSON | _CLOSE if body and body.get("stream") else JSON if sent else None,
                 allow_redirects=False,
             ) as reply:
                 if reply.status != 200:

@@ -161,11 +161,11 @@ class Flare(Engine, Scorer):
                 (entry,) = entries_in(answer["choices"][0])
                 return row_of(entry, None)
 
-        async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
+        async def probe(prefix: list[int], token: int | None, alternatives: list[int]) -> Row:
             # `logprob_token_ids` replaces the top list, which may then lack the best token. So the top list
             # is asked for first.
             row = await generate(prefix, {})
-            if token not in row and takes_chosen_ids:
+            if token is not None and token not in row and takes_chosen_ids:
                 wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
                 row |= await generate(prefix, {"logprob_token_ids": wanted})
             return row

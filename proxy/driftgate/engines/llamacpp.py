@@ -1,7 +1,7 @@
 """The llama.cpp engine. `docs/reference/engines.md` says what each choice here rests on."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -9,13 +9,15 @@ from typing import Any
 
 from driftgate.core.apis.asked import NEUTRAL_SAMPLER
 from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.checks.markup import bare_call, marked_call, may_be_held_back
+from driftgate.core.checks.result import first_difference
 from driftgate.core.evidence import Decoding, Reason, Reply, Row, Served, Unauditable
 from driftgate.core.evidence.penalties import Penalties
-from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.jsontext import Json, dump
 from driftgate.core.wire.reply import Part, cached_tokens, parts_by_choice
 from driftgate.engines.base import Engine
 from driftgate.engines.capabilities import Probe, Prober, Tokenizer
-from driftgate.engines.connection import Connection
+from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation
 from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.llamacpp_tokens import Entry, Vocabulary, may_have_gaps, recover
@@ -138,6 +140,29 @@ class LlamaCpp(Engine, Tokenizer, Prober):
                 GenerationRequest(request.endpoint, request.body | {"model": model}), request.prompts[0]
             )
 
+    def forcing(self, request: GenerationRequest, text: str) -> Json:
+        """llama.cpp refuses a grammar beside tools."""
+        return {} if request.tools else {"grammar": f"root ::= {dump(text).decode()}"}
+
+    async def markup_of(self, request: GenerationRequest, calls: Sequence[tuple[str, str]]) -> str | None:
+        made: list[Json] = [
+            {"id": f"call{at:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
+            for at, (name, arguments) in enumerate(calls)
+        ]
+        turns = [{"role": "assistant", "content": "", "tool_calls": made}]
+        turns += [{"role": "tool", "tool_call_id": call["id"], "content": ""} for call in made]
+        try:
+            with self.connection.reading("/apply-template"):
+                bodies = request.body, request.body | {"messages": request.body["messages"] + turns}
+                before, after = [
+                    (await self.connection.call("/apply-template", each))["prompt"] for each in bodies
+                ]
+        except Refused:  # the arguments may not be JSON
+            return None
+        text = str(after[first_difference(before, after) :])
+        start = marked_call(text)
+        return text[bare_call(text, (name for name, _ in calls)) if start is None else start :]
+
     async def stops_at(self, model: str | None, token: int) -> bool:
         if not (await self._pieces(model, [token]))[0].isascii():
             return False
@@ -179,7 +204,9 @@ class LlamaCpp(Engine, Tokenizer, Prober):
         vocabulary = await self._vocabulary(self.dialect.served_model(request.model)) if gaps else None
         served = recover(index, prompt, entries, total, vocabulary)
         complete = total == len(served.token_ids) and served.guessed_from is None
-        served = replace(served, complete=complete, elusive=await asyncio.to_thread(_elusive, parts))
+        served = replace(
+            served, generated=total or 0, complete=complete, elusive=await asyncio.to_thread(_elusive, parts)
+        )
         if request.streamed and any(entry.position is None for entry in entries):
             # With no running count, only the total can show that nothing but the end token is missing.
             end_token = parts[-1].choice.get("finish_reason") == "stop" and not request.sets("stop")
@@ -232,12 +259,12 @@ class LlamaCpp(Engine, Tokenizer, Prober):
                     raise ValueError("no finite logprobs")
                 return row
 
-        async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
+        async def probe(prefix: list[int], token: int | None, alternatives: list[int]) -> Row:
             # llama.cpp reports the sampled token's raw logprob, but reports nothing if that token ends
             # mid-character. So a bias forces a plain letter, or the served token if that is ASCII and missing
             # from the top list.
-            row = await generate(prefix, token, "a", top_k)
-            if token in row:
+            row = await generate(prefix, token or 0, "a", top_k)
+            if token is None or token in row:
                 return row
             if (await self._pieces(model, [token]))[0].isascii():
                 return await generate(prefix, token, token, top_k)
@@ -300,14 +327,14 @@ def _entries(part: Part, streamed: bool) -> list[Entry]:
 
 
 def _elusive(parts: list[Part]) -> frozenset[int]:
-    """The alternatives that may get no entry when drawn: the end token, white space, parts of characters."""
+    """The alternatives that may get no entry when drawn, such as the end token."""
     entries = (each for part in parts for each in (part.choice.get("logprobs") or {}).get("content") or ())
     pieces = {
         top["id"]: bytes(top.get("bytes") or b"")
         for each in entries
         for top in each.get("top_logprobs") or ()
     }
-    return frozenset(token for token, piece in pieces.items() if not (piece.strip() and piece.isascii()))
+    return frozenset(token for token, piece in pieces.items() if may_be_held_back(piece.decode("latin-1")))
 
 
 def _row(entry: Json, served: int) -> Row:

@@ -6,7 +6,8 @@ text holds the bytes of the tokens left out, so they can be looked up in the voc
 
 A gap is filled with the shortest run of tokens that spells those bytes. That is certain if only one such
 run exists and the engine's own token count leaves room for no more. Otherwise it is a guess, which can
-clear a reply but never convict it. Where the bytes are gone too, the reply is cut.
+clear a reply but never convict it. Where the bytes are gone too, the reply is cut, and the tokens after
+the gap are kept apart for `audit.hidden_tokens`.
 """
 
 from collections import defaultdict
@@ -64,11 +65,13 @@ def recover(
     uncounted: list[int] = []
     held_back = b""
     dropped = 0
+    later: dict[int, tuple[int, Row]] = {}
     for done, entry in enumerate(entries):
         if vocabulary and _gap_before(entry, len(ids)):
             runs = _fillings(entry, held_back, vocabulary)
             if not runs or entry.position not in (None, len(ids) + len(runs[0])):
                 dropped = len(entries) - done
+                later = {each.position: (each.token, each.row) for each in entries[done:] if each.position}
                 break
             if len(runs) > 1:
                 guesses.append(len(ids))
@@ -83,7 +86,7 @@ def recover(
     if total != len(ids):
         guesses += uncounted
     non_finite = tuple(entry.position or at for at, entry in enumerate(entries) if entry.non_finite)
-    return Served(index, prompt, ids, rows, non_finite, min(guesses, default=None), dropped)
+    return Served(index, prompt, ids, rows, non_finite, min(guesses, default=None), dropped, later=later)
 
 
 def _gap_before(entry: Entry, known: int) -> bool:

@@ -1,23 +1,27 @@
 """The SGLang engine. `docs/reference/engines.md` says what each choice here rests on."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from driftgate.core.apis import responses
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.evidence import EvidenceLevel, Reason, Reply, Row, Served, Unauditable
+from driftgate.core.checks.markup import THOUGHT_OPENS, thought_end
+from driftgate.core.evidence import Delivered, EvidenceLevel, Reason, Reply, Row, Served, Unauditable
 from driftgate.core.evidence.penalties import Penalties
 from driftgate.core.wire.jsontext import Json
 from driftgate.core.wire.reply import Part, cached_tokens, parts_by_choice, usage
 from driftgate.engines.base import Engine, fresh_salt, without_default_penalties
-from driftgate.engines.capabilities import Probe, Scorer, Scoring, Tokenizer
-from driftgate.engines.connection import Connection
+from driftgate.engines.capabilities import Parser, Probe, Scorer, Scoring, Tokenizer
+from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import counted_choices, entries_of, served_from
 from driftgate.engines.identity import UNKNOWN, Identity
+from driftgate.engines.learned import Learned
 from driftgate.engines.penalties import penalties_by_trial
 from driftgate.engines.rows import MAX_ALTERNATIVES, make_row, token_ids
 from driftgate.engines.values import Values
@@ -83,7 +87,7 @@ class SglangDialect(Dialect):
         return Observation(fields, hide)
 
 
-class Sglang(Engine, Tokenizer, Scorer):
+class Sglang(Engine, Tokenizer, Scorer, Parser):
     """Audits' calls set no priority, because SGLang ranks such calls behind all that set one."""
 
     name = "sglang"
@@ -159,6 +163,42 @@ class Sglang(Engine, Tokenizer, Scorer):
         with self.connection.reading("/tokenize"):
             return token_ids(answer["tokens"])
 
+    def forget_settings(self) -> None:
+        super().forget_settings()
+        self._arguments = Learned[Json]()
+
+    async def parse(
+        self, model: str | None, request: GenerationRequest, prompt: list[int], reply: list[int], text: str
+    ) -> Delivered | None:
+        """The routes take a parser's name, so they are given the ones that the server was started with."""
+        started = await self._arguments.get(partial(self.connection.call_if_offered, "/server_info"))
+        thoughts, calls = started.get("reasoning_parser"), started.get("tool_call_parser")
+        # The route cannot be told that the prompt opened a thought, or that a request turned thinking off.
+        if not (thoughts or calls) or (
+            thoughts and not THOUGHT_OPENS.match(text.lstrip()) and thought_end(text)
+        ):
+            return None
+        seen = Delivered(text)
+        try:
+            with self.connection.reading("a request to parse a reply"):
+                if thoughts and THOUGHT_OPENS.match(text.lstrip()):
+                    body = {"text": text, "reasoning_parser": thoughts}
+                    split = await self.connection.call("/separate_reasoning", body)
+                    seen = Delivered(split["text"] or "", split["reasoning_text"] or "")
+                if calls and request.tools and request.body.get("tool_choice") != "none":
+                    body = {"text": seen.content, "tool_call_parser": calls, "tools": request.body["tools"]}
+                    found = await self.connection.call("/parse_function_call", body)
+                    made = tuple((str(each["name"]), str(each["parameters"])) for each in found["calls"])
+                    seen = replace(seen, content=found["normal_text"] or "", calls=made)
+        except Refused as refusal:
+            if refusal.status >= 500:
+                raise
+            return None
+        return seen
+
+    def forcing(self, request: GenerationRequest, text: str) -> Json:
+        return {"regex": re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", text)}
+
     async def stops_at(self, model: str | None, token: int) -> bool:
         forcing = {"max_new_tokens": 2, "logit_bias": {str(token): 100}}
         meta = await self._generate(model, [token], fresh_salt(), forcing, {})
@@ -203,7 +243,8 @@ class Sglang(Engine, Tokenizer, Scorer):
     async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Probe]:
         salt = fresh_salt()
 
-        async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
+        async def probe(prefix: list[int], token: int | None, alternatives: list[int]) -> Row:
+            token = token or 0
             wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
             fields = {"return_logprob": True, "top_logprobs_num": top_k, "token_ids_logprob": wanted}
             meta = await self._generate(model, prefix, salt, {"max_new_tokens": 1}, fields)

@@ -8,12 +8,12 @@ from typing import TypeVar
 
 from driftgate.core.apis import PATHS, responses
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.evidence import EvidenceLevel, Reason, Reply, Row, Served, Unauditable
+from driftgate.core.evidence import Delivered, EvidenceLevel, Reason, Reply, Row, Served, Unauditable
 from driftgate.core.evidence.penalties import Penalties
 from driftgate.core.wire.jsontext import Json, parse_object
 from driftgate.core.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
 from driftgate.engines.base import Engine, fresh_salt, without_default_penalties
-from driftgate.engines.capabilities import Probe, Scorer, Scoring, Tokenizer
+from driftgate.engines.capabilities import Parser, Probe, Scorer, Scoring, Tokenizer
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import entries_in
@@ -24,6 +24,7 @@ from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, token_ids
 from driftgate.engines.threads import MANY_TOKENS, run_in_thread
 from driftgate.engines.values import Values
 from driftgate.engines.vllm_defaults import Defaults
+from driftgate.engines.vllm_parser import ParserRoutes
 from driftgate.engines.vllm_replies import row_of, scoring_of, served, served_response
 from driftgate.engines.watermark import Draws
 
@@ -108,7 +109,7 @@ class VllmDialect(Dialect):
         return str(message).startswith("Out of range float values are not JSON compliant")
 
 
-class Vllm(Engine, Tokenizer, Scorer):
+class Vllm(Engine, Tokenizer, Scorer, Parser):
     name = "vllm"
     dialect_class = VllmDialect
 
@@ -121,6 +122,7 @@ class Vllm(Engine, Tokenizer, Scorer):
     def forget_settings(self) -> None:
         super().forget_settings()
         self.defaults = Defaults(self.connection)
+        self._parser = ParserRoutes(self.connection)
 
     @classmethod
     async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
@@ -201,6 +203,17 @@ class Vllm(Engine, Tokenizer, Scorer):
                 else answer["tokens"]
             )
 
+    async def parse(
+        self, model: str | None, request: GenerationRequest, prompt: list[int], reply: list[int], text: str
+    ) -> Delivered | None:
+        return await self._parser.parse(model, request, prompt, reply)
+
+    async def uses_grammar(self, model: str | None, request: GenerationRequest) -> bool | None:
+        return await self._parser.uses_grammar(model, request)
+
+    def forcing(self, request: GenerationRequest, text: str) -> Json:
+        return {"structured_outputs": {"choice": [text]}}
+
     async def stops_at(self, model: str | None, token: int) -> bool:
         answer = await self._complete(model, [token], fresh_salt(), _forcing(token) | {"max_tokens": 2})
         with self.connection.reading("a probe"):
@@ -240,7 +253,7 @@ class Vllm(Engine, Tokenizer, Scorer):
         await self.learn_values(model)
         processed = self.values.mode == "processed"
 
-        async def generate(prefix: list[int], token: int, salt: str, fields: Json) -> tuple[Row, float]:
+        async def generate(prefix: list[int], salt: str, fields: Json) -> tuple[Row, float]:
             fields |= {"logprobs": top_k, "return_tokens_as_token_ids": True}
             fields |= {"repetition_penalty": 1} if processed else {}
             answer = await self._complete(model, prefix, salt, fields)
@@ -249,16 +262,16 @@ class Vllm(Engine, Tokenizer, Scorer):
                 row = row_of(entry, None)
                 return row, max(row.values()) - float(entry["logprob"])
 
-        async def probe(prefix: list[int], token: int, alternatives: list[int]) -> Row:
+        async def probe(prefix: list[int], token: int | None, alternatives: list[int]) -> Row:
+            if token is None:
+                return (await generate(prefix, salt, {}))[0]
             wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
-            row, shortfall = await generate(
-                prefix, token, salt, {"logprob_token_ids": wanted} if exclusive else {}
-            )
+            row, shortfall = await generate(prefix, salt, {"logprob_token_ids": wanted} if exclusive else {})
             # A default repetition penalty, too mild for the trial to find.
             if shortfall > LOGIT and not self.penalties.repetition:
                 self.penalties = replace(self.penalties, repetition=1)
             if token not in row and not processed:  # the sampled token is always reported, and raw
-                row |= (await generate(prefix, token, fresh_salt(), _forcing(token)))[0]
+                row |= (await generate(prefix, fresh_salt(), _forcing(token)))[0]
             return row
 
         yield probe

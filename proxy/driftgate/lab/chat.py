@@ -58,12 +58,15 @@ class Conversation(Addressed):
     tools: list[Tool] = Field(default=[])
     add_generation_prompt: bool = True
 
-    def render(self, tokenizer: Tokenizer) -> list[int]:
+    def render(self, tokenizer: Tokenizer, flatten_schemas: bool = False) -> list[int]:
         if not self.messages:
             raise ApiError("At least one message is required.", "messages")
         turns = [message.turn for message in self.messages]
         try:
             tools = [tool.model_dump(mode="json", exclude_none=True) for tool in self.tools]
+            for tool in tools if flatten_schemas else ():
+                for inner in tool["function"].get("parameters", {}).get("properties", {}).values():
+                    inner.pop("properties", None)
             text = tokenizer.render(turns, self.add_generation_prompt, tools)
         except (TypeError, ValueError) as error:
             raise ApiError(f"The chat template cannot render this request: {error}") from None

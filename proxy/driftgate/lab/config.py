@@ -73,6 +73,22 @@ class Faults:
     """Report 0 for every generated logprob after the first position."""
     shifted_logprobs: bool = False
     """Report each generated position's distribution one position late."""
+    rename_calls: bool = False
+    """Deliver each tool call under a name that was not offered."""
+    alter_numbers: bool = False
+    """Add one to each whole number among a call's arguments."""
+    guess_types: bool = False
+    """Deliver an argument that is a string of digits as a number."""
+    strip_arguments: bool = False
+    """Strip the white space from both ends of each string argument."""
+    lose_calls: bool = False
+    """Deliver only a reply's first tool call."""
+    swallow_bad_calls: bool = False
+    """Drop a call that is malformed or names an unknown tool, instead of leaving it in the content."""
+    leak_reasoning: bool = False
+    """Leave a thought in the content."""
+    flatten_schemas: bool = False
+    """Leave the properties of nested objects out of the tools that the prompt lists."""
 
     def __post_init__(self) -> None:
         for name, bits in (("weight-bits", self.weight_bits), ("kv-bits", self.kv_bits)):
@@ -141,6 +157,8 @@ class LabConfig:
     speculative: bool = False
     watermark_key: int | None = None
     """Watermark sampled text with this key, unless a request says `watermarking: false`."""
+    scale_out: bool = False
+    """Serve the render and derender routes of chat, as vLLM does with `--enable-scale-out`."""
 
     def __post_init__(self) -> None:
         for name, value, known in (("model", self.model, MODELS), ("dtype", self.dtype, DTYPES)):

@@ -62,7 +62,15 @@ class Engine:
         ticket = Ticket(self._runners[None if self._faults.wrong_adapter else adapter], asyncio.Queue())
         tokenizer, model = self.checkpoint.tokenizer, ticket.runner.model
         sequences = [
-            Sequence(index, job, tokenizer, model.new_cache(), self._faults, self.requests)
+            Sequence(
+                index,
+                job,
+                tokenizer,
+                model.new_cache(),
+                self._faults,
+                self.requests,
+                self.config.model == "tiny",
+            )
             for index, job in enumerate(jobs)
         ]
         self.requests += 1

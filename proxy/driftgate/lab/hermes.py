@@ -9,6 +9,7 @@ import msgspec
 
 from driftgate.lab.config import Faults
 from driftgate.lab.grammar import Either, Pattern
+from driftgate.lab.whole_calls import read_call
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 HEADER = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"arguments"\s*:\s*(?=\{)')
@@ -34,8 +35,12 @@ class CallParser:
     A call that is cut short keeps the arguments that it has so far, or vanishes if they had not begun.
     """
 
-    def __init__(self, forced: bool, streamed: bool, faults: Faults) -> None:
+    def __init__(self, forced: bool, streamed: bool, faults: Faults, schemas: Mapping[str, Any]) -> None:
         self.calls = 0
+        self._schemas, self._faults = schemas, faults
+        self._rewrites = (
+            faults.rename_calls or faults.alter_numbers or faults.guess_types or faults.strip_arguments
+        )
         self._forced = forced
         self._blind = faults.leak_markup
         self._loses_tail = faults.drop_arguments and streamed
@@ -70,13 +75,31 @@ class CallParser:
         return False
 
     def _header(self) -> bool:
-        if not (header := HEADER.match(self._held)):
-            return False
-        call = {"id": f"chatcmpl-tool-{secrets.token_hex(8)}", "type": "function", "index": self.calls}
-        self._delta.setdefault("tool_calls", []).append(call | {"function": {"name": header[1]}})
-        self.calls += 1
+        header = HEADER.match(self._held)
+        lost = self._faults.lose_calls and self.calls
+        if not header or header[1] not in self._schemas or self._rewrites or lost:
+            return self._whole(lost=bool(lost))
+        self._begin({"name": header[1]})
         self._held, self._read = self._held[header.end() :], self._arguments
         return True
+
+    def _whole(self, lost: bool) -> bool:
+        """A call that cannot be passed on as it comes waits for its closing tag."""
+        body, closed, rest = self._held.partition(CLOSE)
+        if not closed:
+            return False
+        if (call := read_call(body, self._schemas, self._faults)) and not lost:
+            self._begin({"name": call[0], "arguments": call[1]})
+        elif not (call or self._faults.swallow_bad_calls):
+            self._held = OPEN + body + CLOSE
+            self._release(len(self._held))
+        self._held, self._read = rest, self._content
+        return True
+
+    def _begin(self, function: dict[str, str]) -> None:
+        call = {"id": f"chatcmpl-tool-{secrets.token_hex(8)}", "type": "function", "index": self.calls}
+        self._delta.setdefault("tool_calls", []).append(call | {"function": function})
+        self.calls += 1
 
     def _arguments(self) -> bool:
         end = self._closing_brace()

@@ -9,7 +9,8 @@ from driftgate.lab.bodies import Addressed, ApiError, Body
 from driftgate.lab.chat import Conversation, NamedChoice, ResponseFormat, forced_call
 from driftgate.lab.checkpoint import Checkpoint, Tokenizer
 from driftgate.lab.config import Faults
-from driftgate.lab.grammar import Pattern
+from driftgate.lab.grammar import Either, Pattern
+from driftgate.lab.parsers import MessageParser
 from driftgate.lab.sampling import Sampling
 from driftgate.lab.sequence import Job
 
@@ -34,6 +35,10 @@ class DetokenizeRequest(Addressed):
 
 class StreamOptions(Body):
     include_usage: bool = False
+
+
+class StructuredOutputs(Body):
+    choice: list[Text] = Field(min_length=1)
 
 
 class GenerationRequest(Addressed):
@@ -65,6 +70,7 @@ class GenerationRequest(Addressed):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     cache_salt: str | None = Field(default=None, min_length=1, max_length=128, pattern=r"^[^@/\\\x00]*$")
 
     def jobs(self, checkpoint: Checkpoint, faults: Faults) -> list[Job]:
@@ -105,6 +111,8 @@ class GenerationRequest(Addressed):
         ]
 
     def _pattern(self) -> "Pattern | None":
+        if self.structured_outputs:
+            return Either(tuple(text.encode() for text in self.structured_outputs.choice))
         return self.response_format.pattern() if self.response_format else None
 
     def _check(self, tokenizer: Tokenizer, logprobs: int | None) -> None:
@@ -162,12 +170,17 @@ class ChatRequest(GenerationRequest, Conversation):
     def forces_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
 
+    def parser(self, faults: Faults, streamed: bool) -> MessageParser:
+        return MessageParser(
+            [] if self.tool_choice == "none" else self.tools, self.forces_call, streamed, faults
+        )
+
     def jobs(self, checkpoint: Checkpoint, faults: Faults) -> list[Job]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         logprobs = self.top_logprobs if self.logprobs else None
-        prompt = self.render(checkpoint.tokenizer)
+        prompt = self.render(checkpoint.tokenizer, faults.flatten_schemas)
         if faults.double_bos:
             first = [token for token in prompt if token in checkpoint.tokenizer.specials][:1]
             prompt = first + prompt

@@ -11,8 +11,8 @@ from typing import ClassVar, Generic, TypeVar
 from driftgate.lab.bodies import ApiError
 from driftgate.lab.checkpoint import Tokenizer
 from driftgate.lab.config import Faults
-from driftgate.lab.hermes import CallParser
 from driftgate.lab.logprobs import Json, LogprobWriter
+from driftgate.lab.parsers import MessageParser
 from driftgate.lab.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from driftgate.lab.sequence import Job, Output
 
@@ -152,17 +152,11 @@ class ChatReply(Reply[ChatRequest]):
         ]
 
     @cached_property
-    def _parsers(self) -> list[CallParser]:
-        """One for each choice, or none if no tool may be called."""
-        request = self.request
-        if not request.tools or request.tool_choice == "none":
-            return []
-        return [CallParser(request.forces_call, request.stream, self._faults) for _ in self.jobs]
+    def _parsers(self) -> list[MessageParser]:
+        return [self.request.parser(self._faults, self.request.stream) for _ in self.jobs]
 
     def _chunk_choice(self, output: Output) -> Json | None:
-        delta: Json = {"content": output.text}
-        if self._parsers:
-            delta = self._parsers[output.index].push(output.text, finished=bool(output.finish_reason))
+        delta = self._parsers[output.index].push(output.text, finished=bool(output.finish_reason))
         if not (delta or output.finish_reason or self.request.logprobs or self.request.return_token_ids):
             return None
         ending = self._ending([output])
@@ -177,12 +171,11 @@ class ChatReply(Reply[ChatRequest]):
             "content": text,
             **dict.fromkeys(("refusal", "annotations", "audio", "function_call", "reasoning")),
         }
-        if self._parsers:
-            parsed = self._parsers[outputs[0].index].push(text, finished=True)
-            for call in parsed.get("tool_calls", ()):
-                del call["index"]
-            message["content"] = None if "tool_calls" in parsed and not self.request.forces_call else ""
-            message |= parsed
+        parsed = self._parsers[outputs[0].index].push(text, finished=True)
+        for call in parsed.get("tool_calls", ()):
+            del call["index"]
+        message["content"] = None if "tool_calls" in parsed and not self.request.forces_call else ""
+        message |= parsed
         return {
             "index": outputs[0].index,
             "message": message,
@@ -194,7 +187,7 @@ class ChatReply(Reply[ChatRequest]):
     def _ending(self, outputs: list[Output]) -> Json:
         """As in vLLM, a named call ends with "stop", and a whole reply to "required" never does."""
         ending, choice = super()._ending(outputs), self.request.tool_choice
-        if self._parsers and ending["finish_reason"] == "stop" and choice in ("auto", "required"):
+        if self.request.tools and ending["finish_reason"] == "stop" and choice in ("auto", "required"):
             presumed = choice == "required" and not self.request.stream
             if presumed or self._parsers[outputs[0].index].calls:
                 ending["finish_reason"] = "tool_calls"

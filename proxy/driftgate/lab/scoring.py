@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from driftgate.lab.numerics import Array, log_softmax
+from driftgate.lab.recital import Recital
 
 OFFSET_POSITIONS = 8
 HEADERLESS_REPLY = 16
@@ -53,7 +54,15 @@ def reply_start(prompt: list[int], header: list[int]) -> int:
 class PromptScorer:
     """Collects a row for every prompt token but the first, as the prefill goes by."""
 
-    def __init__(self, prompt: Sequence[int], top: int, shifted: bool, offset_from: int | None) -> None:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        top: int,
+        shifted: bool,
+        offset_from: int | None,
+        recital: Recital | None = None,
+    ) -> None:
+        self._recital = recital
         self.rows: list[Row] = []
         self._prompt = prompt
         self._top = top
@@ -72,7 +81,9 @@ class PromptScorer:
     def _score(self, logits: Array) -> None:
         for position, row in enumerate(logits, self._seen + self._lead):
             if 0 < position < len(self._prompt):
-                logprobs = log_softmax(row)
+                logprobs = log_softmax(
+                    self._recital.steer(row, self._prompt, position) if self._recital else row
+                )
                 if position in self._offset:
                     # A wrong normaliser: the order of the tokens survives it.
                     logprobs -= np.random.default_rng(position).uniform(20, 30)

@@ -9,6 +9,7 @@ from driftgate.lab.checkpoint import ASSISTANT_HEADER, Tokenizer
 from driftgate.lab.config import Faults
 from driftgate.lab.grammar import Matcher, Pattern
 from driftgate.lab.numerics import Array, log_softmax
+from driftgate.lab.recital import Recital
 from driftgate.lab.sampling import Draft, Sampler, Sampling
 from driftgate.lab.scoring import EXCLUDED, PromptScorer, Row, read_row, reply_start
 from driftgate.lab.text import ReplyText
@@ -64,6 +65,7 @@ class Sequence:
         cache: KVCache,
         faults: Faults,
         earlier_requests: int,
+        recites: bool = False,
     ) -> None:
         self.job = job
         self.faults = faults
@@ -76,7 +78,8 @@ class Sequence:
         self.reads_prefix_cache = job.prompt_logprobs is None or faults.ignore_salt
         self.cached_tokens = 0
         self.created_cache_tokens = 0
-        self.scorer = _scorer(job, tokenizer, faults, earlier_requests)
+        self._recital = Recital(job.prompt, tokenizer) if recites else None
+        self.scorer = _scorer(job, tokenizer, faults, earlier_requests, self._recital)
         self._index = index
         self._tokenizer = tokenizer
         self._sampler = Sampler(job.sampling, job.prompt, faults)
@@ -104,6 +107,8 @@ class Sequence:
             # Neither the logits nor the slot that holds the drawn token is written again.
             logits, token = self._last_logits, self.tokens[-1]
         else:
+            if self._recital:
+                logits = self._recital.steer(logits, self.tokens, len(self.tokens))
             logits = self._masked(logits)
             token = self._sampler.draw(logits, self._banned, draft)
         row = self._row(logits, token)
@@ -152,10 +157,12 @@ class Sequence:
         return "stop" if retired else None, None
 
 
-def _scorer(job: Job, tokenizer: Tokenizer, faults: Faults, earlier_requests: int) -> PromptScorer | None:
+def _scorer(
+    job: Job, tokenizer: Tokenizer, faults: Faults, earlier_requests: int, recital: Recital | None
+) -> PromptScorer | None:
     if job.prompt_logprobs is None:
         return None
     offset_from = None
     if faults.scoring_offset_after is not None and earlier_requests >= faults.scoring_offset_after:
         offset_from = reply_start(job.prompt, tokenizer.encode(ASSISTANT_HEADER))
-    return PromptScorer(job.prompt, job.prompt_logprobs, faults.scoring_shift, offset_from)
+    return PromptScorer(job.prompt, job.prompt_logprobs, faults.scoring_shift, offset_from, recital)

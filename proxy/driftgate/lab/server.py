@@ -26,6 +26,7 @@ from driftgate.lab.protocol import (
     check_vocabulary,
 )
 from driftgate.lab.replies import ChatReply, CompletionReply, Reply
+from driftgate.lab.scale_out import DerenderRequest, derendered, rendered
 from driftgate.lab.sequence import Output
 
 ENGINE = web.AppKey("engine", Engine)
@@ -50,6 +51,9 @@ def create_app(config: LabConfig | None = None) -> web.Application:
             web.post("/v1/completions", _completions),
         ]
     )
+    if app[ENGINE].config.scale_out:
+        app.router.add_post("/v1/chat/completions/render", _render)
+        app.router.add_post("/v1/chat/completions/derender", _derender)
     return app
 
 
@@ -140,6 +144,18 @@ async def _detokenize(request: web.Request) -> web.Response:
     body = DetokenizeRequest.read(await request.read(), engine.config.names)
     check_vocabulary(body.tokens, engine.checkpoint.tokenizer, "tokens")
     return _json({"prompt": engine.checkpoint.tokenizer.decode(body.tokens)})
+
+
+async def _render(request: web.Request) -> web.Response:
+    engine = request.app[ENGINE]
+    body = ChatRequest.read(await request.read(), engine.config.names)
+    return _json(rendered(body, engine.checkpoint, engine.faults))
+
+
+async def _derender(request: web.Request) -> web.Response:
+    engine = request.app[ENGINE]
+    body = DerenderRequest.read(await request.read(), engine.config.names)
+    return _json(derendered(body, engine.checkpoint, engine.faults))
 
 
 async def _chat(request: web.Request) -> web.StreamResponse:

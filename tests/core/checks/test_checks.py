@@ -102,13 +102,14 @@ def test_kl_is_the_plain_formula_and_never_above_the_true_value(p, q, in_p, in_q
     assert measures["mean"] <= sum(a * log(a / b) for a, b in zip(p, q, strict=True)) + 1e-12
 
 
-def test_kl_sees_through_a_grammars_renormalising_but_not_a_real_change():
+def test_kl_and_drift_see_through_a_grammars_renormalising_but_not_a_real_change():
     reference = {0: -3.0, 1: -4.0, 2: -0.1}
     allowed = log(exp(-3) + exp(-4))
     honest, swapped = {0: -3 - allowed, 1: -4 - allowed}, {0: -4 - allowed, 1: -3 - allowed}
     results = run_checks(REFERENCE_CHECKS, evidence([0], [honest], [reference], masked=True), DEFAULT)
     assert results["kl"].measures["mean"] == pytest.approx(0, abs=1e-12)
-    assert results["drift"].left_out
+    assert results["drift"].measures["max"] == pytest.approx(0, abs=1e-12)
+    assert drift.check(evidence([0], [swapped], [reference], masked=True), DEFAULT.drift).findings
     assert kl.check(evidence([0], [swapped], [reference], masked=True), DEFAULT.kl).findings
 
 

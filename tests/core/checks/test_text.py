@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from driftgate.core.checks import stop, structure, text
+from driftgate.core.checks.delivery import prose
 from driftgate.core.checks.markup import grammar_start
 from driftgate.core.evidence import Asked, Decoding, Delivered, Served, Transcript
 from driftgate.core.policy import load_policy
@@ -23,7 +24,8 @@ HERMES = f'<tool_call>\n{{"name": "track", "arguments": {ARGUMENTS}}}\n</tool_ca
 END = "<|im_end|>"
 
 
-def made(decoded, content="", reasoning="", calls=(), finish="stop", served=SERVED, **fields):
+def made(decoded, content="", reasoning="", calls=(), finish=None, served=SERVED, **fields):
+    finish = finish or ("tool_calls" if calls else "stop")
     return Transcript(
         served, delivered=Delivered(content, reasoning, calls, finish), decoded=decoded, **fields
     )
@@ -144,16 +146,16 @@ LONG = "the long brown box " * 9
         (HERMES, (("track", ""),), "violation"),
         ('<tool_call>{"name": "track", "arguments": {}}</tool_call>', (("track", ""),), "passed"),
         (HERMES, (), "violation"),
-        (HERMES.replace("track", "trace"), (), "doubt"),
+        (HERMES.replace("track", "trace"), (), "violation"),
         (HERMES.replace('"}', "}"), (), "doubt"),
         (HERMES * 2, CALLS * 2, "passed"),
-        (HERMES * 2, CALLS, "doubt"),
+        (HERMES * 2, CALLS, "violation"),
         (XML.format(LONG), (("track", json.dumps({"parcel": LONG})),), "passed"),
         (XML.format("in the\nthe box"), (("track", json.dumps({"parcel": "in the\nthe box"})),), "passed"),
         (XML.format(LONG), (("track", '{"parcel": "th"}'),), "violation"),
         (f'{{"name": "track", "parameters": {ARGUMENTS}}}', CALLS, "passed"),
         ('[track(parcel="the long brown box")]', CALLS, "passed"),
-        (ARGUMENTS, CALLS, "passed"),
+        (ARGUMENTS, CALLS, "violation"),
     ],
 )
 def test_calls_may_be_rewritten_but_not_lost(decoded, calls, expected):
@@ -181,8 +183,7 @@ def test_a_sound_call_must_arrive_with_its_name_and_values(written, asked):
 
     assert got("pay", PAY) == got("pay", '{"now":true,"amount":8422.0,"to":"\\u0041nn"}') == "passed"
     altered = ["{}", PAY.replace("8422", "8423"), PAY.replace("8422", '"8422"'), PAY.replace("true", "1")]
-    assert "passed" not in {got("wipe", PAY), *(got("pay", each) for each in altered)}
-    assert got("pay", altered[2]) == "doubt"
+    assert {got("wipe", PAY), *(got("pay", each) for each in altered)} == {"violation"}
 
 
 def test_json_that_is_only_an_arguments_value_is_no_call():
@@ -304,7 +305,7 @@ def test_guessed_tokens_never_convict_a_text_and_never_clear_a_cut_one():
 def test_a_stop_string_excuses_broken_json_only_if_it_occurs():
     def cut_json(decoded):
         asked = Asked(stops=("zzz",), schema={"type": "object"})
-        return structure.check(made(decoded, '{"a": "', asked=asked), LIMITS).findings
+        return structure.check(made(decoded, '{"a": "', asked=asked, grammar_forbids=True), LIMITS).findings
 
     assert cut_json('{"a": "' + END)
     assert not cut_json('{"a": "zzz')
@@ -331,7 +332,7 @@ def test_a_stop_string_excuses_broken_json_only_if_it_occurs():
     ],
 )
 def test_an_empty_reply_is_swallowed_only_if_the_client_was_owed_text(transcript, swallowed):
-    assert text.swallowed(transcript) == swallowed
+    assert prose.swallowed(transcript) == swallowed
 
 
 @pytest.mark.parametrize(

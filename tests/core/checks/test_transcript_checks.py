@@ -9,7 +9,7 @@ import pytest
 from driftgate.core.apis.asked import NEUTRAL_SAMPLER, asked, sampler
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks import health, prompt, sampling, stop, structure, text
-from driftgate.core.checks.schema import misfits
+from driftgate.core.checks.schema import Unchecked, broken_keywords
 from driftgate.core.evidence import SAMPLING_BETS, Asked, Decoding, Delivered, Sampler, Served, Transcript
 from driftgate.core.evidence.penalties import Penalties
 from driftgate.core.policy import load_policy
@@ -97,36 +97,73 @@ def test_the_ending_must_agree_with_the_tokens(fields, convicted):
     ],
 )
 def test_an_enforced_format_must_fit(content, finish, convicted):
-    assert flags(structure, content, finish, asked=Asked(schema=CITY)) == convicted
+    def result(forbids):
+        return structure.check(
+            transcript(content, finish, asked=Asked(schema=CITY), grammar_forbids=forbids), LIMITS
+        )
+
+    assert (bool(result(True).findings), result(None).doubted, result(False).passed) == (
+        convicted,
+        convicted,
+        True,
+    )
 
 
 def test_a_model_that_is_bad_at_a_schema_that_nothing_enforced_is_no_fault():
     def call(written, got, **fields):
-        wanted = Asked(tools={"f": CITY}, must_call=bool(fields))
+        wanted = Asked(
+            tools={"f": CITY}, strict_tools=frozenset("f" if fields else ""), must_call=bool(fields)
+        )
         decoded = f'<tool_call>{{"name": "f", "arguments": {written}}}</tool_call>'
         return flags(structure, "", "tool_calls", (("f", got),), decoded=decoded, asked=wanted, **fields)
 
     assert not call('{"town": 1}', '{"town": 1}')
     assert not call('{"city": oops}', '{"city": oops}')
     assert call('{"city": "Oslo"}', '{"city": "Os')
-    assert call('{"town": 1}', '{"town": 1}', enforces_calls=True)
+    assert call('{"town": 1}', '{"town": 1}', enforces_calls=True, grammar_forbids=True)
 
 
-def test_a_clients_schema_cannot_fetch_loop_or_convict_by_what_engines_pass_over():
-    endless = {"type": "array"}
-    endless["items"] = endless
-    nested = []
-    for _ in range(5000):
-        nested = [nested]
-    assert not misfits(nested, endless)
-    for schema in (
+@pytest.mark.parametrize(
+    ("value", "schema", "broken"),
+    [
+        (11, {"maximum": 10}, {"maximum"}),
+        (
+            {"a": {"b": 1}},
+            {"properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"required": ["c"]}}},
+            {"required"},
+        ),
+        (
+            "a" * 5000 + "!",
+            {"$schema": "http://json-schema.org/draft-07/schema#", "pattern": "^(a+)+$"},
+            {"pattern"},
+        ),
+        ([1, None], {"items": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}, set()),
+    ],
+)
+def test_the_whole_of_a_schema_is_validated(value, schema, broken):
+    assert broken_keywords(value, schema) == broken
+
+
+DOUBLING = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)} | {"60": {}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
         {"$ref": "http://127.0.0.1:1/s"},
-        {"type": "string", "pattern": "(a+)+$"},
+        {"$ref": "#"},
+        {"$ref": "#/$defs/0", "$defs": DOUBLING},
+        {"patternProperties": {"(a+)+$": {}}},
+        {"enum": list(range(100_000))},
         {"type": [{}]},
         7,
-    ):
-        assert not misfits(1.0, schema)
-    assert not misfits({}, {"type": "object", "properties": {}, "required": ["undeclared"]})
+    ],
+    ids=["remote", "endless", "exponential", "backtracking", "huge", "malformed", "no schema"],
+)
+def test_a_clients_schema_cannot_fetch_or_loop_and_its_reply_is_named_as_unverified(schema):
+    with pytest.raises(Unchecked):
+        broken_keywords({}, schema)
+    assert structure.check(transcript("{}", "stop", asked=Asked(schema=schema)), LIMITS).unverified
 
 
 def test_a_setting_left_to_an_unknown_default_leaves_sampling_out():
@@ -149,7 +186,8 @@ def test_only_a_strict_tool_with_a_name_of_its_own_is_held_to_its_schema():
             {"function": {"name": name, "parameters": CITY, "strict": strict}} for name, strict in tools
         ]
     }
-    assert asked(GenerationRequest("chat", body)).tools == {"loose": None, "strict": CITY, "twice": None}
+    wanted = asked(GenerationRequest("chat", body))
+    assert {name for name in wanted.strict_tools if wanted.tools[name]} == {"strict"}
 
 
 def test_arguments_that_the_model_itself_broke_are_not_blamed_on_the_parser():

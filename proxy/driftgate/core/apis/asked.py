@@ -38,6 +38,7 @@ def asked(request: GenerationRequest) -> Asked:
         [_at(tool, "function") for tool in body["tools"]] if isinstance(body.get("tools"), list) else []
     )
     messages = body["messages"] if request.sets("messages") and isinstance(body["messages"], list) else None
+    tools = _schemas(functions)
     return Asked(
         max_tokens=max(lengths)
         if lengths and all(type(each) is int and each > 0 for each in lengths)
@@ -48,7 +49,9 @@ def asked(request: GenerationRequest) -> Asked:
         passes_end=request.sets("ignore_eos") or request.sets("min_tokens"),
         stop_may_show=bool(body.get("include_stop_str_in_output") or body.get("min_tokens")),
         schema=_schema(body.get("response_format")),
-        tools={} if choice == "none" else _enforced(functions),
+        tools={} if choice == "none" else tools,
+        strict_tools=frozenset(str(_at(each, "name")) for each in functions if _at(each, "strict") is True),
+        is_chat=request.endpoint == "chat",
         must_call=request.must_call,
         named_tool=named if isinstance(named := _at(_at(choice, "function"), "name"), str) else None,
         one_call=body.get("parallel_tool_calls") is False or isinstance(choice, dict),
@@ -76,12 +79,11 @@ def _prefill(message: Any) -> str:
 
 
 def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sampler | None:
-    """The sampler's settings, if each is stated or among the known `defaults`, and no grammar applies.
+    """The sampler's settings, if each is stated or among the known `defaults`, and nothing steers.
 
-    The request's own penalties are left out, because the check uses only tokens that they do not touch.
+    Penalties and grammars are left out, because the check uses only tokens that they do not touch.
     """
-    rest, _ = split_penalties(request)
-    decoding = rest.decoding
+    decoding = split_penalties(request)[0].without_grammar.decoding
     values: dict[str, Any] = {
         name: defaults.get(name) if request.body.get(name) is None else request.body[name]
         for name in NEUTRAL_SAMPLER
@@ -109,13 +111,11 @@ def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sample
     return Sampler(values["temperature"], max(0, top_k), values["top_p"], values["min_p"], observed)
 
 
-def _enforced(functions: list[Any]) -> dict[str, Any]:
-    """vLLM holds arguments to their schema only in a strict tool, and two tools of one name allow either."""
+def _schemas(functions: list[Any]) -> dict[str, Any]:
+    """Each tool's schema. Two tools of one name allow either, so they get none."""
     names = Counter(str(_at(each, "name")) for each in functions)
-    strict = {
-        str(_at(each, "name")): _at(each, "parameters") for each in functions if _at(each, "strict") is True
-    }
-    return {name: strict.get(name) if count == 1 else None for name, count in names.items()}
+    schemas = {str(_at(each, "name")): _at(each, "parameters") for each in functions}
+    return {name: schemas[name] if count == 1 else None for name, count in names.items()}
 
 
 def _schema(response_format: Any) -> Any:

@@ -14,13 +14,15 @@ from driftgate.core.wire.jsontext import Json, parse_object
 
 _ROLES = {"system": "s", "user": "u", "assistant": "a"}
 
-_GRAMMARS: tuple[str, ...] = (
+_GRAMMARS = (
     "response_format",
     "structured_outputs",
     "structural_tag",
-    "guided_",
+    "regex",
+    "ebnf",
+    "json_schema",
+    "grammar",
 )
-_GRAMMARS += ("regex", "ebnf", "json_schema")
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 
@@ -121,9 +123,18 @@ class GenerationRequest:
 
     @property
     def may_use_grammar(self) -> bool:
-        if self.tools and self.body.get("tool_choice") != "none":
-            return True
-        return any(self.sets(name) for name in self.body if name.startswith(_GRAMMARS))
+        return self.forces_grammar or (self.tools and self.body.get("tool_choice") != "none")
+
+    @property
+    def without_grammar(self) -> "GenerationRequest":
+        """The request without the fields that force a call or a format."""
+        kept = {name: value for name, value in self.body.items() if not is_grammar(name)}
+        return GenerationRequest(self.endpoint, kept | {"tool_choice": None})
+
+    @property
+    def forces_grammar(self) -> bool:
+        """Whether a grammar may apply from the reply's first token."""
+        return self.must_call or any(self.sets(name) for name in self.body if is_grammar(name))
 
     @property
     def penalised(self) -> bool:
@@ -189,6 +200,10 @@ class GenerationRequest:
             )
         if self.body.get("echo"):
             raise Unauditable(Reason.UNSUPPORTED_OPTION, "echo")
+
+
+def is_grammar(name: str) -> bool:
+    return name in _GRAMMARS or name.startswith("guided_")
 
 
 def _has_media(body: Json) -> bool:

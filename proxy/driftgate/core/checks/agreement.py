@@ -3,9 +3,11 @@
 from typing import Annotated
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from driftgate.core.checks.base import Check, Fact
+from driftgate.core.checks.kl import MASKED_LOGPROB_FLOOR
 from driftgate.core.checks.limits import Fraction, Limit, MeanLimits
 from driftgate.core.checks.result import ROUNDING, CheckResult, Series
 from driftgate.core.evidence import Evidence, Floats, Scores
@@ -22,11 +24,9 @@ def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
     if not evidence.decoding.greedy:
         return CheckResult(left_out="the request was not greedy")
     if evidence.decoding.steered:
-        return CheckResult(left_out="a grammar, or a setting with no known bound, may have picked the tokens")
-    reference = evidence.reference
-    scores = reference.best() - reference.served
-    if evidence.steered_from is not None:
-        scores[evidence.positions >= evidence.steered_from] = np.nan
+        return CheckResult(left_out="a setting with no known bound may have picked the tokens")
+    reference, judged = _rivals(evidence)
+    scores = np.where(judged, reference.best() - reference.served, np.nan)
     gaps = Series.of("agreement", evidence, scores, limits.spare_fraction)
     if not len(gaps):
         return CheckResult(left_out="too few of the freely picked tokens were scored")
@@ -56,10 +56,31 @@ def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
     return CheckResult(measures, findings, scores)
 
 
+def _rivals(evidence: Evidence) -> tuple[Scores, NDArray[np.bool_]]:
+    """The reference's scores for the tokens that could have been picked, and the rows that can be judged.
+
+    Under a grammar, renormalised logprobs list only allowed tokens, so those are the rivals. Raw logprobs do
+    not show the grammar, so a row is judged only if the candidate picked its own best token.
+    """
+    reference, candidate, count = evidence.reference, evidence.candidate, len(evidence.positions)
+    if evidence.steered_from is None:
+        return reference, np.ones(count, dtype=np.bool_)
+    free, masked = evidence.positions < evidence.steered_from, evidence.masked
+    listed = np.isin(reference.rows << 32 | reference.ids, candidate.rows << 32 | candidate.ids)
+    kept = (free | ~masked)[reference.rows] | listed
+    rivals = Scores(reference.served, reference.rows[kept], reference.ids[kept], reference.logprobs[kept])
+    had_choice = np.bincount(candidate.rows, minlength=count) > 1
+    unforced = (candidate.served >= candidate.best()) | evidence.rows_show_grammar
+    comparable = unforced & (rivals.best() > MASKED_LOGPROB_FLOOR)
+    return rivals, free | (had_choice & comparable)
+
+
 def _margins(reference: Scores) -> Floats:
     """Per row, the reference's best logprob minus its second best. A small margin is a near tie."""
     ranked = reference.logprobs[np.lexsort((-reference.logprobs, reference.rows))]
     first = np.searchsorted(reference.rows, np.arange(len(reference.served)))
+    if not len(ranked):
+        return np.zeros(len(first))
     margins: Floats = ranked.take(first, mode="clip") - ranked.take(first + 1, mode="clip")
     return margins
 

@@ -6,9 +6,10 @@ import numpy as np
 from pydantic import Field
 
 from driftgate.core.checks.base import Check, Fact
+from driftgate.core.checks.kl import MASKED_LOGPROB_FLOOR
 from driftgate.core.checks.limits import Count, Limit, MeanLimits
 from driftgate.core.checks.result import CheckResult, Series
-from driftgate.core.evidence import Evidence
+from driftgate.core.evidence import Evidence, Floats
 
 
 class DriftLimits(MeanLimits):
@@ -20,12 +21,10 @@ class DriftLimits(MeanLimits):
 
 
 def check(evidence: Evidence, limits: DriftLimits) -> CheckResult:
-    if evidence.decoding.masked:
-        return CheckResult(left_out="the candidate renormalises its logprobs under a grammar")
     if evidence.decoding.scale != 1:
         return CheckResult(left_out="the candidate scales its logprobs by the temperature")
     candidate = np.maximum(evidence.candidate.served, limits.logprob_floor)
-    reference = np.maximum(evidence.reference.served, limits.logprob_floor)
+    reference = np.maximum(evidence.reference.served + _raised_by_mask(evidence), limits.logprob_floor)
     scores = np.abs(candidate - reference)
     diffs = Series.of("drift", evidence, scores, limits.spare_fraction)
     if not len(diffs):
@@ -42,6 +41,23 @@ def check(evidence: Evidence, limits: DriftLimits) -> CheckResult:
         measure = f"mean logprob difference over {limits.window_tokens} tokens"
         findings += window.mean_over(measure, limits.max_window_abs_logprob_diff)
     return CheckResult(measures, findings, scores)
+
+
+def _raised_by_mask(evidence: Evidence) -> Floats:
+    """Per row, how far renormalising over the allowed tokens raised the candidate's logprobs.
+
+    It raises them all alike, so the tokens that both servers list show by how much. A row is NaN if the
+    grammar left no choice, or forced a token from the noisy tail.
+    """
+    masked, count = evidence.masked, len(evidence.positions)
+    if not masked.any():
+        return np.zeros(count)
+    rows, log_p, log_q = evidence.shared()
+    p_mass, q_mass = (np.bincount(rows, np.exp(each), count) for each in (log_p, log_q))
+    had_choice = np.bincount(evidence.candidate.rows, minlength=count) > 1
+    comparable = had_choice & (evidence.reference.served > MASKED_LOGPROB_FLOOR)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(masked, np.where(comparable, np.maximum(np.log(q_mass / p_mass), 0), np.nan), 0)
 
 
 def _worst_window(diffs: Series, width: int) -> Series:

@@ -27,11 +27,10 @@ def check(evidence: Evidence, limits: KlLimits) -> CheckResult:
     count = len(evidence.positions)
     rows, log_p, log_q = evidence.shared()
     scale = evidence.decoding.scale
-    relative = evidence.decoding.masked or scale != 1
-    if relative:
-        likely = log_p > MASKED_LOGPROB_FLOOR
-        rows, log_p, log_q = rows[likely], log_p[likely], log_q[likely]
-        log_q = log_q * (scale or _fitted_scale(rows, log_p, log_q))
+    relative = evidence.masked | (scale != 1)
+    kept = ~relative[rows] | (log_p > MASKED_LOGPROB_FLOOR)
+    rows, log_p, log_q = rows[kept], log_p[kept], log_q[kept]
+    log_q = log_q * (scale or _fitted_scale(rows, log_p, log_q))
 
     def per_row(values: Floats) -> Floats:
         return np.bincount(rows, values, minlength=count).astype(np.float64)
@@ -39,14 +38,14 @@ def check(evidence: Evidence, limits: KlLimits) -> CheckResult:
     p_mass, q_mass = per_row(np.exp(log_p)), per_row(np.exp(log_q))
     within = per_row(np.exp(log_p) * (log_p - log_q))
     listed = np.bincount(rows, minlength=count)
-    if relative:
-        # Renormalising changes every listed token alike, so the two sides are compared given the shared set.
-        with np.errstate(divide="ignore", invalid="ignore"):
-            scores = np.where((listed >= 2) & (q_mass > 0), within / p_mass + np.log(q_mass / p_mass), np.nan)
-    else:
-        p_other, q_other = np.maximum(1 - p_mass, OTHER_FLOOR), np.maximum(1 - q_mass, OTHER_FLOOR)
-        scores = np.where(listed >= 1, within + p_other * np.log(p_other / q_other), np.nan)
-    scores = np.maximum(scores, 0)
+    # Renormalising changes every listed token alike, so the two sides are compared given the shared set.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        given_shared = np.where(
+            (listed >= 2) & (q_mass > 0), within / p_mass + np.log(q_mass / p_mass), np.nan
+        )
+    p_other, q_other = np.maximum(1 - p_mass, OTHER_FLOOR), np.maximum(1 - q_mass, OTHER_FLOOR)
+    with_other = np.where(listed >= 1, within + p_other * np.log(p_other / q_other), np.nan)
+    scores = np.maximum(np.where(relative, given_shared, with_other), 0)
 
     series = Series.of("kl", evidence, scores, limits.spare_fraction)
     if not len(series):

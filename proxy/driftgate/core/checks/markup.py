@@ -66,7 +66,7 @@ def bare_call(written: str, names: Iterable[str]) -> int | None:
 
 
 def grammar_start(written: str, names: Iterable[str]) -> int | None:
-    """The first place at which a grammar for optional tool calls may have taken over, if there is one.
+    """The first character at which a grammar for optional tool calls may have taken over, if there is one.
 
     Such a grammar leaves the model free until it starts a call. `names` are those of the delivered calls.
     """
@@ -79,3 +79,19 @@ def grammar_start(written: str, names: Iterable[str]) -> int | None:
     starts += [match.start() for kind in (CALL_OPENS, _BARE_CALL) if (match := kind.search(written))]
     starts += [at for at in [bare_call(written, names)] if at is not None]
     return min(starts, default=None)
+
+
+def without_end_token(written: str) -> str:
+    """`written` without its last marker, unless that closes a thought or a call."""
+    last = next(
+        (each for each in SPECIAL.finditer(written, max(0, len(written) - 64)) if each.end() == len(written)),
+        None,
+    )
+    return (
+        written[: last.start()] if last and MARKER.fullmatch(last[0]) and not is_parsers(last[0]) else written
+    )
+
+
+def may_be_held_back(piece: str) -> bool:
+    """Whether a stream may have no delta for this token: white space, markup or part of a character."""
+    return not (piece.strip() and piece.isascii()) or any(each in piece for each in "<[{`")

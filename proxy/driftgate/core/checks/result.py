@@ -32,6 +32,8 @@ class CheckResult:
     """Why the check did not apply. Such a check has not passed."""
     doubted: bool = False
     """The check saw something wrong that an honest engine might also do. The reply is then not clean."""
+    unverified: bool = False
+    """Part of the delivery could not be checked. The reply can be clean, and the verdict names the gap."""
 
     @classmethod
     def in_doubt(cls, why: str) -> Self:

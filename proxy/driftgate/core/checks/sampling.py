@@ -36,9 +36,11 @@ def check(transcript: Transcript, limits: Limits) -> CheckResult:
     served, sampler = transcript.listed or transcript.served, transcript.sampler
     if sampler is None:
         return CheckResult(
-            left_out="the request is greedy or steered, has tools, or leaves a setting to an unknown default"
+            left_out="the request is greedy or steered, or leaves a setting to an unknown default"
         )
-    draws = enumerate(zip(served.token_ids[: served.certain], served.rows, strict=False))
+    # Renormalised logprobs show what a grammar allowed. Raw ones do not, so they count only before it starts.
+    grammar = None if transcript.served.rows_show_grammar else transcript.served.steered_from
+    draws = enumerate(zip(served.token_ids[: served.certain][:grammar], served.rows, strict=False))
     penalties = served.penalties
     if penalties.raises and (sampler.top_k or sampler.top_p < 1 or sampler.min_p):
         return CheckResult(left_out="a raised token may have pushed any other out of top-k, top-p or min-p")

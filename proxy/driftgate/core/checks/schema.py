@@ -1,77 +1,69 @@
-"""The part of JSON Schema that every engine's grammar enforces.
+"""Validates a value against a client's JSON Schema, within limits on size and time, and fetching nothing."""
 
-A client writes the schema, and engines pass over what they do not support. So a value is held only to types,
-enums and required properties, and a node with any other keyword that shapes a value is not judged. No `$ref`
-is followed and no pattern is run. The work is bounded by the sizes of the value and the schema.
-"""
-
+import time
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from itertools import islice
 from typing import Any
 
-MAX_DEPTH = 32
-MAX_STEPS = 100_000
+from jsonschema import Draft202012Validator, ValidationError, validators
+from pydantic_core import SchemaValidator, core_schema
+from referencing import Registry
 
-_JUDGED = frozenset(("type", "enum", "properties", "required", "items"))
-_IGNORED = frozenset(
-    (
-        "title",
-        "description",
-        "default",
-        "additionalProperties",
-        "$schema",
-        "maxLength",
-        "minLength",
-        "maxItems",
-        "minItems",
-    )
+from driftgate.core.wire.jsontext import dump, parse_object, walk
+
+MAX_SCHEMA_BYTES = 1 << 17
+MAX_VALUE_BYTES = 1 << 20
+MAX_SECONDS = 0.25
+"""Of this thread's CPU time."""
+
+_MAX_ERRORS = 16
+_MAX_UNIQUE_ITEMS = 200
+"""Testing that objects are unique takes quadratic time."""
+
+_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+class Unchecked(Exception):
+    """The schema is malformed, points to a remote one, or is over a limit."""
+
+
+def broken_keywords(value: Any, schema: Any) -> set[str]:
+    """The keywords of `schema` that `value` breaks, such as `type` or `maximum`. Raises `Unchecked`."""
+    _deadline.set(time.thread_time() + MAX_SECONDS)
+    try:
+        text = dump({"schema": schema})
+        if len(text) > MAX_SCHEMA_BYTES or len(dump(value)) > MAX_VALUE_BYTES:
+            raise Unchecked
+        own = (parse_object(text) or {})["schema"]
+        for node in (each for each in walk(own) if isinstance(each, dict)):
+            node.pop("$schema", None)  # it would select a validator without these limits
+            if "patternProperties" in node:  # the library runs those with a backtracking engine
+                raise Unchecked
+        errors = _Validator(own, registry=Registry()).iter_errors(value)
+        return {str(error.validator) for error in islice(errors, _MAX_ERRORS)}
+    except Exception as error:  # a malformed schema can raise anything
+        raise Unchecked from error
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterable[ValidationError]:
+    """pydantic's regular expressions take linear time."""
+    matcher = SchemaValidator(core_schema.str_schema(pattern=pattern))
+    if isinstance(value, str) and not matcher.isinstance_python(value):
+        yield ValidationError("does not match")
+
+
+def _limited(name: str, keyword: Callable[..., Any]) -> Callable[..., Any]:
+    def run(validator: Any, argument: Any, value: Any, schema: Any) -> Any:
+        too_many = name == "uniqueItems" and isinstance(value, list) and len(value) > _MAX_UNIQUE_ITEMS
+        if too_many or time.thread_time() > _deadline.get():
+            raise Unchecked
+        return keyword(validator, argument, value, schema)
+
+    return run
+
+
+_KEYWORDS: dict[str, Callable[..., Any]] = {**Draft202012Validator.VALIDATORS, "pattern": _pattern}
+_Validator = validators.extend(  # type: ignore[no-untyped-call]
+    Draft202012Validator, {name: _limited(name, keyword) for name, keyword in _KEYWORDS.items()}
 )
-_TYPES = {
-    "object": "dict",
-    "array": "list",
-    "string": "str",
-    "number": "float",
-    "integer": "float",
-    "boolean": "bool",
-}
-
-
-def misfits(value: Any, schema: Any) -> bool:
-    """Whether `value`, parsed with every number as a float, certainly breaks `schema`."""
-    todo, steps = [(value, schema, 0)], 0
-    while todo and steps < MAX_STEPS:
-        value, node, depth = todo.pop()
-        steps += 1
-        if not judged(node) or depth > MAX_DEPTH or value is None:
-            continue
-        if "enum" in node:
-            options = node["enum"] if isinstance(node["enum"], list) else []
-            steps += len(options)
-            if (
-                options
-                and all(isinstance(each, str) and each.isalnum() for each in options)
-                and value not in options
-            ):
-                return True
-            continue
-        kind = node["type"]
-        if type(value).__name__ != _TYPES[kind]:
-            return True
-        if kind == "array":
-            todo += [(each, node.get("items"), depth + 1) for each in value]
-        elif kind == "object" and isinstance(properties := node.get("properties"), dict):
-            required = node["required"] if isinstance(node.get("required"), list) else []
-            steps += len(required)
-            if any(
-                isinstance(name, str) and name.isidentifier() and name in properties and name not in value
-                for name in required
-            ):
-                return True
-            todo += [(each, properties.get(name), depth + 1) for name, each in value.items()]
-    return False
-
-
-def judged(node: Any) -> bool:
-    if not isinstance(node, dict) or len(node) > 16 or not node.keys() <= _JUDGED | _IGNORED:
-        return False
-    kind = node.get("type")
-    contradictory = ("properties" in node and kind != "object") or ("items" in node and kind != "array")
-    return not contradictory and ("enum" in node or (isinstance(kind, str) and kind in _TYPES))

@@ -58,6 +58,8 @@ class Finding:
     gross: bool = False
     explanation: str | None = None
     """What went wrong and where, if the measure and its limit do not say so. Never a client's text."""
+    shared: bool = False
+    """The reference delivered the same faulty reply when it wrote the same text."""
 
     @classmethod
     def counted(cls, check: str, what: str, position: int, explanation: str, count: int = 1) -> Self:
@@ -71,7 +73,11 @@ class Finding:
     @property
     def message(self) -> str:
         if self.explanation:
-            return f"{self.check}: {self.explanation}" + (f" (choice {self.choice})" if self.choice else "")
+            notes = (
+                f" (choice {self.choice})" * bool(self.choice)
+                + ", and the reference does the same" * self.shared
+            )
+            return f"{self.check}: {self.explanation}{notes}"
         where = f"position {self.position}" + (f" of choice {self.choice}" if self.choice else "")
         return (
             f"{self.check}: {self.measure} is {self.value:.4g}, over the limit of {self.limit:.4g}, "
@@ -86,7 +92,7 @@ class ChoiceResult:
     index: int
     tokens: int
     checked: int
-    """Positions that the reference gave rows for."""
+    """Positions at which a check compared the two servers."""
     method: Method | None
     measures: dict[str, dict[str, float]]
     """By check, then by measure."""

@@ -71,7 +71,15 @@ class Served:
     prompt_count: int = 0
     """The prompt's length by the candidate's own count, where its ids are missing."""
     steered_from: int | None = None
-    """The first position at which the grammar of an optional tool call may have picked the token."""
+    """The first position at which a grammar may have ruled tokens out."""
+    masked_from: int = 0
+    """If `Decoding.masked`, the first position whose logprobs may be renormalised."""
+    rows_show_grammar: bool = False
+    """The engine is known to list only the tokens that its grammar allowed."""
+    later: Mapping[int, tuple[int, Row]] = field(default_factory=dict)
+    """By position: the tokens and rows that follow a stretch which the engine did not report."""
+    generated: int = 0
+    """How many tokens the engine says that it generated, if it does not report them all."""
     penalties: Penalties = field(default_factory=Penalties)
     """The request's penalties, which the checks allow for. They then do not count as `Decoding.steered`."""
 
@@ -157,6 +165,8 @@ class Evidence:
     reference: Scores
     decoding: Decoding
     steered_from: int | None = None
+    masked_from: int = 0
+    rows_show_grammar: bool = False
 
     @classmethod
     def of(cls, served: Served, reference: Mapping[int, Row], decoding: Decoding) -> Self:
@@ -169,7 +179,14 @@ class Evidence:
             reference=Scores.of([reference[at] for at in positions], token_ids),
             decoding=decoding,
             steered_from=served.steered_from,
+            masked_from=served.masked_from,
+            rows_show_grammar=served.rows_show_grammar,
         )
+
+    @property
+    def masked(self) -> NDArray[np.bool_]:
+        """Per row, whether the candidate's logprobs may be renormalised over the tokens that were allowed."""
+        return (self.positions >= self.masked_from) & self.decoding.masked
 
     def shared(self) -> tuple[Ints, Floats, Floats]:
         """For each token that both servers list in a row: the row, and the two logprobs, reference first."""

@@ -21,7 +21,9 @@ class Asked:
     schema: Any = None
     """The JSON schema of its `response_format`."""
     tools: dict[str, Any] = field(default_factory=dict)
-    """Each tool that may be called, with its schema if it is a strict one."""
+    """Each tool that may be called, with its schema."""
+    strict_tools: frozenset[str] = frozenset()
+    """The tools whose schemas a grammar should enforce."""
     must_call: bool = False
     named_tool: str | None = None
     one_call: bool = False
@@ -29,6 +31,8 @@ class Asked:
     prefill: str = ""
     """The assistant's message that the reply may go on from, which some engines repeat."""
     hides_reasoning: bool = False
+    is_chat: bool = True
+    """False for a completion, whose text no parser reads."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +105,26 @@ class Transcript:
     """False if the client left first. The text may then lag behind the tokens."""
     end_tokens: dict[int, bool] = field(default_factory=dict)
     """For the tokens that were in question, whether the reference stops at them."""
+    expected: Delivered | None = None
+    """What the reference's parser makes of the tokens."""
+    witness: Delivered | None = None
+    """What the reference delivered when it wrote the same text. It is asked only if something looks wrong."""
+    reference_does_it_too: bool = False
+    """The reference's deliveries have the same fault that this one seems to have."""
+    grammar_forbids: bool | None = None
+    """For a reply that breaks its schema: whether the reference's grammar forbids that text."""
+    rebuilt_from_calls: bool = False
+    """The stream hid the tokens of its tool calls, and they were rebuilt from the delivered calls."""
+
+    @property
+    def written(self) -> str | None:
+        """All of the reply's tokens as text, even those that were guessed."""
+        return self.guessed or self.decoded
+
+    @property
+    def partly_known(self) -> bool:
+        """Whether `decoded` may be only the start of what the model wrote."""
+        return self.guessed is not None or self.served.dropped > 0
 
     @property
     def cut(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from driftgate.core.evidence import Reason
 from driftgate.core.policy.traffic import kind_words
 from driftgate.core.verdict.coverage import Coverage
-from driftgate.core.verdict.tally import Tally
+from driftgate.core.verdict.tally import SHARED, Tally
 
 _BY_EVIDENCE_LEVEL = {
     "ids": "Token ids alone do not show drift, KL or the sampler, and only greedy replies can be clean.",
@@ -28,6 +28,7 @@ _NEUTRAL: dict[str, str] = {
     Reason.CLIENT_LEFT: "whose client left",
     Reason.CLIENT_ERROR: "that were bad or unauthorised",
     Reason.QUEUE_FULL: "that were dropped because the audit queue was full",
+    SHARED: "whose only fault is shared with the reference",
 }
 
 
@@ -44,6 +45,8 @@ def blind_spots(tally: Tally, coverage: Coverage) -> Iterator[str]:
     for key, count in sorted(tally.unverified.items()):
         api, stage = key.split()
         yield f"In {count:,} clean {kind_words(f'api={api}')}, {_STAGES[stage]} could not be verified."
+    if "tools" in coverage.kinds and any(key.endswith(" prompt") for key in tally.unverified):
+        yield "Engines render tools differently, so between two engines a wrong list of tools is not seen."
     for kind, count in coverage.waived.items():
         yield f"The policy waives {kind_words(kind)}, and {count:,} of them were not judged."
     for kind in coverage.worth_naming(coverage.mostly_unjudged):
@@ -52,6 +55,9 @@ def blind_spots(tally: Tally, coverage: Coverage) -> Iterator[str]:
             yield f"{counts.unjudged.total():,} of {counts.requests:,} {kind_words(kind)} were not judged."
     if tally.policy.verdict.failures_tolerated and coverage.overall.failed:
         yield f"The policy tolerates failed requests. {coverage.describe_failures()}"
+    if tally.shared:
+        faults = ", ".join(f"{count:,} {what}" for what, count in tally.shared.most_common())
+        yield f"These faults are shared with the reference, and do not count against the candidate: {faults}."
     if tally.neutral:
         parts = [f"{count:,} {_NEUTRAL.get(why, why)}" for why, count in tally.neutral.most_common()]
         yield f"Sampled requests that count neither for nor against a pass: {', '.join(parts)}."

@@ -26,7 +26,7 @@ VERSION = 2
 _KEPT: dict[type, str] = {
     Tally: "outcomes unaudited applied repeats fail enforced as_audited as_arrived order neutral controls "
     "unverified tokens_scored since_gross last_clean waived scoring_fault sampler levels first_token_kl "
-    "_seeds _sampled _replies _violating_replies _violating_prompts",
+    "shared _seeds _sampled _replies _violating_replies _violating_prompts",
     FailTests: "gross slices failed",
     OverBudget: "_wealth audits violations checks shown_at",
     WrongSampler: "_wealth _total replies shown",
@@ -72,7 +72,10 @@ class Fold:
             version = state["version"]
             if version not in (1, VERSION):
                 raise ValueError(f"it has version {version!r:.20}, and this release reads up to {VERSION}")
-            _restored(fold.tally, from_version_1(state["tally"]) if version == 1 else state["tally"])
+            _restored(
+                fold.tally,
+                {"shared": {}} | (from_version_1(state["tally"]) if version == 1 else state["tally"]),
+            )
             fold.overview = _OVERVIEW.validate_python(state["overview"])
         except (LookupError, TypeError) as error:
             raise ValueError("it is incomplete") from error

@@ -68,6 +68,7 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
             for kind, counts in coverage.kinds.items()
         },
         "controls": {name: tally.controls[name] for name in ("judged", "failed", "unjudged")},
+        "shared": dict(tally.shared.most_common()),
         "unaudited": dict(tally.unaudited.most_common()),
         "slices": {
             name: {"audits": test.audits, "violations": test.violations, "failed": test.shown_at is not None}

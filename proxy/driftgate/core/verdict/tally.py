@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from driftgate.core.evidence import CANDIDATE_FAILURES, CONTROL, OUTCOMES, Finding, Record
 from driftgate.core.policy import CHECK_NAMES, Policy
@@ -12,6 +13,8 @@ from driftgate.core.verdict.slices import DESCRIPTIONS, MAX_MODELS, REPEATED, sl
 
 TESTS = len(DESCRIPTIONS) + MAX_MODELS + 2
 """How many tests can fail a run: one for each slice, one for gross violations, and one for the sampler."""
+
+SHARED = "shared"
 
 REMEMBERED = 200_000
 """How many fingerprints are remembered, to recognise a repeated reply or prompt."""
@@ -75,6 +78,8 @@ class Tally:
         """The evidence from the audits that `order` has released. A pass needs this and `as_audited`."""
         self.order = ArrivalOrder()
         self.neutral: Counter[str] = Counter()
+        self.shared: Counter[str] = Counter()
+        """Replies with a fault that the reference has too, by the kind of fault."""
         self.controls: Counter[str] = Counter()
         """How many controls (untouched requests) were `judged`, `failed` by the candidate, or `unjudged`."""
         self.unverified: Counter[str] = Counter()
@@ -103,6 +108,8 @@ class Tally:
         if outcome in ("skipped", "error") and record.reason and not control:
             self.unaudited[record.reason] += 1
         contribution = None
+        if any(finding.shared for finding in record.findings):
+            record = self._without_shared(record)
         if not record.build_changed:
             contribution = self._add_control(record) if control else self._add_sampled(record)
         if contribution:
@@ -131,11 +138,20 @@ class Tally:
         rates, budget = (self.as_arrived.replies, self.as_arrived.requests), self.policy.verdict.budget
         return against, min(wealth_under_budget(each.audits, each.against, budget) for each in rates)
 
+    def _without_shared(self, record: Record) -> Record:
+        """A fault that the reference has too counts neither toward a fail nor against a pass."""
+        self.shared.update(
+            {each.measure.removeprefix("count of ") for each in record.findings if each.shared}
+        )
+        if own := [each for each in record.findings if not each.shared]:
+            return replace(record, findings=own)
+        return replace(record, outcome="skipped", reason=SHARED, neutral=True, findings=[])
+
     def _add_sampled(self, record: Record) -> Contribution | None:
         outcome, base = record.outcome, "base" in record.traits.drawn
         checked = outcome in ("clean", "violation")
         # A partly scored reply could have been a violation. Leaving it out would inflate the violation rate.
-        scored = outcome == "reference_fault" or any(choice.checked for choice in record.choices)
+        scored = outcome == "reference_fault" or any(choice.method for choice in record.choices)
         examined = checked or record.flagged or scored
         if record.choices:
             self._test_sampler(record)

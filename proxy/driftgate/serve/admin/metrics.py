@@ -39,6 +39,7 @@ FAMILIES = {
     "audits": Family("counter", "Sampled requests, by how their audit ended.", {"outcome": OUTCOMES}),
     "unaudited": Family("counter", "Skips and errors.", {"reason": (Reason.QUEUE_FULL,)}),
     "violations": Family("counter", "Audits in which a check failed.", {"check": CHECK_NAMES}),
+    "shared_faults": Family("counter", "Audits with a fault that the reference has too."),
     "withheld": Family("counter", "Replies that block mode did not release."),
     "audit_seconds": Family(SECONDS, "From a sampled request's arrival to its record."),
     "mean_kl": Family(NATS, "Mean KL of a reply, in nats."),
@@ -70,8 +71,9 @@ def count_audit(meter: Meter, record: Record) -> None:
     meter["audits", record.outcome] += 1
     if record.reason:
         meter["unaudited", record.reason] += 1
-    for check in {finding.check for finding in record.findings}:
+    for check in {finding.check for finding in record.findings if not finding.shared}:
         meter["violations", check] += 1
+    meter["shared_faults",] += any(finding.shared for finding in record.findings)
     meter["withheld",] += record.withheld
     meter["reference_tokens",] += record.cost.tokens
     meter["reference_calls", "scoring"] += record.cost.scoring_calls

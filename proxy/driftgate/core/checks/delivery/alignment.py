@@ -14,6 +14,9 @@ from driftgate.core.checks.markup import HEADER_OPENS, MARKER, THOUGHT_OPENS, UN
 from driftgate.core.checks.result import first_difference
 from driftgate.core.evidence import Delivered
 
+SEAM = "<|seam|>"
+"""Joins two texts as a marker that no client gets, so that white space may differ there."""
+
 _CLEANED = re.compile(r"(?<! ) +(?=[.,!?']|n't)|(?<=') +")
 """Spaces that some tokenisers drop when they decode a whole text, and keep when they stream it."""
 
