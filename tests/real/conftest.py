@@ -4,12 +4,14 @@ To use a server that is already running, set DRIFTGATE_TEST_<FIXTURE NAME IN CAP
 without `/v1`.
 """
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 import pytest
 
+from tests.real.gguf_model import GRANITE, SMOL, checkpoint
 from tests.real.llamacpp_server import llamacpp
 from tests.real.vllm_server import vllm
 
@@ -60,3 +62,53 @@ def vllm_penalised(request: pytest.FixtureRequest) -> Iterator[str]:
         "--enable-scale-out",
     )
     yield from _url(request, vllm("float32", *options))
+
+
+def _with_parser(name: str, *options: str, model: str = SMOL) -> AbstractContextManager[str]:
+    return vllm("float32", "--enable-auto-tool-choice", "--tool-call-parser", name, *options, model=model)
+
+
+@pytest.fixture(scope="module")
+def vllm_hermes(request: pytest.FixtureRequest) -> Iterator[str]:
+    yield from _url(request, _with_parser("hermes", "--enable-scale-out"))
+
+
+@pytest.fixture(scope="module")
+def vllm_hermes_twin(request: pytest.FixtureRequest) -> Iterator[str]:
+    yield from _url(request, _with_parser("hermes"))
+
+
+@pytest.fixture(scope="module")
+def vllm_pythonic(request: pytest.FixtureRequest) -> Iterator[str]:
+    yield from _url(request, _with_parser("pythonic", "--enable-scale-out"))
+
+
+@pytest.fixture
+def vllm_qwen3_coder(request: pytest.FixtureRequest) -> Iterator[str]:
+    thinking = "--reasoning-parser", "qwen3", "--structured-outputs-config", '{"enable_in_reasoning": true}'
+    yield from _url(request, _with_parser("qwen3_coder", "--enable-scale-out", *thinking))
+
+
+@pytest.fixture
+def vllm_granite(request: pytest.FixtureRequest) -> Iterator[str]:
+    yield from _url(request, _with_parser("granite", "--enable-scale-out", model=GRANITE))
+
+
+_CALLS_AND_THOUGHTS = """}}
+{%- if message.reasoning_content %}{{ '<think>' + message.reasoning_content + '</think>' }}{%- endif %}
+{{- message['content'] or '' }}
+{%- if message.tool_calls %}{{- '<tool_call>[' }}{%- for call in message.tool_calls %}
+{{- '{"arguments": ' + call.function.arguments | tojson + ', "name": "' + call.function.name + '"}' }}
+{{- '' if loop.last else ', ' }}{%- endfor %}{{- ']' }}{%- endif %}
+{{- '<|end_of_text|>"""
+
+
+@pytest.fixture(scope="module")
+def llamacpp_granite(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[str]:
+    """llama.cpp derives its parser from how the template writes calls, and the model's own writes none."""
+    own = json.loads((checkpoint(GRANITE) / "tokenizer_config.json").read_text())["chat_template"]
+    template = tmp_path_factory.mktemp("granite") / "template.jinja"
+    template.write_text(own.replace("+ message['content'] + '<|end_of_text|>", _CALLS_AND_THOUGHTS))
+    yield from _url(request, llamacpp("F32", "--chat-template-file", str(template), model=GRANITE))

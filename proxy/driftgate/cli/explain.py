@@ -5,6 +5,7 @@ import logging
 
 import click
 from rich.console import Console
+from rich.text import Text
 
 from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import with_settings
@@ -14,6 +15,7 @@ from driftgate.core.evidence import Row
 from driftgate.offline.explain import Explanation
 from driftgate.offline.explain import explain as find
 from driftgate.runs.report.audits import tokens_to_compare
+from driftgate.runs.report.delivery import DELIVERY_CHECKS, Delivery
 from driftgate.settings import ExplainSettings
 
 
@@ -34,6 +36,10 @@ def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> None:
         console.print("\nIts tokens were not stored. To see them next time, use --keep-content violations.")
         return
     console.print()
+    if found.delivery:
+        _show_delivery(console, found.delivery)
+        if found.cold is None and all(each.check in DELIVERY_CHECKS for each in record.findings):
+            return  # the logprobs are sound
     _show_tokens(console, found)
     if found.worst is not None:
         _show_distributions(console, found, found.worst)
@@ -41,6 +47,28 @@ def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> None:
         console.print("\n".join(found.commands), soft_wrap=True)
     if found.conclusion:
         console.print(f"\n{found.conclusion}")
+
+
+def _show_delivery(console: Console, delivery: Delivery) -> None:
+    console.print("The model wrote:")
+    for line in delivery.written.split("\n"):
+        console.print(Text(f"  {printable(line)}"), soft_wrap=True)
+    for part in delivery.parts:
+        if not part.differs:
+            console.print(
+                Text(f"\n{part.label}, as expected: {_escaped(part.delivered.before)}"), soft_wrap=True
+            )
+            continue
+        console.print(f"\n{part.label} differs, between « and »:")
+        for name, (before, differing, after) in (("expected ", part.expected), ("delivered", part.delivered)):
+            marked = (f"«{_escaped(differing)}»", "bold red")
+            console.print(
+                Text.assemble(f"  {name}  {_escaped(before)}", marked, _escaped(after)), soft_wrap=True
+            )
+
+
+def _escaped(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def _name(found: Explanation, token: int) -> str:

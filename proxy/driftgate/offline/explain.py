@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from driftgate.audit.session import model_there
 from driftgate.core.checks.kl import bucketed_kl
 from driftgate.core.config import ConfigError
-from driftgate.core.evidence import STAND_IN, AuditError, Binding, Record, Row, Unauditable, top
+from driftgate.core.evidence import STAND_IN, AuditError, Binding, Reason, Record, Row, Unauditable, top
 from driftgate.core.evidence.binding import same_build
 from driftgate.engines import ENGINES, ModelTokenizer, Prober, Server
 from driftgate.runs.ledger.history import open_existing
+from driftgate.runs.report.delivery import DELIVERY_CHECKS, Delivery, delivery_of
 from driftgate.settings import ExplainSettings
 
 SHOWN_ALTERNATIVES = 5
@@ -33,6 +34,8 @@ class Explanation:
     commands: list[str] = field(default_factory=list)
     cold: Row | None = None
     conclusion: str | None = None
+    delivery: Delivery | None = None
+    """Only for a finding or a doubt about the text, the reasoning or the calls."""
 
 
 async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Explanation:
@@ -46,6 +49,11 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
     kept = next(
         (each for each in record.content["choices"] if each["index"] == wanted), record.content["choices"][0]
     )
+    if (
+        any(each.check in DELIVERY_CHECKS for each in record.findings)
+        or record.reason == Reason.DELIVERY_UNKNOWN
+    ):
+        explanation.delivery = delivery_of(kept)
     explanation.token_ids = kept["token_ids"]
     explanation.candidate = [_row(row) for row in kept["rows"]]
     explanation.reference = {int(at): _row(row) for at, row in kept["reference_rows"].items()}

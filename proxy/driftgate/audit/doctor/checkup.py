@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 
-from driftgate.audit.doctor import cache, chosen, numbers, prompts, reporting, scoring
+from driftgate.audit.doctor import cache, chosen, numbers, parser, prompts, reporting, scoring
 from driftgate.audit.doctor.advice import Advice, advise, mismatch
 from driftgate.audit.doctor.result import PAIR, Result, any_unfit, attempt
 from driftgate.audit.doctor.subject import Subject, choose_models
@@ -17,7 +17,7 @@ from driftgate.settings import DoctorSettings
 TRIALS = (
     *("identity", "model", "generation", "tokenizer", "template", "token_ids", "logprobs", "top_k"),
     *("scoring", "alignment", "self_agreement", "chosen_ids", "neighbour", "salt", "cold_cache"),
-    *("determinism", "closeness"),
+    *("determinism", "closeness", "parser"),
 )
 """The trials, in the order in which the report shows them."""
 
@@ -86,6 +86,7 @@ class _Checkup:
             await self._try(
                 "closeness", candidate, numbers.closeness(candidate, reference, self._policy), PAIR
             )
+        await self._try("parser", reference, parser.parser(reference))
         if has_numbers[1]:
             await self._try("scoring", reference, scoring.scoring(reference, self._policy))
             await self._try_chosen_ids(reference)

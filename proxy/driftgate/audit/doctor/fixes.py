@@ -6,6 +6,7 @@ _FLAGS: dict[str, dict[str, str]] = {
     "logprobs": {"vllm": "--logprobs-mode raw_logprobs", "sglang": "SGLANG_RETURN_ORIGINAL_LOGPROB=1"},
     "penalty": {"vllm": "--generation-config vllm", "sglang": "--sampling-defaults openai"},
     "top_k": {"vllm": "--max-logprobs {top_k}"},
+    "parser": {"vllm": "--enable-scale-out", "sglang": "--tool-call-parser NAME --reasoning-parser NAME"},
     "cache_counts": {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"},
     "cache": {
         "vllm": "--no-enable-prefix-caching",

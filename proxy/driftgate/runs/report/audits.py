@@ -10,6 +10,7 @@ import msgspec
 from driftgate.core.evidence import Record, Row, top
 from driftgate.core.wire.credentials import without_credentials
 from driftgate.runs.ledger import Ledger
+from driftgate.runs.report.delivery import DELIVERY_CHECKS, Delivery, delivery_of
 
 SHOWN_TOKENS = 128
 SHOWN_TURNS = 4
@@ -57,6 +58,8 @@ class Content:
     worst: int
     alternatives: list[Alternative]
     """Each server's most likely tokens at the `worst` position."""
+    delivery: Delivery | None = None
+    """Only for a finding about the text, the reasoning or the calls."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +88,9 @@ def _content(stored: dict[str, Any], record: Record) -> Content:
     finding, turns = record.findings[0], _turns(without_credentials(stored["request"]))
     kept: dict[str, Any] = next((each for each in stored["choices"] if each["index"] == finding.choice), {})
     ids, pieces, names = kept.get("token_ids", []), kept.get("pieces", []), kept.get("names", {})
-    worst = 0 if finding.check == "prompt" else max(0, min(finding.position, len(ids) - 1))
+    of_tokens = finding.check not in ("prompt", *DELIVERY_CHECKS)  # the others count other positions
+    delivery = delivery_of(kept) if any(each.check in DELIVERY_CHECKS for each in record.findings) else None
+    worst = 0 if not of_tokens else max(0, min(finding.position, len(ids) - 1))
 
     def name(token: int) -> str:
         return str(names.get(str(token), f"#{token}"))[:_NAME_CHARACTERS]
@@ -104,7 +109,7 @@ def _content(stored: dict[str, Any], record: Record) -> Content:
         text = pieces[at][:_NAME_CHARACTERS] if at < len(pieces) else name(token)
         tokens.append(Token(at, text, candidate.get(token), reference.get(token), preferred))
     alternatives = []
-    if ids and finding.check != "prompt":
+    if ids and of_tokens:
         candidate, reference = rows(worst)
         alternatives = [
             Alternative(name(token), candidate.get(token), reference.get(token), token == ids[worst])
@@ -112,7 +117,7 @@ def _content(stored: dict[str, Any], record: Record) -> Content:
         ]
     shown = [(role[:_NAME_CHARACTERS], _shorten(text)) for role, text in turns[-SHOWN_TURNS:]]
     model = _shorten(stored["model"])
-    return Content(model, shown, len(turns) - len(shown), tokens, len(ids), worst, alternatives)
+    return Content(model, shown, len(turns) - len(shown), tokens, len(ids), worst, alternatives, delivery)
 
 
 def tokens_to_compare(reference: Row, candidate: Row, served: int) -> list[int]:
