@@ -130,3 +130,28 @@ def test_a_models_own_calls_are_clean(request, tmp_path, server):
     assert [finding.message for each in records for finding in each.findings] == []
     assert sum(each.outcome == "clean" for each in records) >= 57
     assert with_calls >= 45
+
+
+@pytest.mark.llamacpp
+def test_streamed_reasoning_on_llamacpp_is_clean(tmp_path, llamacpp_granite):
+    """The model has no thoughts of its own, so it is shown two."""
+    turns = [
+        "2+2?",
+        "<think>Two and two make four.</think>4",
+        "3+5?",
+        "<think>Three and five make eight.</think>8",
+    ]
+    shown_turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
+    requests = [
+        chat(
+            "",
+            messages=[*shown_turns, {"role": "user", "content": "4+3?"}],
+            stream=True,
+            temperature=heat,
+            seed=1,
+        )
+        for heat in (0, 0.7)
+    ]
+    replies, records = through_proxy(tmp_path, llamacpp_granite, llamacpp_granite, requests=requests)
+    assert all("reasoning_content" in json.dumps(reply) for reply in replies)
+    assert {(each.outcome, each.unverified) for each in shown(records)} == {("clean", ())}

@@ -15,7 +15,7 @@ from dataclasses import replace
 from driftgate.audit.session import Session
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks.delivery import prose
-from driftgate.core.checks.markup import SPECIAL, grammar_start, may_be_held_back
+from driftgate.core.checks.markup import SPECIAL, UNFINISHED, grammar_start, may_be_held_back
 from driftgate.core.evidence import Row, Served, Transcript, mass
 from driftgate.engines import Engine, Prober
 
@@ -81,12 +81,14 @@ async def _filled(transcript: Transcript, calls: dict[int, int], length: int, se
                 rows.append(known[1])
                 continue
             start, chance = len(ids), 1.0
-            in_call = await _in_call(transcript, ids, session)
+            before = await tokenizer.decode(ids)
+            # Once markup has begun, a parser may hold any token back. Otherwise a gap starts with markup.
+            in_markup = _in_call(transcript, before) or UNFINISHED.search(before[-64:])
             while len(ids) < length and len(ids) not in served.later:
                 if (token := calls.get(len(ids))) is None:
                     row = await next_row(served.prompt_ids + ids)
                     possible = list(row)
-                    if len(ids) == start and not in_call:
+                    if len(ids) == start and not in_markup:
                         possible = [each for each in row if may_be_held_back(await tokenizer.piece(each))]
                     token = max(possible or row, key=row.__getitem__)
                     chance *= _chance(token, possible or [token], row, transcript)
@@ -94,17 +96,17 @@ async def _filled(transcript: Transcript, calls: dict[int, int], length: int, se
                 rows.append({})
             sure = chance >= SURE and not (transcript.decoding.steered or served.penalties or asked.schema)
             from_calls = not calls.keys().isdisjoint(range(start, len(ids)))
-            if not sure or from_calls or await _in_call(transcript, ids, session):
+            if not sure or from_calls or _in_call(transcript, await tokenizer.decode(ids)):
                 guessed.append(start)
     first_guess = min((at for at in guessed if at is not None), default=None)
     return replace(served, token_ids=ids, rows=rows, guessed_from=first_guess, dropped=0, later={})
 
 
-async def _in_call(transcript: Transcript, ids: list[int], session: Session) -> bool:
+def _in_call(transcript: Transcript, text: str) -> bool:
     asked = transcript.asked
     if not asked.tools or asked.must_call:
         return asked.must_call
-    return grammar_start(await session.text_tokenizer.decode(ids) + " ", asked.tools) is not None
+    return grammar_start(text + " ", asked.tools) is not None
 
 
 def _chance(token: int, possible: list[int], row: Row, transcript: Transcript) -> float:
