@@ -166,3 +166,48 @@ async def test_a_breach_convicts_only_if_the_references_grammar_forbids_it(
     proxy = await start_proxy(await start_lab(ignore_schema=True), await start_lab(**theirs))
     record = await proxy.audit(with_schema(text, SHORT))
     assert (record.outcome, record.unverified) == (expected, ())
+
+
+@pytest.mark.parametrize("scale_out", [True, False])
+async def test_tags_in_the_text_beside_a_call_may_not_vanish(start_lab, start_proxy, scale_out):
+    candidate = await start_lab()
+    proxy = await start_proxy(candidate, await start_lab(scale_out=scale_out))
+    body = reciting("Use <div> and a[0] here." + hermes(PAY))
+    assert (await proxy.audit(body)).outcome == "clean"
+    call = {"name": "pay", "arguments": json.dumps(PAY[0][1])}
+    candidate.tamper = delivering("Use and a here.", None, [call], "tool_calls")
+    assert (await proxy.audit(body)).outcome == "violation"
+
+
+async def test_a_closing_marker_in_an_argument_teaches_nothing_about_thoughts(start_lab, start_proxy):
+    candidate = await start_lab()
+    proxy = await start_proxy(candidate, await start_lab())
+    assert (await proxy.audit(reciting(hermes([("pay", {"note": "a </think> b"})])))).outcome == "clean"
+    candidate.tamper = delivering("Hi.")
+    assert (await proxy.audit(reciting("<think>Nine crates.</think>Hi."))).outcome == "violation"
+
+
+async def test_a_bad_call_that_both_servers_swallow_is_not_the_candidates_failure(start_lab, start_proxy):
+    candidate, reference = await start_lab(), await start_lab()
+    candidate.tamper = delivering()
+    proxy, body = (
+        await start_proxy(candidate, reference),
+        reciting('<tool_call>{"arguments": {}}</tool_call>'),
+    )
+    assert (await proxy.audit(body)).outcome == "violation"
+
+    async def swallowing(request, handler):
+        forced = "structured_outputs" in await request.json()
+        return await (delivering()(request, handler) if forced else handler(request))
+
+    reference.tamper = swallowing
+    assert (await proxy.audit(body)).outcome == "clean"
+
+
+@pytest.mark.parametrize("written", ['{"a":"x"', '```json\n{"a":"x"}\n```', "<p>No.</p>", "`a` is x."])
+async def test_no_way_of_starting_or_ending_hides_an_ignored_schema(start_lab, start_proxy, written):
+    schema = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+    fields = {"tools": None, "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    proxy = await start_proxy(await start_lab(ignore_schema=True), await start_lab())
+    record = await proxy.audit(reciting(written, **fields))
+    assert record.findings or record.flagged

@@ -80,7 +80,8 @@ def conclude(record: Record, choices: list[Choice], problem: Problem | None, emp
         raise Unauditable(
             Reason.NO_CHECK_APPLIED, next(filter(None, why), "every check against the reference is off")
         )
-    if empty:
+    # The tokens had text, and were checked, if the reference was made to write it and withheld it too.
+    if empty and not any(each.transcript and each.transcript.reference_does_it_too for each in choices):
         raise Unauditable(Reason.EMPTY_REPLY, "the reply has no text, which is no evidence for the candidate")
 
 

@@ -11,7 +11,7 @@ from driftgate.audit.options import NOT_FOR_TRIALS
 from driftgate.audit.session import Session
 from driftgate.core.apis.penalties import split_penalties
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.checks.markup import thought_end, without_end_token
+from driftgate.core.checks.markup import is_unfinished, thought_end, without_end_token
 from driftgate.core.checks.result import first_difference
 from driftgate.core.checks.structure import Breach
 from driftgate.core.evidence import Transcript
@@ -48,13 +48,20 @@ async def grammar_forbids(
     for trial, prompt_tokens in trials:
         if prompt_tokens + length <= session.max_tokens:
             asked = GenerationRequest(request.endpoint, trial)
-            if (answer := await _try(asked, prompt_tokens, length, text, breach, session)) is not None:
+            ended = not is_unfinished(transcript)
+            if (answer := await _try(asked, prompt_tokens, length, text, ended, breach, session)) is not None:
                 return answer
     return None
 
 
 async def _try(
-    request: GenerationRequest, prompt_tokens: int, length: int, answer: str, breach: Breach, session: Session
+    request: GenerationRequest,
+    prompt_tokens: int,
+    length: int,
+    answer: str,
+    ended: bool,
+    breach: Breach,
+    session: Session,
 ) -> bool | None:
     tokenizer, text = session.text_tokenizer, answer.lstrip()
     own = await with_real_ids(await session.regenerate(request, prompt_tokens, length), tokenizer)
@@ -62,8 +69,8 @@ async def _try(
     written = "".join(pieces)
     start = len(written) - len(written[thought_end(written) :].lstrip())
     shared = first_difference(written[start:], text)
-    if shared == len(text):
-        return False
+    if shared == len(text):  # a grammar that allows this much may still forbid the reply to end here
+        return None if ended and without_end_token(written)[start + shared :].strip() else False
     ends = list(accumulate(map(len, pieces)))
     at = next((at for at, end in enumerate(ends) if end > start + shared), None)
     in_layout = text[shared].isspace() or written[start + shared : start + shared + 1].isspace()

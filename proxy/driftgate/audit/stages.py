@@ -22,7 +22,7 @@ from driftgate.audit.session import Session
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks import NUMERIC_CHECKS, Fact, agreement, delivery, structure
 from driftgate.core.checks import text as text_check
-from driftgate.core.checks.markup import SPECIAL
+from driftgate.core.checks.markup import SPECIAL, thought_end
 from driftgate.core.checks.schema import Unchecked
 from driftgate.core.evidence import STAND_IN, AuditError, Reason, Served, Stage, Transcript, Unauditable
 from driftgate.core.policy import Policy
@@ -216,13 +216,8 @@ class Stages:
     async def _thought(self) -> None:
         """Runs after the model stage, which finds the prompt if the candidate did not report it."""
         prompt, seen = self._choice.served.prompt_ids, self.transcript.delivered
-        if (
-            self._policy.runs(text_check.CHECK)
-            and seen
-            and seen.reasoning
-            and prompt
-            and self._session.tokenizer
-        ):
+        thinks = (seen and seen.reasoning) or thought_end(self.transcript.written or "")
+        if self._policy.runs(text_check.CHECK) and thinks and prompt and self._session.tokenizer:
             opened = await transcribe.opens_thought(prompt, self._session.tokenizer)
             self.transcript = replace(self.transcript, opens_thought=opened)
 

@@ -16,6 +16,8 @@ from driftgate.core.checks.markup import (
     ends_in_thought,
     grammar_start,
     is_parsers,
+    marked_call,
+    thought_end,
     without_end_token,
 )
 from driftgate.core.evidence import STAND_IN, Served, Transcript
@@ -74,11 +76,12 @@ async def with_expected(
 
 
 def _lost_markers(transcript: Transcript, written: str) -> list[str]:
-    """What looks like markup and did not reach the client. Beside a call, any of it may be the call's."""
+    """What looks like markup and did not reach the client. From the first call on, it may be the call's."""
     seen = transcript.delivered
-    if seen is None or seen.calls:
+    if seen is None:
         return []
-    lost = Counter(MARKER.findall(written)) - Counter(MARKER.findall(seen.text))
+    before = written[: marked_call(written) or thought_end(written)] if seen.calls else written
+    lost = Counter(MARKER.findall(before)) - Counter(MARKER.findall(seen.reasoning + seen.content))
     return [each for each in lost if not is_parsers(each)][:MAX_LOST_MARKERS]
 
 

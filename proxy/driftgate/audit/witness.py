@@ -13,7 +13,7 @@ from driftgate.core.apis import APIS, PATHS
 from driftgate.core.apis.request import GenerationRequest, is_grammar
 from driftgate.core.checks import delivery
 from driftgate.core.checks.delivery.fault import Fault
-from driftgate.core.checks.markup import marked_call, thought_end, without_end_token
+from driftgate.core.checks.markup import marked_call, thought_end, thought_of, without_end_token
 from driftgate.core.evidence import (
     AuditError,
     Delivered,
@@ -82,12 +82,16 @@ def _compared(
         return replace(transcript, witness=seen, reference_does_it_too=True) if same else None
     same_answer = written[thought_end(written) :].strip() == text[thought_end(text) :].strip()
     if written.strip() != text.strip() and same_answer and (ours.calls or seen.calls):
-        written, seen = text, replace(seen, reasoning=ours.reasoning)
+        written, seen = text, replace(seen, reasoning=thought_of(text) if seen.reasoning else "")
     if written.strip() == text.strip():
         return replace(transcript, witness=seen, reference_does_it_too=delivery.is_same(transcript, seen))
     theirs = Transcript(own, transcript.decoding, transcript.asked, seen, decoded=written)
     theirs = replace(theirs, opens_thought=transcript.opens_thought)
-    habit = not fault.certain and (found := delivery.fault_in(theirs)) and found.what == fault.what
+    habit = (
+        not (fault.certain or fault.unreadable)
+        and (found := delivery.fault_in(theirs))
+        and found.what == fault.what
+    )
     return replace(transcript, reference_does_it_too=True) if habit else None
 
 

@@ -88,7 +88,7 @@ def test_the_ending_must_agree_with_the_tokens(fields, convicted):
     ("content", "finish", "convicted"),
     [
         ('{"city": "Oslo"}', "stop", False),
-        ('```json\n{"city": "a\tb"}\n```', "stop", False),
+        ('{"city": "a\tb"}', "stop", False),
         ('{"city": "Os', "length", False),
         ('{"city": "Os', "stop", True),
         ('{"city": 3}', "stop", True),

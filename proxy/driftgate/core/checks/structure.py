@@ -12,7 +12,14 @@ from driftgate.core.checks import delivery
 from driftgate.core.checks.base import Check, Fact
 from driftgate.core.checks.delivery.literals import BROKEN, parse_json
 from driftgate.core.checks.limits import Limits
-from driftgate.core.checks.markup import marked_call
+from driftgate.core.checks.markup import (
+    UNFINISHED,
+    ends_in_thought,
+    is_unfinished,
+    marked_call,
+    starts_with_thought,
+    thought_end,
+)
 from driftgate.core.checks.result import CheckResult
 from driftgate.core.checks.schema import Unchecked, broken_keywords
 from driftgate.core.evidence import Delivered, Finding, Transcript
@@ -58,7 +65,7 @@ def breach_in(transcript: Transcript) -> Breach | None:
     asked, delivered = transcript.asked, transcript.delivered
     if delivered is None:
         return None
-    cut = transcript.cut or transcript.may_have_stopped
+    cut = is_unfinished(transcript)
     if asked.must_call or delivered.calls:
         return _in_calls(transcript, delivered, cut)
     if asked.schema is None:
@@ -72,11 +79,16 @@ def breach_in(transcript: Transcript) -> Breach | None:
 
 
 def _in_content(schema: Any, content: str, cut: bool) -> Breach | None:
-    text = _FENCE.sub("", content.strip()).strip()
-    if not text or text.startswith(("<", "`")):  # it may be reasoning that nothing parsed
+    answer = content[thought_end(content) :].strip()  # there may be reasoning that nothing parsed
+    text = _FENCE.sub("", answer).strip()
+    if not text or (starts_with_thought(answer) and ends_in_thought(answer)):
         return None
+    what = "replies that do not fit their schema"
     if not cut:
-        return _misfit(text, schema, "replies that do not fit their schema", "the reply")
+        fenced = Breach(what, "the reply is in a code fence", basic=False) if text != answer else None
+        return _misfit(text, schema, what, "the reply") or fenced
+    if UNFINISHED.fullmatch(text):
+        return None
     if isinstance(schema, dict) and schema.get("type") == "object" and not text.startswith("{"):
         what = "replies that do not open as their schema's object"
         return Breach(what, "the reply is not the object that was asked for", basic=True)
@@ -100,7 +112,7 @@ def _in_calls(transcript: Transcript, delivered: Delivered, cut: bool) -> Breach
 
 
 def _misfit(text: str, schema: Any, what: str, subject: str) -> Breach | None:
-    value = parse_json(text)
+    value = parse_json(text, strict=False)
     broken = {_NOT_JSON} if value is BROKEN else broken_keywords(value, {} if schema is None else schema)
     why = f"{subject} does not fit its schema ({', '.join(sorted(broken))})"
     return Breach(what, why, basic=bool(broken & _ALWAYS_ENFORCED)) if broken else None

@@ -100,7 +100,7 @@ class Transcript:
     plain_markers: frozenset[str] = frozenset()
     """Of the markup that the client did not get, what is neither one token nor known as a parser's."""
     opens_thought: bool | None = None
-    """Whether the prompt ends inside a thought. It is asked only if the client got reasoning."""
+    """Whether the prompt ends inside a thought. It is asked only if the reply shows signs of one."""
     whole: bool = True
     """False if the client left first. The text may then lag behind the tokens."""
     end_tokens: dict[int, bool] = field(default_factory=dict)

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from driftgate.core.checks.delivery import calls, expected, prose
 from driftgate.core.checks.delivery.fault import Fault
-from driftgate.core.checks.markup import MARKER, marked_call, thought_end, without_end_token
+from driftgate.core.checks.markup import MARKER, marked_call, thought_end, thought_of, without_end_token
 from driftgate.core.checks.result import CheckResult
 from driftgate.core.evidence import Delivered, Finding, Transcript
 
@@ -35,7 +35,7 @@ def fault_in(transcript: Transcript) -> Fault | None:
     own = prose.fault_in(transcript)
     if not ((oracle := transcript.expected) and expected.is_binding(transcript)):
         return own
-    difference = expected.difference(transcript, oracle, delivered)
+    difference = expected.difference(transcript, expected.owed(transcript, oracle, own is None), delivered)
     if difference is None:
         return None
     if own is None and prose.fault_in(replace(transcript, delivered=oracle)):
@@ -53,7 +53,7 @@ def result_for(check: str, transcript: Transcript) -> CheckResult:
     confirmed = witness and fault.can_convict and not prose.fault_in(replace(transcript, delivered=witness))
     if fault.certain or confirmed:
         return CheckResult(findings=[Finding.counted(check, fault.what, fault.position, fault.explanation)])
-    if fault.unconfirmed == "doubt":
+    if fault.unconfirmed == "doubt" or (fault.unreadable and witness):
         return CheckResult.in_doubt(fault.explanation)
     return CheckResult(unverified=fault.unconfirmed == "unverified")
 
@@ -61,6 +61,7 @@ def result_for(check: str, transcript: Transcript) -> CheckResult:
 def is_same(transcript: Transcript, other: Delivered) -> bool:
     """Whether a client could not tell `other` from what this one got."""
     assert transcript.delivered is not None
+    other = expected.owed(transcript, other)
     return not (
         expected.difference(transcript, other, transcript.delivered, as_served=True)
         or expected.difference(transcript, transcript.delivered, other, as_served=True)
@@ -76,11 +77,11 @@ def best_reading(transcript: Transcript) -> Delivered:
     elif transcript.witness:
         return transcript.witness
     else:
-        end = thought_end(text) if seen.reasoning else 0
-        thought, answer = MARKER.sub("", text[:end]), text[end:]
-        wrote = calls.as_delivered(transcript, answer)
-        before = answer[: marked_call(answer) or 0] if wrote else answer
-        reading = Delivered(before.strip(), thought.strip(), wrote)
+        thought, answer = (thought_of(text), text[thought_end(text) :]) if seen.reasoning else ("", text)
+        start = marked_call(answer) or 0
+        wrote = calls.as_delivered(transcript, answer[start:])
+        before = answer[:start] if wrote else answer
+        reading = Delivered(before.strip(), thought, wrote)
     fits = not expected.wrong_finish(transcript, replace(reading, finish_reason=seen.finish_reason))
     return replace(
         reading, finish_reason=seen.finish_reason if fits else "tool_calls" if reading.calls else "stop"

@@ -10,7 +10,14 @@ from collections import Counter
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
-from driftgate.core.checks.markup import HEADER_OPENS, MARKER, THOUGHT_OPENS, UNFINISHED, thought_end
+from driftgate.core.checks.markup import (
+    HEADER_OPENS,
+    MARKER,
+    THOUGHT_CLOSES,
+    THOUGHT_OPENS,
+    UNFINISHED,
+    thought_end,
+)
 from driftgate.core.checks.result import first_difference
 from driftgate.core.evidence import Delivered
 
@@ -106,19 +113,18 @@ def _pieces(written: str, cuts: list[re.Match[str]], shows_thought: bool) -> Ite
     """Cut the text into pieces. The last piece is empty, and only carries the final `slack`."""
     held = UNFINISHED.search(written, max(cuts[-1].end() if cuts else 0, len(written) - 64))
     end = held.start() if held else len(written)
-    dropped = {each.start() for each in cuts}
     thought = thought_end(written)
     thought *= any(each.end() == thought for each in cuts)
-    unclosed = any(each.start() in dropped for each in THOUGHT_OPENS.finditer(written, thought))
-    has_channels, in_channel, in_aside, slack = "<|channel|>" in written, False, False, 0
+    in_thought, in_aside, slack = False, False, 0
     for before, after in zip([None, *cuts], [*cuts, None], strict=True):
         start, stop = before.end() if before else 0, after.start() if after else end
         header = bool(before and HEADER_OPENS.fullmatch(before[0])) and stop - start <= _LONGEST_HEADER
-        if before and HEADER_OPENS.fullmatch(before[0]):
-            in_channel = THOUGHT_OPENS.match(written, before.start()) is not None
+        if before and any(
+            kind.fullmatch(before[0]) for kind in (HEADER_OPENS, THOUGHT_OPENS, THOUGHT_CLOSES)
+        ):
+            in_thought = THOUGHT_OPENS.match(written, before.start()) is not None
             in_aside = written.startswith("<|channel|>commentary", before.start())
-        in_thought = stop < thought or (in_channel if has_channels else unclosed)
-        optional = header or in_aside or (in_thought and not shows_thought)
+        optional = header or in_aside or ((in_thought or stop < thought) and not shows_thought)
         for broken in [*_BROKEN.finditer(written, start, stop), None]:
             text = written[start : broken.start() if broken else stop]
             if text.strip():

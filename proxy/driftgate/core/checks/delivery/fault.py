@@ -1,9 +1,10 @@
 """One way in which a reply differs from what the model wrote."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 Unconfirmed = Literal["violation", "doubt", "unverified", "pass"]
+"""From the gravest down."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,8 @@ class Fault:
     """False if the tokens were guessed, so that the fault may be in the guess."""
     is_setting: bool = False
     """A server's flags decide it for every reply alike, so the reference need be asked only once."""
+    unreadable: bool = False
+    """The markup is of no known format, so only the very same delivery by the reference clears the reply."""
 
     @property
     def certain(self) -> bool:
@@ -29,7 +32,13 @@ class Fault:
     @property
     def worth_asking(self) -> bool:
         """Whether the reference's own delivery could change the audit's outcome."""
-        return self.can_convict or self.unconfirmed == "doubt"
+        return self.can_convict or self.unreadable or self.unconfirmed == "doubt"
+
+
+def gravest(*faults: Fault | None) -> Fault | None:
+    return min(
+        filter(None, faults), key=lambda each: get_args(Unconfirmed).index(each.unconfirmed), default=None
+    )
 
 
 def of_calls(what: str, did: str, position: int = 0, unconfirmed: Unconfirmed = "violation") -> Fault:

@@ -12,24 +12,23 @@ MAX_DEPTH = 64
 BROKEN: Any = object()
 """Stands for text that is not a value."""
 
-_JSON = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")
 _WORD = re.compile(r"[\w.+$-]+")
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
-_NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?(?:\d++\.?\d*+|\.\d+)(?:[eE][+-]?\d+)?")
 _PYTHON_STRING = re.compile(r"""('''|\"\"\"|'|")(?:\\.|(?!\1)[^\\])*+\1""", re.DOTALL)
 _ESCAPE = re.compile(
     r"\\(?:[\\'\"abfnrtv]|[0-3]?[0-7]{1,2}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5})"
 )
-_QUOTE_TOKEN = re.compile(r'<\|"\|>|<escape>')
+QUOTE_TOKEN = re.compile(r'<\|"\|>|<escape>')
 """Some models put a special token on each side of a string, and escape nothing."""
 _CLOSERS = {"[": "]", "(": ")"}
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str, strict: bool = True) -> Any:
     """Arguments as a client reads them. An empty text means no arguments."""
     try:
-        return _JSON.decode(text.strip() or "{}")
+        return json.loads(text.strip() or "{}", strict=strict)
     except (ValueError, RecursionError):
         return BROKEN
 
@@ -45,14 +44,14 @@ def whole_literal(text: str) -> Any:
 
 def literal(text: str, at: int, depth: int = 0) -> tuple[Any, int]:
     """The value that starts at `at`, and where it ends. Raises `ValueError` if there is none."""
-    at = _skip(text, at)
+    at = skip_space(text, at)
     first = text[at : at + 1]
     if depth > MAX_DEPTH:
         raise ValueError("nested too deeply")
     if first == "{":
         return members(text, at + 1, ":", "}", depth)
     if first in _CLOSERS:
-        items, at = [], _skip(text, at + 1)
+        items, at = [], skip_space(text, at + 1)
         while not text.startswith(_CLOSERS[first], at):
             item, at = literal(text, at, depth + 1)
             items.append(item)
@@ -60,7 +59,7 @@ def literal(text: str, at: int, depth: int = 0) -> tuple[Any, int]:
         return items, at + 1
     if first in ("'", '"'):
         return _string(text, at)
-    if quote := _QUOTE_TOKEN.match(text, at):
+    if quote := QUOTE_TOKEN.match(text, at):
         end = text.index(quote[0], quote.end())
         return text[quote.end() : end], end + len(quote[0])
     if (word := _WORD.match(text, at)) and word[0].lower() in _CONSTANTS:
@@ -72,10 +71,10 @@ def literal(text: str, at: int, depth: int = 0) -> tuple[Any, int]:
 
 def members(text: str, at: int, between: str, closer: str, depth: int = 0) -> tuple[Json, int]:
     """Reads `key: value, ...}` or `key=value, ...)`. Keys need no quotes."""
-    found, at = {}, _skip(text, at)
+    found, at = {}, skip_space(text, at)
     while not text.startswith(closer, at):
         key, at = (word[0], word.end()) if (word := _WORD.match(text, at)) else literal(text, at, depth + 1)
-        at = _skip(text, at)
+        at = skip_space(text, at)
         if not (isinstance(key, str) and text.startswith(between, at)):
             raise ValueError("not a member")
         found[key], at = literal(text, at + 1, depth + 1)
@@ -86,21 +85,21 @@ def members(text: str, at: int, between: str, closer: str, depth: int = 0) -> tu
 def _string(text: str, at: int) -> tuple[str, int]:
     if not (string := _PYTHON_STRING.match(text, at)):
         raise ValueError("an unfinished string")
-    if (value := parse_json(string[0])) is BROKEN:
+    if (value := parse_json(string[0], strict=False)) is BROKEN:
         body = string[0][len(string[1]) : -len(string[1])]
         value = _ESCAPE.sub(lambda escape: ast.literal_eval(f'"{escape[0]}"'), body)
     return value, string.end()
 
 
-def _skip(text: str, at: int) -> int:
+def skip_space(text: str, at: int) -> int:
     space = _SPACE.match(text, at)
     return space.end() if space else at
 
 
 def _after_item(text: str, at: int, closer: str) -> int:
-    at = _skip(text, at)
+    at = skip_space(text, at)
     if text.startswith(",", at):
-        return _skip(text, at + 1)
+        return skip_space(text, at + 1)
     if not text.startswith(closer, at):
         raise ValueError("not a list")
     return at

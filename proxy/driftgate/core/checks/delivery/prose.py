@@ -6,18 +6,25 @@ from dataclasses import replace
 from driftgate.core.checks.delivery import calls
 from driftgate.core.checks.delivery.alignment import SEAM, align, cleaned
 from driftgate.core.checks.delivery.expected import wrong_finish
-from driftgate.core.checks.delivery.fault import Fault, of_calls, of_reasoning
+from driftgate.core.checks.delivery.fault import Fault, gravest, of_calls, of_reasoning
 from driftgate.core.checks.markup import (
+    CALL_OPENS,
     MARKER,
     THOUGHT_OPENS,
     bare_call,
     ends_in_thought,
+    is_unfinished,
     marked_call,
+    opens_bare,
+    starts_with_thought,
     thought_end,
+    thought_of,
+    unknown_markers,
 )
 from driftgate.core.evidence import Delivered, Transcript
 
 _LONGEST_HELD = 256
+_NEAR = 2
 _LONGEST_LABEL = 32
 _LABEL = re.compile(rf"\A\s*[\w' ]{{1,{_LONGEST_LABEL}}}:")
 _THOUGHT_LABEL = re.compile(rf"[\w' ]{{1,{_LONGEST_LABEL}}}:|(?:(?:{MARKER.pattern})\s*)+|\W+think\W+")
@@ -30,22 +37,19 @@ def fault_in(transcript: Transcript) -> Fault | None:
     assert delivered is not None
     assert decoded is not None
     lenient, written = replace(transcript, plain_markers=frozenset()), guessed or decoded
-    if fault := _compare(lenient, delivered, decoded):
-        return fault if fault.unconfirmed != "pass" else wrong_finish(transcript, delivered) or fault
-    if transcript.plain_markers and (fault := _compare(transcript, delivered, written)):
+    first = _compare(lenient, delivered, decoded)
+    if first and first.unconfirmed in ("violation", "doubt"):
+        return first
+    if transcript.plain_markers and (fault := _compare(transcript, delivered, written)) and fault != first:
         why = "the text lacks something that looks like markup, and is no special token"
         return replace(fault, explanation=why, unconfirmed="doubt", can_convict=guessed is None)
-    if guessed is not None and (
-        fault := _in_guess(replace(lenient, guessed=None, decoded=guessed), delivered)
-    ):
-        return fault
-    if delivered.reasoning.strip() and not _only_thoughts_as_reasoning(lenient, delivered, written):
-        did = "delivered text as reasoning that the model wrote outside a thought"
-        return of_reasoning("replies with misplaced reasoning", did, "doubt")
-    return (
-        wrong_finish(transcript, delivered)
-        or _in_thought(transcript, delivered, written)
-        or _in_rebuilt(transcript)
+    return gravest(
+        first,
+        None if guessed is None else _in_guess(replace(lenient, guessed=None, decoded=guessed), delivered),
+        _misplaced_reasoning(lenient, delivered, written),
+        wrong_finish(transcript, delivered),
+        _in_thought(transcript, delivered, written),
+        _in_rebuilt(transcript),
     )
 
 
@@ -69,27 +73,30 @@ def _in_guess(transcript: Transcript, delivered: Delivered) -> Fault | None:
     return replace(fault, explanation=why, unconfirmed="doubt", can_convict=False)
 
 
+def _misplaced_reasoning(transcript: Transcript, delivered: Delivered, written: str) -> Fault | None:
+    if not delivered.reasoning.strip() or _only_thoughts_as_reasoning(transcript, delivered, written):
+        return None
+    did = "delivered text as reasoning that the model wrote outside a thought"
+    return of_reasoning("replies with misplaced reasoning", did, "doubt")
+
+
 def _in_thought(transcript: Transcript, delivered: Delivered, written: str) -> Fault | None:
-    """A thought that was not delivered as reasoning. Only the reference can say whether it should be."""
-    end = thought_end(written)
-    if delivered.reasoning.strip() or transcript.asked.hides_reasoning or not transcript.asked.is_chat:
+    """A thought that is not in the reasoning alone. Only the reference can say whether it should be."""
+    thought, answer = thought_of(written), written[thought_end(written) :].lstrip()
+    opened = starts_with_thought(written) or transcript.opens_thought
+    mere_mention = opened is False or (not opened and THOUGHT_OPENS.search(written, 0, thought_end(written)))
+    if not (thought and transcript.asked.is_chat) or mere_mention:
         return None
-    opening = THOUGHT_OPENS.search(written)
-    if (
-        not end
-        or not MARKER.sub("", written[:end]).strip()
-        or (opening and written[: opening.start()].strip())
-    ):
+    content = delivered.content.lstrip()
+    left = thought_end(content) > 0 or (content.startswith(thought) and not answer.startswith(thought))
+    if left:
+        what, did = "thoughts left in the content", "left the model's thought in the content"
+    elif delivered.reasoning.strip() or transcript.asked.hides_reasoning:
         return None
-    left = thought_end(delivered.content) > 0
-    fault = of_reasoning(
-        "thoughts left in the content" if left else "thoughts that were not delivered as reasoning",
-        "left the model's thought in the content"
-        if left
-        else "did not deliver the model's thought as reasoning",
-        "unverified",
-    )
-    return replace(fault, is_setting=True)
+    else:
+        what = "thoughts that were not delivered as reasoning"
+        did = "did not deliver the model's thought as reasoning"
+    return replace(of_reasoning(what, did, "unverified"), is_setting=bool(opened))
 
 
 def _in_rebuilt(transcript: Transcript) -> Fault | None:
@@ -107,7 +114,8 @@ def swallowed(transcript: Transcript) -> bool:
     if delivered is None or delivered.text.strip() or not transcript.whole:
         return False
     if (written := transcript.guessed or transcript.decoded) is not None:
-        return _against(transcript, delivered, written) is not None
+        fault = _against(transcript, delivered, written)
+        return fault is not None and fault.certain
     unspelled = _TEXTLESS_TOKENS + max(
         (len(stop.encode(errors="replace")) for stop in asked.stops), default=0
     )
@@ -118,7 +126,7 @@ def swallowed(transcript: Transcript) -> bool:
 def _only_thoughts_as_reasoning(transcript: Transcript, delivered: Delivered, written: str) -> bool:
     """If so, the content alone is a whole reply, as from a server that hides the reasoning."""
     reasoning, opened = delivered.reasoning.strip(), transcript.opens_thought
-    if opened or (opened is None and (transcript.cut or transcript.may_have_stopped)):
+    if opened or (opened is None and is_unfinished(transcript)):
         written = "<think>" + written
     if not (thought_end(written) or THOUGHT_OPENS.search(transcript.asked.prefill + written)):
         # Other models set a thought off with a label, or with markers of their own.
@@ -141,35 +149,48 @@ def _compare(transcript: Transcript, delivered: Delivered, decoded: str) -> Faul
     others = [(delivered, prefill + SEAM + decoded)] if prefill else []
     if reasoning and reasoning in delivered.content:
         others.append((replace(delivered, reasoning=""), decoded))
-    if reasoning and reasoning in decoded:
+    draft = CALL_OPENS.search(decoded, 0, thought_end(decoded))
+    if reasoning and reasoning in decoded and (not draft or draft[0] in reasoning):
         label, _, answer = decoded.partition(reasoning)
         if len(MARKER.sub("", label).strip()) <= _LONGEST_LABEL:
             others.append((delivered, reasoning + SEAM + _LABEL.sub("", answer)))
-    return fault if all(_against(transcript, seen, written) for seen, written in others) else None
+    for seen, written in others:
+        other = _against(transcript, seen, written)
+        if other is None or (fault.check == "text" and other.check != "text"):
+            return other
+    if draft and delivered.calls and fault.certain:
+        lost_at, _ = align(decoded[: draft.start()], delivered, 0, fenced=False, plain=frozenset())
+        if lost_at is None and not thought_end(delivered.content) and draft[0] not in delivered.reasoning:
+            return of_calls(
+                "tool calls taken from a thought", "took a call from the model's thought", 0, "doubt"
+            )
+    return fault
 
 
 def _against(transcript: Transcript, delivered: Delivered, written: str) -> Fault | None:
     asked, required = transcript.asked, _required(transcript, delivered, written)
-    marked, plain = marked_call(written), transcript.plain_markers
+    marked, plain, fenced = marked_call(written), transcript.plain_markers, asked.schema is not None
     start = marked
     if start is None and (asked.tools or delivered.calls):
         start = bare_call(written, (name for name, _ in delivered.calls))
     if start is None and delivered.calls and not transcript.partly_known:
         start = thought_end(written) if not delivered.content.strip() else len(written)
     if start is None or not delivered.calls:
-        lost_at, extra = align(written, delivered, required, fenced=asked.schema is not None, plain=plain)
+        lost_at, extra = align(written, delivered, required, fenced, plain)
         if lost_at is None and extra and transcript.served.complete:
             lost_at = len(written)
-        if lost_at is None:
-            return None if marked is None else calls.left_as_text(transcript, written[marked:], marked)
         if start is None:
-            return _mismatch(lost_at)
+            return None if lost_at is None else _mismatch(delivered, written, lost_at)
+        if lost_at is None:
+            is_call = marked is not None or (not fenced and opens_bare(written[thought_end(written) :]))
+            tail = calls.Tail.of(transcript, delivered, written, start)
+            return calls.left_as_text(transcript, tail) if is_call else None
     if (marked is None or asked.must_call or "python_tag" in written) and not delivered.content.strip():
         required = min(required, thought_end(written))  # these parsers give no content beside a call
-    lost_at, extra = align(written[:start], delivered, min(required, start), fenced=True, plain=plain)
+    lost_at, extra = align(written[:start], delivered, min(required, start), fenced, plain)
     if lost_at is not None:
-        return _mismatch(lost_at)
-    return calls.fault_in(transcript, delivered, written[start:], start, extra)
+        return _mismatch(delivered, written, lost_at)
+    return calls.fault_in(transcript, delivered, calls.Tail.of(transcript, delivered, written, start), extra)
 
 
 def _required(transcript: Transcript, delivered: Delivered, written: str) -> int:
@@ -196,6 +217,11 @@ def _in_order(part: str, whole: str) -> bool:
     return all(character in rest for character in part)
 
 
-def _mismatch(at: int) -> Fault:
+def _mismatch(delivered: Delivered, written: str, at: int) -> Fault:
     why = f"the text that the client got is not what the tokens decode to, from character {at}"
-    return Fault("text", "texts that the tokens do not decode to", why, at)
+    fault = Fault("text", "texts that the tokens do not decode to", why, at)
+    # In an unknown format, the words beside a special token may be markup too.
+    beside = (each for each in unknown_markers(written) if each.start() - _NEAR <= at <= each.end() + _NEAR)
+    if delivered.parsed and any(beside):
+        return replace(fault, unconfirmed="doubt", can_convict=False, unreadable=True)
+    return fault
