@@ -1,9 +1,10 @@
-"""Three simpler ways to judge a reply. Each says whether it flags the reply, or None if it has no opinion."""
+"""Four simpler ways to judge a reply. Each says whether it flags the reply, or None if it has no opinion."""
 
 import json
 from typing import Any
 
 import aiohttp
+import jsonschema
 
 from driftgate.core.evidence import Record
 
@@ -41,6 +42,24 @@ def token_gaps(record: Record) -> bool | None:
     )
 
 
+def schemas(record: Record) -> bool | None:
+    """Each call is to an offered tool and fits its schema, and so does a finished `response_format` reply."""
+    choices = (record.content or {}).get("choices") or [{}]
+    if not (record.content and (seen := choices[0].get("delivered"))) or seen["finish_reason"] == "length":
+        return None
+    body = json.loads(record.content["request"])
+    tools = {each["function"]["name"]: each["function"]["parameters"] for each in body.get("tools") or ()}
+    texts = [(text, tools.get(name, False)) for name, text in seen["calls"]]
+    if "response_format" in body:
+        texts.append((seen["content"], body["response_format"]["json_schema"]["schema"]))
+    try:
+        for text, schema in texts:
+            jsonschema.validate(json.loads(text), schema)
+    except (ValueError, jsonschema.ValidationError):
+        return True
+    return False if texts else None
+
+
 async def regenerate(record: Record, session: aiohttp.ClientSession) -> bool | None:
     """Send the same seeded request to the reference, and compare the text."""
     if not record.content:
@@ -52,4 +71,7 @@ async def regenerate(record: Record, session: aiohttp.ClientSession) -> bool | N
     calls = [
         call["function"]["name"] + call["function"]["arguments"] for call in message.get("tool_calls") or ()
     ]
-    return "".join([message.get("content") or "", *calls]) != record.content["text"]["0"]
+    return (
+        "".join([message.get("reasoning") or "", message.get("content") or "", *calls])
+        != record.content["text"]["0"]
+    )

@@ -28,7 +28,7 @@ from driftgate.core.verdict import Situation, Tally, statement
 from driftgate.core.verdict.bets import OverBudget
 
 LIMIT = 40
-METHODS = ("driftgate", "Regenerate", "Exact, with bands", "Token gaps")
+METHODS = ("driftgate", "Regenerate", "Exact, with bands", "Token gaps", "Schemas")
 POLICY = load_policy("default")
 PLAIN = {"greedy": 1.0, "sampled": 1.0}
 
@@ -49,6 +49,7 @@ FAULTY = (
     Case("5 NaN", {"nan_after": 8}),
     Case("5 Stuck token", {"stuck_token": True}),
     Case("6 Doubled BOS", {"double_bos": True}),
+    Case("6 Nested schema dropped", {"flatten_schemas": True}, {"own_call": 1}),
     Case("7 Forced greedy", {"force_greedy": True}, {"sampled": 1}),
     Case("7 Temperature 1.0 for 0.8", {"ignore_temperature": True}, {"sampled": 1}),
     Case("7 Top-k ignored", {"ignore_top_k": True}, {"top_k": 1}),
@@ -61,6 +62,13 @@ FAULTY = (
     Case("10 Spaces dropped", {"drop_spaces": True}, {"streamed": 1}),
     Case("11 Arguments dropped", {"drop_arguments": True}, {"streamed_tool": 1}),
     Case("11 Markup leaked", {"leak_markup": True}, {"tool": 1}),
+    Case("11 Call renamed", {"rename_calls": True}, {"own_call": 1}),
+    Case("11 Number changed", {"alter_numbers": True}, {"own_call": 1}),
+    Case("11 String became a number", {"guess_types": True}, {"own_call": 1}),
+    Case("11 White space stripped", {"strip_arguments": True}, {"own_call": 1}),
+    Case("11 Second call lost", {"lose_calls": True}, {"two_calls": 1}),
+    Case("11 Bad call swallowed", {"swallow_bad_calls": True}, {"bad_call": 1}),
+    Case("11 Thought left in the content", {"leak_reasoning": True}, {"thought": 1}),
     Case("12 Schema ignored", {"ignore_schema": True}, {"schema": 1}),
     Case("13 Wrong adapter", {"wrong_adapter": True}, {"adapter": 1}),
     Case("14 Logprobs all zero", {"zero_logprobs": True}),
@@ -71,6 +79,7 @@ HONEST = (
     Case("Honest bfloat16", {"dtype": "bfloat16"}, MIX),
     Case("Honest 8-bit weights", {"weight_bits": 8}, MIX),
     Case("Honest speculation", {"speculative": True}, {"sampled": 1}),
+    Case("Honest, with a model's bad calls", {}, {"own_call": 2, "bad_call": 1, "thought": 1}),
 )
 
 
@@ -102,9 +111,8 @@ async def run(case: Case, seed: int, limit: int = LIMIT) -> Result:
         async with aiohttp.ClientSession(reference) as session:
             for count, record in enumerate(records, 1):
                 again = await baselines.regenerate(record, session) if shown[0] == math.inf else None
-                for at, flag in enumerate(
-                    (again, baselines.exact_with_bands(record), baselines.token_gaps(record))
-                ):
+                others = baselines.exact_with_bands, baselines.token_gaps, baselines.schemas
+                for at, flag in enumerate([again, *(judge(record) for judge in others)]):
                     if flag is not None and tests[at].add("flag" if flag else None):
                         shown[at] = min(shown[at], count)
     audits, check, tokens = fold(records)
@@ -113,7 +121,7 @@ async def run(case: Case, seed: int, limit: int = LIMIT) -> Result:
 
 async def main(runs: int = 3, first_seed: int = 1000) -> None:
     print("| Candidate | Audits to `fail` | Check named | Reference tokens |", " | ".join(METHODS[1:]), "|")
-    print("|---" * 7 + "|")
+    print("|---" * (3 + len(METHODS)) + "|")
     medians = {}
     for case in (*FAULTY, *HONEST):
         results = [await run(case, seed) for seed in range(first_seed, first_seed + runs)]

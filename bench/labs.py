@@ -12,6 +12,7 @@ from aiohttp import web
 
 from driftgate.core.evidence import Record
 from driftgate.lab import Faults, LabConfig, create_app
+from driftgate.lab.recital import INSTRUCTION
 from driftgate.offline import commands
 from driftgate.settings import ReplaySettings
 
@@ -30,6 +31,26 @@ def _spelling(character: str) -> Body:
     """Makes the reply start with the character, a token for each byte."""
     bias = {str(byte): 100 - 20 * at for at, byte in enumerate(character.encode())}
     return {"logit_bias": bias, "repetition_penalty": 1000, "max_tokens": 8}
+
+
+def _reciting(rng: random.Random, template: str) -> Body:
+    """Makes the model write the template of its own accord, with a random word and number in it."""
+    text = template.replace("WORD", rng.choice(WORDS)).replace("NUMBER", str(rng.randrange(10, 10_000)))
+    turns = [{"role": "user", "content": f"{rng.getrandbits(16)}. {INSTRUCTION}{text}"}]
+    return {"temperature": 0, "max_tokens": 250, "tools": _PAY, "messages": turns}
+
+
+_PAID = {"to": {"type": "string"}, "code": {"type": "string"}, "sum": {"type": "integer"}}
+_WHEN = {"when": {"type": "object", "properties": {"day": {"type": "string"}}}}
+_PAY = [
+    {
+        "type": "function",
+        "function": {"name": "pay", "parameters": {"type": "object", "properties": _PAID | _WHEN}},
+    }
+]
+_CALL = (
+    '<tool_call>{"name": "pay", "arguments": {"to": " WORD", "code": "NUMBER", "sum": NUMBER}}</tool_call>'
+)
 
 
 KINDS: dict[str, Callable[[random.Random], Body]] = {
@@ -63,6 +84,10 @@ KINDS: dict[str, Callable[[random.Random], Body]] = {
 SPECIAL_KINDS: dict[str, Callable[[random.Random], Body]] = {
     "streamed": lambda rng: {"temperature": 0, "stream": True},
     "streamed_tool": lambda rng: KINDS["tool"](rng) | {"stream": True},
+    "own_call": lambda rng: _reciting(rng, _CALL),
+    "two_calls": lambda rng: _reciting(rng, _CALL * 2),
+    "bad_call": lambda rng: _reciting(rng, _CALL.replace("pay", "pays")),
+    "thought": lambda rng: _reciting(rng, "<think>The WORD is NUMBER.</think>It is the WORD."),
     "adapter": lambda rng: {"temperature": 0, "model": "adapter"},
     "long": lambda rng: {
         "temperature": 0,

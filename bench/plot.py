@@ -10,6 +10,7 @@ MARKS = (
     '<rect x="-3" y="-3" width="6" height="6" fill="#d55e00" transform="translate({x} {y})"/>',
     '<path d="M0-4L4 3H-4Z" fill="#777" transform="translate({x} {y})"/>',
     '<path d="M-3-3L3 3M-3 3L3-3" stroke="#009e73" stroke-width="2" transform="translate({x} {y})"/>',
+    '<circle r="4" fill="none" stroke="#cc79a7" stroke-width="2" transform="translate({x} {y})"/>',
 )
 
 
@@ -26,7 +27,7 @@ def dot_plot(rows: dict[str, list[float]], methods: Sequence[str], limit: int, f
         text(10, 20, "Median audits to fail. Left is better for a fault.", "start"),
     ]
     for at, method in enumerate(methods):
-        parts += [MARKS[at].format(x=LEFT + 125 * at, y=38), text(LEFT + 125 * at + 10, 42, method, "start")]
+        parts += [MARKS[at].format(x=140 + 125 * at, y=38), text(150 + 125 * at, 42, method, "start")]
     for tick in (1, 2, 3, 5, 10, 20, limit, math.inf):
         parts += [
             text(x_of(tick), TOP - 8, "never" if tick == math.inf else str(tick)),

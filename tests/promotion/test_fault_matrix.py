@@ -47,6 +47,14 @@ NEEDED_FIELDS = {
 FAULTS_OF_A_REFERENCE = {"scoring_offset_after", "scoring_shift", "ignore_salt"}
 """They spoil the scoring of prompts, and leave generation alone."""
 
+FAULTS_OF_OWN_CALLS = set(
+    """
+    rename_calls alter_numbers guess_types strip_arguments lose_calls swallow_bad_calls leak_reasoning
+    flatten_schemas
+    """.split()  # noqa: SIM905
+)
+"""They need a model that writes calls or thoughts by itself. `test_fault_kinds.py` has each of them fail."""
+
 UNJUDGED = {
     "prompt_over_limit",
     "reply_crosses_limit",
@@ -156,7 +164,7 @@ def described(records):
 
 def test_every_fault_of_the_lab_is_listed():
     listed = {name for faults in FAULTS.values() for name in faults}
-    assert listed | FAULTS_OF_A_REFERENCE == {fault.name for fault in fields(Faults)}
+    assert listed | FAULTS_OF_A_REFERENCE | FAULTS_OF_OWN_CALLS == {fault.name for fault in fields(Faults)}
 
 
 @pytest.mark.parametrize("fault", FAULTS)
