@@ -94,6 +94,11 @@ def vllm_granite(request: pytest.FixtureRequest) -> Iterator[str]:
     yield from _url(request, _with_parser("granite", "--enable-scale-out", model=GRANITE))
 
 
+@pytest.fixture(scope="module")
+def vllm_granite_twin(request: pytest.FixtureRequest) -> Iterator[str]:
+    yield from _url(request, _with_parser("granite", "--enable-scale-out", model=GRANITE))
+
+
 _CALLS_AND_THOUGHTS = """}}
 {%- if message.reasoning_content %}{{ '<think>' + message.reasoning_content + '</think>' }}{%- endif %}
 {{- message['content'] or '' }}
@@ -104,11 +109,19 @@ _CALLS_AND_THOUGHTS = """}}
 
 
 @pytest.fixture(scope="module")
-def llamacpp_granite(
-    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
-) -> Iterator[str]:
+def granite_flags(tmp_path_factory: pytest.TempPathFactory) -> tuple[str, str]:
     """llama.cpp derives its parser from how the template writes calls, and the model's own writes none."""
     own = json.loads((checkpoint(GRANITE) / "tokenizer_config.json").read_text())["chat_template"]
     template = tmp_path_factory.mktemp("granite") / "template.jinja"
     template.write_text(own.replace("+ message['content'] + '<|end_of_text|>", _CALLS_AND_THOUGHTS))
-    yield from _url(request, llamacpp("F32", "--chat-template-file", str(template), model=GRANITE))
+    return "--chat-template-file", str(template)
+
+
+@pytest.fixture(scope="module")
+def llamacpp_granite(request: pytest.FixtureRequest, granite_flags: tuple[str, str]) -> Iterator[str]:
+    yield from _url(request, llamacpp("Q8_0", *granite_flags, model=GRANITE))
+
+
+@pytest.fixture(scope="module")
+def llamacpp_granite_twin(request: pytest.FixtureRequest, granite_flags: tuple[str, str]) -> Iterator[str]:
+    yield from _url(request, llamacpp("Q8_0", *granite_flags, model=GRANITE))

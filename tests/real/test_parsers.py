@@ -121,13 +121,16 @@ def own_calls():
     ],
 )
 def test_a_models_own_calls_are_clean(request, tmp_path, server):
-    url = request.getfixturevalue(server)
-    replies, records = through_proxy(tmp_path, url, url, "--keep-content", "all", requests=list(own_calls()))
+    pair = request.getfixturevalue(server), request.getfixturevalue(f"{server}_twin")
+    replies, records = through_proxy(tmp_path, *pair, "--keep-content", "all", requests=list(own_calls()))
     with_calls = sum('"name": "weather"' in json.dumps(reply) for reply in replies)
     print(with_calls, "have calls;", Counter(name for each in records for name in each.choices[0].measures))
     print(Counter(each.unverified for each in records))
     shown([each for each in records if each.outcome != "clean"])
-    assert [finding.message for each in records for finding in each.findings] == []
+    for record in (each for each in records if each.findings):
+        # vLLM's granite parser really delivers nothing of a required call that is streamed.
+        assert all(finding.shared for finding in record.findings)
+        assert not any(record.content["choices"][0]["delivered"][part] for part in ("content", "calls"))
     assert sum(each.outcome == "clean" for each in records) >= 57
     assert with_calls >= 45
 
