@@ -13,6 +13,7 @@ CASES = {path.stem: json.loads(path.read_text()) for path in sorted((DATA / "cas
 PAY = [("pay", {"to": " Ann ", "amount": 8422})]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale_out", [True, False], ids=["oracle", "parser-free"])
 @pytest.mark.parametrize("name", CASES)
 async def test_a_reported_fault_fails_a_build_within_five_audits_and_the_right_reply_is_clean(
@@ -45,7 +46,8 @@ async def test_a_reported_fault_fails_a_build_within_five_audits_and_the_right_r
 async def test_honest_calls_thoughts_and_bad_calls_are_clean_at_no_extra_generation(
     start_lab, start_proxy, stream, scale_out
 ):
-    proxy = await start_proxy(await start_lab(), await start_lab(scale_out=scale_out), policy="near-tie")
+    reference = await start_lab(scale_out=scale_out)
+    proxy = await start_proxy(await start_lab(), reference, policy="near-tie")
     for text in (
         "<think>Pay her.</think>I will. " + hermes(PAY * 2),
         qwen3_coder(PAY),
@@ -55,7 +57,8 @@ async def test_honest_calls_thoughts_and_bad_calls_are_clean_at_no_extra_generat
         for limit in (400, 30):
             record = await proxy.audit(reciting(text, stream=stream, max_tokens=limit))
             assert record.outcome == "clean" or (limit, record.reason) == (30, "empty_reply"), text
-            assert (record.unverified, record.flagged, record.cost.probes <= 2) == ((), False, True), text
+            assert (record.unverified, record.flagged) == ((), False), text
+    assert not reference.calls("structured_outputs")
 
 
 async def test_a_shared_fault_is_withheld_and_named_but_neither_fails_nor_holds_back_a_run(

@@ -32,7 +32,7 @@ def is_chat(body):
 
 @pytest.fixture
 async def pair(start_lab):
-    return await start_lab(), await start_lab()
+    return await start_lab(), await start_lab(scale_out=True)
 
 
 async def test_an_honest_pair_has_every_capability_and_only_the_reference_gets_chosen_ids(examine, pair):
