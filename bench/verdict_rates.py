@@ -162,6 +162,24 @@ def long_prompts_to_fail(seed: int) -> tuple[int, str]:
     ]
 
 
+def in_conversations(records: Iterator[Record], steps: int) -> Iterator[Record]:
+    """The records as conversations of so many steps, one after the other."""
+    for at, record in enumerate(records):
+        yield replace(record, conversation=f"conversation {at // steps}", earlier_steps=at % steps)
+
+
+def odd_conversation_fails(seed: int) -> bool:
+    """Whether 200 violating steps of one conversation, among 400 other clean replies, fail the build."""
+    odd, clean = in_conversations(traffic(seed, lambda _: 1), 200), traffic(seed, lambda _: 0)
+    mixed = [*islice(odd, 200), *islice(clean, 400)]
+    random.Random(seed).shuffle(mixed)
+    return audits_to("fail", iter(mixed), len(mixed)) is not None
+
+
+def audits_to_pass_in_conversations(steps: int, limit: int = 10_000) -> int | None:
+    return audits_to("pass", in_conversations(traffic(0, lambda _: 0), steps), limit)
+
+
 def main(runs: int) -> None:
     some = max(1, runs // 10)
     print(f"always wrong: fails in at most {max(audits_to_fail(1, some))} audits")
@@ -171,6 +189,9 @@ def main(runs: int) -> None:
     print(f"0.8% gross: fails in a median of {median(audits_to_fail(0.008, some, GROSS))}")
     counts, names = zip(*map(long_prompts_to_fail, range(some)), strict=True)
     print(f"long prompts only: fails within {max(counts)} of them, naming {sorted(set(names))}")
+    print(f"one odd conversation: {sum(map(odd_conversation_fails, range(some)))} of {some} fail")
+    for steps in (10, 200, 10_000):
+        print(f"clean conversations of {steps:,} steps: passes in {audits_to_pass_in_conversations(steps)}")
     print(f"at the budget, 10,000 audits: {share_ever('fail', BUDGET, runs, 10_000):.2%} of {runs} ever fail")
     print(
         f"at 1.5 times the budget: {share_ever('pass', 1.5 * BUDGET, runs, 10_000):.2%} of {runs} ever pass"

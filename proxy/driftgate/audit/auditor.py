@@ -18,6 +18,7 @@ from driftgate.audit.refusal import settle_refusal
 from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer
 from driftgate.audit.step_down import StepDown
+from driftgate.core.apis.conversations import Conversations
 from driftgate.core.config import ConfigError
 from driftgate.core.evidence import (
     AuditError,
@@ -71,6 +72,7 @@ class Auditor:
         self.recorder = Recorder(ledger, policy, self._binding(), resume, _process_name(settings))
         self.scorer = ReferenceServer(self.reference, settings, settings.reference == settings.candidate)
         self._pipeline = Pipeline(self._examine, self._examined)
+        self._conversations = Conversations()
         self._rng = random.SystemRandom()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -207,6 +209,7 @@ class Auditor:
             reply = await read_reply(sample)
         except Refusal as refusal:
             raise await settle_refusal(sample, refusal.status, self.scorer) from None
+        sample.record.conversation, sample.record.earlier_steps = self._conversations.note(reply.request.sent)
         if reply.whole:
             await Examination(sample, reply, self.scorer, self._rng).run()
         else:

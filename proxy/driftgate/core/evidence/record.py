@@ -170,6 +170,10 @@ class Record:
     prompt_fingerprint: str | None = None
     """Equal for the same prompt, whatever the reply."""
     seed_fingerprint: str | None = None
+    conversation: str | None = None
+    """Equal for the steps of one conversation."""
+    earlier_steps: int = 0
+    """How many of those steps the auditor had seen before this one."""
     evidence: EvidenceLevel = "logprobs"
     unverified: tuple[Stage, ...] = ()
     """The stages that the engines or the API give no way to verify. The verdict names them as blind spots."""

@@ -26,7 +26,7 @@ VERSION = 2
 _KEPT: dict[type, str] = {
     Tally: "outcomes unaudited applied repeats fail enforced as_audited as_arrived order neutral controls "
     "unverified tokens_scored since_gross last_clean waived scoring_fault sampler levels first_token_kl "
-    "shared _seeds _sampled _replies _violating_replies _violating_prompts",
+    "shared steps_over_share _seeds _sampled _replies _violating_replies _violating_prompts _later_steps",
     FailTests: "gross slices failed",
     OverBudget: "_wealth audits violations checks shown_at",
     WrongSampler: "_wealth _total replies shown",
@@ -36,6 +36,8 @@ _KEPT: dict[type, str] = {
     ArrivalOrder: "waiting filed oldest_open",
 }
 """For each class inside a tally, the attributes that a checkpoint stores."""
+_IF_ABSENT = {"shared": {}, "steps_over_share": 0, "_later_steps": []}
+"""The attributes of a tally that older checkpoints lack."""
 _ADAPTERS: dict[str, TypeAdapter[Any]] = {
     "latest": TypeAdapter(list[SampledRequest]),
     "ever": TypeAdapter(list[tuple[SampledRequest, int]]),
@@ -73,8 +75,7 @@ class Fold:
             if version not in (1, VERSION):
                 raise ValueError(f"it has version {version!r:.20}, and this release reads up to {VERSION}")
             _restored(
-                fold.tally,
-                {"shared": {}} | (from_version_1(state["tally"]) if version == 1 else state["tally"]),
+                fold.tally, _IF_ABSENT | (from_version_1(state["tally"]) if version == 1 else state["tally"])
             )
             fold.overview = _OVERVIEW.validate_python(state["overview"])
         except (LookupError, TypeError) as error:

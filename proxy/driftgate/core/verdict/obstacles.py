@@ -9,7 +9,7 @@ from driftgate.core.verdict.coverage import Coverage
 from driftgate.core.verdict.passing import ControlResult, PassEvidence, UnderBudget, lapse_rule
 from driftgate.core.verdict.situation import ReasonEntry, Situation, percent, reason
 from driftgate.core.verdict.slices import ALL
-from driftgate.core.verdict.tally import Tally
+from driftgate.core.verdict.tally import CONVERSATION_SHARE, Tally
 
 _SAMPLER_ODDS = 2
 """Odds of a wrong sampler that block a pass. They can be this low since an honest one's soon fall near 0."""
@@ -123,6 +123,11 @@ def _describe_evidence(tally: Tally, evidence: PassEvidence, coverage: Coverage)
             sentences.append(coverage.describe_failures())
     elif tally.repeats:
         sentences.append(f"{tally.repeats:,} repeated replies added no evidence.")
+    if tally.steps_over_share:
+        sentences.append(
+            f"{tally.steps_over_share:,} steps of long conversations added no evidence, since one "
+            f"conversation may give only {percent(CONVERSATION_SHARE)} of it."
+        )
     sentences.append(f"A pass needs {_audits_wanted(evidence)}.")
     if requests.against:
         sentences.append(_forecast(tally, (replies, requests)))

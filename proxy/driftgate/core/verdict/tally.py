@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from driftgate.core.evidence import CANDIDATE_FAILURES, CONTROL, OUTCOMES, Finding, Record
 from driftgate.core.policy import CHECK_NAMES, Policy
-from driftgate.core.verdict.bets import OverBudget, WrongSampler, wealth_under_budget
+from driftgate.core.verdict.bets import OverBudget, WrongSampler, audits_until, wealth_under_budget
 from driftgate.core.verdict.kinds import SampledRequest, kinds_of
 from driftgate.core.verdict.passing import ArrivalOrder, Contribution, PassEvidence
 from driftgate.core.verdict.slices import DESCRIPTIONS, MAX_MODELS, REPEATED, slices_of
@@ -21,6 +21,9 @@ REMEMBERED = 200_000
 
 REPEAT_SPACING = 250
 """A repeated clean reply updates `Tally.last_clean` at most once in this many sampled requests."""
+
+CONVERSATION_SHARE = 0.05
+"""The most of a pass's evidence that one conversation may give, since its steps are alike."""
 
 
 class FailTests:
@@ -49,7 +52,7 @@ class FailTests:
 
 
 class Fingerprints(OrderedDict[str | None, int]):
-    """The latest fingerprints. Each maps to how many requests had been sampled when it was noted."""
+    """The latest fingerprints, each with a count: by default, of the requests sampled when it was noted."""
 
     def note(self, key: str | None, at: int) -> None:
         if key is not None:
@@ -68,6 +71,8 @@ class Tally:
         self.applied: Counter[str] = Counter()
         """For each check, how many choices it applied to."""
         self.repeats = 0
+        self.steps_over_share = 0
+        """Clean replies that are no evidence for a pass, since their conversation had given its share."""
         self.fail = FailTests(policy)
         logged = any(policy.action(check) == "log" for check in CHECK_NAMES)
         self.enforced = FailTests(policy) if logged else self.fail
@@ -100,6 +105,10 @@ class Tally:
         self._replies = Fingerprints()
         self._violating_replies = Fingerprints()
         self._violating_prompts = Fingerprints()
+        """The prompts, and the conversations, that have added a violation toward a fail."""
+        self._later_steps = Fingerprints()
+        """For each conversation, how many clean steps after its first count toward a pass."""
+        self._fewest_to_pass = audits_until(self.as_audited.proves_budget) or 0
 
     def add(self, record: Record) -> None:
         outcome, control = record.outcome, CONTROL in record.traits.drawn
@@ -182,12 +191,23 @@ class Tally:
         judged = checked or suspect
         failed = record.reason in CANDIDATE_FAILURES and not self.policy.verdict.failures_tolerated
         distinct = new or (outcome == "violation" and not violated_before)
+        if distinct and outcome == "clean" and record.earlier_steps:
+            distinct = self._within_share(record.conversation)
         return Contribution(
             record.time,
             SampledRequest(kinds_of(record), None if checked else record.reason or outcome),
             among_replies=suspect if judged and distinct else None,
             among_requests=suspect or failed if judged or failed else None,
         )
+
+    def _within_share(self, conversation: str | None) -> bool:
+        """Count one more clean step, unless it and the first would take the conversation over its share."""
+        later = self._later_steps.get(conversation, 0) + 1
+        if later + 1 > CONVERSATION_SHARE * max(self._fewest_to_pass, self.evidence + 1):
+            self.steps_over_share += 1
+            return False
+        self._later_steps.note(conversation, later)
+        return True
 
     def _add_control(self, record: Record) -> Contribution | None:
         """A control has only text, which often cannot be judged. That is not held against a pass."""
@@ -229,6 +249,7 @@ class Tally:
                 self.as_audited, self.as_arrived = (PassEvidence(self.policy.verdict) for _ in range(2))
                 self.order.waiting.clear()
                 self._replies.clear()
+                self._later_steps.clear()
             self.waived = record.waived
 
     def _test_sampler(self, record: Record) -> None:
@@ -246,11 +267,15 @@ class Tally:
             each for each in record.findings if each.gross or each.choice == record.counted_choice
         ]
         if findings:
-            # A prompt counts as one violation at most, so that repeating a noisy one cannot fail a run.
-            beyond_doubt = any(each.gross for each in findings) and not record.traits.greedy
-            if record.prompt_fingerprint in self._violating_prompts and not beyond_doubt:
+            # A prompt or a conversation counts as one violation at most, so that a noisy one cannot fail a
+            # run. Gross violations all count, unless they are one greedy reply over again.
+            gross, seen = any(each.gross for each in findings), self._violating_prompts
+            if record.prompt_fingerprint in seen and (record.traits.greedy or not gross):
                 return
-            self._violating_prompts.note(record.prompt_fingerprint, self._sampled)
+            if record.conversation in seen and not gross:
+                return
+            seen.note(record.prompt_fingerprint, self._sampled)
+            seen.note(record.conversation, self._sampled)
         self.fail.add(names, findings, base, record.outran)
         if self.enforced is not self.fail:
             blocking = [finding for finding in findings if self.policy.action(finding.check) == "block"]

@@ -3,10 +3,13 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
-from driftgate.audit import Auditor
+from driftgate.audit import Auditor, Sample
+from driftgate.audit.collector import Collector
+from driftgate.core.apis.conversations import Conversations
 from driftgate.core.config import ConfigError
 from driftgate.core.evidence import Progress, Reason, Record, Traits, Unauditable, fingerprint
 from driftgate.core.verdict.coverage import unread_holds_back
@@ -52,6 +55,9 @@ class Replay:
         # A log can wait, unlike a client, so requests are held back instead of being shed.
         self._unrecorded = asyncio.Semaphore(2 * concurrency + settings.reference_concurrency)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._conversations = Conversations()
+        self._answered: dict[str, asyncio.Event] = {}
+        """For each conversation with a step under way: set once the candidate has answered its latest."""
         self._load = 0
         self._failures_in_a_row = 0
         self._gave_up = False
@@ -129,6 +135,30 @@ class Replay:
         return bool(self._auditor.verdict(unread=self._inputs.unread)["verdict"] != "undecided")
 
     async def _replay(self, entry: Entry, item: str, report: Callable[[Progress], None]) -> None:
+        async with self._in_turn(entry):
+            sample, collector = await self._generate(entry, item)
+        await sample.ended.wait()
+        collector.release()
+        await sample.recorded.wait()
+        self._count_failure(sample.record)
+        self._unrecorded.release()
+        report(Progress(entry.progress, sample.run.tally.outcomes))
+
+    @asynccontextmanager
+    async def _in_turn(self, entry: Entry) -> AsyncIterator[None]:
+        """A step waits for the reply to the one before, as its client did, and so finds it cached."""
+        conversation, answered = self._conversations.note(entry.request.body).conversation, asyncio.Event()
+        before, self._answered[conversation] = self._answered.get(conversation), answered
+        try:
+            if before:
+                await before.wait()
+            yield
+        finally:
+            answered.set()
+            if self._answered.get(conversation) is answered:
+                del self._answered[conversation]
+
+    async def _generate(self, entry: Entry, item: str) -> tuple[Sample, Collector]:
         auditor, body = self._auditor, self._body(entry)
         traits = Traits(entry.request.endpoint, len(body), self._load)
         record = Record(traits=traits, waived=auditor.waived, source=entry.source, item=item)
@@ -143,12 +173,7 @@ class Replay:
             collector.abandon(Unauditable(Reason.SHUTDOWN))
             self._load -= 1
             self._generating.release()
-        await sample.ended.wait()
-        collector.release()
-        await sample.recorded.wait()
-        self._count_failure(sample.record)
-        self._unrecorded.release()
-        report(Progress(entry.progress, sample.run.tally.outcomes))
+        return sample, collector
 
     def _body(self, entry: Entry) -> bytes:
         """If neither --model nor the log names a model, ask for the candidate's first."""

@@ -1,0 +1,61 @@
+"""Tells which requests are steps of one conversation.
+
+A step repeats every turn of an earlier request, and adds to them. Requests that only start alike, with the
+same system prompt or examples, each end in a turn of their own, so neither continues the other.
+"""
+
+import hashlib
+import uuid
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from driftgate.core.wire.jsontext import Json, dump, walk
+
+REMEMBERED = 50_000
+"""How many conversations can be continued. The one that has been silent for longest is forgotten first."""
+
+_WORDS = ("content", "text", "arguments", "output")
+"""Only these keys tell turns apart. Between steps, clients move cache markers and drop old reasoning."""
+
+
+class Step(NamedTuple):
+    conversation: str
+    earlier: int
+    """How many of the conversation's requests were seen before this one."""
+
+
+class Conversations:
+    def __init__(self) -> None:
+        self._latest: OrderedDict[bytes, Step] = OrderedDict()
+        """Each conversation's latest step, by the hash of all its turns."""
+
+    def note(self, body: Json) -> Step:
+        """Place a request of any API. A first turn that is sent again starts a new conversation."""
+        hashes = list(_hashes(body))
+        known = next((each for each in reversed(hashes) if each in self._latest), None)
+        before = self._latest.pop(known) if known else None
+        if before and (before.earlier or known != hashes[-1]):
+            step = Step(before.conversation, before.earlier + 1)
+        else:
+            step = Step(uuid.uuid4().hex[:16], 0)
+        if hashes:
+            self._latest[hashes[-1]] = step
+        if len(self._latest) > REMEMBERED:
+            self._latest.popitem(last=False)
+        return step
+
+
+def _hashes(body: Json) -> Iterator[bytes]:
+    """After each turn, a hash of the conversation so far. A completion has no turns."""
+    turns = body.get("messages") or body.get("input") or []
+    system = {"content": body.get("system") or body.get("instructions")}
+    chain = hashlib.blake2b(_words(system), digest_size=8)
+    for turn in turns if isinstance(turns, list) else [{"content": turns}]:
+        chain.update(_words(turn))
+        yield chain.digest()
+
+
+def _words(turn: Any) -> bytes:
+    values = (each.get(key) for each in walk(turn) if isinstance(each, dict) for key in _WORDS)
+    return dump([each for each in values if isinstance(each, str)])
