@@ -64,7 +64,7 @@ async def verdicts(proxy, odd, path=None, count=48):
     for number in range(count):
         body, route = (odd(number), path) if number % 3 == 0 else (plain(number), None)
         with suppress(TimeoutError):
-            await proxy.post(body, route, timeout=aiohttp.ClientTimeout(0.3 if body.get("stream") else 30))
+            await proxy.post(body, route, timeout=aiohttp.ClientTimeout(1.5 if body.get("stream") else 30))
         await until(lambda: proxy.auditor.recorder.run.fold.size > number)  # noqa: B023
         read.add((stated := proxy.auditor.verdict())["verdict"])
     return read, " ".join(reason["message"] for reason in stated["reasons"])

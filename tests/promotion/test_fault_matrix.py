@@ -69,7 +69,6 @@ UNDECIDED = {
     "stuck_token": "forced_call forced_call/stream schema schema/stream",
     "double_bos": "messages messages/stream",
     "missed_stop": "stop_occurs/stream",
-    "ignore_schema": "forced_call forced_call/stream",
     "early_stop": "forced_call messages messages/stream",
 }
 """The other cells in which a fault reaches clients and the run ends `undecided`, where `fail` is deserved."""
