@@ -6,6 +6,7 @@ from typing import Any
 import aiohttp
 import jsonschema
 
+from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Record
 
 
@@ -20,7 +21,9 @@ def _positions(record: Record) -> list[tuple[float | None, float, float]]:
 
 
 def _plainly_greedy(record: Record) -> bool:
-    return any("agreement" in choice.measures for choice in record.choices)
+    """With no penalty, bias or grammar, for which these baselines cannot allow."""
+    request = GenerationRequest("chat", json.loads(record.content["request"]) if record.content else {})
+    return request.decoding.greedy and not (request.decoding.steered or request.may_use_grammar)
 
 
 def exact_with_bands(record: Record) -> bool | None:
