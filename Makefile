@@ -28,7 +28,7 @@ test-services: $(READY)
 	$(BIN)/pytest -q -m services
 
 test-smoke: $(READY)
-	$(BIN)/pytest -v -s -m llamacpp tests/real/test_llamacpp.py -k against_f32
+	$(BIN)/pytest -v -s -m llamacpp tests/real/test_llamacpp.py -k f32_against_f32
 
 test-llamacpp: $(READY)
 	$(BIN)/pytest -v -s -m llamacpp
