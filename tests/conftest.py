@@ -134,3 +134,8 @@ def start_proxy(stack, tmp_path, dead):
         return Proxy(service, chosen, client)
 
     return start
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Bytes may hold the time, as gzip's do, and parallel workers must agree on every test's name."""
+    return argname if isinstance(val, bytes) else None
