@@ -265,6 +265,7 @@ FROM_TEXT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FROM_TEXT)
 async def test_from_text_alone_a_damaged_reply_is_not_clean_and_an_honest_one_not_blamed(start_pair, kind):
     proxy, candidate, _ = await start_pair(evidence="text", on_fail="continue")

@@ -96,6 +96,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("markup", MARKUPS)
 @settings(max_examples=15)
 @given(first=arguments, second=arguments, thinks=st.booleans())

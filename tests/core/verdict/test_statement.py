@@ -74,6 +74,7 @@ def sometimes(share, make):
     return [make() if rng.random() < share else record() for _ in range(1000)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "records",
     [

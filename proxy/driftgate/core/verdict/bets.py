@@ -1,5 +1,6 @@
 """The sequential tests, as bets (see `__init__.py`). A bet wins when its wealth reaches a threshold."""
 
+import functools
 import math
 from bisect import bisect_left
 from collections import Counter
@@ -130,6 +131,12 @@ def audits_until(enough: Callable[[int], bool]) -> int | None:
     """The smallest number of further audits for which `enough` is true. None if it is impractical."""
     most = _MAX_PRACTICAL_AUDITS
     return bisect_left(range(most), True, key=enough) if enough(most) else None
+
+
+@functools.cache
+def fewest_to_pass(budget: float, alpha: float) -> int:
+    """How many audits show that the rate is under the budget, if all of them are clean."""
+    return audits_until(lambda clean: under_budget(clean, 0, budget, alpha)) or _MAX_PRACTICAL_AUDITS
 
 
 def _log_growth(rate: float, if_clean: float, if_violation: float) -> float:

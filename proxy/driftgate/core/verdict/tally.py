@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from driftgate.core.evidence import CANDIDATE_FAILURES, CONTROL, OUTCOMES, Finding, Record
 from driftgate.core.policy import CHECK_NAMES, Policy
-from driftgate.core.verdict.bets import OverBudget, WrongSampler, audits_until, wealth_under_budget
+from driftgate.core.verdict.bets import OverBudget, WrongSampler, fewest_to_pass, wealth_under_budget
 from driftgate.core.verdict.kinds import SampledRequest, kinds_of
 from driftgate.core.verdict.passing import ArrivalOrder, Contribution, PassEvidence
 from driftgate.core.verdict.slices import DESCRIPTIONS, MAX_MODELS, REPEATED, slices_of
@@ -108,7 +108,6 @@ class Tally:
         """The prompts, and the conversations, that have added a violation toward a fail."""
         self._later_steps = Fingerprints()
         """For each conversation, how many clean steps after its first count toward a pass."""
-        self._fewest_to_pass = audits_until(self.as_audited.proves_budget) or 0
 
     def add(self, record: Record) -> None:
         outcome, control = record.outcome, CONTROL in record.traits.drawn
@@ -202,8 +201,10 @@ class Tally:
 
     def _within_share(self, conversation: str | None) -> bool:
         """Count one more clean step, unless it and the first would take the conversation over its share."""
-        later = self._later_steps.get(conversation, 0) + 1
-        if later + 1 > CONVERSATION_SHARE * max(self._fewest_to_pass, self.evidence + 1):
+        rules, later = self.policy.verdict, self._later_steps.get(conversation, 0) + 1
+        if later + 1 > CONVERSATION_SHARE * max(
+            fewest_to_pass(rules.budget, rules.alpha), rules.min_audits, self.evidence + 1
+        ):
             self.steps_over_share += 1
             return False
         self._later_steps.note(conversation, later)
