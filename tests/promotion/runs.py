@@ -42,6 +42,7 @@ def _timeless(record):
         traits=replace(record.traits, load=0),
         fingerprint=record.fingerprint and "reply",
         prompt_fingerprint=record.prompt_fingerprint and "prompt",
+        conversation=record.conversation and "conversation",
         seed_fingerprint=record.seed_fingerprint or (record.id if drew else None),
     )
 
@@ -53,7 +54,11 @@ def _run(changed, clean, unchanged):
 
     def add(records):
         for record, name in zip(records, names, strict=False):
-            fresh = {key: name for key in ("fingerprint", "prompt_fingerprint") if getattr(record, key)}
+            fresh = {
+                key: name
+                for key in ("fingerprint", "prompt_fingerprint", "conversation")
+                if getattr(record, key)
+            }
             tally.add(replace(record, id=name, **fresh))
 
     def verdict():
