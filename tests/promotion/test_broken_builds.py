@@ -5,6 +5,7 @@ The budget is 20%, so that a pass takes about 25 audits, and the broken part is 
 
 import asyncio
 import json
+import time
 from contextlib import suppress
 
 import aiohttp
@@ -19,7 +20,7 @@ from tests.support.servers import CHAT, chat, open_stream, rewriting, until
 
 pytestmark = pytest.mark.slow
 
-QUICK = "[verdict]\nbudget = 0.2\nstall_seconds = 0.05\n"
+QUICK = "[verdict]\nbudget = 0.2\nstall_seconds = 0.8\n"
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
 
@@ -39,12 +40,15 @@ def answering(status, when):
 
 
 async def hanging_streams(request, handler):
+    """Its pings stop shortly before the client leaves: too late for the silence after them to be a stall."""
     if not (await request.json()).get("stream"):
         return await handler(request)
     response = await open_stream(request)
-    while True:
+    last_ping = time.monotonic() + 0.9
+    while time.monotonic() < last_ping:
         await response.write(b': keep-alive\n\ndata: {"choices": [{"delta": {"content": ""}}]}\n\n')
         await asyncio.sleep(0.05)
+    return await asyncio.Future()
 
 
 @pytest.fixture
