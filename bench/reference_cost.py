@@ -32,9 +32,14 @@ _SENTENCE = "The keeper of the lighthouse counted the ships that passed before t
 
 @asynccontextmanager
 async def tap(session: aiohttp.ClientSession, engine: str, calls: list[float]) -> AsyncIterator[str]:
-    """The URL of a relay that adds the seconds of each POST to `calls`. GETs only watch the build."""
+    """The URL of a relay that adds the seconds of each POST to `calls`. GETs only watch the build.
+
+    Time during which several calls are in flight is counted once.
+    """
+    counted_until = 0.0
 
     async def relay(request: web.Request) -> web.Response:
+        nonlocal counted_until
         body, headers = await request.read(), {"Content-Type": "application/json"}
         start = time.perf_counter()
         async with session.request(
@@ -42,7 +47,8 @@ async def tap(session: aiohttp.ClientSession, engine: str, calls: list[float]) -
         ) as reply:
             answer = await reply.read()
         if request.method == "POST":
-            calls.append(time.perf_counter() - start)
+            start, counted_until = max(start, counted_until), time.perf_counter()
+            calls.append(counted_until - start)
         return web.Response(status=reply.status, body=answer, headers=headers)
 
     app = web.Application()

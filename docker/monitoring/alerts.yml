@@ -50,7 +50,7 @@ groups:
           summary: Only {{ $value | humanizePercentage }} of the sample is checked at {{ $labels.instance }}.
 
       - alert: DriftgateShedding
-        expr: rate(driftgate_unaudited_total{reason="queue_full"}[5m]) > 0
+        expr: rate(driftgate_unaudited_total{reason=~"queue_full|throttled"}[5m]) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -144,15 +144,17 @@ class Settings(LedgerSettings):
     policy: str = Field("default", description="A shipped policy's name, or a TOML file.")
     reference_concurrency: Count = Field(4, description="Audits that may use the reference at once.")
     reference_tokens_per_second: Positive = Field(
-        20_000, description="Prompt tokens sent to the reference per second, at most."
+        20_000, description="Tokens that the reference computes per second, at most. Cached ones are free."
     )
-    reference_max_tokens: Count = Field(
-        4096, description="Longest prompt plus reply that the reference is asked to score."
+    reference_max_tokens: Count | None = Field(
+        None, description="Longest prompt plus reply to audit, if less than the reference's context."
     )
     reference_top_k: Annotated[int, Field(ge=1, le=100)] = Field(
         20, description="Alternatives asked of the reference at each position."
     )
-    reference_timeout: Positive = Field(120, description="Seconds that one call to the reference may take.")
+    reference_timeout: Positive = Field(
+        120, description="Seconds that one call to the reference may take, for each 4,096 tokens of prompt."
+    )
     probe: Literal["token-ids", "top-k"] = Field(
         "token-ids", description="Use top-k if a vLLM reference also serves users who ask for logprobs."
     )
@@ -161,6 +163,9 @@ class Settings(LedgerSettings):
 class GeneratingSettings(Settings):
     """For the commands that have a server generate the replies to audit."""
 
+    reference_cache: Literal["warm", "cold"] = Field(
+        "warm", description="warm lets audits of long prompts share the reference's prefix cache."
+    )
     keep_content: Literal["none", "violations", "all"] = Field(
         "none", description="Which audits keep their prompt, reply and token ids in the ledger."
     )

@@ -76,9 +76,7 @@ async def test_probes_ask_the_exact_prefix_for_both_sides_tokens_under_fresh_sal
             map(int, kept["rows"][at] | kept["reference_rows"][str(at)])
         )
     await proxy.audit(chat())
-    assert (
-        len({seen.json["cache_salt"] for seen in reference.generations}) == 4 + 3
-    )  # two to learn its logprobs, and one its penalties
+    assert len({seen.json["cache_salt"] for seen in reference.generations}) == len(reference.generations)
     assert not any({"cache_salt", "logprob_token_ids"} & seen.json.keys() for seen in candidate.seen)
 
 

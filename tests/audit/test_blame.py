@@ -55,7 +55,7 @@ async def test_a_scoring_error_too_small_to_contradict_still_cannot_convict(star
         assert (record.outcome, record.choices[0].method) == ("clean", "probes")
 
 
-SCORING_FAULTS = [{"scoring_offset_after": 3}, {"scoring_shift": True}, {"ignore_salt": True}]
+SCORING_FAULTS = [{"scoring_offset_after": 3}, {"scoring_shift": True}]
 
 
 @pytest.mark.parametrize("fault", SCORING_FAULTS)
@@ -75,6 +75,21 @@ async def test_under_a_lying_reference_the_honest_are_cleared_and_the_faulty_fai
         "fail",
         False,
     )
+
+
+async def test_a_reference_that_ignores_salts_clears_the_honest_and_neither_convicts_nor_passes_the_faulty(
+    start_lab, start_proxy
+):
+    honest, faulty = [
+        await start_proxy(await start_lab(**options), await start_lab(ignore_salt=True))
+        for options in ({"dtype": "bfloat16"}, {"kv_bits": 4})
+    ]
+    for number in range(6):
+        await asyncio.gather(*(proxy.audit(chat(f"Question {number}")) for proxy in (honest, faulty)))
+    assert honest.auditor.verdict()["audits"]["clean"] == 5
+    stated = faulty.auditor.verdict()
+    assert (stated["audits"]["reference_fault"], stated["evidence"]["against"]) == (6, 6)
+    assert "despite a fresh salt" in stated["cache"]["message"]
 
 
 async def test_scoring_is_trusted_again_once_it_has_matched_the_probes_for_a_while(

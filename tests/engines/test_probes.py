@@ -3,8 +3,6 @@
 import pytest
 from aiohttp import web
 
-from driftgate.audit.throttle import CallMeter, Throttle
-from driftgate.core.evidence import Cost
 from tests.support.servers import chat, rewriting
 
 
@@ -70,24 +68,13 @@ async def test_every_call_that_runs_the_references_model_is_paced_and_counted(
     proxy = await start_proxy(candidate, reference, probe="top-k", reference_top_k=1)
     paced = []
     proxy.auditor.scorer.throttle.delay = lambda tokens, now: paced.append(tokens) or 0
+    corrected = []
+    proxy.auditor.scorer.throttle.correct = corrected.append
     costs = [(await proxy.audit(chat(temperature=heat, seed=1))).cost for heat in (0, 1)]
     calls = [seen for seen in reference.seen if seen.target.endswith(("completions", "/generate"))]
     assert len(paced) == len(calls)
-    assert sum(cost.tokens for cost in costs) == sum(paced)
-    rendered = 2 * (engine == "flare")  # it shows its prompt only by generating
-    assert sum(cost.scoring_calls + cost.probes for cost in costs) >= len(calls) - rendered
-
-
-async def test_a_second_try_at_a_probe_costs_its_prefix_unless_that_is_cached():
-    meter = CallMeter(Throttle(1e9), cost := Cost())
-    probe = {"prompt": [7] * 100, "max_tokens": 1, "cache_salt": "a"}
-    await meter.reserve(100)
-    await meter.before_call(probe)
-    assert cost == Cost(tokens=100)
-    await meter.before_call(probe)
-    assert cost == Cost(probes=1, tokens=101)
-    await meter.before_call(probe | {"cache_salt": "b"})
-    assert cost == Cost(probes=2, tokens=202)
+    assert sum(cost.tokens for cost in costs) == sum(paced) + sum(corrected)
+    assert sum(cost.scoring_calls + cost.probes for cost in costs) == len(calls)
 
 
 async def refuse_bias(request, handler):

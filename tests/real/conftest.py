@@ -13,6 +13,7 @@ import pytest
 
 from tests.real.gguf_model import GRANITE, SMOL, checkpoint
 from tests.real.llamacpp_server import llamacpp
+from tests.real.long_chats import CONTEXT
 from tests.real.vllm_server import vllm
 
 
@@ -52,6 +53,11 @@ def vllm_f32(request: pytest.FixtureRequest) -> Iterator[str]:
 @pytest.fixture(scope="session")
 def vllm_bf16(request: pytest.FixtureRequest) -> Iterator[str]:
     yield from _url(request, vllm("bfloat16"))
+
+
+@pytest.fixture
+def vllm_long(request: pytest.FixtureRequest) -> Iterator[str]:
+    yield from _url(request, vllm("float32", "--max-model-len", str(CONTEXT), "--enable-scale-out"))
 
 
 @pytest.fixture(scope="session")

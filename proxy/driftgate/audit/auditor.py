@@ -32,6 +32,7 @@ from driftgate.core.evidence import (
 from driftgate.core.evidence.binding import same_build
 from driftgate.core.policy import Policy
 from driftgate.core.verdict import Situation
+from driftgate.core.verdict.forecast import seconds_to_verdict
 from driftgate.core.wire.reply import Refusal
 from driftgate.engines.server import FIRST_TRY_SECONDS
 from driftgate.runs.ledger import Ledger
@@ -142,8 +143,17 @@ class Auditor:
             await asyncio.wait_for(self._pipeline.emptied(), seconds)
 
     @property
-    def queue(self) -> dict[str, int]:
-        return {"waiting": self._pipeline.waiting, "bytes": self.budget.used}
+    def queue(self) -> dict[str, float]:
+        return {
+            "waiting": self._pipeline.waiting,
+            "bytes": self.budget.used,
+            "admitted_share": self.admitted_share,
+        }
+
+    @property
+    def admitted_share(self) -> float:
+        """The share of live sampled requests that is audited. A replay waits for the throttle instead."""
+        return self.scorer.throttle.admitted_share(self._pipeline.waiting, time.monotonic())
 
     def verdict(
         self, doubt: str | None = None, unsure: str | None = None, unread: Mapping[str, int] | None = None
@@ -167,7 +177,9 @@ class Auditor:
             unread=unread,
             blind_spots=stepped_down,
         )
-        return self.recorder.verdict(situation) | {
+        stated = self.recorder.verdict(situation)
+        return stated | {
+            "seconds_to_verdict": seconds_to_verdict(self.recorder.run.fold, stated, situation.now),
             "stepped_down": list(stepped_down),
             "queue": self.queue,
             "servers": servers,
@@ -200,6 +212,7 @@ class Auditor:
             await self.candidate.identify(FIRST_TRY_SECONDS)
 
     def _examined(self, sample: Sample, why: Exception | None) -> None:
+        self.scorer.throttle.audited(sample.record.cost.tokens)
         builds = sample.run.binding.candidate, self._binding().candidate
         sample.record.build_changed = sample.run is not self.recorder.run and not same_build(*builds)
         self.end(sample, why)

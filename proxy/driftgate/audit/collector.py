@@ -1,6 +1,7 @@
 """Edits one sampled request and collects its reply, until the auditor takes over. Nothing here waits."""
 
 import asyncio
+import random
 import re
 import time
 from collections.abc import Mapping
@@ -47,6 +48,8 @@ _PROGRESS = re.compile(
 """Text or a token in an event. Pings and empty deltas have neither, and do not end a stall."""
 _USUAL_FIELDS = frozenset({"model", "messages", "prompt", "input", "max_tokens", "max_output_tokens"})
 _NOT_JSON = Reason.CLIENT_ERROR, "the request is not a JSON object"
+_THROTTLED = Reason.THROTTLED, "the sample needs more than --reference-tokens-per-second allows"
+_RANDOM = random.SystemRandom()
 
 
 @dataclass(slots=True)
@@ -56,6 +59,8 @@ class Budget:
     size: int
     max_reply: int
     used: int = 0
+    admitted_share: float = 1
+    """Below 1 while the reference's throttle cannot keep up with the sample."""
 
     @property
     def admits(self) -> bool:
@@ -129,6 +134,9 @@ class Collector:
         try:
             if not self._budget.admits:
                 self.abandon(Neutral(Reason.QUEUE_FULL))
+                return None
+            if _RANDOM.random() >= self._budget.admitted_share:
+                self.abandon(Neutral(*_THROTTLED))
                 return None
             edited = self._edited(body, headers)
         except Unauditable as why:

@@ -108,7 +108,6 @@ async def with_prompt(served: Served, request: GenerationRequest, session: Sessi
     """If the candidate does not report its prompt's ids, use the reference's."""
     if served.prompt_ids or not isinstance(session.engine, Prober):
         return served
-    await session.spend(0 if session.tokenizer else served.prompt_count)
     rendered = await render(session, request.single(served.index))
     require_same_length(served.prompt_count, len(rendered))
     return replace(served, prompt_ids=rendered)

@@ -4,6 +4,7 @@ The start of a good reply agrees with the reference as well as the whole does. S
 for the tokens that were generated, and the reference must be ready to stop where it stops.
 """
 
+from functools import partial
 from typing import Literal
 
 from driftgate.audit.judge import Judgement
@@ -12,6 +13,7 @@ from driftgate.audit.transcribe import opens_thought
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks.markup import SPECIAL
 from driftgate.core.evidence import Finding, Reason, Transcript, Unauditable
+from driftgate.core.wire.jsontext import Json
 from driftgate.engines.spelling import with_real_ids
 
 _LAST_TOKENS = 8
@@ -50,7 +52,11 @@ async def require_whole_text(
     if len(prefix) + 2 * _LAST_TOKENS > session.max_tokens:
         raise Unauditable(Reason.TOO_LONG, "the reference has no room to show how the reply would go on")
     room = generated - start if by_length and generated else None
-    way, steps = await _continuation(transcript, prefix, ids[start:], room, tie, session)
+    follow = partial(_continuation, transcript, prefix, ids[start:], room, tie, session)
+    async with session.caching(served) as warm:
+        way, steps = await follow(warm)
+    if warm and way == "goes on":  # that could convict, so it must not rest on the cache
+        way, steps = await follow({})
     unspelled = _TEXTLESS_TOKENS + (
         0 if by_length else max((len(each.encode(errors="replace")) for each in asked.stops), default=0)
     )
@@ -73,7 +79,13 @@ async def require_whole_text(
 
 
 async def _continuation(
-    transcript: Transcript, prefix: list[int], last: list[int], room: int | None, tie: float, session: Session
+    transcript: Transcript,
+    prefix: list[int],
+    last: list[int],
+    room: int | None,
+    tie: float,
+    session: Session,
+    cache: Json,
 ) -> tuple[Continuation, int]:
     """What the reference does once it has spelled the text of `last`, and after how many tokens.
 
@@ -81,7 +93,7 @@ async def _continuation(
     """
     tokenizer, model, length = session.text_tokenizer, session.model, len(last) + _LAST_TOKENS
     request = GenerationRequest("completions", {"model": model, "prompt": prefix})
-    own = await with_real_ids(await session.regenerate(request, len(prefix), length), tokenizer)
+    own = await with_real_ids(await session.regenerate(request, length, cache), tokenizer)
     at_start = len(prefix) == len(transcript.served.prompt_ids)
 
     asked, seen = transcript.asked, transcript.delivered

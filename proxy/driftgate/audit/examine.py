@@ -93,6 +93,7 @@ class Examination:
         if Options.of(self._request):
             await self._settle_options(choices, problems)
         record.scoring_fault = self._reference.trust.fault
+        record.cache_fault = self._reference.cache.trust.fault
         errors = [each for each in problems if isinstance(each, AuditError)]
         try:
             problem = next(iter([*errors, *problems]), None)
@@ -125,7 +126,7 @@ class Examination:
     async def _examine(
         self, subject: Subject, served: Served, transcript: Transcript, problems: list[Problem]
     ) -> Choice:
-        choice = Choice(served, {})
+        choice, stages = Choice(served, {}), None
         if (served.token_ids or served.true_ids) and not reference_is_gone(problems):
             try:
                 stages = Stages(subject, choice, transcript, await self._session(), problems)
@@ -139,6 +140,12 @@ class Examination:
         choice.transcript = transcript
         unread = transcript.decoded is None and any(isinstance(each, AuditError) for each in problems)
         choice.swallowed = not (self._from_text or unread) and prose.swallowed(transcript)
+        if stages and choice.suspect:
+            try:
+                await stages.confirm_hidden_tokens()
+            except (Unauditable, AuditError) as why:
+                problems.append(why)
+                choice.excuse(flagged=True)
         return choice
 
     def _policy_for(self, served: Served) -> Policy:
@@ -177,8 +184,9 @@ class Examination:
             choice.excuse(flagged=isinstance(excuse, Unsettled))
 
     async def _session(self) -> Session:
+        client_salt = [self._request.sent.get(name) for name in ("cache_salt", "extra_key")]
         self._opened = self._opened or await self._reference.session(
-            self._candidate.identity.models, self._model, self._record.cost
+            self._candidate.identity.models, self._model, self._record.cost, client_salt
         )
         return self._opened
 

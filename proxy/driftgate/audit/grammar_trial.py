@@ -7,6 +7,7 @@ over the reply's token. If that token is likelier than one that the grammar allo
 from dataclasses import replace
 from itertools import accumulate
 
+from driftgate.audit import probes
 from driftgate.audit.options import NOT_FOR_TRIALS
 from driftgate.audit.session import Session
 from driftgate.core.apis.penalties import split_penalties
@@ -49,14 +50,13 @@ async def grammar_forbids(
         if prompt_tokens + length <= session.max_tokens:
             asked = GenerationRequest(request.endpoint, trial)
             ended = not is_unfinished(transcript)
-            if (answer := await _try(asked, prompt_tokens, length, text, ended, breach, session)) is not None:
+            if (answer := await _try(asked, length, text, ended, breach, session)) is not None:
                 return answer
     return None
 
 
 async def _try(
     request: GenerationRequest,
-    prompt_tokens: int,
     length: int,
     answer: str,
     ended: bool,
@@ -64,7 +64,7 @@ async def _try(
     session: Session,
 ) -> bool | None:
     tokenizer, text = session.text_tokenizer, answer.lstrip()
-    own = await with_real_ids(await session.regenerate(request, prompt_tokens, length), tokenizer)
+    own = await with_real_ids(await session.regenerate(request, length), tokenizer)
     pieces = await tokenizer.pieces(own.token_ids[: own.certain])
     written = "".join(pieces)
     start = len(written) - len(written[thought_end(written) :].lstrip())
@@ -79,7 +79,7 @@ async def _try(
     begin = ends[at] - len(pieces[at])
     wanted = (await tokenizer.encode((text[begin - start :] if begin > start else answer)[:64]))[0]
     path = replace(own, token_ids=[*own.token_ids[:at], wanted])
-    raw = (await session.probe(path, [at], {at: {own.token_ids[at]: 0.0}}))[at]
+    raw = (await probes.cold(session, path, [at], {at: {own.token_ids[at]: 0.0}}))[at]
     # Renormalised logprobs list the likeliest of the allowed tokens. Raw ones show only the pick.
     masked = session.engine.dialect.decoding(request).masked
     allowed = own.rows[at] if masked else {own.token_ids[at]: 0.0}

@@ -18,6 +18,7 @@ from driftgate.core.checks.delivery import prose
 from driftgate.core.checks.markup import SPECIAL, UNFINISHED, grammar_start, may_be_held_back
 from driftgate.core.evidence import Row, Served, Transcript, mass
 from driftgate.engines import Engine, Prober
+from driftgate.engines.base import fresh_salt
 
 MAX_HIDDEN_TOKENS = 1024
 SURE = 0.995
@@ -27,9 +28,13 @@ _GREEDY_TEMPERATURE = 0.25
 
 
 async def with_hidden_tokens(
-    transcript: Transcript, request: GenerationRequest, candidate: Engine, session: Session
+    transcript: Transcript,
+    request: GenerationRequest,
+    candidate: Engine,
+    session: Session,
+    salt: str | None = None,
 ) -> Transcript:
-    """Unchanged if nothing is hidden, or if the gaps cannot be filled."""
+    """Unchanged if nothing is hidden, or if the gaps cannot be filled. With a `salt`, the calls are warm."""
     served, seen, tokenizer = transcript.served, transcript.delivered, session.tokenizer
     assert seen is not None
     length = served.generated - (seen.finish_reason != "length")  # the end token is never reported
@@ -44,7 +49,7 @@ async def with_hidden_tokens(
         calls = await _template_tokens(transcript, request, candidate, session, length) if from_calls else {}
         if from_calls and not calls:
             continue
-        filled = replace(transcript, served=await _filled(transcript, calls, length, session))
+        filled = replace(transcript, served=await _filled(transcript, calls, length, session, salt))
         if prose.matches(filled, await tokenizer.decode(filled.served.token_ids)):
             return replace(filled, rebuilt_from_calls=from_calls)
         closest = closest or filled
@@ -70,10 +75,12 @@ async def _template_tokens(
     return {}
 
 
-async def _filled(transcript: Transcript, calls: dict[int, int], length: int, session: Session) -> Served:
+async def _filled(
+    transcript: Transcript, calls: dict[int, int], length: int, session: Session, salt: str | None
+) -> Served:
     served, tokenizer, asked = transcript.served, session.text_tokenizer, transcript.asked
     ids, rows, guessed = list(served.token_ids), list(served.rows), [served.guessed_from]
-    async with session.continuing() as next_row:
+    async with session.probing(salt or fresh_salt()) as probe:
         while len(ids) < length:
             if known := served.later.get(len(ids)):
                 guessed.append(None if known[1] else len(ids))
@@ -86,7 +93,7 @@ async def _filled(transcript: Transcript, calls: dict[int, int], length: int, se
             in_markup = _in_call(transcript, before) or UNFINISHED.search(before[-64:])
             while len(ids) < length and len(ids) not in served.later:
                 if (token := calls.get(len(ids))) is None:
-                    row = await next_row(served.prompt_ids + ids)
+                    row = await probe(served.prompt_ids + ids, None, [])
                     possible = list(row)
                     if len(ids) == start and not in_markup:
                         possible = [each for each in row if may_be_held_back(await tokenizer.piece(each))]

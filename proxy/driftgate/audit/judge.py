@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from driftgate.audit import probes
 from driftgate.audit.session import Session
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks import PICK_CHECKS, REFERENCE_CHECKS, CheckResult
@@ -67,6 +68,10 @@ class Judge:
     """This and `request` are needed only by a reference that takes no token ids."""
     compare: Callable[[Served, Rows, Decoding, Policy], Results] | None = None
     """Runs the checks in place of the usual way, where the live server is not the trusted one."""
+    shared_salt: str | None = None
+    """Set if the screen is warm: it may read what earlier audits left in the reference's cache."""
+    salt_ignored: bool = False
+    """A probe that should have been cold read the cache."""
     _penalties_unknown: AuditError | None = None
 
     async def adopt(self, method: Method, rows: Rows, screen: Rows | None = None) -> list[Finding]:
@@ -103,18 +108,49 @@ class Judge:
         return replace(finding, gross=self.policy.verdict.is_gross(confirmed_value, finding.limit))
 
     def suspects(self, findings: Iterable[Finding]) -> set[int]:
-        """The positions to probe in order to confirm these findings."""
-        return {at for each in findings for at in each.suspects[: self.policy.reference.confirming_probes]}
+        """The positions to probe to confirm these findings. Each costs a prefill, so a long one gets one."""
+        count = 1 if self.session.is_long(self.served) else self.policy.reference.confirming_probes
+        return {at for each in findings for at in each.suspects[:count]}
+
+    async def probe_cold(self, positions: Iterable[int], screen: Rows) -> Rows:
+        reads = self.session.meter.cache_reads
+        rows = await probes.cold(self.session, self.served, positions, screen)
+        self.salt_ignored |= self.session.meter.cache_reads > reads
+        return rows
 
     def spot_check_is_due(self) -> bool:
         return self.rng.random() < self.policy.reference.spot_check_rate
 
-    def contradiction(self, screen: Rows, probed: Rows) -> str | None:
+    def contradiction(
+        self, screen: Rows, probed: Rows, lists_best: bool = True, what: str = "scoring and its generation"
+    ) -> str | None:
         """How the reference's two answers disagree, if by more than the policy allows."""
-        worst, at = largest_difference(screen, probed)
+        worst, at = largest_difference(screen, probed, lists_best)
         if worst <= self.policy.reference.max_self_diff:
             return None
-        return f"its scoring and its generation differ by {worst:.3g} nats at position {at}"
+        return f"its {what} differ by {worst:.3g} nats at position {at}"
+
+    def cache_contradiction(self, screen: Rows, probed: Rows, lists_best: bool = True) -> str | None:
+        return self.contradiction(screen, probed, lists_best, "cached and its cold answers")
+
+    async def try_cache(self, screen: Rows, at: int, salt: str, lists_best: bool = True) -> str | None:
+        """While the cache is new or doubted, see whether it repeats a row that `screen` computed afresh."""
+        trust = self.session.server.cache.trust
+        if trust.proven or not self.session.is_long(self.served):
+            return None
+        again = await probes.in_series(self.session, self.served, [at], salt)
+        if not (fault := self.cache_contradiction(screen, again, lists_best)):
+            trust.matched(self.policy.reference.recovery_audits)
+        return fault
+
+    @property
+    def stale_warmth(self) -> str | None:
+        """Why the warm screen may not be used after all: another audit has since doubted the cache."""
+        return self.session.server.cache.trust.fault if self.shared_salt else None
+
+    def distrust_cache(self, fault: str) -> None:
+        self.judgement.reference_fault = fault
+        self.session.server.cache.doubt(fault)
 
     def distrust_scoring(self, fault: str) -> None:
         self.judgement.reference_fault = fault
@@ -122,7 +158,9 @@ class Judge:
 
     def review_trust(self, scoring: Scoring, generated: Rows) -> None:
         trust = self.session.server.trust
-        if fault := scoring.fault or self.contradiction(dict(enumerate(scoring.rows)), generated):
+        if fault := scoring.fault or self.contradiction(
+            dict(enumerate(scoring.rows)), generated, scoring.lists_best
+        ):
             trust.contradicted(fault)
         else:
             trust.matched(self.policy.reference.recovery_audits)
@@ -221,13 +259,15 @@ def _spared_shares(policy: Policy) -> dict[str, float]:
     return {name: share for name, share in shares.items() if share}
 
 
-def largest_difference(screen: Rows, probed: Rows) -> tuple[float, int]:
+def largest_difference(screen: Rows, probed: Rows, lists_best: bool = True) -> tuple[float, int]:
     """The largest difference between two answers' logprobs, in nats, and its position."""
-    return max(
+    differences = (
         (abs(max(logprob, TAIL) - max(screen[at].get(token, _bound(screen[at], logprob)), TAIL)), at)
         for at, row in probed.items()
         for token, logprob in row.items()
+        if lists_best or token in screen[at]
     )
+    return max(differences, default=(0.0, 0))
 
 
 def _bound(row: Row, logprob: float) -> float:

@@ -15,6 +15,7 @@ from driftgate.core.wire.jsontext import Json, parse_object
 from driftgate.core.wire.reply import usage
 from driftgate.core.wire.sse import EventSplitter
 from driftgate.engines import Engine
+from driftgate.engines.call_size import CallSize
 from driftgate.engines.connection import Refused
 from driftgate.engines.learned import Learned
 
@@ -75,7 +76,7 @@ async def _cap_below(length: int, session: Session, endpoint: Endpoint, limited:
         {"messages": [{"role": "user", "content": _PROMPT}]} if endpoint == "chat" else {"prompt": _PROMPT}
     )
     body |= {"max_tokens": length} if limited else {}
-    await session.meter.before_call(body | {"max_tokens": length})
+    await session.meter(body, CallSize(_PROMPT_TOKENS, length))
     chunks: list[Json] = []
     splitter = EventSplitter()
     with connection.reaching(path), connection.reading("a trial of its cap on a reply's length"):

@@ -113,19 +113,19 @@ class Options(NamedTuple):
 
         The difference must repeat, since noise can change a reply too.
         """
-        body, tokens = self._trial(served)
+        body = self._trial(served)
         body["model"] = model
         without = {name: value for name, value in body.items() if name not in self.request.opaque}
-        first = [await self._answer(engine, each, tokens) for each in (body, without)]
+        first = [await self._answer(engine, each) for each in (body, without)]
         if first[0].matches(first[1]):
             return False
         for each, earlier in zip((body, without), first, strict=True):
-            if not earlier.matches(await self._answer(engine, each, tokens)):
+            if not earlier.matches(await self._answer(engine, each)):
                 raise Unsettled(f"the {engine.connection.role} gave two answers to the same request")
         return True
 
-    def _trial(self, served: Served) -> tuple[Json, int]:
-        """The request, unstreamed and repeatable, and about how many tokens it takes."""
+    def _trial(self, served: Served) -> Json:
+        """The request, unstreamed and repeatable."""
         request = self.request if self.request.translated_from else self.request.single(served.index)
         prompt = served.prompt_tokens
         length = min(max(len(served.token_ids) + 1, MIN_TRIAL_TOKENS), MAX_TRIAL_TOKENS)
@@ -145,14 +145,11 @@ class Options(NamedTuple):
             body["min_tokens"] = min(least, length)
         if not request.decoding.greedy:
             body |= api.repeatable
-        return body, prompt + length
+        return body
 
-    async def _answer(self, engine: Engine, body: Json, tokens: int) -> _Answer:
+    async def _answer(self, engine: Engine, body: Json) -> _Answer:
         request = GenerationRequest.of(self.request.api, body)
         with_rows = request.translated_from is None and engine.dialect.reports_on(request)
-        if engine is self.session.engine:
-            await self.session.spend(tokens)
-            self.session.cost.probes += 1
         sent = engine.for_recording(request, OBSERVED_TOP_K) if with_rows else body
         answer = await engine.connection.call(PATHS[request.api], sent, MAX_TRIAL_TOKENS * MAX_ALTERNATIVES)
         try:

@@ -5,7 +5,6 @@ import gzip
 
 from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer, model_there
-from driftgate.audit.throttle import CallMeter
 from driftgate.core.apis import APIS
 from driftgate.core.apis.asked import asked
 from driftgate.core.apis.request import GenerationRequest
@@ -13,15 +12,15 @@ from driftgate.core.evidence import AuditError, Neutral, Reason, Unauditable
 from driftgate.core.wire.jsontext import Json, dump, parse_object
 from driftgate.core.wire.reply import Opening
 from driftgate.core.wire.resending import links_to_media, without_routing
+from driftgate.engines.call_size import BYTES_PER_TOKEN, SHORT_TOKENS, CallSize
 from driftgate.engines.connection import Connection
 
 _NO_ANSWER = (401, 403, 408, 429)
 """From the reference, these say nothing about the request."""
 _NO_ROUTE = (404, 405)
 _HARM_OTHERS = ("prompt_logprobs", "logprob_token_ids")
-_BYTES_PER_TOKEN = 4
 MAX_WAIT_SECONDS = 10
-"""A refusal comes at once. A reply that takes longer than this is dropped, which ends its generation."""
+"""A refusal comes at once. A slower reply to a short prompt is dropped, which ends its generation."""
 
 
 async def settle_refusal(sample: Sample, status: int, reference: ReferenceServer) -> Unauditable | AuditError:
@@ -60,19 +59,23 @@ async def _status_on_reference(sample: Sample, body: Json, reference: ReferenceS
     if body.get("store") is True:
         body["store"] = False
     body |= APIS[sample.api].unstored if sample.api else {}
-    meter, cap = CallMeter(reference.throttle, sample.record.cost), reference.settings.reference_max_tokens
-    await meter.reserve(min(len(sample.request) // _BYTES_PER_TOKEN, cap))
-    sample.record.cost.probes += 1
+    size = CallSize(len(sample.request) // BYTES_PER_TOKEN, 0)
+    answered = await reference.meter(sample.record.cost)({}, size)
+    seconds = size.seconds_allowed(MAX_WAIT_SECONDS)
     try:
-        async with asyncio.timeout(MAX_WAIT_SECONDS):
+        async with asyncio.timeout(seconds):
             status = await _status(engine.connection, sample.course.path, sample.course.headers, dump(body))
     except TimeoutError:
         status = None
-    if status in (200, None) and not sample.record.traits.streamed:
-        await meter.reserve(min(asked(GenerationRequest("chat", body)).max_tokens or cap, cap))
+    if status not in (200, None):
+        answered(None)
+    elif not sample.record.traits.streamed:
+        written = min(asked(GenerationRequest("chat", body)).max_tokens or SHORT_TOKENS, SHORT_TOKENS)
+        reference.throttle.correct(written)
+        sample.record.cost.tokens += written
     if status is None:
         raise AuditError(
-            Reason.REFERENCE_TIMEOUT, f"the reference neither refused nor answered in {MAX_WAIT_SECONDS} s"
+            Reason.REFERENCE_TIMEOUT, f"the reference neither refused nor answered in {seconds:g} s"
         )
     return status
 

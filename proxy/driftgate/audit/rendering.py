@@ -8,6 +8,7 @@ from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Transcript
 from driftgate.core.wire.resending import without_routing
 from driftgate.engines import Engine, Prober
+from driftgate.engines.base import fresh_salt
 
 _SHORT_CHARACTERS = 8
 _SHORT_TURNS = 4
@@ -18,7 +19,7 @@ async def render(session: Session, request: GenerationRequest) -> list[int]:
     prompt = request.prompts[0]
     if isinstance(prompt, list) and all(type(each) is int for each in prompt):
         return prompt
-    return await _rendered(session, request, by_generation=False)
+    return await _rendered(session, request, None)
 
 
 async def with_rendered(
@@ -35,7 +36,7 @@ async def with_rendered(
     if rendered == own:
         return replace(transcript, rendered=rendered)
     if len(rendered) < session.max_tokens:
-        rendered = await _rendered(session, single, by_generation=True)
+        rendered = await _rendered(session, single, session.shared_salt(transcript.served) or fresh_salt())
     elif not await _routes_agree(session, shortened(single)):
         return replace(transcript, rendered=rendered)
     if rendered == own or not tokenizer:
@@ -61,13 +62,11 @@ def shortened(request: GenerationRequest) -> GenerationRequest:
 
 async def _routes_agree(session: Session, request: GenerationRequest) -> bool:
     cheap = await render(session, request)
-    return len(cheap) < session.max_tokens and cheap == await _rendered(session, request, by_generation=True)
+    return len(cheap) < session.max_tokens and cheap == await _rendered(session, request, fresh_salt())
 
 
-async def _rendered(session: Session, request: GenerationRequest, by_generation: bool) -> list[int]:
+async def _rendered(session: Session, request: GenerationRequest, salt: str | None) -> list[int]:
     assert isinstance(session.engine, Prober)
     left = {*request.opaque, "ec_transfer_params"}
     known = {name: value for name, value in without_routing(request.body).items() if name not in left}
-    return await session.engine.render(
-        session.model, GenerationRequest(request.endpoint, known), by_generation
-    )
+    return await session.engine.render(session.model, GenerationRequest(request.endpoint, known), salt)

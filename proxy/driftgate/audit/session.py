@@ -1,40 +1,67 @@
 """An audit's calls to the reference server: under the right model name, throttled, and counted."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 
-from driftgate.audit.throttle import CallMeter, Throttle
-from driftgate.audit.trust import ScoringTrust
+from driftgate.audit.call_meter import CallMeter, SentPrefixes
+from driftgate.audit.shared_cache import SharedCache
+from driftgate.audit.throttle import Throttle
+from driftgate.audit.trust import Trust
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.evidence import Cost, Reason, Row, Served, Unauditable
-from driftgate.engines import Engine, ModelTokenizer, Prober, RequestScorer, Scorer, Scoring, Server
+from driftgate.core.evidence import Cost, Reason, Served, Unauditable
+from driftgate.core.wire.jsontext import Json
+from driftgate.engines import (
+    Engine,
+    ModelTokenizer,
+    Prober,
+    ReplyScorer,
+    RequestScorer,
+    Scorer,
+    Scoring,
+    Server,
+)
+from driftgate.engines.base import fresh_salt
+from driftgate.engines.call_size import SHORT_TOKENS
+from driftgate.engines.capabilities import Probe
 from driftgate.engines.plain import spellings
-from driftgate.settings import Settings
+from driftgate.settings import GeneratingSettings, Settings
+
+_ANY_LENGTH = 1 << 24
+"""The cap for a reference that does not tell its context."""
 
 
 class ReferenceServer:
-    """What all audits share of the reference: its throttle, and whether its scoring is trusted."""
+    """What all audits share of the reference: its throttle, its cache, and whether its scoring is trusted."""
 
     def __init__(self, server: Server, settings: Settings, serves_users: bool) -> None:
         self.server = server
         self.settings = settings
         self.throttle = Throttle(settings.reference_tokens_per_second)
-        self.trust = ScoringTrust()
+        self.trust = Trust("scoring", "Auditing by probes")
+        self.cache = SharedCache(
+            isinstance(settings, GeneratingSettings) and settings.reference_cache == "warm"
+        )
         self.separate = not serves_users
         """False if the reference is the candidate itself."""
         # On vLLM, logprob_token_ids wipes the logprobs of every other request in its batch.
         self.exclusive = settings.probe == "token-ids" and not serves_users
+        self._prefixes = SentPrefixes()
 
-    async def session(self, served_models: tuple[str, ...], model: str | None, cost: Cost) -> "Session":
+    def meter(self, cost: Cost) -> CallMeter:
+        return CallMeter(self.throttle, self._prefixes, cost)
+
+    async def session(
+        self, served_models: tuple[str, ...], model: str | None, cost: Cost, client_salt: object = None
+    ) -> "Session":
         """`model` is one of the candidate's `served_models`. The calls are counted in `cost`."""
         engine = await self.server.require()
-        meter = CallMeter(self.throttle, cost)
-        engine.connection.meter_with(meter.before_call)
+        meter = self.meter(cost)
+        engine.connection.meter_with(meter)
         scorer = engine if isinstance(engine, Scorer) and await engine.offers_scoring() else None
         listed, role = engine.identity.models, engine.connection.role
         model = model_there(model, served_models, listed, self.settings.model_map, role)
-        return Session(self, engine, model, engine.tokenizer(model), scorer, cost, meter)
+        return Session(self, engine, model, engine.tokenizer(model), scorer, cost, meter, client_salt)
 
 
 def model_there(
@@ -72,11 +99,24 @@ class Session:
     scorer: Scorer | None
     cost: Cost
     meter: CallMeter
+    client_salt: object
+    """What the request itself said to keep its cache apart from other clients'."""
 
     @property
     def max_tokens(self) -> int:
-        limit, context = self.server.settings.reference_max_tokens, self.engine.identity.context
+        limit, context = (
+            self.server.settings.reference_max_tokens or _ANY_LENGTH,
+            self.engine.identity.context,
+        )
         return min(limit, context - 1) if context else limit
+
+    @staticmethod
+    def is_long(served: Served) -> bool:
+        return served.prompt_tokens + len(served.token_ids) > SHORT_TOKENS
+
+    def shared_salt(self, served: Served) -> str | None:
+        """The salt for calls about this choice that may be warm. None if they must all be cold."""
+        return self.server.cache.salt(self.engine, self.client_salt) if self.is_long(served) else None
 
     @property
     def text_tokenizer(self) -> ModelTokenizer:
@@ -94,65 +134,48 @@ class Session:
             )
         return served.first(limit - served.prompt_tokens)
 
-    async def score(self, served: Served) -> Scoring:
-        assert self.scorer is not None
-        await self.spend(served.prompt_tokens + len(served.token_ids))
-        self.cost.scoring_calls += 1
-        top_k = self.server.settings.reference_top_k
-        return await self.scorer.score(self.model, served.prompt_ids, served.token_ids, top_k)
+    async def score(self, served: Served, salt: str | None) -> Scoring | None:
+        """None if the reference has no safe way to score this much. Only a long prompt uses `salt`."""
+        engine, settings, cache = self.engine, self.server.settings, self.server.cache
+        prompt, top_k = served.prompt_ids, settings.reference_top_k
+        # Scoring a long prompt too can run a reference out of memory, so it takes both these settings.
+        if self.scorer and (
+            not self.is_long(served) or (settings.reference_max_tokens and not cache.enabled)
+        ):
+            return await self.scorer.score(self.model, prompt, served.token_ids, top_k)
+        if not isinstance(engine, ReplyScorer):
+            return None
+        pairs = zip(served.token_ids, served.rows, strict=True)
+        wanted = [list(dict.fromkeys([token, *row])) for token, row in pairs]
+        salt = salt or fresh_salt()
+        async with cache.prefilling(salt, prompt):
+            return await engine.score_reply(self.model, prompt, wanted, top_k, salt)
 
     async def score_request(self, request: GenerationRequest, served: Served) -> Scoring:
         assert isinstance(self.engine, RequestScorer)
-        await self.spend(served.prompt_tokens + len(served.token_ids))
-        self.cost.scoring_calls += 1
         return await self.engine.score_request(
             request, served.token_ids, self.server.settings.reference_top_k
         )
 
-    async def regenerate(self, request: GenerationRequest, prompt_tokens: int, length: int) -> Served:
-        """The start of the reference's own greedy reply."""
+    async def regenerate(self, request: GenerationRequest, length: int, cache: Json | None = None) -> Served:
+        """The start of the reference's own greedy reply. It is cold, unless `cache` comes from `caching`."""
         greedy = GenerationRequest(request.endpoint, request.body | {"temperature": 0, "max_tokens": length})
         if not self.engine.dialect.reports_on(greedy):
             raise Unauditable(Reason.NO_CHECK_APPLIED, "the reference gives no logprobs for such a request")
-        await self.spend(prompt_tokens + length)
-        self.cost.probes += 1
-        body = self.engine.for_recording(greedy, self.server.settings.reference_top_k)
+        body = self.engine.for_recording(greedy, self.server.settings.reference_top_k) | (cache or {})
         with self.engine.connection.reading("a request"):
             return (await self.engine.ask(greedy, body)).choices[0]
 
-    async def probe(
-        self, served: Served, positions: Iterable[int], screen: Mapping[int, Row]
-    ) -> dict[int, Row]:
-        """The reference's rows at `positions`, by generation, covering both sides' alternatives."""
+    def probing(self, salt: str | None) -> AbstractAsyncContextManager[Probe]:
         assert isinstance(self.engine, Prober)
-        rows: dict[int, Row] = {}
-        reused = 0
         top_k = self.server.settings.reference_top_k
-        async with self.engine.probing(self.model, top_k, self.server.exclusive) as probe:
-            for at in sorted(set(positions)):
-                prefix = served.prompt_ids + served.token_ids[:at]
-                await self.spend(len(prefix) - reused)
-                reused = len(prefix)
-                self.cost.probes += 1
-                rows[at] = await probe(prefix, served.token_ids[at], [*screen.get(at, ()), *served.rows[at]])
-        return rows
+        return self.engine.probing(self.model, top_k, self.server.exclusive, salt)
 
     @asynccontextmanager
-    async def continuing(self) -> AsyncIterator[Callable[[list[int]], Awaitable[Row]]]:
-        """Gives a function from a growing prefix to the reference's logprobs for the next token."""
-        assert isinstance(self.engine, Prober)
-        reused, top_k = 0, self.server.settings.reference_top_k
-        async with self.engine.probing(self.model, top_k, self.server.exclusive) as probe:
-
-            async def next_row(prefix: list[int]) -> Row:
-                nonlocal reused
-                await self.spend(len(prefix) - reused)
-                reused = len(prefix)
-                self.cost.probes += 1
-                return await probe(prefix, None, [])
-
-            yield next_row
-
-    async def spend(self, tokens: int) -> None:
-        """Wait for the throttle, and count the tokens of the next call that runs the reference's model."""
-        await self.meter.reserve(tokens)
+    async def caching(self, served: Served) -> AsyncIterator[Json]:
+        """The fields that make a call about this choice warm. Empty if it may not be."""
+        if salt := self.shared_salt(served):
+            async with self.engine.caching(salt, served.prompt_ids, self.server.exclusive) as fields:
+                yield fields
+        else:
+            yield {}

@@ -7,6 +7,7 @@ import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from driftgate.audit import length_limit, transcribe, witness
 from driftgate.audit.comparable import acquit_default_penalty, shows_own_defaults, with_ids, with_prompt
@@ -68,6 +69,8 @@ class Stages:
         self._session = session
         self._problems = problems
         self._agreed = False
+        self._refill: tuple[Callable[[None], Awaitable[Transcript]], list[int]] | None = None
+        """If hidden tokens were filled in from a warm cache: how to do that again, and what it gave."""
         self._doubt = _doubt(subject, choice.served, session)
 
     async def run(self) -> None:
@@ -109,11 +112,21 @@ class Stages:
         }
 
     async def _hidden_tokens(self) -> None:
-        subject = self._subject
-        self.transcript = await with_hidden_tokens(
-            self.transcript, subject.request, subject.candidate, self._session
-        )
+        subject, before = self._subject, self.transcript
+        fill = partial(with_hidden_tokens, before, subject.request, subject.candidate, self._session)
+        salt = self._session.shared_salt(before.served)
+        self.transcript = await fill(salt)
         self._choice.served = self.transcript.served
+        if salt and self.transcript is not before:
+            self._refill = fill, self.transcript.served.token_ids
+
+    async def confirm_hidden_tokens(self) -> None:
+        """Tokens that were filled in from a warm cache can support a finding only if a cold one agrees."""
+        if self._refill and (await self._refill[0](None)).served.token_ids != self._refill[1]:
+            fault = "its cached and its cold answers give different tokens"
+            self._session.server.cache.doubt(fault)
+            self._choice.judgement.reference_fault = fault
+            self._choice.excuse(flagged=True)
 
     async def _text(self) -> None:
         transcript = self.transcript
@@ -202,7 +215,7 @@ class Stages:
         ):
             return Unauditable(
                 Reason.TOO_LONG,
-                "the reply runs past --reference-max-tokens or the context, so its end is unchecked",
+                "the reply runs past the context or --reference-max-tokens, so its end is unchecked",
             )
         stops = self.transcript.asked.stops * (not self.transcript.cut)
         unlisted = _UNLISTED_TOKENS + max((len(stop.encode(errors="replace")) for stop in stops), default=0)

@@ -1,12 +1,12 @@
-"""Paces and counts the work that audits give the reference."""
+"""Paces the tokens that the reference computes, and says how much of the sample it can keep up with."""
 
-import asyncio
-import time
+import math
+from collections import deque
+from statistics import fmean
 
-from driftgate.core.evidence import Cost
-from driftgate.core.wire.jsontext import Json, dump
-
-_BYTES_PER_TOKEN = 4
+_TOLERATED_BACKLOG_SECONDS = 10
+"""Each further span of this length halves the share of the sample that is audited."""
+_RECENT_AUDITS = 100
 
 
 class Throttle:
@@ -15,46 +15,25 @@ class Throttle:
     def __init__(self, per_second: float) -> None:
         self._per_second = per_second
         self._busy_until = 0.0
+        self._audits: deque[int] = deque(maxlen=_RECENT_AUDITS)
 
     def delay(self, tokens: int, now: float) -> float:
         self._busy_until = max(self._busy_until, now - 1) + tokens / self._per_second
         return max(0.0, self._busy_until - now)
 
+    def correct(self, tokens: int) -> None:
+        """A call computed this many more tokens than it was paced for, or fewer if that is negative."""
+        self._busy_until += tokens / self._per_second
 
-class CallMeter:
-    """Throttles and counts one audit's calls that run the reference's model.
+    def audited(self, tokens: int) -> None:
+        self._audits.append(tokens)
 
-    A caller that knows a call's size calls `reserve` first. Any other call, such as a second try at a probe
-    or a trial of the server's defaults, is sized from its body and counted as a probe.
-    """
+    def admitted_share(self, waiting: int, now: float) -> float:
+        """The chance with which to audit a sampled request, while `waiting` audits are queued.
 
-    def __init__(self, throttle: Throttle, cost: Cost) -> None:
-        self._throttle = throttle
-        self._cost = cost
-        self._calls_reserved = 0
-        self._last_prompt: tuple[object, object] | None = None
-
-    async def reserve(self, tokens: int) -> None:
-        if tokens:
-            await self._spend(tokens)
-            self._calls_reserved += 1
-
-    async def before_call(self, body: Json) -> None:
-        prompt = body.get("input_ids") or body.get("prompt") or body.get("messages")
-        before, self._last_prompt = self._last_prompt, (prompt, body.get("cache_salt"))
-        if self._calls_reserved:
-            self._calls_reserved -= 1
-            return
-        are_ids = isinstance(prompt, list) and type(prompt[0]) is int
-        read = len(prompt or ()) if are_ids else len(dump(prompt)) // _BYTES_PER_TOKEN
-        lengths = body | (body.get("sampling_params") or {})
-        written = lengths.get("max_tokens") or lengths.get("max_new_tokens") or lengths.get("n_predict")
-        # A repeated prompt comes from the reference's prefix cache, so it costs nothing.
-        await self._spend(
-            (0 if before == self._last_prompt else read) + (written if type(written) is int else 1)
-        )
-        self._cost.probes += 1
-
-    async def _spend(self, tokens: int) -> None:
-        await asyncio.sleep(self._throttle.delay(tokens, time.monotonic()))
-        self._cost.tokens += tokens
+        It does not depend on the request, so the audits stay a fair sample. It moves in steps, since every
+        change is sent to the relays.
+        """
+        backlog = max(0.0, self._busy_until - now) + waiting * fmean(self._audits or [0]) / self._per_second
+        half_steps = math.ceil(2 * max(0.0, backlog / _TOLERATED_BACKLOG_SECONDS - 1))
+        return math.pow(0.5, half_steps / 2)

@@ -108,10 +108,9 @@ async def _reply(
     if not (text is None and transcript.cut):
         length = len(text.encode(errors="replace")) + _SPARE_TOKENS if text else length + _SPARE_TOKENS
     trial = GenerationRequest.of(request.api, _body(request, served.index, text, min(length, room), session))
-    await session.spend(served.prompt_tokens + len(served.token_ids))
-    session.cost.probes += 1
     body = trial.sent | engine.dialect.observe(trial, logprobs=False).fields
-    payloads = await engine.connection.call_streamed(PATHS[trial.api], body, length)
+    async with session.caching(served) as warm:
+        payloads = await engine.connection.call_streamed(PATHS[trial.api], body | warm, length)
     with engine.connection.reading("a request to write a given text"):
         chunks = trial.as_chunks(payloads)
         seen = delivered(parts_by_choice(chunks))[0]

@@ -9,7 +9,16 @@ one line for each engine. sparkinfer.py is the shortest example.
 """
 
 from driftgate.engines.base import Engine
-from driftgate.engines.capabilities import Parser, Prober, RequestScorer, Scorer, Scoring, Tokenizer
+from driftgate.engines.capabilities import (
+    Parser,
+    Prober,
+    ReplyScorer,
+    RequestScorer,
+    SaltedCache,
+    Scorer,
+    Scoring,
+    Tokenizer,
+)
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation
 from driftgate.engines.identity import Identity
 from driftgate.engines.server import ENGINES, Server, dialect_of
@@ -25,7 +34,9 @@ __all__ = [
     "Observation",
     "Parser",
     "Prober",
+    "ReplyScorer",
     "RequestScorer",
+    "SaltedCache",
     "Scorer",
     "Scoring",
     "Server",

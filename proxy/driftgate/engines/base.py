@@ -4,8 +4,8 @@ import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import ClassVar
 
@@ -16,7 +16,7 @@ from driftgate.core.evidence import AuditError, Reply, Row, Served, Unauditable
 from driftgate.core.evidence.penalties import Penalties
 from driftgate.core.wire.jsontext import Json
 from driftgate.core.wire.reply import REFUSALS
-from driftgate.engines.capabilities import Tokenizer
+from driftgate.engines.capabilities import SaltedCache, Tokenizer
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.dialect import Dialect
 from driftgate.engines.identity import Identity
@@ -89,6 +89,11 @@ class Engine(ABC):
                 return await self.read(request, request.as_chunks([answer]))
         except Unauditable as why:
             raise self.connection.bad_reply(str(why)) from why
+
+    @asynccontextmanager
+    async def caching(self, salt: str | None, prompt: list[int], exclusive: bool) -> AsyncIterator[Json]:
+        """The fields that let a call about `prompt` use the cache under `salt`, or read none without one."""
+        yield {"cache_salt": salt or fresh_salt()} if isinstance(self, SaltedCache) else {}
 
     def forcing(self, request: GenerationRequest, text: str) -> Json:
         """The fields that make the server write exactly `text` in reply to a request. Empty if it cannot."""

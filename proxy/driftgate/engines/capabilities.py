@@ -27,6 +27,8 @@ class Scoring:
     """The length of the prompt, if the server rendered the prompt itself."""
     fingerprint: object = None
     """The answer's `system_fingerprint`."""
+    lists_best: bool = True
+    """If not, each row has only the tokens that were asked for, and may lack the likeliest one."""
 
 
 class Tokenizer(ABC):
@@ -49,15 +51,18 @@ class Prober(ABC):
     """The server takes a prompt of token ids, so it can be asked for the next token after any prefix."""
 
     @abstractmethod
-    async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
+    async def render(self, model: str | None, request: GenerationRequest, salt: str | None) -> list[int]:
         """The prompt ids that the server makes of a request.
 
-        With `by_generation`, use the route that really serves the request, even if a cheaper one exists.
+        With a `salt`, generate under it by the route that really serves the request, even if a cheaper
+        route exists.
         """
 
     @abstractmethod
-    def probing(self, model: str | None, top_k: int, exclusive: bool) -> AbstractAsyncContextManager[Probe]:
-        """A series of probes that starts on a cold cache. Ask in order of position, to reuse the prefix.
+    def probing(
+        self, model: str | None, top_k: int, exclusive: bool, salt: str | None = None
+    ) -> AbstractAsyncContextManager[Probe]:
+        """Probes that share the cache under `salt`. With none, each is cold: it reads no cache at all.
 
         `exclusive` says that the server has no other users, whom some ways of probing would disturb.
         """
@@ -78,6 +83,20 @@ class Scorer(Prober):
     async def offers_scoring(self) -> bool:
         """False for a server that was built or started without this feature of its engine."""
         return True
+
+
+class ReplyScorer(Prober):
+    """The server can score a reply without scoring its prompt, which may then come from the cache."""
+
+    @abstractmethod
+    async def score_reply(
+        self, model: str | None, prompt: list[int], wanted: list[list[int]], top_k: int, salt: str
+    ) -> Scoring | None:
+        """`wanted` has each position's served token, and then others of interest. None if it declines."""
+
+
+class SaltedCache:
+    """The server takes a `cache_salt`, and serves any prefix of a cached prompt to many calls at once."""
 
 
 class RequestScorer(ABC):

@@ -13,6 +13,7 @@ from driftgate.core.evidence import AuditError, Reason
 from driftgate.core.evidence.reasons import Role
 from driftgate.core.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
 from driftgate.core.wire.sse import EventSplitter
+from driftgate.engines.call_size import CallSize
 from driftgate.engines.threads import run_in_thread
 
 JSON = {"Content-Type": "application/json"}
@@ -26,9 +27,10 @@ _LOGPROBS_PER_EVENT = 32
 _CLOSE = {"Connection": "close"}
 """llama.cpp drops a connection after a stream without saying so."""
 
-_RUN_THE_MODEL = {*PATHS.values(), "/completion", "/generate", "/v1/score"}
+_RUN_THE_MODEL = {*PATHS.values(), "/completion", "/generate", "/v1/score", "/inference/v1/generate"}
 
-_Meter = Callable[[Json], Awaitable[None]]
+_Answered = Callable[[Json | None], None]
+_Meter = Callable[[Json, CallSize], Awaitable[_Answered]]
 _METERED: ContextVar[tuple["Connection", _Meter] | None] = ContextVar("metered", default=None)
 
 _HINTS = {
@@ -63,15 +65,16 @@ class Connection:
         )
 
     def meter_with(self, meter: _Meter) -> None:
-        """From now on, each call of the current task that runs the model first awaits `meter(body)`."""
+        """From now on, each call of the current task that runs the model goes through `meter`."""
         _METERED.set((self, meter))
 
     async def call(self, path: str, body: Json | None = None, logprobs: int = 0) -> Json:
         """GET `path`, or POST `body` to it. A reply far larger than the `logprobs` asked for is refused."""
-        whole = await self.call_unparsed(path, body, logprobs)
+        whole, answered = await self._call(path, body, logprobs)
         answer = await run_in_thread(len(whole) > LARGE_BYTES, parse_object, whole)
         if answer is None:
             raise self.bad_reply(f"its reply to {path} is not a JSON object")
+        answered(answer)
         return answer
 
     async def call_streamed(self, path: str, body: Json, tokens: int) -> list[Json]:
@@ -82,26 +85,36 @@ class Connection:
         return list(filter(None, (parse_object(event.data or b"") for event in EventSplitter().feed(whole))))
 
     async def call_unparsed(self, path: str, body: Json | None, logprobs: int) -> bytes:
-        if body and path in _RUN_THE_MODEL and (metered := _METERED.get()) and metered[0] is self:
-            await metered[1](body)
-        sent = None if body is None else dump(body)
+        return (await self._call(path, body, logprobs))[0]
+
+    async def _call(self, path: str, body: Json | None, logprobs: int) -> tuple[bytes, _Answered]:
+        sent, seconds = None if body is None else dump(body), self._timeout
+        answered: _Answered = lambda answer: None  # noqa: E731
+        if body and path in _RUN_THE_MODEL:
+            size = CallSize.of(body, len(sent or b""))
+            seconds = size.seconds_allowed(seconds)
+            if (metered := _METERED.get()) and metered[0] is self:
+                answered = await metered[1](body, size)
         limit = SMALL_REPLY_BYTES + 8 * len(sent or b"") + BYTES_PER_LOGPROB * logprobs
-        with self.reaching(path):
+        with self.reaching(path, seconds):
             async with self.session.request(
                 "GET" if body is None else "POST",
                 self.url + path,
                 data=io.BytesIO(sent) if sent and len(sent) > LARGE_BYTES else sent,
                 headers=JSON | _CLOSE if body and body.get("stream") else JSON if sent else None,
                 allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(total=seconds),
             ) as reply:
                 if reply.status != 200:
+                    if reply.status < 500:
+                        answered(None)
                     raise Refused(self.role, path, reply.status)
                 parts = []
                 async for chunk, _ in reply.content.iter_chunks():
                     parts.append(chunk)
                     if reply.content.total_bytes > limit:
                         raise self.bad_reply(f"its reply to {path} is far larger than what was asked for")
-        return b"".join(parts)
+        return b"".join(parts), answered
 
     async def call_if_offered(self, path: str, or_else: bool = False) -> Json:
         """Like `call`, but gives {} if the route is missing or forbidden. `or_else` forgives any error."""
@@ -113,12 +126,12 @@ class Connection:
             raise
 
     @contextmanager
-    def reaching(self, path: str) -> Iterator[None]:
+    def reaching(self, path: str, seconds: float | None = None) -> Iterator[None]:
         """Blame the server for a call that does not complete."""
         try:
             yield
         except TimeoutError as error:
-            detail = f"the {self.role} did not answer {path} within {self._timeout:g} s"
+            detail = f"the {self.role} did not answer {path} within {seconds or self._timeout:g} s"
             raise AuditError(Reason.of_call(self.role, "timeout"), detail) from error
         except aiohttp.ClientConnectorCertificateError as error:
             detail = f"the certificate of the {self.role} at {self.url} is not trusted. See --ca-file"

@@ -114,7 +114,7 @@ class Flare(Engine, Scorer):
                     self._accepted[feature] = False
         return self._accepted[feature]
 
-    async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
+    async def render(self, model: str | None, request: GenerationRequest, salt: str | None) -> list[int]:
         """Flare has no route to tokenise. A chat reports its prompt's ids, and a completion echoes them."""
         prompt = request.prompts[0]
         with self.connection.reading("a request to render a prompt"):
@@ -150,7 +150,9 @@ class Flare(Engine, Scorer):
             return await asyncio.to_thread(scoring_of, answer, prompt, reply)
 
     @asynccontextmanager
-    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Probe]:
+    async def probing(
+        self, model: str | None, top_k: int, exclusive: bool, salt: str | None = None
+    ) -> AsyncIterator[Probe]:
         takes_chosen_ids = await self._accepts("chosen ids", {"logprobs": 1, "logprob_token_ids": [0]})
 
         async def generate(prefix: list[int], fields: Json) -> Row:

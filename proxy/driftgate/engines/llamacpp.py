@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -20,6 +20,7 @@ from driftgate.engines.capabilities import Probe, Prober, Tokenizer
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation
 from driftgate.engines.identity import UNKNOWN, Identity
+from driftgate.engines.llamacpp_slots import Slots
 from driftgate.engines.llamacpp_tokens import Entry, Vocabulary, may_have_gaps, recover
 from driftgate.engines.rows import is_nan, make_row, token_ids
 from driftgate.engines.values import Values
@@ -82,9 +83,7 @@ class LlamaCpp(Engine, Tokenizer, Prober):
         super().__init__(connection, identity, values)
         self._vocabularies: dict[str | None, Vocabulary] = {}
         self._fetching = asyncio.Lock()
-        self._free_slots: asyncio.Queue[int] = asyncio.Queue()
-        for slot in range(identity.slots or 0):
-            self._free_slots.put_nowait(slot)
+        self._slots = Slots(identity.slots or 0)
 
     @classmethod
     async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
@@ -133,8 +132,8 @@ class LlamaCpp(Engine, Tokenizer, Prober):
         with self.connection.reading("/detokenize"):
             return str(answer["content"])
 
-    async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
-        """`/apply-template` runs the same code as the chat route, so `by_generation` changes nothing."""
+    async def render(self, model: str | None, request: GenerationRequest, salt: str | None) -> list[int]:
+        """`/apply-template` runs the same code as the chat route, so it never has to generate."""
         with self.connection.reading("a request to render a prompt"):
             return await self._prompt_ids(
                 GenerationRequest(request.endpoint, request.body | {"model": model}), request.prompts[0]
@@ -241,18 +240,27 @@ class LlamaCpp(Engine, Tokenizer, Prober):
             return [piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces]
 
     @asynccontextmanager
-    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Probe]:
-        # Each series keeps to a slot of its own, or two audits would evict each other's prefix. A server that
-        # has other users picks the slot itself, since a fixed one may be busy with them.
-        slot = await self._free_slots.get() if self.identity.slots and exclusive else -1
-        warm = False
+    async def caching(self, salt: str | None, prompt: list[int], exclusive: bool) -> AsyncIterator[Json]:
+        """A server that has other users picks the slot itself, since a fixed one may be busy with them."""
+        if self.identity.slots and exclusive:
+            async with self._slots.taken(salt, prompt) as (slot, readable):
+                yield {"id_slot": slot, "cache_prompt": readable}
+        else:
+            yield {"id_slot": -1, "cache_prompt": salt is not None and self._slots.was_used(salt)}
+
+    @asynccontextmanager
+    async def probing(
+        self, model: str | None, top_k: int, exclusive: bool, salt: str | None = None
+    ) -> AsyncIterator[Probe]:
+        cache: Json = {}
 
         async def generate(prefix: list[int], token: int, forced: int | str, depth: int) -> Row:
-            nonlocal warm
+            if not cache:
+                cache.update(await stack.enter_async_context(self.caching(salt, prefix, exclusive)))
             body: Json = {"model": model, "prompt": prefix, "n_predict": 1, "n_probs": depth}
-            body |= {"temperature": 0, "logit_bias": [[forced, 1000]], "cache_prompt": warm, "id_slot": slot}
+            body |= {"temperature": 0, "logit_bias": [[forced, 1000]], **cache}
             answer = await self.connection.call("/completion", body)
-            warm = True
+            cache["cache_prompt"] = salt is not None
             with self.connection.reading("a probe"):
                 row = _row(answer["completion_probabilities"][0], token)
                 if not row:
@@ -270,11 +278,8 @@ class LlamaCpp(Engine, Tokenizer, Prober):
                 return await generate(prefix, token, token, top_k)
             return await generate(prefix, token, "a", _DEEP_TOP_K)
 
-        try:
+        async with AsyncExitStack() as stack:
             yield probe
-        finally:
-            if slot >= 0:
-                self._free_slots.put_nowait(slot)
 
 
 def _penalties(defaults: Json) -> Penalties:

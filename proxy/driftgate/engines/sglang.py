@@ -16,7 +16,7 @@ from driftgate.core.evidence.penalties import Penalties
 from driftgate.core.wire.jsontext import Json
 from driftgate.core.wire.reply import Part, cached_tokens, parts_by_choice, usage
 from driftgate.engines.base import Engine, fresh_salt, without_default_penalties
-from driftgate.engines.capabilities import Parser, Probe, Scorer, Scoring, Tokenizer
+from driftgate.engines.capabilities import Parser, Probe, ReplyScorer, SaltedCache, Scorer, Scoring, Tokenizer
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import counted_choices, entries_of, served_from
@@ -87,7 +87,7 @@ class SglangDialect(Dialect):
         return Observation(fields, hide)
 
 
-class Sglang(Engine, Tokenizer, Scorer, Parser):
+class Sglang(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, Parser):
     """Audits' calls set no priority, because SGLang ranks such calls behind all that set one."""
 
     name = "sglang"
@@ -145,14 +145,15 @@ class Sglang(Engine, Tokenizer, Scorer, Parser):
         with self.connection.reading("/detokenize"):
             return str(answer["text"])
 
-    async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
+    async def render(self, model: str | None, request: GenerationRequest, salt: str | None) -> list[int]:
         """`/tokenize` runs the code that serves a chat, but takes only some of the fields that shape one."""
         if isinstance(prompt := request.prompts[0], list):
             return token_ids(prompt)
-        if by_generation and request.shaping:
+        if salt and request.shaping:
             body = request.bare(model).body | request.shaping | {"max_tokens": 1}
             one_token = GenerationRequest(request.endpoint, body)
-            return (await self.ask(one_token, self.for_recording(one_token, 1))).choices[0].prompt_ids
+            sent = self.for_recording(one_token, 1) | {"cache_salt": salt}
+            return (await self.ask(one_token, sent)).choices[0].prompt_ids
         request = GenerationRequest(request.endpoint, with_template_arguments(request.body))
         return await self._tokenized(
             {name: request.body[name] for name in _FOR_TOKENIZE if request.sets(name)}
@@ -221,33 +222,43 @@ class Sglang(Engine, Tokenizer, Scorer, Parser):
         }
 
     async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
+        scoring, cached = await self._score(model, prompt, reply, top_k, fresh_salt())
+        return replace(scoring, fault="it read its cache despite a fresh salt") if cached else scoring
+
+    async def score_reply(
+        self, model: str | None, prompt: list[int], wanted: list[list[int]], top_k: int, salt: str
+    ) -> Scoring | None:
+        return (await self._score(model, prompt, [ids[0] for ids in wanted], top_k, salt))[0]
+
+    async def _score(
+        self, model: str | None, prompt: list[int], reply: list[int], top_k: int, salt: str
+    ) -> tuple[Scoring, bool]:
+        """The scores, and whether any of the prompt came from the cache."""
         # The first position that it reports is always null, so it starts one early.
         fields = {"return_logprob": True, "top_logprobs_num": top_k, "logprob_start_len": len(prompt) - 1}
-        meta = await self._generate(model, prompt + reply, fresh_salt(), {"max_new_tokens": 0}, fields)
+        meta = await self._generate(model, prompt + reply, salt, {"max_new_tokens": 0}, fields)
         with self.connection.reading("a scoring call"):
             own, listed = meta["input_token_logprobs"][1:], meta["input_top_logprobs"][1:]
             # The vocabulary's last id is reported as 0.
             if len(own) != len(reply) or any(
                 at[1] not in (token, 0) for at, token in zip(own, reply, strict=True)
             ):
-                return Scoring([], "its scores are not aligned with the tokens")
+                return Scoring([], "its scores are not aligned with the tokens"), False
             rows = [
                 _row([*(top or ()), (at[0], token)], token)
                 for at, top, token in zip(own, listed, reply, strict=True)
             ]
-            return Scoring(
-                rows, "it read its cache despite a fresh salt" if meta.get("cached_tokens") else None
-            )
+            return Scoring(rows), bool(meta.get("cached_tokens"))
 
     @asynccontextmanager
-    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Probe]:
-        salt = fresh_salt()
-
+    async def probing(
+        self, model: str | None, top_k: int, exclusive: bool, salt: str | None = None
+    ) -> AsyncIterator[Probe]:
         async def probe(prefix: list[int], token: int | None, alternatives: list[int]) -> Row:
             token = token or 0
             wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
             fields = {"return_logprob": True, "top_logprobs_num": top_k, "token_ids_logprob": wanted}
-            meta = await self._generate(model, prefix, salt, {"max_new_tokens": 1}, fields)
+            meta = await self._generate(model, prefix, salt or fresh_salt(), {"max_new_tokens": 1}, fields)
             with self.connection.reading("a probe"):
                 return _row([*meta["output_top_logprobs"][0], *meta["output_token_ids_logprobs"][0]], token)
 

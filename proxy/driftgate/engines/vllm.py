@@ -4,6 +4,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from driftgate.core.apis import PATHS, responses
@@ -13,7 +14,7 @@ from driftgate.core.evidence.penalties import Penalties
 from driftgate.core.wire.jsontext import Json, parse_object
 from driftgate.core.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
 from driftgate.engines.base import Engine, fresh_salt, without_default_penalties
-from driftgate.engines.capabilities import Parser, Probe, Scorer, Scoring, Tokenizer
+from driftgate.engines.capabilities import Parser, Probe, ReplyScorer, SaltedCache, Scorer, Scoring, Tokenizer
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import entries_in
@@ -26,6 +27,7 @@ from driftgate.engines.values import Values
 from driftgate.engines.vllm_defaults import Defaults
 from driftgate.engines.vllm_parser import ParserRoutes
 from driftgate.engines.vllm_replies import row_of, scoring_of, served, served_response
+from driftgate.engines.vllm_reply_scoring import ReplyScoringRoute
 from driftgate.engines.watermark import Draws
 
 T = TypeVar("T")
@@ -109,7 +111,7 @@ class VllmDialect(Dialect):
         return str(message).startswith("Out of range float values are not JSON compliant")
 
 
-class Vllm(Engine, Tokenizer, Scorer, Parser):
+class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, Parser):
     name = "vllm"
     dialect_class = VllmDialect
 
@@ -123,6 +125,7 @@ class Vllm(Engine, Tokenizer, Scorer, Parser):
         super().forget_settings()
         self.defaults = Defaults(self.connection)
         self._parser = ParserRoutes(self.connection)
+        self._reply_scoring = ReplyScoringRoute(self.connection)
 
     @classmethod
     async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
@@ -185,21 +188,21 @@ class Vllm(Engine, Tokenizer, Scorer, Parser):
         with self.connection.reading("/detokenize"):
             return str(answer["prompt"])
 
-    async def render(self, model: str | None, request: GenerationRequest, by_generation: bool) -> list[int]:
-        if by_generation:
+    async def render(self, model: str | None, request: GenerationRequest, salt: str | None) -> list[int]:
+        if salt:
             body = {name: value for name, value in request.body.items() if name not in _NOT_FOR_RENDERING}
-            body |= {"max_tokens": 1, "return_token_ids": True, "cache_salt": fresh_salt()}
+            body |= {"max_tokens": 1, "return_token_ids": True, "cache_salt": salt}
         else:
             body = with_template_arguments(request.body)
             body = {name: body[name] for name in _FOR_TOKENIZE if body.get(name) is not None}
         body.pop(request.stray, None)
         answer = await self.connection.call(
-            PATHS[request.endpoint] if by_generation else "/tokenize", body | {"model": model}
+            PATHS[request.endpoint] if salt else "/tokenize", body | {"model": model}
         )
         with self.connection.reading("a request to render a prompt"):
             return token_ids(
                 answer.get("prompt_token_ids") or answer["choices"][0]["prompt_token_ids"]
-                if by_generation
+                if salt
                 else answer["tokens"]
             )
 
@@ -247,16 +250,23 @@ class Vllm(Engine, Tokenizer, Scorer, Parser):
         self._note(scoring.fingerprint)
         return scoring
 
+    async def score_reply(
+        self, model: str | None, prompt: list[int], wanted: list[list[int]], top_k: int, salt: str
+    ) -> Scoring | None:
+        call, listed = partial(self._at_low_priority, self.connection.call), [ids[:top_k] for ids in wanted]
+        return await self._reply_scoring.score(call, model, prompt, listed, salt)
+
     @asynccontextmanager
-    async def probing(self, model: str | None, top_k: int, exclusive: bool) -> AsyncIterator[Probe]:
-        salt = fresh_salt()
+    async def probing(
+        self, model: str | None, top_k: int, exclusive: bool, salt: str | None = None
+    ) -> AsyncIterator[Probe]:
         await self.learn_values(model)
         processed = self.values.mode == "processed"
 
-        async def generate(prefix: list[int], salt: str, fields: Json) -> tuple[Row, float]:
+        async def generate(prefix: list[int], fields: Json) -> tuple[Row, float]:
             fields |= {"logprobs": top_k, "return_tokens_as_token_ids": True}
             fields |= {"repetition_penalty": 1} if processed else {}
-            answer = await self._complete(model, prefix, salt, fields)
+            answer = await self._complete(model, prefix, salt or fresh_salt(), fields)
             with self.connection.reading("a probe"):
                 (entry,) = entries_in(answer["choices"][0])
                 row = row_of(entry, None)
@@ -264,14 +274,14 @@ class Vllm(Engine, Tokenizer, Scorer, Parser):
 
         async def probe(prefix: list[int], token: int | None, alternatives: list[int]) -> Row:
             if token is None:
-                return (await generate(prefix, salt, {}))[0]
+                return (await generate(prefix, {}))[0]
             wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
-            row, shortfall = await generate(prefix, salt, {"logprob_token_ids": wanted} if exclusive else {})
+            row, shortfall = await generate(prefix, {"logprob_token_ids": wanted} if exclusive else {})
             # A default repetition penalty, too mild for the trial to find.
             if shortfall > LOGIT and not self.penalties.repetition:
                 self.penalties = replace(self.penalties, repetition=1)
             if token not in row and not processed:  # the sampled token is always reported, and raw
-                row |= (await generate(prefix, fresh_salt(), _forcing(token)))[0]
+                row |= (await generate(prefix, _forcing(token)))[0]
             return row
 
         yield probe
@@ -289,12 +299,18 @@ class Vllm(Engine, Tokenizer, Scorer, Parser):
     ) -> T:
         body = {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "cache_salt": salt}
         logprobs = len(prompt) * (fields.get("prompt_logprobs", -1) + 1)
+        return await self._at_low_priority(call, "/v1/completions", body | fields, logprobs)
+
+    async def _at_low_priority(
+        self, call: Callable[[str, Json, int], Awaitable[T]], path: str, body: Json, logprobs: int
+    ) -> T:
+        priority = self._priority
         try:
-            return await call("/v1/completions", body | fields | self._priority, logprobs)
+            return await call(path, body | priority, logprobs)
         except Refused as refusal:  # older releases refuse a priority unless they schedule by it
-            if refusal.status not in REFUSALS or not self._priority:
+            if refusal.status not in REFUSALS or not priority:
                 raise
-        answer = await call("/v1/completions", body | fields, logprobs)
+        answer = await call(path, body, logprobs)
         self._priority = {}
         return answer
 

@@ -32,12 +32,17 @@ def test_steps_are_linked_across_gaps_retries_and_other_traffic():
         [chat("example", "answer", "a"), chat("example", "answer", "b")],
         [chat("Summarise.", system="One text."), chat("Summarise.", "Done.", "More.", system="Another.")],
         [chat("Hi."), chat("Hi.")],
-        [{"prompt": "a"}, {"prompt": "a b"}],
+        [{"prompt": "Be brief. a"}, {"prompt": "Be brief. b c"}],
     ],
     ids=["system prompt", "examples", "question", "first turn", "completions"],
 )
 def test_requests_that_only_start_alike_are_not_linked(bodies):
     assert placed(*bodies) == [(0, 0), (1, 0)]
+
+
+@pytest.mark.parametrize("prompts", [("<u>Hi<a>", "<u>Hi<a>Hello<u>Bye<a>"), ([1, 2], [1, 2, 3, 4])])
+def test_a_completion_that_extends_an_earlier_prompt_is_its_next_step(prompts):
+    assert placed(*({"prompt": each} for each in prompts)) == [(0, 0), (0, 1)]
 
 
 def test_a_popular_opening_does_not_join_those_who_go_on_from_it():

@@ -6,8 +6,9 @@ from driftgate.audit.doctor.fixes import restart_with
 from driftgate.audit.doctor.result import Result
 from driftgate.audit.doctor.subject import Subject
 from driftgate.core.wire.jsontext import Json
-from driftgate.core.wire.reply import REFUSALS, cached_tokens
+from driftgate.core.wire.reply import REFUSALS
 from driftgate.engines.base import fresh_salt
+from driftgate.engines.call_size import cached_tokens_in
 from driftgate.engines.connection import Refused
 
 _WORDS = ("the", "sea", "and", "sun", "of", "a", "to", "in", "is", "it")
@@ -61,7 +62,4 @@ async def _salt(subject: Subject, body: Json) -> tuple[Result, int | None]:
 
 
 async def _cached(subject: Subject, body: Json) -> int | None:
-    answer = await subject.post(body)
-    count = cached_tokens([answer])
-    count = (answer.get("timings") or {}).get("cache_n") if count is None else count
-    return None if count is None else int(count)
+    return cached_tokens_in(await subject.post(body))

@@ -12,6 +12,7 @@ from driftgate.core.checks.drift import CHECK as DRIFT
 from driftgate.core.evidence import STAND_IN, Row, Served
 from driftgate.core.policy import Policy
 from driftgate.engines import Prober
+from driftgate.engines.base import fresh_salt
 
 ROUNDING_NATS = 1e-4
 
@@ -71,7 +72,9 @@ async def _rows_along(ours: Served, theirs: Served, reference: Subject) -> list[
     rows = theirs.rows[: shared_positions(ours.token_ids, theirs.token_ids)]
     if not (isinstance(reference.engine, Prober) and theirs.prompt_ids):
         return rows
-    async with reference.engine.probing(reference.model, reference.top_k, exclusive=False) as probe:
+    async with reference.engine.probing(
+        reference.model, reference.top_k, exclusive=False, salt=fresh_salt()
+    ) as probe:
         for at in range(len(rows), len(ours.token_ids)):
             rows.append(await probe(theirs.prompt_ids + ours.token_ids[:at], ours.token_ids[at], []))
     return rows

@@ -9,6 +9,7 @@ from driftgate.audit.doctor.subject import Subject
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.wire.reply import usage
 from driftgate.engines import Prober, Tokenizer
+from driftgate.engines.base import fresh_salt
 
 _TEXT = (
     "Tokenizers don't agree on 1234567.89, CamelCase_names(x),\n\n    indented\tcode, "
@@ -93,7 +94,7 @@ async def _prompt(subject: Subject, turns: tuple[tuple[str, str], ...]) -> _Toke
     engine = subject.engine
     body = {"model": subject.model, "messages": [{"role": role, "content": text} for role, text in turns]}
     if isinstance(engine, Prober):
-        ids = await engine.render(subject.model, GenerationRequest("chat", body), by_generation=True)
+        ids = await engine.render(subject.model, GenerationRequest("chat", body), fresh_salt())
         return _Tokens(len(ids), ids)
     with engine.connection.reading("a chat"):
         counts = usage([await subject.post(body | {"max_tokens": 1})])

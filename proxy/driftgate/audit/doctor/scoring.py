@@ -9,6 +9,7 @@ from driftgate.core.evidence import AuditError, Row, Served
 from driftgate.core.policy import Policy
 from driftgate.core.wire.reply import REFUSALS
 from driftgate.engines import Prober, RequestScorer, Scorer, Scoring
+from driftgate.engines.base import fresh_salt
 from driftgate.engines.connection import Refused
 from driftgate.engines.flare import Flare
 from driftgate.engines.spelling import has_stand_ins
@@ -51,12 +52,14 @@ async def scoring(subject: Subject, policy: Policy) -> list[Result]:
 async def _prompt(subject: Subject, served: Served) -> list[int]:
     if served.prompt_ids or not isinstance(subject.engine, Prober):
         return served.prompt_ids
-    return await subject.engine.render(subject.model, subject.request(), by_generation=False)
+    return await subject.engine.render(subject.model, subject.request(), None)
 
 
 async def _probed(subject: Subject, prompt: list[int], tokens: list[int]) -> list[Row]:
     assert isinstance(subject.engine, Prober)
-    async with subject.engine.probing(subject.model, subject.top_k, exclusive=False) as probe:
+    async with subject.engine.probing(
+        subject.model, subject.top_k, exclusive=False, salt=fresh_salt()
+    ) as probe:
         return [await probe(prompt + tokens[:at], token, []) for at, token in enumerate(tokens)]
 
 

@@ -41,5 +41,6 @@ async def judge_live(judge: Judge) -> None:
     """Fill in the judge's judgement, in the cheapest way that the reference server offers."""
     kind = next(kind for suits, kind in LIVE_REFERENCES if suits(judge.session))
     judge.served = judge.session.fit(judge.served)
+    judge.shared_salt = judge.session.shared_salt(judge.served)
     await judge_against(kind(judge))
     judge.require_known_penalties()

@@ -1,85 +1,164 @@
-"""A reference that is asked for one position at a time, by generating one token after that prefix."""
+"""A reference that is asked for one position at a time. Also the cold probes that every conviction needs.
+
+A screen's probes read the cache, which may be corrupt. So each finding's worst positions are probed again,
+each under a salt that nothing has used, and only what those cold probes bear out is confirmed.
+"""
 
 from contextlib import suppress
 
 import numpy as np
 
+from driftgate.audit import probes
 from driftgate.audit.judge import Judge, Rows, findings_in
-from driftgate.core.evidence import AuditError, Finding, Floats
+from driftgate.core.checks.health import loop_start
+from driftgate.core.evidence import AuditError, Finding, Floats, Served
+from driftgate.engines.base import fresh_salt
+from driftgate.engines.rows import LOGIT
+
+_ALL_PROBES_FROM_TOKENS = 8192
+"""A cached probe recomputes up to a block, which is 128 tokens on a CPU. So a warm screen of fewer tokens
+than this has fewer probes, in proportion, and 32 of them never cost more than half a cold prefill."""
+
+_LOOP_POSITIONS, _ODD_PICKS = 8, 4
+
+_BORNE_OUT = 0.75
+"""A cold probe bears a cached one out if it finds at least this share of the same difference."""
+
+_OVERSTATED = "twice, its cached answers were further from the candidate's than its cold ones"
+_READ_CACHE = "it read its cache despite a fresh salt, so it cannot confirm a finding"
 
 
 class ProbingReference:
-    def __init__(self, judge: Judge) -> None:
+    def __init__(self, judge: Judge, salt: str | None = None) -> None:
+        """`salt` is one under which the reference may have cached this reply already."""
         self._judge = judge
+        self._salt = judge.shared_salt or salt or fresh_salt()
         self._screened: Rows = {}
+        self._fault: str | None = None
 
     async def screen(self) -> list[Finding]:
-        """Probe a random sample of the reply's positions."""
-        judge = self._judge
-        everywhere = range(len(judge.served.rows))
-        known = [at for at in everywhere if judge.served.rows[at]] or list(everywhere)
-        positions = judge.rng.sample(known, min(len(known), judge.policy.reference.screening_probes))
-        self._screened = await judge.session.probe(judge.served, positions, {})
-        return await judge.adopt("probes", self._screened)
+        return await self._screen(self._salt, warm=bool(self._judge.shared_salt))
 
     async def confirm(self, findings: list[Finding]) -> None:
-        judge = self._judge
-        if findings:
-            probed = await judge.session.probe(judge.served, judge.suspects(findings), self._screened)
-            if judge.contradiction(self._screened, probed):
-                judge.judgement.reference_fault = "it gave two answers to the same probe"
-            else:
-                await self.keep_borne_out(findings, probed)
-        if judge.session.scorer:
+        judge, fault = self._judge, self._fault or self._judge.stale_warmth
+        probed: Rows = {}
+        if not fault and (findings or (judge.shared_salt and judge.spot_check_is_due())):
+            positions = judge.suspects(findings) or [judge.rng.choice(list(judge.judgement.rows))]
+            probed = await judge.probe_cold(positions, self._screened)
+            fault = judge.cache_contradiction(self._screened, probed)
+        if fault:
+            judge.distrust_cache(fault)
+        if fault and judge.shared_salt:
+            await self.decide_alone(probed)
+        elif probed and not fault:
+            await self.keep_borne_out(findings, probed)
+        if judge.session.scorer and judge.session.server.trust.fault:
             await self._try_scoring_again()
 
     async def keep_borne_out(self, findings: list[Finding], probed: Rows) -> None:
-        """Confirm the findings that also show in `probed`, the probes of their worst positions.
+        """Confirm the findings that also show in `probed`, the cold probes of their worst positions.
 
         A finding about a mean is lowered by as much as the screen overstated those positions. If that leaves
         nothing confirmed, new probes decide.
         """
-        judge = self._judge
-        screened = judge.check_unspared({at: judge.judgement.rows[at] for at in probed})
         confirmed = await self._findings_at_single_positions(probed)
-        again = judge.check_unspared(probed)
         means = [finding for finding in findings if finding.pooled]
-        for finding in (each for each in means if not again[each.check].left_out):
-            at_worst = np.isin(sorted(probed), list(judge.suspects([finding])))
-            claimed, found = (results[finding.check].scores[at_worst] for results in (screened, again))
-            if (least := _discounted(finding.value, claimed, found)) > finding.limit:
-                confirmed.append(judge.graded(finding, least))
+        for finding, claimed, found in self._at_worst(means, probed):
+            excess = np.maximum(claimed - found, 0).mean()  # it may be additive, or a factor
+            if (least := min(finding.value - excess, finding.value * _share(claimed, found))) > finding.limit:
+                confirmed.append(self._judge.graded(finding, float(least)))
         if means and not confirmed:
             await self.decide_alone(probed)
         else:
-            await judge.settle(confirmed)
+            await self._settle(confirmed)
 
     async def decide_alone(self, worst: Rows) -> None:
         """Judge without the earlier screen. Means come from new random positions, as `worst` is biased."""
         judge = self._judge
-        judge.judgement.flagged = True
-        means = [judge.graded(each, each.value) for each in await self.screen() if each.pooled]
-        await judge.settle(means + await self._findings_at_single_positions({**worst, **self._screened}))
+        findings = await self._screen(fresh_salt(), warm=False)
+        suspects = judge.suspects(findings)
+        probed = {**worst, **await judge.probe_cold(suspects - worst.keys(), self._screened)}
+        at_suspects = {at: probed[at] for at in suspects}
+        if fault := self._fault or judge.cache_contradiction(self._screened, at_suspects):
+            judge.distrust_cache(fault)
+            return
+        confirmed, overstated = await self._findings_at_single_positions(probed), False
+        for finding, claimed, found in self._at_worst([each for each in findings if each.pooled], probed):
+            share = _share(claimed, found)
+            overstated |= share < _BORNE_OUT and bool(claimed.any())
+            if share >= _BORNE_OUT and finding.value * share > finding.limit:
+                confirmed.append(judge.graded(finding, finding.value * share))
+        if overstated and not confirmed:
+            judge.distrust_cache(_OVERSTATED)
+        else:
+            await self._settle(confirmed)
+
+    async def _screen(self, salt: str, warm: bool) -> list[Finding]:
+        """Probe positions from all over the reply. If the cache fails its trial, nothing is adopted."""
+        judge, served = self._judge, self._judge.served
+        count = judge.policy.reference.screening_probes
+        if warm:
+            share = (served.prompt_tokens + len(served.token_ids)) / _ALL_PROBES_FROM_TOKENS
+            count = max(1, int(count * min(1, share)))
+        everywhere = range(len(served.rows))
+        known = [at for at in everywhere if served.rows[at]] or everywhere
+        positions = probes.spread(known, count, judge.rng) + _telling(served, judge.decoding.greedy)
+        self._screened = await probes.in_series(judge.session, served, positions, salt)
+        self._fault = await judge.try_cache(self._screened, next(iter(self._screened)), salt)
+        return [] if self._fault else await judge.adopt("probes", self._screened)
+
+    def _at_worst(self, means: list[Finding], probed: Rows) -> list[tuple[Finding, Floats, Floats]]:
+        """Each finding, with its check's values at its worst positions: by the screen, and by `probed`."""
+        judge, compared = self._judge, []
+        for finding in means:
+            screened, again = (
+                judge.check_unspared({at: rows[at] for at in judge.suspects([finding])})[finding.check]
+                for rows in (judge.judgement.rows, probed)
+            )
+            if not again.left_out:
+                compared.append((finding, np.nan_to_num(screened.scores), np.nan_to_num(again.scores)))
+        return compared
 
     async def _findings_at_single_positions(self, probed: Rows) -> list[Finding]:
         judge = self._judge
         certain = {at: row for at, row in probed.items() if at < judge.served.certain}
-        findings = findings_in(await judge.results(certain, judge.judgement.rows))
+        findings = findings_in(await judge.results(certain, judge.judgement.rows)) if certain else []
         return [judge.graded(each, each.value) for each in findings if not each.pooled]
+
+    async def _settle(self, confirmed: list[Finding]) -> None:
+        judge = self._judge
+        if confirmed and judge.salt_ignored:
+            judge.judgement.flagged = True
+            judge.distrust_cache(_READ_CACHE)
+        else:
+            await judge.settle(confirmed)
 
     async def _try_scoring_again(self) -> None:
         """Let scoring that lost its trust earn it back by matching these probes. The audit is unaffected."""
         judge = self._judge
+        if self._fault or (judge.session.is_long(judge.served) and not judge.spot_check_is_due()):
+            return
         probed = dict(judge.judgement.rows)
         with suppress(AuditError):
-            if 0 not in probed:  # scoring has been seen to break at the first positions alone
-                probed |= await judge.session.probe(judge.served, [0], {})
-            judge.review_trust(await judge.session.score(judge.served), probed)
+            if scoring := await judge.session.score(judge.served, None):
+                if 0 not in probed:  # scoring has been seen to break at the first positions alone
+                    probed |= await probes.cold(judge.session, judge.served, [0], {})
+                judge.review_trust(scoring, probed)
 
 
-def _discounted(mean: float, claimed: Floats, found: Floats) -> float:
-    """The screen's mean, less its excess at the probed positions. The excess may be additive or a factor."""
-    if not claimed.any():  # the probes showed a penalty that explains every position
-        return 0
-    excess = np.maximum(claimed - np.nan_to_num(found), 0)
-    return float(min(mean - excess.mean(), mean * (1 - excess.sum() / claimed.sum())))
+def _telling(served: Served, greedy: bool) -> list[int]:
+    """Positions that the reply itself points to, and that a sample would probably miss.
+
+    They are the start of a final loop, and the greedy picks that were not the candidate's own best.
+    """
+    start = loop_start(served.token_ids)
+    looping = [] if start is None or greedy else list(range(start, start + _LOOP_POSITIONS))
+    pairs = enumerate(zip(served.token_ids, served.rows, strict=True)) if greedy else ()
+    gaps = {at: max(row.values()) - row[token] for at, (token, row) in pairs if token in row}
+    odd = sorted((at for at, gap in gaps.items() if gap > LOGIT), key=lambda at: -gaps[at])
+    return looping + odd[:_ODD_PICKS]
+
+
+def _share(claimed: Floats, found: Floats) -> float:
+    """How much of what the screen claimed the probes found. 0 if a penalty has since explained it all."""
+    return float(np.minimum(claimed, found).sum() / claimed.sum()) if claimed.any() else 0

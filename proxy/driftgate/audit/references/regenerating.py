@@ -109,7 +109,7 @@ class RegeneratingReference:
     async def _regenerated(self) -> Rows:
         served = self._judge.served
         length = min(len(served.token_ids), self._judge.policy.reference.screening_probes)
-        theirs = await self._judge.session.regenerate(self._request, served.prompt_tokens, length)
+        theirs = await self._judge.session.regenerate(self._request, length)
         require_same_length(served.prompt_tokens, theirs.prompt_count)
         by_bytes = has_stand_ins(served) or has_stand_ins(theirs)
         rows: dict[int, Row] = {}

@@ -4,16 +4,18 @@ A step repeats every turn of an earlier request, and adds to them. Requests that
 same system prompt or examples, each end in a turn of their own, so neither continues the other.
 """
 
-import hashlib
+import re
 import uuid
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from driftgate.core.wire.jsontext import Json, dump, walk
 
 REMEMBERED = 50_000
 """How many conversations can be continued. The one that has been silent for longest is forgotten first."""
+
+_PIECE = re.compile(r"\w+|\S")
 
 _WORDS = ("content", "text", "arguments", "output")
 """Only these keys tell turns apart. Between steps, clients move cache markers and drop old reasoning."""
@@ -27,14 +29,14 @@ class Step(NamedTuple):
 
 class Conversations:
     def __init__(self) -> None:
-        self._latest: OrderedDict[bytes, Step] = OrderedDict()
+        self._latest: OrderedDict[int, Step] = OrderedDict()
         """Each conversation's latest step, by the hash of all its turns."""
 
     def note(self, body: Json) -> Step:
         """Place a request of any API. A first turn that is sent again starts a new conversation."""
         hashes = list(_hashes(body))
         known = next((each for each in reversed(hashes) if each in self._latest), None)
-        before = self._latest.pop(known) if known else None
+        before = self._latest.pop(known) if known is not None else None
         if before and (before.earlier or known != hashes[-1]):
             step = Step(before.conversation, before.earlier + 1)
         else:
@@ -46,14 +48,19 @@ class Conversations:
         return step
 
 
-def _hashes(body: Json) -> Iterator[bytes]:
-    """After each turn, a hash of the conversation so far. A completion has no turns."""
-    turns = body.get("messages") or body.get("input") or []
-    system = {"content": body.get("system") or body.get("instructions")}
-    chain = hashlib.blake2b(_words(system), digest_size=8)
-    for turn in turns if isinstance(turns, list) else [{"content": turns}]:
-        chain.update(_words(turn))
-        yield chain.digest()
+def _hashes(body: Json) -> Iterator[int]:
+    """After each turn, a hash of the conversation so far. A completion's turns are its words or its ids."""
+    turns, prompt = body.get("messages") or body.get("input"), body.get("prompt")
+    parts: Iterable[object]
+    if turns:
+        parts = map(_words, turns if isinstance(turns, list) else [{"content": turns}])
+    elif isinstance(prompt, str):
+        parts = _PIECE.findall(prompt)
+    else:
+        parts = (each for each in prompt if type(each) is int) if isinstance(prompt, list) else ()
+    chain = hash(_words({"content": body.get("system") or body.get("instructions")}))
+    for part in parts:
+        yield (chain := hash((chain, part)))
 
 
 def _words(turn: Any) -> bytes:

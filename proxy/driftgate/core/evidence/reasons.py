@@ -32,6 +32,7 @@ class Reason(StrEnum):
     MODEL_UNMAPPED = auto()
     QUEUE_FULL = auto()
     SHUTDOWN = auto()
+    THROTTLED = auto()
 
     # The reply holds too little evidence.
     CUT_SHORT = auto()

@@ -135,6 +135,8 @@ class Cost:
     scoring_calls: int = 0
     probes: int = 0
     tokens: int = 0
+    """Those that it computed. Where it does not say what came from its cache, that is estimated."""
+    cached_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -184,6 +186,8 @@ class Record:
     waived: tuple[str, ...] = ()
     scoring_fault: str | None = None
     """Why the reference's scoring was not trusted when this audit ended."""
+    cache_fault: str | None = None
+    """The same for its prefix cache."""
     oldest_open: float | None = None
     """When this one was stored: the arrival of the run's oldest request whose audit had not ended."""
     outran: int = 0

@@ -21,7 +21,8 @@ _ROUNDING = 1e-9
 _ORDER = {name: at for at, name in enumerate(KINDS)}
 
 _REMEDIES: dict[str, str] = {
-    Reason.TOO_LONG: "Raise --reference-max-tokens, and give the reference as much context as the candidate.",
+    Reason.TOO_LONG: "Give the reference the candidate's context and a prefix cache, or raise "
+    "--reference-max-tokens.",
     Reason.TOO_LARGE: "Raise --max-reply-mib.",
     Reason.QUEUE_FULL: "Raise --queue-mib or --reference-concurrency, or lower --sample-rate.",
     Reason.MODEL_UNMAPPED: "Load that model on the reference, or name it there with --model-map.",

@@ -1,6 +1,7 @@
 """Suggests where to look for the fault, from which check failed and on which traffic. It proves nothing."""
 
 from driftgate.core.checks import CHECKS
+from driftgate.core.verdict.slices import DEPTHS
 
 _BY_SLICE = {
     "control": "a fast path that asking for logprobs turns off, since it shows on untouched requests",
@@ -8,7 +9,9 @@ _BY_SLICE = {
     "repeated": "the prefix cache or other state, since replies that were clean no longer are",
     "load>=16": "leakage between requests in a batch, since it shows under load",
     "1<=load<16": "leakage between requests in a batch, since it shows under load",
-    "prompt_tokens>=1024": "a length threshold, such as RoPE scaling, since it shows on long prompts",
+    **dict.fromkeys(
+        DEPTHS.values(), "a length threshold, such as RoPE scaling, since it shows on long prompts"
+    ),
     "request_bytes>=4096": "a length threshold, such as RoPE scaling, since it shows on large requests",
     "reply_tokens>=256": "a length threshold or decode state, since it shows in long replies",
     "model": "adapter routing, since it shows on one model",

@@ -26,7 +26,8 @@ VERSION = 2
 _KEPT: dict[type, str] = {
     Tally: "outcomes unaudited applied repeats fail enforced as_audited as_arrived order neutral controls "
     "unverified tokens_scored since_gross last_clean waived scoring_fault sampler levels first_token_kl "
-    "shared steps_over_share _seeds _sampled _replies _violating_replies _violating_prompts _later_steps",
+    "cache_fault shared steps_over_share "
+    "_seeds _sampled _replies _violating_replies _violating_prompts _later_steps",
     FailTests: "gross slices failed",
     OverBudget: "_wealth audits violations checks shown_at",
     WrongSampler: "_wealth _total replies shown",
@@ -36,7 +37,7 @@ _KEPT: dict[type, str] = {
     ArrivalOrder: "waiting filed oldest_open",
 }
 """For each class inside a tally, the attributes that a checkpoint stores."""
-_IF_ABSENT = {"shared": {}, "steps_over_share": 0, "_later_steps": []}
+_IF_ABSENT: dict[str, Any] = {"cache_fault": None, "shared": {}, "steps_over_share": 0, "_later_steps": []}
 """The attributes of a tally that older checkpoints lack."""
 _ADAPTERS: dict[str, TypeAdapter[Any]] = {
     "latest": TypeAdapter(list[SampledRequest]),

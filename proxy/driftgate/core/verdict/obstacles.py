@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from driftgate.core.evidence import CONTROL, SAMPLED_PER_CONTROL
 from driftgate.core.verdict.bets import audits_until
 from driftgate.core.verdict.coverage import Coverage
-from driftgate.core.verdict.passing import ControlResult, PassEvidence, UnderBudget, lapse_rule
+from driftgate.core.verdict.passing import ControlResult, PassEvidence, lapse_rule
 from driftgate.core.verdict.situation import ReasonEntry, Situation, percent, reason
 from driftgate.core.verdict.slices import ALL
 from driftgate.core.verdict.tally import CONVERSATION_SHARE, Tally
@@ -130,14 +130,19 @@ def _describe_evidence(tally: Tally, evidence: PassEvidence, coverage: Coverage)
         )
     sentences.append(f"A pass needs {_audits_wanted(evidence)}.")
     if requests.against:
-        sentences.append(_forecast(tally, (replies, requests)))
+        sentences.append(_forecast(tally, evidence))
     return " ".join(sentences)
 
 
-def _forecast(tally: Tally, rates: tuple[UnderBudget, ...]) -> str:
-    to_pass = audits_until(lambda more: all(each.shown(more, each.against / each.audits) for each in rates))
-    if to_pass:
+def _forecast(tally: Tally, evidence: PassEvidence) -> str:
+    if to_pass := audits_to_pass(evidence):
         return f"At the present rate that takes about {to_pass:,} audits."
     if to_fail := tally.fail.slices[ALL].audits_to_show():
         return f"At the present rate the run fails in about {to_fail:,} more audit{'s' * (to_fail > 1)}."
     return "At the present rate the run may never be decided."
+
+
+def audits_to_pass(evidence: PassEvidence) -> int | None:
+    """If audits go on counting against a pass as often as they have."""
+    rates = evidence.replies, evidence.requests
+    return audits_until(lambda more: all(each.shown(more, each.against / each.audits) for each in rates))

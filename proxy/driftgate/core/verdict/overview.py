@@ -10,6 +10,7 @@ from driftgate.core.verdict.tally import Tally
 
 MAX_MOMENTS = 400
 MAX_WORST = 20
+PACE_AUDITS = 100
 BINS_PER_DECADE = 4
 LEAST_BIN = -9 * BINS_PER_DECADE
 """The histogram bin for every value under 1e-9."""
@@ -58,6 +59,8 @@ class Overview:
     stride: int = 1
     latest: float = 0
     """When the last audited request arrived."""
+    pace: list[tuple[float, int]] = field(default_factory=list)
+    """For each of the latest audits that added evidence: `latest`, and `Tally.evidence` after it."""
     bins: dict[str, Counter[int]] = field(default_factory=lambda: {name: Counter() for name in MEASURES})
     """A histogram of each of `MEASURES`, counting choices. Bin b starts at 10 ** (b / BINS_PER_DECADE)."""
     totals: dict[str, Totals] = field(default_factory=lambda: {name: Totals() for name in MEASURES})
@@ -82,6 +85,9 @@ class Overview:
         """Call this after `tally.add(record)`."""
         self.audits += 1
         self.latest = max(self.latest, record.time)
+        if not self.pace or self.pace[-1][1] != tally.evidence:
+            self.pace.append((self.latest, tally.evidence))
+            del self.pace[:-PACE_AUDITS]
         if self.audits % self.stride == 0:
             self.moments.append(Moment(self.audits, self.latest, *tally.wealth))
         if len(self.moments) == MAX_MOMENTS:
@@ -89,6 +95,7 @@ class Overview:
         self.cost.scoring_calls += record.cost.scoring_calls
         self.cost.probes += record.cost.probes
         self.cost.tokens += record.cost.tokens
+        self.cost.cached_tokens += record.cost.cached_tokens
         failed = record.outcome == "error" or record.reason == Reason.ENGINE_UNKNOWN
         self.failures_in_a_row = self.failures_in_a_row + 1 if failed else 0
         if record.detail:

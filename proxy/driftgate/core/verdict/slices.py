@@ -7,9 +7,12 @@ ALL = "all"
 LARGE = f"request_bytes>={LARGE_REQUEST_BYTES}"
 REPEATED = "repeated"
 
+DEPTHS = {least: f"prompt_tokens>={least}" for least in (1024, 4096, 16_384, 32_768, 65_536, 128_000)}
+"""A prompt counts in each of these that it reaches."""
+
 DESCRIPTIONS = {
     ALL: "replies",
-    "prompt_tokens>=1024": "replies to long prompts (1,024 tokens or more)",
+    **{name: f"replies to long prompts ({least:,} tokens or more)" for least, name in DEPTHS.items()},
     "256<=prompt_tokens<1024": "replies to prompts of 256 to 1,023 tokens",
     "prompt_tokens<256": "replies to short prompts (under 256 tokens)",
     LARGE: f"replies to large requests ({LARGE_REQUEST_BYTES:,} bytes or more)",
@@ -63,7 +66,8 @@ def slices_of(traits: Traits) -> list[str]:
         "streamed" if traits.streamed else "unstreamed",
     )
     if prompt:  # a length that is not known is in no slice
-        names.append(_by_length("prompt_tokens", prompt, 256, 1024))
+        depths = [name for least, name in DEPTHS.items() if prompt >= least]
+        names += depths or [_by_length("prompt_tokens", prompt, 256, 1024)]
     if reply:
         names.append(_by_length("reply_tokens", reply, 32, 256))
     if traits.cache_hit is not None:

@@ -12,10 +12,11 @@ from driftgate.core.verdict.coverage import Coverage
 from driftgate.core.verdict.diagnosis import suggestion
 from driftgate.core.verdict.obstacles import clean_audits_needed, obstacles
 from driftgate.core.verdict.situation import ReasonEntry, Situation, percent, reason
-from driftgate.core.verdict.slices import ALL, REPEATED, words
+from driftgate.core.verdict.slices import ALL, DEPTHS, REPEATED, words
 from driftgate.core.verdict.tally import Tally
 
 MAX_SLICES_NAMED = 3
+_NEARLY_ALL = 0.9
 
 _TRIPPED = "The run failed and tripped the breaker. The ledger has lost the audits that showed why."
 
@@ -78,7 +79,8 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
         "unseen": unseen,
         "blind_spots": spots,
         "suggestion": _suggestion(tally, reasons[0]) if verdict == "fail" and tally.fail.failed else None,
-        "scoring": _scoring(tally),
+        "scoring": _trust(tally.scoring_fault, "scoring is not trusted, so replies are audited by probes"),
+        "cache": _trust(tally.cache_fault, "cache is not trusted, so long prompts are audited cold"),
         "waivers": waivers,
     }
 
@@ -90,7 +92,7 @@ def _failures(tally: Tally) -> Iterator[ReasonEntry]:
     """
     overall, gross = tally.fail.slices[ALL], tally.fail.gross
     failed = {name: test for name, test in tally.fail.slices.items() if test.shown_at is not None}
-    worst_first = sorted(failed, key=lambda name: -failed[name].rate)
+    worst_first = sorted(_with_one_depth(failed), key=lambda name: -failed[name].rate)
     names = [name for name in worst_first if _concentrated(failed[name], overall)][:MAX_SLICES_NAMED]
     for name in names + [ALL] * (ALL in failed) or worst_first[:1]:
         yield _failure("over_budget", failed[name], name, "violations")
@@ -112,6 +114,14 @@ def _suggestion(tally: Tally, first: ReasonEntry) -> str:
     slices = sorted(gathered, key=lambda name: (name != first["slice"], -gathered[name].rate))
     at_first, overall_kl = tally.first_token_kl
     return suggestion(str(first["check"]), slices, first_token_sound=at_first < overall_kl / 20)
+
+
+def _with_one_depth(tests: dict[str, OverBudget]) -> list[str]:
+    """Slices by depth contain each other. Keep the deepest that holds nearly all their violations."""
+    depths = [name for name in DEPTHS.values() if name in tests]
+    most = max((tests[name].violations for name in depths), default=0)
+    kept = [name for name in depths if tests[name].violations >= _NEARLY_ALL * most][-1:]
+    return [name for name in tests if name in kept or name not in depths]
 
 
 def _concentrated(test: OverBudget, overall: OverBudget) -> bool:
@@ -143,14 +153,14 @@ def _claim(tally: Tally, coverage: Coverage, caveats: list[str], unseen: dict[st
         )
     scored, tokens = tally.tokens_scored
     if scored < tokens:
-        sentences.append(f"The reference scored {scored:,} of the clean replies' {tokens:,} tokens.")
+        sentences.append(
+            f"The reference scored {scored:,} of the clean replies' {tokens:,} tokens "
+            f"({percent(scored / tokens)})."
+        )
     sentences += ["No rate is claimed for any one slice.", *caveats]
     sentences += [f"{kind.title()} not seen: {', '.join(names)}." for kind, names in unseen.items() if names]
     return reason("within_budget", " ".join(sentences))
 
 
-def _scoring(tally: Tally) -> dict[str, Any]:
-    if (fault := tally.scoring_fault) is None:
-        return {"trusted": True, "message": None}
-    message = f"The reference's scoring is not trusted, so replies are audited by probes: {fault}."
-    return {"trusted": False, "message": message}
+def _trust(fault: str | None, consequence: str) -> dict[str, Any]:
+    return {"trusted": fault is None, "message": fault and f"The reference's {consequence}: {fault}."}

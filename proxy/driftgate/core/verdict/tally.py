@@ -96,6 +96,7 @@ class Tally:
         self.last_clean: float | None = None
         self.waived: tuple[str, ...] = ()
         self.scoring_fault: str | None = None
+        self.cache_fault: str | None = None
         self.sampler = WrongSampler(TESTS / policy.verdict.alpha)
         self.levels: set[str] = set()
         self.first_token_kl = [0.0, 0.0]
@@ -228,7 +229,7 @@ class Tally:
 
     def _update_totals(self, record: Record) -> None:
         """Update the totals that every examined reply adds to, even a repeated one."""
-        self.scoring_fault = record.scoring_fault
+        self.scoring_fault, self.cache_fault = record.scoring_fault, record.cache_fault
         if not record.neutral:
             self.levels.add(record.evidence)
         if record.outcome == "clean":

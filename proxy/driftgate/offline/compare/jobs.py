@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from typing import NamedTuple
 
+from driftgate.audit import probes
 from driftgate.audit.judge import Judge, Judgement, Results, Rows
 from driftgate.audit.references import judge_against, judge_live
 from driftgate.audit.references.recorded import RecordedReference
@@ -133,7 +134,7 @@ async def control_candidate_control(job: Job, control: Item, candidate: Item) ->
     if len(job.session.fit(second).token_ids) <= at:
         raise Unauditable(Reason.CUT_SHORT, "the divergence is past --reference-max-tokens")
     rows = dict(enumerate(first.rows[: at + 1]))
-    now = (await job.session.probe(second, [at], rows))[at]
+    now = (await probes.cold(job.session, second, [at], rows))[at]
     limits = job.policy.limits(divergence.CHECK)
     depth = min(limits.top_k, len(first.rows[at]), len(now))
     noise = bucketed_kl(top(now, depth), top(first.rows[at], depth))[0]

@@ -12,6 +12,7 @@ from driftgate.core.config import ConfigError
 from driftgate.core.evidence import AuditError, Progress, Reason, Row, Served, Unauditable
 from driftgate.core.wire.reply import REFUSALS, delivered, parts_by_choice
 from driftgate.engines import Engine, Prober, Tokenizer
+from driftgate.engines.base import fresh_salt
 from driftgate.engines.connection import Refused
 from driftgate.engines.rows import NotLogprobs
 from driftgate.engines.spelling import with_real_ids
@@ -230,7 +231,9 @@ class _Recorder:
         if not missing:
             return rows
         assert isinstance(self._engine, Prober)
-        async with self._engine.probing(request.model, self.result.top_k, exclusive=False) as probe:
+        async with self._engine.probing(
+            request.model, self.result.top_k, exclusive=False, salt=fresh_salt()
+        ) as probe:
             for at in missing:
                 token = served.token_ids[at]
                 rows[at] = row = await probe(served.prompt_ids + served.token_ids[:at], token, [])

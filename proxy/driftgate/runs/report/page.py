@@ -85,6 +85,7 @@ def _environment() -> jinja2.Environment:
         logprob=lambda value: "" if value is None else f"{value:.3f}",
         sentence=lambda text: text[:1].upper() + text[1:],
         when=lambda time: f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC",
+        duration=_duration,
         figure=_figure,
         legible=_legible,
         words=words,
@@ -109,6 +110,12 @@ def _figure(value: float) -> str:
         return f"{value:,.0f}"
     digits, _, power = f"{value:.2g}".partition("e")
     return f"{digits}e{int(power)}" if power else digits
+
+
+def _duration(seconds: float) -> str:
+    units = {"days": 86_400, "hours": 3600, "minutes": 60}
+    name, size = next(((name, size) for name, size in units.items() if seconds >= 2 * size), ("s", 1))
+    return f"{seconds / size:,.0f} {name}"
 
 
 def _legible(text: str, keep: str = "") -> str:

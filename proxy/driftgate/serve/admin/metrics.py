@@ -1,5 +1,6 @@
 """Prometheus metrics. Every label's values come from a fixed set of driftgate's own words."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ FAMILIES = {
         SECONDS, "Time that the proxy added before a reply began.", {"sampled": ("false", "true")}
     ),
     "audits": Family("counter", "Sampled requests, by how their audit ended.", {"outcome": OUTCOMES}),
-    "unaudited": Family("counter", "Skips and errors.", {"reason": (Reason.QUEUE_FULL,)}),
+    "unaudited": Family("counter", "Skips and errors.", {"reason": (Reason.QUEUE_FULL, Reason.THROTTLED)}),
     "violations": Family("counter", "Audits in which a check failed.", {"check": CHECK_NAMES}),
     "shared_faults": Family("counter", "Audits with a fault that the reference has too."),
     "withheld": Family("counter", "Replies that block mode did not release."),
@@ -46,7 +47,8 @@ FAMILIES = {
     "mean_drift": Family(NATS, "Mean logprob difference of a reply, in nats."),
     "queue_audits": Family("gauge", "Audits that wait for the reference."),
     "queue_bytes": Family("gauge", "Memory held by sampled requests and replies."),
-    "reference_tokens": Family("counter", "Prompt tokens sent to the reference."),
+    "reference_tokens": Family("counter", "Tokens that the reference computed."),
+    "reference_cached_tokens": Family("counter", "Prompt tokens that the reference took from its cache."),
     "reference_calls": Family(
         "counter", "Calls that ran the reference's model.", {"kind": ("scoring", "probe")}
     ),
@@ -56,6 +58,11 @@ FAMILIES = {
         {"role": ("candidate", "reference")},
     ),
     "scoring_trusted": Family("gauge", "0 while the reference's scoring contradicts its probes."),
+    "cache_trusted": Family("gauge", "0 while the reference's cached answers contradict its cold ones."),
+    "seconds_to_verdict": Family(
+        "gauge", "At the present rate. 0 once decided, and +Inf if none is in sight."
+    ),
+    "admitted_ratio": Family("gauge", "Share of the sampled requests that the throttle lets be audited."),
     "verdict": Family("gauge", "1 for the run's present verdict.", {"verdict": VERDICTS}),
     "coverage_ratio": Family("gauge", "Share of the run's recent sampled requests that was checked."),
     "breaker_tripped": Family("gauge", "1 while generation requests are kept from the candidate."),
@@ -76,6 +83,7 @@ def count_audit(meter: Meter, record: Record) -> None:
     meter["shared_faults",] += any(finding.shared for finding in record.findings)
     meter["withheld",] += record.withheld
     meter["reference_tokens",] += record.cost.tokens
+    meter["reference_cached_tokens",] += record.cost.cached_tokens
     meter["reference_calls", "scoring"] += record.cost.scoring_calls
     meter["reference_calls", "probe"] += record.cost.probes
     meter.observe(("audit_seconds",), time.time() - record.time, SECONDS)
@@ -89,6 +97,9 @@ def exposition(meter: Meter, verdict: dict[str, Any]) -> bytes:
     meter["verdict", verdict["verdict"]] = 1
     meter["coverage_ratio",] = verdict["coverage"]
     meter["scoring_trusted",] = verdict["scoring"]["trusted"]
+    meter["cache_trusted",] = verdict["cache"]["trusted"]
+    meter["seconds_to_verdict",] = math.inf if (left := verdict["seconds_to_verdict"]) is None else left
+    meter["admitted_ratio",] = verdict["queue"]["admitted_share"]
     meter["breaker_tripped",] = verdict["breaker"]["tripped"]
     meter["sample_rate",] = verdict["settings"]["sample_rate"]
     meter["ledger_up",] = verdict["ledger"]["problem"] is None

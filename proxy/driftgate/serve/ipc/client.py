@@ -46,12 +46,12 @@ class AuditClient:
     def __init__(self, state: RelayState, connect: Callable[[], socket.socket]) -> None:
         """`connect` gives one end of a socket pair whose other end is on its way to the auditor."""
         settings = state.settings
-        self._use_state(state)
         self.informed = asyncio.Event()
         """Set while an auditor is connected and has sent its state."""
         self.budget = Budget(
             int(settings.queue_mib * MIB / settings.workers), int(settings.max_reply_mib * MIB)
         )
+        self._use_state(state)
         self.meter = Meter()
         self.on_state: Callable[[], None] = lambda: None
         self.gauges: Callable[[], dict[str, int]] = dict
@@ -188,7 +188,7 @@ class AuditClient:
                     held.recorded.set()
 
     def _use_state(self, state: RelayState) -> None:
-        self.state = state
+        self.state, self.budget.admitted_share = state, state.admitted_share
         self.candidate: Dialect | None = dialect_of(state.candidate) if state.candidate else None
 
     def _lose(self, sample: Collector) -> None:

@@ -24,6 +24,7 @@ class RelayState(NamedTuple):
     unknown: str | None = None
     """Why the candidate is not identified."""
     allowance: Allowance = Allowance()
+    admitted_share: float = 1
 
 
 class Sync(NamedTuple):

@@ -127,7 +127,15 @@ class AuditServer:
         unknown = None if candidate else auditor.candidate.trouble
         tripped, allowance = self.tripped, auditor.step_down.allowance(time.time())
         return RelayState(
-            self.settings, auditor.policy, auditor.waived, tripped, candidate, reference, unknown, allowance
+            self.settings,
+            auditor.policy,
+            auditor.waived,
+            tripped,
+            candidate,
+            reference,
+            unknown,
+            allowance,
+            auditor.admitted_share,
         )
 
     def _tell(self, only_news: bool = False) -> int:

@@ -1,0 +1,1 @@
+"""What long conversations cost the reference and the proxy. `python -m bench.long_prompts`"""
