@@ -141,6 +141,19 @@ tests:
               summary: The reference of bad contradicts itself.
       - {eval_time: 13m, alertname: DriftgateScoringDistrusted, exp_alerts: []}
 
+  - name: a cache that stays doubted raises an alert
+    interval: 1m
+    input_series:
+      - {series: 'driftgate_cache_trusted{job="driftgate", instance="bad"}', values: 0x40}
+    alert_rule_test:
+      - {eval_time: 29m, alertname: DriftgateCacheDistrusted, exp_alerts: []}
+      - eval_time: 31m
+        alertname: DriftgateCacheDistrusted
+        exp_alerts:
+          - exp_labels: {severity: warning, job: driftgate, instance: bad}
+            exp_annotations:
+              summary: The prefix cache of the reference of bad gives wrong answers.
+
   - name: a ledger that returns clears its alert
     interval: 1m
     input_series:

@@ -63,6 +63,13 @@ groups:
         annotations:
           summary: The reference of {{ $labels.instance }} contradicts itself.
 
+      - alert: DriftgateCacheDistrusted
+        expr: driftgate_cache_trusted == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The prefix cache of the reference of {{ $labels.instance }} gives wrong answers.
+
       - alert: DriftgateLedgerDown
         expr: driftgate_ledger_up == 0
         for: 2m
