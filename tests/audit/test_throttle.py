@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from driftgate.audit.call_meter import CallMeter, SentPrefixes
+from driftgate.audit.call_meter import CallMeter
+from driftgate.audit.prefixes import SentPrefixes
 from driftgate.audit.throttle import Throttle
 from driftgate.core.evidence import Cost
 from driftgate.engines.call_size import CallSize

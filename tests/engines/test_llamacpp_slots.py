@@ -39,6 +39,15 @@ async def test_a_step_waits_for_its_busy_slot_and_another_conversation_does_not(
     assert await later == (0, True)
 
 
+async def test_short_audits_wait_for_each_other_sooner_than_evict_a_conversation():
+    slots = Slots(2)
+    await take(slots, "s", ANN)
+    async with slots.taken("a", [1]):
+        second = asyncio.create_task(take(slots, "b", [1]))
+        await asyncio.sleep(0)
+    assert await second == (1, False)
+
+
 async def test_a_slot_whose_first_call_failed_may_still_hold_another_salts_prompt():
     slots = Slots(1)
     with pytest.raises(TimeoutError):

@@ -1,14 +1,20 @@
 """Warm screens and cold convictions. Here a prompt is long from 128 tokens on, to keep the lab quick."""
 
 import asyncio
+import math
 import random
 import sys
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 
-from driftgate.audit import probes, shared_cache
+from driftgate.audit import call_meter, probes, shared_cache
+from driftgate.audit.prefixes import SentPrefixes, blocks_of
+from driftgate.audit.throttle import Throttle
+from driftgate.core.evidence import Cost
+from driftgate.engines.call_size import CallSize
 from driftgate.lab import Faults
 from tests.doubles.vllm_v2 import PATH, v2_runner
 from tests.support.servers import chat, rewriting
@@ -209,6 +215,31 @@ async def test_a_cache_error_too_small_to_contradict_still_cannot_convict(start_
     assert {(await proxy.audit(step(number))).outcome for number in range(3)} == {"reference_fault"}
 
 
+def with_one_outlier(reply):
+    """At one position the alternatives lose half a nat to the served token, which is within the limits."""
+    entry = reply["choices"][0]["logprobs"]["content"][5]
+    own, *others = entry["top_logprobs"]
+    gained = sum(math.exp(each["logprob"]) for each in others) * (1 - math.exp(-0.5))
+    entry["logprob"] = own["logprob"] = math.log(math.exp(own["logprob"]) + gained)
+    for each in others:
+        each["logprob"] -= 0.5
+
+
+async def test_one_real_outlier_does_not_vouch_for_a_noisy_cache(start_lab, start_proxy):
+    rng = random.Random(1)
+
+    def add_noise(reply):
+        logprobs = reply["choices"][0]["logprobs"]
+        if cached(reply):
+            row = {name: value - rng.uniform(0, 0.4) for name, value in logprobs["top_logprobs"][0].items()}
+            logprobs["top_logprobs"], logprobs["token_logprobs"] = [row], [row[logprobs["tokens"][0]]]
+
+    candidate, reference = await start_lab(dtype="bfloat16"), await start_lab()
+    candidate.tamper, reference.tamper = rewriting(with_one_outlier), rewriting(add_noise, is_probe)
+    proxy = await start_proxy(candidate, reference)
+    assert not any([(await proxy.audit(step(0, seed, max_tokens=32))).findings for seed in range(4)])
+
+
 async def test_a_doubted_cache_is_not_read_again_until_it_has_matched_for_a_while(start_lab, start):
     reference = await start_lab()
     proxy, used = await start(await start_lab(), reference), []
@@ -264,9 +295,57 @@ async def test_a_reference_with_no_cache_is_not_asked_for_a_prefill_at_each_posi
     reference.tamper = rewriting(
         lambda reply: reply["usage"]["prompt_tokens_details"].update(cached_tokens=0), is_probe
     )
-    record = await (await start(await start_lab(), reference)).audit(step(0))
-    assert (record.reason, len(reference.calls("logprob_token_ids"))) == ("too_long", 2)
-    assert "prefix caching" in record.detail
+    proxy = await start(await start_lab(), reference)
+    records = [await proxy.audit(step(number)) for number in range(2)]
+    assert ({each.reason for each in records}, len(reference.calls("logprob_token_ids"))) == ({"too_long"}, 3)
+    assert "prefix caching" in records[0].detail
+
+
+async def test_a_missing_cache_that_is_not_reported_shows_in_the_time_that_probes_take(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(call_meter, "time", clock)
+    for durations, computed in (((30, 29, 1, 29), 2000), ((30, 1, 29), 1000), ((0.1, 0.1), 1000)):
+        meter = call_meter.CallMeter(Throttle(1e12), SentPrefixes(), cost := Cost())
+        for seconds in durations:
+            body = {"prompt": [7] * 1000, "cache_salt": "a"}
+            answered = await meter(body, CallSize.of(body, 0))
+            clock.now += seconds
+            answered({})
+        assert cost.tokens == computed
+
+
+def test_only_prompts_that_would_compute_the_same_block_take_turns():
+    prefixes, system = SentPrefixes(), [1] * 300
+    ann, bob = system + [2] * 300, system + [3] * 300
+    assert prefixes.prefilling("s", ann) is prefixes.prefilling("s", bob)
+    prefixes.note(blocks_of("s", system))
+    assert (
+        prefixes.prefilling("s", bob)
+        is not prefixes.prefilling("s", ann)
+        is prefixes.prefilling("s", ann * 2)
+    )
+
+
+async def test_a_reply_that_a_corrupt_cache_left_unjudged_counts_as_unfinished(start_lab, start):
+    options = {"mode": "block", "on_unfinished": "reject"}
+    proxy = await start(await start_lab(weight_bits=2), await start_lab(stale_blocks=True), **options)
+    assert 200 not in [(await proxy.post(step(number))).status for number in range(6)]
+
+
+async def test_a_broken_build_is_convicted_from_text_alone_though_few_positions_were_screened(
+    start_lab, start
+):
+    proxy = await start(await start_lab(weight_bits=3), await start_lab(), evidence="text")
+    records = [await proxy.audit(step(0, seed, max_tokens=32, ignore_eos=None)) for seed in range(6)]
+    assert "violation" in {each.outcome for each in records}, [each.detail for each in records]
+
+
+async def test_short_audits_can_restore_trust_in_the_cache(start_lab, start):
+    proxy = await start(await start_lab(), await start_lab(scoring_shift=True))
+    proxy.auditor.scorer.cache.doubt("of an earlier audit")
+    for number in range(3):
+        await proxy.audit(chat(f"Question {number}"))
+    assert proxy.auditor.verdict()["cache"]["trusted"]
 
 
 async def test_a_long_prefill_gets_a_longer_timeout(start_lab, start):
@@ -310,7 +389,8 @@ async def test_scores_with_no_top_list_do_not_hide_a_better_token(start_lab, sta
     reference = await start_lab()
     reference.tamper = v2_runner(reference)
     for fault, outcome in (({}, "clean"), ({"rope_base": 100}, "violation")):
-        record = await (await start(await start_lab(**fault), reference, evidence="ids")).audit(step(0))
+        proxy = await start(await start_lab(**fault), reference, "spot_check_rate = 1", evidence="ids")
+        record = await proxy.audit(step(0))
         assert (record.outcome, record.choices[0].method) == (outcome, "scoring")
 
 

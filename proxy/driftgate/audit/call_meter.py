@@ -5,35 +5,16 @@ A call is paced by an estimate of what the reference has cached. If the answer t
 
 import asyncio
 import time
-from collections import OrderedDict
 from collections.abc import Callable
-from itertools import takewhile
 
+from driftgate.audit.prefixes import SentPrefixes, blocks_of
 from driftgate.audit.throttle import Throttle
 from driftgate.core.evidence import Cost
 from driftgate.core.wire.jsontext import Json
 from driftgate.engines.call_size import SHORT_TOKENS, CallSize, cached_tokens_in, prompt_tokens_in
 
-_BLOCK_TOKENS = 128
-_MAX_BLOCKS = 100_000
-
-
-class SentPrefixes:
-    """The long prompts that the reference has lately read, and so has probably cached."""
-
-    def __init__(self) -> None:
-        self._blocks: OrderedDict[int, None] = OrderedDict()
-
-    def known(self, blocks: list[int]) -> int:
-        """How many of a prompt's first tokens it has read."""
-        return _BLOCK_TOKENS * len(list(takewhile(self._blocks.__contains__, blocks)))
-
-    def note(self, blocks: list[int]) -> None:
-        for block in blocks:
-            self._blocks[block] = None
-            self._blocks.move_to_end(block)
-        while len(self._blocks) > _MAX_BLOCKS:
-            self._blocks.popitem(last=False)
+_TELLING_SECONDS = 1
+"""A prefill that took less cannot be told from a cached call by its time."""
 
 
 class CallMeter:
@@ -43,17 +24,20 @@ class CallMeter:
         self._throttle, self._prefixes, self._cost = throttle, prefixes, cost
         self._longest: dict[str, int] = {}
         """By salt. An audit's calls under one salt are all prefixes of one sequence of tokens."""
+        self._prefill_seconds = 0.0
+        """How long this audit's cold prefill took, until a quicker call shows that it was cached."""
 
     async def __call__(self, body: Json, size: CallSize) -> Callable[[Json | None], None]:
         """Wait until the call may be made. Then pass the result its answer, or None if it was refused."""
         salt, cost = str(body.get("cache_salt") or ""), self._cost
         longest = self._longest.get(salt, 0)
-        blocks = _blocks(salt, size.ids or []) if salt and size.prompt > max(longest, SHORT_TOKENS) else []
+        blocks = blocks_of(salt, size.ids or []) if salt and size.prompt > max(longest, SHORT_TOKENS) else []
         expected = min(size.prompt, max(longest, self._prefixes.known(blocks)))
         if body.get("cache_prompt"):  # llama.cpp, whose answer always tells
             expected = size.prompt
         paced, scores = size.prompt - expected + size.written, _is_scoring(body)
         await asyncio.sleep(self._throttle.delay(paced, time.monotonic()))
+        start = time.monotonic()
 
         def count(calls: int, computed: int, cached: int) -> None:
             cost.scoring_calls += calls * scores
@@ -66,7 +50,8 @@ class CallMeter:
             if answer is not None:
                 told, counted = cached_tokens_in(answer), None if size.ids else prompt_tokens_in(answer)
                 prompt = size.prompt if counted is None else min(counted, SHORT_TOKENS + 4 * size.prompt)
-                cached = min(prompt, expected if told is None else told)
+                seconds = time.monotonic() - start
+                cached = min(prompt, self._by_time(expected, prompt, seconds) if told is None else told)
                 computed = prompt - cached + size.written
                 self.cache_reads += bool(told)
                 self._prefixes.note(blocks)
@@ -78,12 +63,15 @@ class CallMeter:
         count(1, paced, expected)
         return correct
 
-
-def _blocks(salt: str, prompt: list[int]) -> list[int]:
-    """For each whole block, a hash of the salt and of all the tokens up to its end."""
-    chain = hash(salt)
-    ends = range(_BLOCK_TOKENS, len(prompt), _BLOCK_TOKENS)
-    return [chain := hash((chain, *prompt[end - _BLOCK_TOKENS : end])) for end in ends]
+    def _by_time(self, expected: int, prompt: int, seconds: float) -> int:
+        """For an answer that gives no count: `expected`, unless the call was as slow as a whole prefill."""
+        if expected < prompt / 2:
+            self._prefill_seconds = seconds if prompt > SHORT_TOKENS and seconds > _TELLING_SECONDS else 0
+        elif seconds > self._prefill_seconds / 2 > 0:
+            return 0
+        else:
+            self._prefill_seconds = 0
+        return expected
 
 
 def _is_scoring(body: Json) -> bool:

@@ -80,9 +80,14 @@ def conclude(record: Record, choices: list[Choice], problem: Problem | None, emp
         raise Unauditable(
             Reason.NO_CHECK_APPLIED, next(filter(None, why), "every check against the reference is off")
         )
-    # The tokens had text, and were checked, if the reference was made to write it and withheld it too.
-    if empty and not any(each.transcript and each.transcript.reference_does_it_too for each in choices):
+    if empty and not any(map(_withheld_by_both, choices)):
         raise Unauditable(Reason.EMPTY_REPLY, "the reply has no text, which is no evidence for the candidate")
+
+
+def _withheld_by_both(choice: Choice) -> bool:
+    """Its tokens had text, and were checked: the reference was made to write it, and withheld it too."""
+    transcript = choice.transcript
+    return bool(transcript and transcript.witness and transcript.reference_does_it_too)
 
 
 def _add(record: Record, choice: Choice) -> None:

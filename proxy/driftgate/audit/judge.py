@@ -108,9 +108,18 @@ class Judge:
         return replace(finding, gross=self.policy.verdict.is_gross(confirmed_value, finding.limit))
 
     def suspects(self, findings: Iterable[Finding]) -> set[int]:
-        """The positions to probe to confirm these findings. Each costs a prefill, so a long one gets one."""
-        count = 1 if self.session.is_long(self.served) else self.policy.reference.confirming_probes
-        return {at for each in findings for at in each.suspects[:count]}
+        """The positions to probe to confirm these findings. On a long prompt, as few as will do."""
+        usual, long = self.policy.reference.confirming_probes, self.session.is_long(self.served)
+        return {
+            at for each in findings for at in each.suspects[: min(usual, 1 + each.pooled) if long else usual]
+        }
+
+    def worth_confirming(self, findings: list[Finding]) -> list[Finding]:
+        """Each cold probe costs a prefill. So on a long prompt, only the worst finding for each action."""
+        if not self.session.is_long(self.served):
+            return findings
+        by_severity = sorted(findings, key=lambda each: each.severity)
+        return list({self.policy.action(each.check): each for each in by_severity}.values())
 
     async def probe_cold(self, positions: Iterable[int], screen: Rows) -> Rows:
         reads = self.session.meter.cache_reads
@@ -135,11 +144,13 @@ class Judge:
 
     async def try_cache(self, screen: Rows, at: int, salt: str, lists_best: bool = True) -> str | None:
         """While the cache is new or doubted, see whether it repeats a row that `screen` computed afresh."""
-        trust = self.session.server.cache.trust
-        if trust.proven or not self.session.is_long(self.served):
+        session, trust = self.session, self.session.server.cache.trust
+        long, reads = session.is_long(self.served), session.meter.cache_reads
+        if trust.proven if long else not trust.fault:
             return None
-        again = await probes.in_series(self.session, self.served, [at], salt)
-        if not (fault := self.cache_contradiction(screen, again, lists_best)):
+        again = await probes.in_series(session, self.served, [at], salt)
+        fault = self.cache_contradiction(screen, again, lists_best)
+        if not fault and (long or session.meter.cache_reads > reads):
             trust.matched(self.policy.reference.recovery_audits)
         return fault
 
@@ -149,6 +160,9 @@ class Judge:
         return self.session.server.cache.trust.fault if self.shared_salt else None
 
     def distrust_cache(self, fault: str) -> None:
+        """Unless it has a finding to show, what the screen measured is dropped."""
+        if not self.judgement.flagged:
+            self.judgement.rows, self.judgement.results = {}, {}
         self.judgement.reference_fault = fault
         self.session.server.cache.doubt(fault)
 

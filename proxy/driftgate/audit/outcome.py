@@ -42,7 +42,8 @@ class Withholding(NamedTuple):
         # The client gets the candidate's own errors as they came. A garbled reply is not one of those.
         failed = record.reason in CANDIDATE_FAILURES and record.reason != Reason.CANDIDATE_BAD_REPLY
         excused = failed or record.reason in (None, *SKIPS_DUE_TO_THE_REQUEST)
-        return self.reject_unfinished and (record.flagged or not excused)
+        unjudged = record.outcome == "reference_fault" and not any(each.checked for each in record.choices)
+        return self.reject_unfinished and (record.flagged or unjudged or not excused)
 
 
 def close_record(record: Record, why: Exception | None, withholding: Withholding | None = None) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack
 
 from driftgate.audit.session import Session
 from driftgate.core.evidence import Reason, Row, Served, Unauditable
@@ -14,6 +13,7 @@ from driftgate.engines.capabilities import Probe
 _BATCH = 8
 """Probes in flight at once. Each holds a copy of the prompt, so this bounds an audit's memory."""
 
+_MAX_MISSES = 2
 _NO_CACHE = (
     "the reference does not reuse its cache, so each probe of a long prompt would cost a whole prefill. "
     "Turn its prefix caching on, or give --reference-cache cold with --reference-max-tokens"
@@ -45,17 +45,23 @@ async def in_series(session: Session, served: Served, positions: Iterable[int], 
     A cache of blocks is filled by the last position, and then serves the others as a batch. Any other cache
     can only grow, so it is asked one position after another.
     """
-    batched = session.is_long(served) and isinstance(session.engine, SaltedCache)
+    long, cache = session.is_long(served), session.server.cache
+    batched = long and isinstance(session.engine, SaltedCache)
     first, *rest = sorted(set(positions), reverse=batched)
-    async with AsyncExitStack() as stack:
-        async with session.server.cache.prefilling(salt, served.prompt_ids):
-            probe = await stack.enter_async_context(session.probing(salt))
+    if long and cache.missing:
+        raise Unauditable(Reason.TOO_LONG, _NO_CACHE)
+    async with session.probing(salt) as probe:
+        async with session.server.prefixes.prefilling(salt, served.prompt_ids if batched else []):
             rows = {first: await _ask(probe, served, first)}
-        if rest:
-            second, cached_before = rest.pop(0), session.cost.cached_tokens
-            rows[second] = await _ask(probe, served, second)
-            shared = served.prompt_tokens + min(first, second)
-            if shared > SHORT_TOKENS and session.cost.cached_tokens - cached_before < shared / 2:
+        misses = 0
+        while long and rest:  # one at a time, until the cache has been seen to work
+            at, cached_before = rest.pop(0), session.cost.cached_tokens
+            rows[at] = await _ask(probe, served, at)
+            shared = served.prompt_tokens + min(first, at)
+            if shared < SHORT_TOKENS / 2 or session.cost.cached_tokens - cached_before >= shared / 2:
+                break
+            if (misses := misses + 1) == _MAX_MISSES:
+                cache.found_missing()
                 raise Unauditable(Reason.TOO_LONG, _NO_CACHE)
         size = _BATCH if batched else 1
         for start in range(0, len(rest), size):

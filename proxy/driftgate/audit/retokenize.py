@@ -7,6 +7,7 @@ convicts only if no token that the reference prefers, there or before, could hav
 import re
 from dataclasses import replace
 
+from driftgate.audit import probes
 from driftgate.audit.comparable import require_same_length
 from driftgate.audit.judge import Judgement
 from driftgate.audit.rendering import render
@@ -16,12 +17,15 @@ from driftgate.core.checks.markup import SPECIAL
 from driftgate.core.checks.result import first_difference
 from driftgate.core.evidence import Decoding, Delivered, Reason, Reply, Served, Unauditable
 from driftgate.engines import ModelTokenizer
+from driftgate.engines.base import fresh_salt
 
 _STOP_TOKENS = 16
 """Tokens that a stop string may take with it."""
 
 _PART_TOKENS = 8
 """Tokens that it may take to spell part of one."""
+
+_MAX_FURTHER_PROBES = 256
 
 _LAST_WORD = re.compile(r"\s?\S{0,64}\Z")
 
@@ -69,14 +73,21 @@ async def _without_last_word(served: Served, text: str, tokenizer: ModelTokenize
     return replace(served.first(kept), dropped=0) if kept else served
 
 
-async def acquit_other_spellings(served: Served, judgement: Judgement, tokenizer: ModelTokenizer) -> None:
+async def acquit_other_spellings(served: Served, judgement: Judgement, session: Session) -> None:
     if not judgement.confirmed:
         return
     last = max(finding.position for finding in judgement.confirmed)
     confirmed, judgement.confirmed, judgement.flagged = judgement.confirmed, [], True
-    flips = [at for at in range(last + 1) if at not in judgement.rows or not _heads(served, judgement, at)]
+    tokenizer, rows = session.text_tokenizer, dict(judgement.rows)
+    if 0 < len(unscored := [at for at in range(last) if at not in rows]) <= _MAX_FURTHER_PROBES:
+        rows |= await probes.in_series(session, served, unscored, session.shared_salt(served) or fresh_salt())
+    flips = [
+        at
+        for at in range(last + 1)
+        if at not in rows or rows[at].get(served.token_ids[at]) != max(rows[at].values())
+    ]
     for at in flips:
-        row, token = judgement.rows.get(at), served.token_ids[at]
+        row, token = rows.get(at), served.token_ids[at]
         if not row or token not in row:
             raise Unauditable(
                 Reason.TOKENS_UNCERTAIN, "a disagreement follows positions that were not scored"
@@ -96,8 +107,3 @@ async def acquit_other_spellings(served: Served, judgement: Judgement, tokenizer
         if any(at in (finding.position, *finding.suspects) for finding in confirmed if not finding.pooled):
             break
     judgement.confirmed, judgement.flagged = confirmed, False
-
-
-def _heads(served: Served, judgement: Judgement, at: int) -> bool:
-    row = judgement.rows[at]
-    return row.get(served.token_ids[at]) == max(row.values())

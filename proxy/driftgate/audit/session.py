@@ -4,7 +4,8 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 
-from driftgate.audit.call_meter import CallMeter, SentPrefixes
+from driftgate.audit.call_meter import CallMeter
+from driftgate.audit.prefixes import SentPrefixes
 from driftgate.audit.shared_cache import SharedCache
 from driftgate.audit.throttle import Throttle
 from driftgate.audit.trust import Trust
@@ -46,10 +47,10 @@ class ReferenceServer:
         """False if the reference is the candidate itself."""
         # On vLLM, logprob_token_ids wipes the logprobs of every other request in its batch.
         self.exclusive = settings.probe == "token-ids" and not serves_users
-        self._prefixes = SentPrefixes()
+        self.prefixes = SentPrefixes()
 
     def meter(self, cost: Cost) -> CallMeter:
-        return CallMeter(self.throttle, self._prefixes, cost)
+        return CallMeter(self.throttle, self.prefixes, cost)
 
     async def session(
         self, served_models: tuple[str, ...], model: str | None, cost: Cost, client_salt: object = None
@@ -148,7 +149,7 @@ class Session:
         pairs = zip(served.token_ids, served.rows, strict=True)
         wanted = [list(dict.fromkeys([token, *row])) for token, row in pairs]
         salt = salt or fresh_salt()
-        async with cache.prefilling(salt, prompt):
+        async with self.server.prefixes.prefilling(salt, prompt):
             return await engine.score_reply(self.model, prompt, wanted, top_k, salt)
 
     async def score_request(self, request: GenerationRequest, served: Served) -> Scoring:

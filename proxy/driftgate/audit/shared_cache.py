@@ -4,19 +4,17 @@ An agent's step adds a little to a prompt that was already seen, so a screen und
 only what is new. Such a screen is *warm*. It can clear a reply, but only a cold probe can convict.
 """
 
-import asyncio
 import hashlib
 import secrets
 import time
-from weakref import WeakValueDictionary
 
 from driftgate.audit.trust import Trust
 from driftgate.core.wire.jsontext import dump
 from driftgate.engines import Engine
-from driftgate.engines.call_size import SHORT_TOKENS
 
 ROTATE_SECONDS = 3600
 """Bounds how long a bad entry can live. Each rotation costs a cold prefill for each live conversation."""
+_RETRY_SECONDS = 300
 
 
 class SharedCache:
@@ -26,7 +24,7 @@ class SharedCache:
         self._secret = b""
         self._expires = 0.0
         self._engine: Engine | None = None
-        self._prefills: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
+        self._missing_until = 0.0
 
     def salt(self, engine: Engine, client_salt: object) -> str | None:
         """None while audits must be cold. Clients with different salts of their own get different ones."""
@@ -42,6 +40,10 @@ class SharedCache:
         self.trust.contradicted(fault)
         self._engine = None
 
-    def prefilling(self, salt: str, prompt: list[int]) -> asyncio.Lock:
-        """Prompts that start alike take turns, or each would compute the start that they share."""
-        return self._prefills.setdefault(hash((salt, *prompt[: SHORT_TOKENS // 2])), asyncio.Lock())
+    def found_missing(self) -> None:
+        """The reference caches nothing. The next salt is new, so that its first probe is known to be cold."""
+        self._missing_until, self._engine = time.monotonic() + _RETRY_SECONDS, None
+
+    @property
+    def missing(self) -> bool:
+        return time.monotonic() < self._missing_until

@@ -117,15 +117,21 @@ class Stages:
         salt = self._session.shared_salt(before.served)
         self.transcript = await fill(salt)
         self._choice.served = self.transcript.served
-        if salt and self.transcript is not before:
+        if self.transcript is not before and (salt or self._session.server.cache.trust.fault):
             self._refill = fill, self.transcript.served.token_ids
 
     async def confirm_hidden_tokens(self) -> None:
-        """Tokens that were filled in from a warm cache can support a finding only if a cold one agrees."""
-        if self._refill and (await self._refill[0](None)).served.token_ids != self._refill[1]:
-            fault = "its cached and its cold answers give different tokens"
-            self._session.server.cache.doubt(fault)
-            self._choice.judgement.reference_fault = fault
+        """Tokens that were filled in from a warm cache support a finding only if a fresh salt gives them too.
+
+        Filling always reads some cache, so they support none while that is doubted.
+        """
+        if not self._refill:
+            return
+        (fill, filled), cache = self._refill, self._session.server.cache
+        if not cache.trust.fault and (await fill(None)).served.token_ids != filled:
+            cache.doubt("its cached and its cold answers give different tokens")
+        if cache.trust.fault:
+            self._choice.judgement.reference_fault = cache.trust.fault
             self._choice.excuse(flagged=True)
 
     async def _text(self) -> None:
@@ -150,7 +156,7 @@ class Stages:
         try:
             await judge_live(judge)
             if subject.from_text:
-                await acquit_other_spellings(served, judgement, session.text_tokenizer)
+                await acquit_other_spellings(judge.served, judgement, session)
             if foreign and not subject.candidate.identity.sampler:
                 acquit_default_penalty(served, judgement)
         except Unauditable as why:

@@ -43,7 +43,7 @@ async def heard(
     known = _settings.setdefault(session.engine, set())
     shaping = {name: value for name, value in request.shaping.items() if name != "tools"}
     key = fingerprint(dump([session.model, request.api, request.streamed, fault.what, shaping]))
-    if fault.is_setting and key in known:
+    if fault.is_setting and key in known and transcript.delivered and transcript.delivered.text:
         return replace(transcript, reference_does_it_too=True)
     if not (session.tokenizer and session.server.separate):
         return transcript

@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 from driftgate.engines.call_size import SHORT_TOKENS
 
 _REMEMBERED_SALTS = 1024
+_KEPT_SECONDS = 600
+"""For this long after a conversation's last audit, other calls wait sooner than take its slot."""
 
 
 @dataclass(slots=True)
@@ -38,7 +40,8 @@ class _Slot:
 
     @property
     def worth_keeping(self) -> bool:
-        return self.salt is not None and len(self.prompt) > SHORT_TOKENS
+        recent = self.busy or time.monotonic() - self.used_at < _KEPT_SECONDS
+        return self.salt is not None and len(self.prompt) > SHORT_TOKENS and recent
 
 
 class Slots:
@@ -76,4 +79,4 @@ class Slots:
         nearest = max(self._slots, key=lambda slot: slot.saving(salt, prompt))
         if nearest.saving(salt, prompt) > len(prompt) // 8:
             return nearest
-        return min(self._slots, key=lambda slot: (slot.busy, slot.worth_keeping, slot.used_at))
+        return min(self._slots, key=lambda slot: (slot.worth_keeping, slot.busy, slot.used_at))

@@ -23,6 +23,10 @@ def test_three_odd_conversations_fail_a_build_and_so_does_one_that_is_gross():
     assert simulation.audits_to("fail", steps(1, 200, simulation.GROSS), 200) == 2
 
 
+def test_the_clean_steps_of_a_conversation_that_violated_do_not_hide_a_broken_build():
+    assert simulation.audits_to("fail", steps(0.5, 200), 1000) is not None
+
+
 def test_one_clean_conversation_passes_nothing_and_the_verdict_says_why():
     tally = Tally(simulation.POLICY)
     assert simulation.audits_to("pass", steps(0, 1000), 1000, tally) is None

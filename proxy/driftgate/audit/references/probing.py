@@ -43,7 +43,8 @@ class ProbingReference:
         judge, fault = self._judge, self._fault or self._judge.stale_warmth
         probed: Rows = {}
         if not fault and (findings or (judge.shared_salt and judge.spot_check_is_due())):
-            positions = judge.suspects(findings) or [judge.rng.choice(list(judge.judgement.rows))]
+            suspects = judge.suspects(judge.worth_confirming(findings))
+            positions = suspects or [judge.rng.choice(list(judge.judgement.rows))]
             probed = await judge.probe_cold(positions, self._screened)
             fault = judge.cache_contradiction(self._screened, probed)
         if fault:
@@ -61,13 +62,14 @@ class ProbingReference:
         A finding about a mean is lowered by as much as the screen overstated those positions. If that leaves
         nothing confirmed, new probes decide.
         """
+        judge, chosen = self._judge, self._judge.worth_confirming(findings)
         confirmed = await self._findings_at_single_positions(probed)
-        means = [finding for finding in findings if finding.pooled]
-        for finding, claimed, found in self._at_worst(means, probed):
-            excess = np.maximum(claimed - found, 0).mean()  # it may be additive, or a factor
-            if (least := min(finding.value - excess, finding.value * _share(claimed, found))) > finding.limit:
-                confirmed.append(self._judge.graded(finding, float(least)))
-        if means and not confirmed:
+        for finding, claimed, found in self._at_worst(chosen, probed):
+            excess = float(np.maximum(claimed - found, 0).mean())  # it may be additive, or a factor
+            least = min(finding.value - excess, finding.value * self._share(finding, claimed, found))
+            if least > finding.limit:
+                confirmed.append(judge.graded(finding, least))
+        if not confirmed and (chosen != findings or any(each.pooled for each in findings)):
             await self.decide_alone(probed)
         else:
             await self._settle(confirmed)
@@ -76,15 +78,16 @@ class ProbingReference:
         """Judge without the earlier screen. Means come from new random positions, as `worst` is biased."""
         judge = self._judge
         findings = await self._screen(fresh_salt(), warm=False)
-        suspects = judge.suspects(findings)
+        chosen = judge.worth_confirming(findings)
+        suspects = judge.suspects(chosen)
         probed = {**worst, **await judge.probe_cold(suspects - worst.keys(), self._screened)}
         at_suspects = {at: probed[at] for at in suspects}
         if fault := self._fault or judge.cache_contradiction(self._screened, at_suspects):
             judge.distrust_cache(fault)
             return
-        confirmed, overstated = await self._findings_at_single_positions(probed), False
-        for finding, claimed, found in self._at_worst([each for each in findings if each.pooled], probed):
-            share = _share(claimed, found)
+        confirmed, overstated = await self._findings_at_single_positions(probed), len(chosen) < len(findings)
+        for finding, claimed, found in self._at_worst(chosen, probed):
+            share = self._share(finding, claimed, found)
             overstated |= share < _BORNE_OUT and bool(claimed.any())
             if share >= _BORNE_OUT and finding.value * share > finding.limit:
                 confirmed.append(judge.graded(finding, finding.value * share))
@@ -103,14 +106,16 @@ class ProbingReference:
         everywhere = range(len(served.rows))
         known = [at for at in everywhere if served.rows[at]] or everywhere
         positions = probes.spread(known, count, judge.rng) + _telling(served, judge.decoding.greedy)
+        if judge.session.is_long(served):
+            positions.append(known[0])  # a fault of the candidate's cache shows most at the start
         self._screened = await probes.in_series(judge.session, served, positions, salt)
         self._fault = await judge.try_cache(self._screened, next(iter(self._screened)), salt)
         return [] if self._fault else await judge.adopt("probes", self._screened)
 
-    def _at_worst(self, means: list[Finding], probed: Rows) -> list[tuple[Finding, Floats, Floats]]:
-        """Each finding, with its check's values at its worst positions: by the screen, and by `probed`."""
+    def _at_worst(self, findings: list[Finding], probed: Rows) -> list[tuple[Finding, Floats, Floats]]:
+        """Each finding about a mean, with its worst positions' values: by the screen, and by `probed`."""
         judge, compared = self._judge, []
-        for finding in means:
+        for finding in (each for each in findings if each.pooled):
             screened, again = (
                 judge.check_unspared({at: rows[at] for at in judge.suspects([finding])})[finding.check]
                 for rows in (judge.judgement.rows, probed)
@@ -118,6 +123,22 @@ class ProbingReference:
             if not again.left_out:
                 compared.append((finding, np.nan_to_num(screened.scores), np.nan_to_num(again.scores)))
         return compared
+
+    def _share(self, finding: Finding, claimed: Floats, found: Floats) -> float:
+        """How much of a mean the cold probes bear out. 0 if a penalty has since explained it all.
+
+        An honest reply may have one real outlier. That vouches only for itself, and the other probes for the
+        rest of the reply.
+        """
+        if not claimed.any():
+            return 0
+        borne, worst = np.minimum(claimed, found), int(claimed.argmax())
+        overall = borne.sum() / claimed.sum()
+        if (others := claimed.sum() - claimed[worst]) <= 0:
+            return float(overall)
+        of_rest = (borne.sum() - borne[worst]) / others
+        total = finding.value * len(self._judge.judgement.rows)
+        return float(min(overall, of_rest + (borne[worst] - of_rest * claimed[worst]) / total))
 
     async def _findings_at_single_positions(self, probed: Rows) -> list[Finding]:
         judge = self._judge
@@ -157,8 +178,3 @@ def _telling(served: Served, greedy: bool) -> list[int]:
     gaps = {at: max(row.values()) - row[token] for at, (token, row) in pairs if token in row}
     odd = sorted((at for at, gap in gaps.items() if gap > LOGIT), key=lambda at: -gaps[at])
     return looping + odd[:_ODD_PICKS]
-
-
-def _share(claimed: Floats, found: Floats) -> float:
-    """How much of what the screen claimed the probes found. 0 if a penalty has since explained it all."""
-    return float(np.minimum(claimed, found).sum() / claimed.sum()) if claimed.any() else 0

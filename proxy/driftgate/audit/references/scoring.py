@@ -43,9 +43,9 @@ class ScoringReference:
         judge = self._judge
         last = max(judge.judgement.rows)
         cache_fault = None
-        if judge.session.server.cache.enabled:
+        if judge.session.server.cache.enabled and judge.session.is_long(judge.served):
             cache_fault = await judge.try_cache(self._scored, last, self._salt, scoring.lists_best)
-        positions = judge.suspects(findings) | ({last} if cache_fault else set())
+        positions = judge.suspects(judge.worth_confirming(findings)) | ({last} if cache_fault else set())
         if not positions and not (positions := self._spot_check()):
             return
         probed = await judge.probe_cold(positions, self._scored)
@@ -64,7 +64,8 @@ class ScoringReference:
     def _spot_check(self) -> set[int]:
         """The positions, if one is due. Scoring has been seen to break at the first positions alone."""
         judge = self._judge
-        positions = [0, judge.rng.choice(list(judge.judgement.rows))] if judge.spot_check_is_due() else []
+        scored = list(judge.judgement.rows)
+        positions = [min(scored), judge.rng.choice(scored)] if judge.spot_check_is_due() else []
         if positions and judge.session.is_long(judge.served):
             return {judge.rng.choice(positions)}
         return set(positions)

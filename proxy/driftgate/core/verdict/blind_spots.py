@@ -28,6 +28,7 @@ _NEUTRAL: dict[str, str] = {
     Reason.CLIENT_LEFT: "whose client left",
     Reason.CLIENT_ERROR: "that were bad or unauthorised",
     Reason.QUEUE_FULL: "that were dropped because the audit queue was full",
+    Reason.THROTTLED: "that were dropped to keep to --reference-tokens-per-second",
     SHARED: "whose only fault is shared with the reference",
 }
 

@@ -155,7 +155,7 @@ def _claim(tally: Tally, coverage: Coverage, caveats: list[str], unseen: dict[st
     if scored < tokens:
         sentences.append(
             f"The reference scored {scored:,} of the clean replies' {tokens:,} tokens "
-            f"({percent(scored / tokens)})."
+            f"({percent(scored / tokens)}), and the rate is that of faults which show there."
         )
     sentences += ["No rate is claimed for any one slice.", *caveats]
     sentences += [f"{kind.title()} not seen: {', '.join(names)}." for kind, names in unseen.items() if names]

@@ -278,6 +278,8 @@ class Tally:
                 return
             seen.note(record.prompt_fingerprint, self._sampled)
             seen.note(record.conversation, self._sampled)
+        elif record.conversation in self._violating_prompts:
+            names = []  # its violations no longer count, so its clean steps must not water the rate down
         self.fail.add(names, findings, base, record.outran)
         if self.enforced is not self.fail:
             blocking = [finding for finding in findings if self.policy.action(finding.check) == "block"]
