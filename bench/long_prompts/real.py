@@ -64,8 +64,10 @@ async def measure(engine: str, candidate: str, reference: str, steps: int) -> No
     async with patient as session, tap(session, reference, calls) as tapped:
         warm = await asyncio.to_thread(audited, (candidate, tapped), calls, chats)
         cold = await asyncio.to_thread(audited, (candidate, tapped), calls, conversations[-1:], *_COLD)
+    whole = [each for each in warm[1:] if each[0].traits.reply_tokens == REPLY_TOKENS[engine]]
+    groups = {"Cold": cold, "The first step": warm[:1], "Later, of full length": whole, "All steps": warm}
     rows = []
-    for name, results in (("Cold", cold), ("The first step", warm[:1]), ("Later steps, mean", warm[1:])):
+    for name, results in groups.items():
         records, seconds = zip(*results, strict=True)
         prompt = fmean(each.traits.prompt_tokens or 0 for each in records)
         computed = fmean(each.cost.tokens for each in records)
