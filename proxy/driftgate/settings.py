@@ -166,6 +166,9 @@ class GeneratingSettings(Settings):
     reference_cache: Literal["warm", "cold"] = Field(
         "warm", description="warm lets audits of long prompts share the reference's prefix cache."
     )
+    remote_images: Literal["skip", "send"] = Field(
+        "skip", description="send lets the reference fetch the image URLs that clients name."
+    )
     keep_content: Literal["none", "violations", "all"] = Field(
         "none", description="Which audits keep their prompt, reply and token ids in the ledger."
     )

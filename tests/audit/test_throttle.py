@@ -17,7 +17,7 @@ async def test_a_call_is_paced_by_an_estimate_and_counted_by_its_answer():
 
     async def call(salt, answer):
         body = {"prompt": [7] * 100, "max_tokens": 1, "cache_salt": salt}
-        (await meter(body, CallSize.of(body, 0)))(answer)
+        (await meter(body, CallSize.of(body, b"")))(answer)
         return cost.tokens, cost.cached_tokens
 
     assert await call("a", {}) == (100, 0)

@@ -1,5 +1,6 @@
 """The Messages API of `vllm_apis`: a request as a chat, and the chat's reply as a message."""
 
+import json
 import zlib
 from contextlib import suppress
 
@@ -42,9 +43,7 @@ class Message:
             if block["type"] == "tool_result":
                 results.append({"role": "tool", "content": text_parts(block.get("content") or "")})
             elif block["type"] == "tool_use":
-                calls.append(
-                    chat_call(block["id"], block["name"], msgspec.json.encode(block["input"]).decode())
-                )
+                calls.append(chat_call(block["id"], block["name"], json.dumps(block["input"])))
             else:
                 rest.append(block)
         own = {"role": message["role"], "content": text_parts(rest), "tool_calls": calls}

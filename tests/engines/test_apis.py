@@ -8,7 +8,6 @@ from tests.support.servers import chat
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 ANTHROPIC = {"anthropic-version": "2023-06-01"}
-IMAGE = "data:image/png;base64,AAAA"
 
 
 def response(text="Tell me of the sea.", **fields):
@@ -37,18 +36,18 @@ async def test_a_sampled_response_is_unchanged(start_engine, start_proxy):
 @pytest.mark.parametrize(
     ("path", "body", "reason"),
     [
-        (RESPONSES, response(previous_response_id="resp_1"), "stateful"),
+        (RESPONSES, response(conversation="conv_1"), "stateful"),
         (RESPONSES, response([{"type": "item_reference", "id": "msg_1"}]), "stateful"),
         (RESPONSES, response(response_format={"type": "json_object"}), "unsupported_option"),
         (RESPONSES, response(max_output_tokens=None, max_tokens=2), "unsupported_option"),
         (RESPONSES, response(tools=[{"type": "web_search"}]), "unsupported_option"),
         (
             RESPONSES,
-            response([{"role": "user", "content": [{"type": "input_image", "image_url": IMAGE}]}]),
+            response([{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]),
             "multimodal",
         ),
-        (MESSAGES, chat([{"type": "image", "source": {}}]), "multimodal"),
-        (MESSAGES, chat([{"type": "tool_result", "content": "4"}]), "unsupported_option"),
+        (MESSAGES, chat([{"type": "document", "source": {}}]), "multimodal"),
+        (MESSAGES, chat([{"type": "server_tool_use"}]), "unsupported_option"),
     ],
 )
 async def test_what_cannot_be_reproduced_is_relayed_as_it_came_and_never_reaches_the_reference(
@@ -96,9 +95,7 @@ def start_messages(start_lab):
     return start
 
 
-async def test_messages_are_judged_by_their_text_only_where_they_are_greedy(
-    start_messages, start_lab, start_proxy
-):
+async def test_greedy_messages_are_judged_by_their_text(start_messages, start_lab, start_proxy):
     reference, outcomes = await start_lab(), {}
     for name, faults in (("honest", {}), ("faulty", {"weight_bits": 3})):
         candidate = await start_messages(**faults)
@@ -111,4 +108,3 @@ async def test_messages_are_judged_by_their_text_only_where_they_are_greedy(
         assert not candidate.calls("logprobs")
     assert "clean" in outcomes["honest"]
     assert "violation" in outcomes["faulty"] - outcomes["honest"]
-    assert (await proxy.audit(chat(temperature=1), path=MESSAGES)).reason == "no_check_applied"

@@ -308,7 +308,7 @@ async def test_a_missing_cache_that_is_not_reported_shows_in_the_time_that_probe
         meter = call_meter.CallMeter(Throttle(1e12), SentPrefixes(), cost := Cost())
         for seconds in durations:
             body = {"prompt": [7] * 1000, "cache_salt": "a"}
-            answered = await meter(body, CallSize.of(body, 0))
+            answered = await meter(body, CallSize.of(body, b""))
             clock.now += seconds
             answered({})
         assert cost.tokens == computed

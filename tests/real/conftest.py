@@ -11,7 +11,8 @@ from contextlib import AbstractContextManager
 
 import pytest
 
-from tests.real.gguf_model import GRANITE, SMOL, checkpoint
+from tests.real.agent_mix import TEMPLATE
+from tests.real.gguf_model import GRANITE, SMOL, VISION, checkpoint
 from tests.real.llamacpp_server import llamacpp
 from tests.real.long_chats import CONTEXT
 from tests.real.vllm_server import vllm
@@ -70,6 +71,19 @@ def vllm_penalised(request: pytest.FixtureRequest) -> Iterator[str]:
     yield from _url(request, vllm("float32", *options))
 
 
+_SMALL_IMAGES = "--mm-processor-kwargs", '{"size": {"longest_edge": 512}}'
+
+
+@pytest.fixture(scope="module")
+def vllm_vision(request: pytest.FixtureRequest) -> Iterator[str]:
+    yield from _url(request, vllm("float32", *_SMALL_IMAGES, model=VISION))
+
+
+@pytest.fixture(scope="module")
+def vllm_vision_bf16(request: pytest.FixtureRequest) -> Iterator[str]:
+    yield from _url(request, vllm("bfloat16", *_SMALL_IMAGES, model=VISION))
+
+
 def _with_parser(name: str, *options: str, model: str = SMOL) -> AbstractContextManager[str]:
     return vllm("float32", "--enable-auto-tool-choice", "--tool-call-parser", name, *options, model=model)
 
@@ -103,6 +117,32 @@ def vllm_granite(request: pytest.FixtureRequest) -> Iterator[str]:
 @pytest.fixture(scope="module")
 def vllm_granite_twin(request: pytest.FixtureRequest) -> Iterator[str]:
     yield from _url(request, _with_parser("granite", "--enable-scale-out", model=GRANITE))
+
+
+@pytest.fixture(scope="module")
+def agent_template(tmp_path_factory: pytest.TempPathFactory) -> str:
+    (path := tmp_path_factory.mktemp("agent") / "template.jinja").write_text(TEMPLATE)
+    return str(path)
+
+
+@pytest.fixture
+def vllm_agent(request: pytest.FixtureRequest, agent_template: str) -> Iterator[str]:
+    yield from _url(request, _with_parser("hermes", "--chat-template", agent_template, "--dtype", "bfloat16"))
+
+
+@pytest.fixture
+def vllm_agent_reference(request: pytest.FixtureRequest, agent_template: str) -> Iterator[str]:
+    yield from _url(request, _with_parser("hermes", "--chat-template", agent_template, "--enable-scale-out"))
+
+
+@pytest.fixture
+def llamacpp_agent(request: pytest.FixtureRequest, agent_template: str) -> Iterator[str]:
+    yield from _url(request, llamacpp("F32", "--chat-template-file", agent_template))
+
+
+@pytest.fixture
+def llamacpp_agent_reference(request: pytest.FixtureRequest, agent_template: str) -> Iterator[str]:
+    yield from _url(request, llamacpp("F32", "--chat-template-file", agent_template))
 
 
 _CALLS_AND_THOUGHTS = """}}

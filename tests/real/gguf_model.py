@@ -17,6 +17,7 @@ from tests.real.process import installed
 SMOL = REPOSITORY
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 """A small mixture of experts that calls tools by itself."""
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _FILES = [
     "config.json",
     "generation_config.json",
@@ -30,6 +31,11 @@ def checkpoint(model: str = SMOL) -> Path:
     """Return the folder of the checkpoint. One copy feeds every engine, so all have the same weights."""
 
     def copy(folder: Path) -> None:
+        if model == VISION:  # it has a processor's files too
+            shutil.copytree(
+                snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"]), folder
+            )
+            return
         snapshot = download() if model == SMOL else Path(snapshot_download(model, allow_patterns=_FILES))
         folder.mkdir()
         for name in _FILES:

@@ -124,8 +124,8 @@ class Proxy:
             response.data = await response.read()
             return response
 
-    async def records(self, count):
-        await until(lambda: sum(self.auditor.verdict()["audits"].values()) >= count)
+    async def records(self, count, seconds=30):
+        await until(lambda: sum(self.auditor.verdict()["audits"].values()) >= count, seconds)
         ledger = Ledger(self.settings.ledger)
         records = list(ledger.records(self.auditor.verdict()["run"]["id"]))
         ledger.close()

@@ -19,6 +19,7 @@ from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer
 from driftgate.audit.step_down import StepDown
 from driftgate.core.apis.conversations import Conversations
+from driftgate.core.apis.history import History
 from driftgate.core.config import ConfigError
 from driftgate.core.evidence import (
     AuditError,
@@ -74,6 +75,7 @@ class Auditor:
         self.scorer = ReferenceServer(self.reference, settings, settings.reference == settings.candidate)
         self._pipeline = Pipeline(self._examine, self._examined)
         self._conversations = Conversations()
+        self._history = History()
         self._rng = random.SystemRandom()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -219,12 +221,14 @@ class Auditor:
 
     async def _audit(self, sample: Sample) -> None:
         try:
-            reply = await read_reply(sample)
+            reply = await read_reply(sample, self._history)
         except Refusal as refusal:
             raise await settle_refusal(sample, refusal.status, self.scorer) from None
-        sample.record.conversation, sample.record.earlier_steps = self._conversations.note(reply.request.sent)
+        if not reply.request.lacks_history:
+            step = self._conversations.note(reply.request.sent)
+            sample.record.conversation, sample.record.earlier_steps = step
         if reply.whole:
-            await Examination(sample, reply, self.scorer, self._rng).run()
+            await Examination(sample, reply, self.scorer, self._conversations, self._rng).run()
         else:
             await self._audit_start(sample, reply)
 
@@ -235,7 +239,7 @@ class Auditor:
         for level in dict.fromkeys([record.evidence, _TEXT]):
             record.evidence = level
             with suppress(Unauditable, AuditError):
-                await Examination(sample, reply, self.scorer, self._rng).run()
+                await Examination(sample, reply, self.scorer, self._conversations, self._rng).run()
             if record.choices:
                 break
         if not record.findings:

@@ -175,7 +175,8 @@ class Collector:
             self.header_fields = dialect.fields_in_headers(headers)
         request = GenerationRequest.of(self.api, fields | self.header_fields)
         traits.greedy = (dialect.decoding(request) if dialect else request.decoding).greedy
-        request.require_plain_tokens()
+        traits.media = bool(request.images)
+        request.require_reproducible()
         if dialect is None:
             return None
         level = self._destination.evidence_level(traits)
@@ -192,7 +193,7 @@ class Collector:
 
     def cannot_judge(self, why: Unauditable) -> None:
         self.course.unjudgeable = why.reason, why.detail
-        self.record.traits.media = why.reason == Reason.MULTIMODAL
+        self.record.traits.media = self.record.traits.media or why.reason == Reason.MULTIMODAL
 
     def answered(self, status: int, streamed: bool = False) -> None:
         """Take note of the reply's head. Nothing more is collected unless its status is 200."""

@@ -44,6 +44,11 @@ async def require_whole_text(
         )
     if by_length and len(ids) >= (generated or 0):
         return
+    if not transcript.decoding.greedy:  # nothing shows where a sampled reply should have ended
+        if (generated or 0) - len(ids) > _unspelled(transcript) + len(ids) // 4:
+            judgement.flagged = True
+            raise Unauditable(Reason.TEXT_INCOMPLETE, "far more tokens were generated than the text has")
+        return
     flips = [at for at, row in judgement.rows.items() if row.get(ids[at]) != max(row.values(), default=0)]
     start = len(served.token_ids) if agreed else min(flips, default=len(served.token_ids))
     if len(ids) - start > _LAST_TOKENS:
@@ -57,9 +62,7 @@ async def require_whole_text(
         way, steps = await follow(warm)
     if warm and way == "goes on":  # that could convict, so it must not rest on the cache
         way, steps = await follow({})
-    unspelled = _TEXTLESS_TOKENS + (
-        0 if by_length else max((len(each.encode(errors="replace")) for each in asked.stops), default=0)
-    )
+    unspelled = _unspelled(transcript)
     if way == "ends" and (generated or 0) <= start + steps + unspelled:
         return
     if way != "goes on":
@@ -76,6 +79,13 @@ async def require_whole_text(
     # Near a tie, a model may spell a text with a token or two more than the tokeniser does.
     judgement.flagged |= not (by_length and missing <= 2)
     raise Unauditable(Reason.TEXT_INCOMPLETE, "the reference would go on where the text ends")
+
+
+def _unspelled(transcript: Transcript) -> int:
+    """How many of an honest reply's tokens may have left no text."""
+    by_length = transcript.delivered is not None and transcript.delivered.finish_reason == "length"
+    stops = () if by_length else transcript.asked.stops
+    return _TEXTLESS_TOKENS + max((len(each.encode(errors="replace")) for each in stops), default=0)
 
 
 async def _continuation(

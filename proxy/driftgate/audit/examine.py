@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from driftgate.audit import kept_content, witness
+from driftgate.audit import kept_content, with_images, witness
 from driftgate.audit.comparable import NOT_LOGPROBS, allowing_for_penalties, allowing_for_values
 from driftgate.audit.conclude import Choice, Problem, conclude
 from driftgate.audit.options import Options, Unsettled
@@ -13,6 +13,7 @@ from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer, Session
 from driftgate.audit.stages import Stages, Subject, looked_up, reference_is_gone
 from driftgate.core.apis.asked import asked
+from driftgate.core.apis.conversations import Conversations
 from driftgate.core.checks import CHECKS, TRANSCRIPT_CHECKS, CheckResult, Fact, delivery
 from driftgate.core.checks.delivery import prose
 from driftgate.core.evidence import (
@@ -28,7 +29,7 @@ from driftgate.core.evidence import (
 )
 from driftgate.core.policy import Policy, run_checks
 from driftgate.core.wire.jsontext import dump
-from driftgate.core.wire.reply import usage
+from driftgate.core.wire.reply import cached_tokens, usage
 from driftgate.engines import Engine
 from driftgate.engines.rows import NotLogprobs
 from driftgate.engines.threads import run_in_thread
@@ -36,19 +37,30 @@ from driftgate.engines.threads import run_in_thread
 MAX_CHOICES = 16
 """Of a reply with more distinct choices, this many are drawn at random."""
 
+_NO_HISTORY = (
+    Reason.STATEFUL,
+    "its earlier turns were not sampled, and the candidate does not tell its prompt",
+)
+
 _TELLING_BET = 9.0
 """A sampling measure this high, in nats, is suspicious: an honest one has it once in 8,000 replies."""
 
 
 class Examination:
     def __init__(
-        self, sample: Sample, reply: ReadReply, reference: ReferenceServer, rng: random.Random
+        self,
+        sample: Sample,
+        reply: ReadReply,
+        reference: ReferenceServer,
+        conversations: Conversations,
+        rng: random.Random,
     ) -> None:
         assert sample.engine is not None
         self._sample = sample
         self._record = sample.record
         self._candidate: Engine = sample.engine
         self._reference = reference
+        self._conversations = conversations
         self._rng = rng
         self._reply = reply
         self._long = reply.long
@@ -62,6 +74,10 @@ class Examination:
         """Fill in the sample's record. Raises `Unauditable` or `AuditError` where that is the outcome."""
         record = self._record
         reply, seen = await self._read(), self._reply.delivered
+        if self._request.lacks_history:
+            if not (prompt := reply.choices[0].prompt_ids):
+                raise Unauditable(*_NO_HISTORY)
+            record.conversation, record.earlier_steps = self._conversations.note({"prompt": prompt})
         self._describe(reply)
         chosen = _distinct(reply, seen, self._rng)
         record.counted_choice = self._rng.choice(chosen).index
@@ -75,6 +91,8 @@ class Examination:
             self._from_text,
             counts[1] if counts else None,
             self._rng,
+            self._sample.run.tally.leans_to_surprise,
+            self._reply.continued,
         )
         wanted = asked(self._request)
         choices: list[Choice] = []
@@ -150,10 +168,10 @@ class Examination:
 
     def _policy_for(self, served: Served) -> Policy:
         """Turn off the checks that need a fact which came from the reference and not from the candidate."""
-        missing = Fact.TOKENS | Fact.END_TOKENS | Fact.PROMPT if self._from_text else Fact.NONE
+        missing = Fact.TOKENS | Fact.END_TOKENS if self._from_text else Fact.NONE
         if looked_up(served):
             missing |= Fact.END_TOKENS
-        if not served.prompt_ids:
+        if not (served.prompt_ids or served.prompt_count):
             missing |= Fact.PROMPT
         return self._policy.without([name for name, check in CHECKS.items() if check.needs & missing])
 
@@ -162,6 +180,10 @@ class Examination:
         opened = None if reference_is_gone(problems) else self._opened
         options = opened and Options(self._request, self._candidate, self._model, opened)
         suspect = next((each for each in choices if each.suspect or _best_bet(each) > _TELLING_BET), None)
+        suspicious = suspect is not None
+        if not (suspect or (options and options.known_to_matter is False)):
+            # The surprise test is all that judges such a reply, so its options are always settled.
+            suspect = next((each for each in choices if _measured(each.judgement.results, "surprise")), None)
         # The sampler test uses this reply only if the options were already known to do nothing. Asking only
         # when its result is suspicious would bias the test.
         if not options or options.known_to_matter is not False:
@@ -181,25 +203,30 @@ class Examination:
             excuse = unsettled
         problems.insert(0, excuse)
         for choice in choices:
-            choice.excuse(flagged=isinstance(excuse, Unsettled))
+            choice.excuse(flagged=isinstance(excuse, Unsettled) and (suspicious or choice.judgement.flagged))
 
     async def _session(self) -> Session:
         client_salt = [self._request.sent.get(name) for name in ("cache_salt", "extra_key")]
-        self._opened = self._opened or await self._reference.session(
-            self._candidate.identity.models, self._model, self._record.cost, client_salt
-        )
+        if self._opened is None:
+            models = self._candidate.identity.models
+            session = await self._reference.session(models, self._model, self._record.cost, client_salt)
+            self._opened = with_images.continuing(session, self._request) if self._request.images else session
         return self._opened
 
     async def _read(self) -> Reply:
         request, candidate, chunks = self._request, self._candidate, self._reply.chunks
+        if self._from_text and request.lacks_history:
+            raise Unauditable(*_NO_HISTORY)
         if self._record.evidence == "logprobs":
             await candidate.learn_values(self._model)
         try:
             with candidate.connection.reading("the request", letting=NotLogprobs):
                 if self._from_text:
-                    decoding, seen = candidate.dialect.decoding(request), self._reply.delivered
-                    session = await self._session()
-                    return await from_text(request, decoding, seen, usage(chunks), self._reply.whole, session)
+                    seen, session = self._reply.delivered, await self._session()
+                    told = await from_text(
+                        request, candidate, seen, usage(chunks), self._reply.whole, session
+                    )
+                    return replace(told, cached_tokens=cached_tokens(chunks))
                 reply = await candidate.read(request, chunks)
         except NotLogprobs:
             raise Unauditable(*NOT_LOGPROBS) from None
@@ -223,7 +250,7 @@ class Examination:
             return fingerprint(dump([model, *parts]))
 
         bare = self._request.bare(None).body
-        prompts = sorted({digest(each.prompt_ids or bare) for each in reply.choices})
+        prompts = sorted({digest(each.prompt_ids or bare, *self._request.images) for each in reply.choices})
         replies = sorted(
             {digest(*_identifying(each, self._reply.delivered[each.index])) for each in reply.choices}
         )
@@ -253,8 +280,11 @@ def _identifying(served: Served, seen: Delivered) -> list[object]:
 
 
 def _best_bet(choice: Choice) -> float:
-    measures = choice.own["sampling"].measures if "sampling" in choice.own else {}
-    return max(measures.get(name, 0) for name in SAMPLING_BETS)
+    return max(_measured(choice.own, "sampling").get(name, 0) for name in SAMPLING_BETS)
+
+
+def _measured(results: dict[str, CheckResult], check: str) -> dict[str, float]:
+    return results[check].measures if check in results else {}
 
 
 def _distinct(reply: Reply, seen: dict[int, Delivered], rng: random.Random) -> list[Served]:

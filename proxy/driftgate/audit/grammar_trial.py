@@ -8,7 +8,6 @@ from dataclasses import replace
 from itertools import accumulate
 
 from driftgate.audit import probes
-from driftgate.audit.options import NOT_FOR_TRIALS
 from driftgate.audit.session import Session
 from driftgate.core.apis.penalties import split_penalties
 from driftgate.core.apis.request import GenerationRequest
@@ -16,7 +15,7 @@ from driftgate.core.checks.markup import is_unfinished, thought_end, without_end
 from driftgate.core.checks.result import first_difference
 from driftgate.core.checks.structure import Breach
 from driftgate.core.evidence import Transcript
-from driftgate.core.wire.resending import without_routing
+from driftgate.core.wire.resending import NOT_FOR_TRIALS, without_routing
 from driftgate.engines import Engine, Prober
 from driftgate.engines.spelling import with_real_ids
 
@@ -34,7 +33,7 @@ async def grammar_forbids(
     assert seen is not None
     # Another engine's grammar may forbid the text for its layout, and not for the breach.
     comparable = engine.same_engine_as(candidate) or (breach.basic and not breach.of_call)
-    if not (comparable and session.tokenizer and isinstance(engine, Prober)):
+    if not (comparable and session.tokenizer and isinstance(engine, Prober)) or session.continuation:
         return None
     text = without_end_token(transcript.written or seen.content)
     text = text[thought_end(text) :].rstrip().lstrip("\n")

@@ -41,7 +41,7 @@ async def with_hidden_tokens(
     hidden = length - len(served.token_ids) - len(served.later)
     parsed = served.later or seen.parsed or transcript.asked.tools
     fits = served.prompt_tokens + length <= session.max_tokens and 0 < hidden <= MAX_HIDDEN_TOKENS
-    if not (parsed and fits and tokenizer and isinstance(session.engine, Prober)):
+    if not (parsed and fits and tokenizer and isinstance(session.engine, Prober)) or session.continuation:
         return transcript
     # A greedy reply should be the reference's own. A sampled one is better guessed from its calls.
     greedy, closest = transcript.decoding.greedy, None

@@ -5,6 +5,7 @@ Where the logprobs come from, and how a finding is confirmed, is up to a class i
 
 import math
 import random
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +14,7 @@ import numpy as np
 from driftgate.audit import probes
 from driftgate.audit.session import Session
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.checks import PICK_CHECKS, REFERENCE_CHECKS, CheckResult
+from driftgate.core.checks import PICK_CHECKS, REFERENCE_CHECKS, CheckResult, surprise
 from driftgate.core.checks.markup import SPECIAL
 from driftgate.core.evidence import (
     STAND_IN,
@@ -26,6 +27,7 @@ from driftgate.core.evidence import (
     Row,
     Served,
     Unauditable,
+    mass,
 )
 from driftgate.core.evidence.penalty_bounds import allowed_for
 from driftgate.core.policy import Policy, run_checks
@@ -35,6 +37,10 @@ from driftgate.engines.threads import MANY_TOKENS, run_in_thread
 Rows = Mapping[int, Row]
 """The reference's logprobs, by position in the reply."""
 Results = dict[str, CheckResult]
+
+_NOT_IN_STRINGS = re.compile(rf"[\x00-\x1f]|\A(?:{SPECIAL.pattern})?\Z")
+_SLIGHT = 0.05
+"""A grammar that rules out less probability than this leaves the reference's row usable."""
 
 TAIL = -10.0
 """Logprobs below this are not compared between scoring and probes, since honest servers are noisy there."""
@@ -68,6 +74,8 @@ class Judge:
     """This and `request` are needed only by a reference that takes no token ids."""
     compare: Callable[[Served, Rows, Decoding, Policy], Results] | None = None
     """Runs the checks in place of the usual way, where the live server is not the trusted one."""
+    wary: bool = False
+    """The run's `surprise` test leans toward a fail, so each reply that adds to it gets a cold probe."""
     shared_salt: str | None = None
     """Set if the screen is warm: it may read what earlier audits left in the reference's cache."""
     salt_ignored: bool = False
@@ -80,6 +88,7 @@ class Judge:
         If `rows` are a second look at part of the reply, `screen` holds the first look at all of it.
         """
         judgement = self.judgement
+        rows = await self._judgeable(rows)
         judgement.results = await self.results(rows, screen)
         judgement.method, judgement.rows = method, rows
         findings = findings_in(judgement.results)
@@ -94,6 +103,22 @@ class Judge:
         raise Unauditable(
             Reason.TOKENS_UNCERTAIN, "a limit was exceeded only after token ids that had to be guessed"
         )
+
+    async def _judgeable(self, rows: Rows) -> Rows:
+        """The rows that checks may use. Also looks up the text of their tokens, where that is needed."""
+        served = self.served
+        rows = {at: row for at, row in rows.items() if at not in served.unjudged}
+        if served.sampler or served.in_strings:
+            tokens = {*served.token_ids, *(token for row in rows.values() for token in row)}
+            pieces = await self.session.text_tokenizer.each_piece(tokens)
+            names = {token: piece.encode(errors="replace") for token, piece in pieces.items()}
+            self.served = replace(served, names={**served.names, **names})
+            for at in served.in_strings & rows.keys():
+                if mass({t: v for t, v in rows[at].items() if _NOT_IN_STRINGS.search(pieces[t])}) > _SLIGHT:
+                    del rows[at]
+        if not rows:
+            raise Unauditable(Reason.NO_CHECK_APPLIED, "a grammar may have picked each token that is known")
+        return rows
 
     async def settle(self, confirmed: list[Finding]) -> None:
         """Close the judgement with these findings, which may be none."""
@@ -129,6 +154,13 @@ class Judge:
 
     def spot_check_is_due(self) -> bool:
         return self.rng.random() < self.policy.reference.spot_check_rate
+
+    def most_surprising(self) -> set[int]:
+        """The position to probe cold, if this reply could do much to fail the run without a finding."""
+        result = self.judgement.results.get(surprise.CHECK.name)
+        if not result or result.left_out or not (self.wary or surprise.is_unusual(result.measures)):
+            return set()
+        return {sorted(self.judgement.rows)[int(np.nanargmax(np.abs(result.scores)))]}
 
     def contradiction(
         self, screen: Rows, probed: Rows, lists_best: bool = True, what: str = "scoring and its generation"

@@ -16,7 +16,7 @@ from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import AuditError, Delivered, Reason, Served, Unauditable, fingerprint
 from driftgate.core.wire.jsontext import Json, dump
 from driftgate.core.wire.reply import delivered, parts_by_choice, usage
-from driftgate.core.wire.resending import without_routing
+from driftgate.core.wire.resending import NOT_FOR_TRIALS, without_routing
 from driftgate.engines import OBSERVED_TOP_K, Engine
 from driftgate.engines.rows import MAX_ALTERNATIVES
 
@@ -26,13 +26,6 @@ MIN_TRIAL_TOKENS, MAX_TRIAL_TOKENS = 16, 256
 _SAME_LOGPROBS = 0.03
 """The mean difference, in nats, that two runs of one request may have."""
 
-NOT_FOR_TRIALS = frozenset(
-    """
-    best_of cache_salt ec_transfer_params id_slot include logprob_token_ids logprobs max_completion_tokens
-    metadata n n_predict n_probs priority prompt_logprobs request_id session_id store stream stream_options
-    top_logprobs
-    """.split()  # noqa: SIM905
-)
 _PRIVATE = re.compile(rb"(?i)(?:api|access).?(?:key|token)|secret|password|credential|authoriz|://")
 
 _answers: WeakKeyDictionary[Engine, dict[str, bool]] = WeakKeyDictionary()

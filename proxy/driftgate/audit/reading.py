@@ -1,9 +1,11 @@
 """Reading what a client was sent, before anything is asked of the reference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from driftgate.audit.sample import Sample
 from driftgate.core.apis import APIS
+from driftgate.core.apis.asked import asked
+from driftgate.core.apis.history import History
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import AuditError, Delivered, Reason, Unauditable
 from driftgate.core.wire.jsontext import LARGE_BYTES, Json, parse_object
@@ -27,9 +29,11 @@ class ReadReply:
     """Whether work on it takes so long that it belongs in a thread."""
     whole: bool = True
     """False if the client left first. The text may then lag behind the tokens."""
+    continued: bool = False
+    """The request named its earlier turns, and `request` has them as driftgate remembers them."""
 
 
-async def read_reply(sample: Sample) -> ReadReply:
+async def read_reply(sample: Sample, history: History) -> ReadReply:
     """Parse the reply. A failure that it shows by itself is raised even if the request cannot be judged."""
     assert sample.engine is not None
     course, connection = sample.course, sample.engine.connection
@@ -69,7 +73,12 @@ async def read_reply(sample: Sample) -> ReadReply:
         )
     if course.unjudgeable:
         raise Unauditable(*course.unjudgeable)
-    request = GenerationRequest.of(api, body)
+    spelled_out = history.spelled_out(body) if api == "responses" else body
+    request = GenerationRequest.of(api, spelled_out, sample.engine.dialect.quirks.habits)
+    if request.translated_from and sample.record.evidence == "text":
+        seen = _with_limit_reached(seen, request, chunks)
+    if api == "responses" and whole:
+        history.note(body, chunks[0]["response"])
     if (
         not course.client_left
         and api == request.endpoint
@@ -77,12 +86,22 @@ async def read_reply(sample: Sample) -> ReadReply:
         and len(seen) < n
     ):
         raise AuditError(Reason.CANDIDATE_BAD_REPLY, f"the request is for {n} choices, and got {len(seen)}")
-    return ReadReply(request, chunks, seen, long, whole)
+    return ReadReply(request, chunks, seen, long, whole, continued=spelled_out is not body)
 
 
 def _read(api: str, payloads: list[Json]) -> tuple[list[Json], dict[int, Delivered]]:
     chunks = APIS[api].as_chunks(payloads)
     return chunks, delivered(parts_by_choice(chunks))
+
+
+def _with_limit_reached(
+    seen: dict[int, Delivered], request: GenerationRequest, chunks: list[Json]
+) -> dict[int, Delivered]:
+    """llama.cpp calls a Responses reply completed even if its limit cut it, so go by the count of tokens."""
+    limit, counts = asked(request).max_tokens, usage(chunks)
+    if not (limit and counts and counts[1] >= limit):
+        return seen
+    return {index: replace(each, finish_reason="length") for index, each in seen.items()}
 
 
 def _require_text(body: Json, payloads: list[Json], chunks: list[Json], seen: dict[int, Delivered]) -> None:

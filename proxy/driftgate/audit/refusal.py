@@ -7,12 +7,13 @@ from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer, model_there
 from driftgate.core.apis import APIS
 from driftgate.core.apis.asked import asked
+from driftgate.core.apis.history import PREVIOUS
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import AuditError, Neutral, Reason, Unauditable
 from driftgate.core.wire.jsontext import Json, dump, parse_object
 from driftgate.core.wire.reply import Opening
 from driftgate.core.wire.resending import links_to_media, without_routing
-from driftgate.engines.call_size import BYTES_PER_TOKEN, SHORT_TOKENS, CallSize
+from driftgate.engines.call_size import SHORT_TOKENS, CallSize, tokens_in
 from driftgate.engines.connection import Connection
 
 _NO_ANSWER = (401, 403, 408, 429)
@@ -33,7 +34,12 @@ async def settle_refusal(sample: Sample, status: int, reference: ReferenceServer
         Reason.CLIENT_ERROR,
         Reason.FIELDS_REFUSED,
     )
-    if unsafe or links_to_media(body) or any(body.get(name) is not None for name in _HARM_OTHERS):
+    if (
+        unsafe
+        or body.get(PREVIOUS)
+        or links_to_media(body)
+        or any(body.get(name) is not None for name in _HARM_OTHERS)
+    ):
         return Unauditable(
             Reason.REFUSAL_UNCHECKED, f"{refused} to a request that the reference cannot be sent"
         )
@@ -59,7 +65,7 @@ async def _status_on_reference(sample: Sample, body: Json, reference: ReferenceS
     if body.get("store") is True:
         body["store"] = False
     body |= APIS[sample.api].unstored if sample.api else {}
-    size = CallSize(len(sample.request) // BYTES_PER_TOKEN, 0)
+    size = CallSize(tokens_in(sample.request), 0)
     answered = await reference.meter(sample.record.cost)({}, size)
     seconds = size.seconds_allowed(MAX_WAIT_SECONDS)
     try:

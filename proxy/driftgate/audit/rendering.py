@@ -4,14 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 from driftgate.audit.session import Session
+from driftgate.core.apis import APIS
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Transcript
-from driftgate.core.wire.resending import without_routing
+from driftgate.core.wire.reply import usage
+from driftgate.core.wire.resending import NOT_FOR_TRIALS, without_routing
 from driftgate.engines import Engine, Prober
 from driftgate.engines.base import fresh_salt
 
 _SHORT_CHARACTERS = 8
 _SHORT_TURNS = 4
+_SHORTEST_REPLY = 1
+_NOT_FOR_COUNTING = {*NOT_FOR_TRIALS, "min_tokens"}
 
 
 async def render(session: Session, request: GenerationRequest) -> list[int]:
@@ -43,6 +47,48 @@ async def with_rendered(
         return replace(transcript, rendered=rendered)
     texts = await tokenizer.decode(own), await tokenizer.decode(rendered)
     return replace(transcript, rendered=rendered, prompt_texts=texts)
+
+
+async def with_earlier_turns(
+    transcript: Transcript, request: GenerationRequest, session: Session
+) -> Transcript:
+    """For a request that named its earlier turns. Engines differ in which of their parts they keep.
+
+    So a prompt that differs is only unverified if it has all that the user said, and in doubt if not.
+    """
+    own, tokenizer = transcript.served.prompt_ids, session.tokenizer
+    if not (tokenizer and isinstance(session.engine, Prober)):
+        return transcript
+    if (rendered := await render(session, request)) != own:
+        text, turns = await tokenizer.decode(own), request.body["messages"]
+        said = [
+            each["content"] for each in turns if each["role"] == "user" and isinstance(each["content"], str)
+        ]
+        if all(each.strip() in text for each in said):
+            return transcript
+    return replace(transcript, rendered=rendered)
+
+
+async def with_counted(
+    transcript: Transcript, request: GenerationRequest, candidate: Engine, session: Session
+) -> Transcript:
+    """The candidate's usage gives its prompt another length than expected. Add the reference's own count.
+
+    A reference of the same engine gets the request as it was sent, so that no translation is to blame.
+    """
+    engine, served = session.engine, transcript.served
+    same_engine = candidate.same_engine_as(engine)
+    if not (same_engine or request.portable) or served.prompt_count >= session.max_tokens:
+        return transcript
+    trial = request if same_engine and request.translated_from else request.single(served.index)
+    api, sent = APIS[trial.api if same_engine else trial.endpoint], trial.sent if same_engine else trial.body
+    body = {name: value for name, value in without_routing(sent).items() if name not in _NOT_FOR_COUNTING}
+    body |= {"model": session.model, api.length_field: _SHORTEST_REPLY, **api.unstored}
+    async with session.caching(served) as warm:
+        answer = await engine.connection.call(api.path, body | warm)
+    with engine.connection.reading("a request to count a prompt"):
+        counts = usage(api.as_chunks([answer]))
+    return replace(transcript, counted=counts[0]) if counts and counts[0] else transcript
 
 
 def shortened(request: GenerationRequest) -> GenerationRequest:

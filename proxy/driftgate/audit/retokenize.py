@@ -1,22 +1,24 @@
 """Auditing from the delivered text alone: the reference renders the prompt and tokenises the reply.
 
 A model can spell a text with other tokens than the tokeniser would, so the ids are a guess. A disagreement
-convicts only if no token that the reference prefers, there or before, could have been spelling the same text.
+of a greedy reply convicts only if no token that the reference prefers, there or before, could have been
+spelling the same text. The `surprise` check allows for that by itself.
 """
 
 import re
 from dataclasses import replace
 
 from driftgate.audit import probes
-from driftgate.audit.comparable import require_same_length
 from driftgate.audit.judge import Judgement
+from driftgate.audit.rebuild import rebuilt
 from driftgate.audit.rendering import render
 from driftgate.audit.session import Session
+from driftgate.core.apis.asked import asked
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.checks.markup import SPECIAL
+from driftgate.core.checks.markup import SPECIAL, is_parsers
 from driftgate.core.checks.result import first_difference
-from driftgate.core.evidence import Decoding, Delivered, Reason, Reply, Served, Unauditable
-from driftgate.engines import ModelTokenizer
+from driftgate.core.evidence import Delivered, Reason, Reply, Served, Unauditable
+from driftgate.engines import Engine, ModelTokenizer
 from driftgate.engines.base import fresh_salt
 
 _STOP_TOKENS = 16
@@ -25,6 +27,12 @@ _STOP_TOKENS = 16
 _PART_TOKENS = 8
 """Tokens that it may take to spell part of one."""
 
+_RESPELLED = 0.03
+"""A sampled reply may have this share more tokens than the tokeniser makes of its text."""
+
+_TEMPLATE_TOKENS = 16
+"""How much of a prompt's end is searched for a special token, to stand for the one that ended the reply."""
+
 _MAX_FURTHER_PROBES = 256
 
 _LAST_WORD = re.compile(r"\s?\S{0,64}\Z")
@@ -32,37 +40,65 @@ _LAST_WORD = re.compile(r"\s?\S{0,64}\Z")
 
 async def from_text(
     request: GenerationRequest,
-    decoding: Decoding,
+    candidate: Engine,
     delivered: dict[int, Delivered],
     usage: tuple[int, int] | None,
     whole: bool,
     session: Session,
 ) -> Reply:
-    if not decoding.greedy or decoding.steered:
+    wanted = asked(request)
+    steered = candidate.dialect.decoding(request.without_grammar).steered
+    if steered or (request.forces_grammar and not (wanted.must_call or wanted.schema is not None)):
         raise Unauditable(
-            Reason.NO_CHECK_APPLIED, "from text alone, only plainly greedy replies can be judged"
+            Reason.NO_CHECK_APPLIED, "from text alone, a penalty or a grammar cannot be allowed for"
         )
-    tokenizer = session.text_tokenizer
-    if request.body.get("include_reasoning") is False:
+    if wanted.hides_reasoning:
         raise Unauditable(Reason.HIDDEN_TOKENS, "the text leaves out the reasoning")
+    decoding = replace(candidate.dialect.decoding(request), steered=False)
+    prompt_count, generated = usage if usage and len(delivered) == 1 else (0, None)
     choices = []
-    for index, choice in delivered.items():
-        if choice.parsed or "\ufffd" in choice.content:
+    for index, seen in delivered.items():
+        if seen.finish_reason == "length":  # it may end in part of a character
+            seen = replace(seen, content=seen.content.removesuffix("\ufffd"))
+        if "\ufffd" in seen.text:
             raise Unauditable(Reason.NO_TOKEN_IDS, "the text is not all that the model wrote")
-        prompt = await render(session, request.single(index))
-        ids = await tokenizer.encode(choice.content)
-        if not ids:
-            raise Unauditable(Reason.EMPTY_REPLY)
-        served = Served(index, prompt, ids, [{} for _ in ids], complete=False)
-        if request.sets("stop") and (choice.finish_reason != "length" or not whole):
-            served = await _without_last_word(served, choice.content, tokenizer)
+        tokenizer, single = session.text_tokenizer, request.single(index)
+        served = Served(
+            index, await render(session, single), [], [], complete=False, prompt_count=prompt_count
+        )
+        if seen.parsed or request.forces_grammar:
+            served = await rebuilt(served, seen, single, decoding.greedy, generated, session)
+        else:
+            served = await _as_plain_text(served, seen, request, whole, generated, decoding.greedy, tokenizer)
         choices.append(served)
-    if usage and len(choices) == 1:
-        (served,) = choices
-        require_same_length(usage[0], served.prompt_tokens)
-        if usage[1] > len(served.token_ids) + 1 + _STOP_TOKENS * request.sets("stop"):
-            choices = [replace(served, guessed_from=0)]  # other tokens spelled it, or some left no text
     return Reply(choices, decoding, None, usage)
+
+
+async def _as_plain_text(
+    served: Served,
+    seen: Delivered,
+    request: GenerationRequest,
+    whole: bool,
+    generated: int | None,
+    greedy: bool,
+    tokenizer: ModelTokenizer,
+) -> Served:
+    ids, stops = await tokenizer.encode(seen.content), request.sets("stop")
+    if not ids:
+        raise Unauditable(Reason.EMPTY_REPLY)
+    served = replace(served, token_ids=ids, rows=[{} for _ in ids])
+    if stops and (seen.finish_reason != "length" or not whole):
+        served = await _without_last_word(served, seen.content, tokenizer)
+    spare = 1 + _STOP_TOKENS * stops + (0 if greedy else 1 + _RESPELLED * len(ids))
+    if generated and generated > len(served.token_ids) + spare:
+        return replace(served, guessed_from=0)  # other tokens spelled it, or some left no text
+    # Its end was a draw too. That is known only if no white space was trimmed before it.
+    if not (greedy or stops) and seen.finish_reason == "stop" and generated and generated <= len(ids) + 1:
+        ending = (await tokenizer.each_piece(served.prompt_ids[-_TEMPLATE_TOKENS:])).items()
+        specials = [token for token, piece in ending if SPECIAL.fullmatch(piece) and not is_parsers(piece)]
+        ids = ids + specials[:1]
+        served = replace(served, token_ids=ids, rows=[{} for _ in ids])
+    return served
 
 
 async def _without_last_word(served: Served, text: str, tokenizer: ModelTokenizer) -> Served:
@@ -79,12 +115,11 @@ async def acquit_other_spellings(served: Served, judgement: Judgement, session: 
     last = max(finding.position for finding in judgement.confirmed)
     confirmed, judgement.confirmed, judgement.flagged = judgement.confirmed, [], True
     tokenizer, rows = session.text_tokenizer, dict(judgement.rows)
-    if 0 < len(unscored := [at for at in range(last) if at not in rows]) <= _MAX_FURTHER_PROBES:
+    judged = [at for at in range(last + 1) if at not in served.unjudged]
+    if 0 < len(unscored := [at for at in judged if at not in rows]) <= _MAX_FURTHER_PROBES:
         rows |= await probes.in_series(session, served, unscored, session.shared_salt(served) or fresh_salt())
     flips = [
-        at
-        for at in range(last + 1)
-        if at not in rows or rows[at].get(served.token_ids[at]) != max(rows[at].values())
+        at for at in judged if at not in rows or rows[at].get(served.token_ids[at]) != max(rows[at].values())
     ]
     for at in flips:
         row, token = rows.get(at), served.token_ids[at]

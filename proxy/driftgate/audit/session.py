@@ -1,7 +1,7 @@
 """An audit's calls to the reference server: under the right model name, throttled, and counted."""
 
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from driftgate.audit.call_meter import CallMeter
@@ -24,7 +24,7 @@ from driftgate.engines import (
 )
 from driftgate.engines.base import fresh_salt
 from driftgate.engines.call_size import SHORT_TOKENS
-from driftgate.engines.capabilities import Probe
+from driftgate.engines.capabilities import Continuation, Probe
 from driftgate.engines.plain import spellings
 from driftgate.settings import GeneratingSettings, Settings
 
@@ -43,6 +43,7 @@ class ReferenceServer:
         self.cache = SharedCache(
             isinstance(settings, GeneratingSettings) and settings.reference_cache == "warm"
         )
+        self.remote_images = settings.remote_images if isinstance(settings, GeneratingSettings) else "skip"
         self.separate = not serves_users
         """False if the reference is the candidate itself."""
         # On vLLM, logprob_token_ids wipes the logprobs of every other request in its batch.
@@ -102,6 +103,10 @@ class Session:
     meter: CallMeter
     client_salt: object
     """What the request itself said to keep its cache apart from other clients'."""
+    continuation: Continuation | None = None
+    """Set if the prompt has images. Its token ids alone must then never reach the model."""
+    only_top: bool = False
+    """Rows must list the reference's likeliest tokens, and need not have the served one."""
 
     @property
     def max_tokens(self) -> int:
@@ -143,14 +148,17 @@ class Session:
         if self.scorer and (
             not self.is_long(served) or (settings.reference_max_tokens and not cache.enabled)
         ):
+            if self.continuation:
+                return await self.continuation.score(served.token_ids, top_k)
             return await self.scorer.score(self.model, prompt, served.token_ids, top_k)
-        if not isinstance(engine, ReplyScorer):
+        if self.continuation or not isinstance(engine, ReplyScorer):
             return None
         pairs = zip(served.token_ids, served.rows, strict=True)
         wanted = [list(dict.fromkeys([token, *row])) for token, row in pairs]
         salt = salt or fresh_salt()
         async with self.server.prefixes.prefilling(salt, prompt):
-            return await engine.score_reply(self.model, prompt, wanted, top_k, salt)
+            scoring = await engine.score_reply(self.model, prompt, wanted, top_k, salt)
+        return None if self.only_top and scoring and not scoring.lists_best else scoring
 
     async def score_request(self, request: GenerationRequest, served: Served) -> Scoring:
         assert isinstance(self.engine, RequestScorer)
@@ -167,10 +175,17 @@ class Session:
         with self.engine.connection.reading("a request"):
             return (await self.engine.ask(greedy, body)).choices[0]
 
-    def probing(self, salt: str | None) -> AbstractAsyncContextManager[Probe]:
+    @asynccontextmanager
+    async def probing(self, salt: str | None) -> AsyncIterator[Probe]:
         assert isinstance(self.engine, Prober)
         top_k = self.server.settings.reference_top_k
-        return self.engine.probing(self.model, top_k, self.server.exclusive, salt)
+        if chat := self.continuation:
+            yield lambda prefix, token, others: chat.probe(
+                prefix, None if self.only_top else token, top_k, salt
+            )
+            return
+        async with self.engine.probing(self.model, top_k, self.server.exclusive, salt) as probe:
+            yield (lambda prefix, token, others: probe(prefix, None, [])) if self.only_top else probe
 
     @asynccontextmanager
     async def caching(self, served: Served) -> AsyncIterator[Json]:

@@ -9,19 +9,25 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from driftgate.audit import length_limit, transcribe, witness
-from driftgate.audit.comparable import acquit_default_penalty, shows_own_defaults, with_ids, with_prompt
+from driftgate.audit import length_limit, transcribe, with_images, witness
+from driftgate.audit.comparable import (
+    acquit_default_penalty,
+    require_same_length,
+    shows_own_defaults,
+    with_ids,
+    with_prompt,
+)
 from driftgate.audit.conclude import Choice, Problem
 from driftgate.audit.ending import require_whole_text
 from driftgate.audit.grammar_trial import grammar_forbids
 from driftgate.audit.hidden_tokens import with_hidden_tokens
 from driftgate.audit.judge import Judge
 from driftgate.audit.references import judge_live
-from driftgate.audit.rendering import with_rendered
+from driftgate.audit.rendering import with_counted, with_earlier_turns, with_rendered
 from driftgate.audit.retokenize import acquit_other_spellings
 from driftgate.audit.session import Session
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.checks import NUMERIC_CHECKS, Fact, agreement, delivery, structure
+from driftgate.core.checks import NUMERIC_CHECKS, Fact, agreement, delivery, structure, surprise
 from driftgate.core.checks import text as text_check
 from driftgate.core.checks.markup import SPECIAL, thought_end
 from driftgate.core.checks.schema import Unchecked
@@ -31,6 +37,8 @@ from driftgate.engines import Engine, Prober
 from driftgate.engines.connection import Refused
 from driftgate.engines.entries import is_whole
 from driftgate.engines.threads import MANY_TOKENS, run_in_thread
+
+_SAMPLER_UNKNOWN = "a sampled reply is judged from text alone only if all the sampler's settings are known"
 
 _UNLISTED_TOKENS = 5
 """How many tokens at a reply's end may have no logprob entry: part of a character, and the end token."""
@@ -48,6 +56,10 @@ class Subject:
     generated: int | None
     """How many tokens the candidate says that it generated, if the reply has one choice."""
     rng: random.Random
+    wary: bool = False
+    """See `Judge.wary`."""
+    continued: bool = False
+    """See `ReadReply.continued`."""
 
 
 class Stages:
@@ -148,16 +160,25 @@ class Stages:
             return
         session.fit(choice.served)
         choice.served = await with_prompt(choice.served, subject.request, session)
+        require_same_length(choice.served.prompt_count, len(choice.served.prompt_ids))
         foreign = not (isinstance(session.engine, Prober) and session.engine.name == subject.candidate.name)
         await self._allow_for_steering(foreign)
+        if await self._allow_for_no_logprobs():
+            session = replace(session, only_top=True)
         served, judgement = choice.served, choice.judgement
+        if session.continuation:
+            served = await with_images.within_reach(served, session)
+            choice.unverified |= (
+                {"model"} if len(served.token_ids) < len(choice.served.token_ids) - 1 else set()
+            )
         judge = Judge(session, served, self.transcript.decoding, subject.policy, subject.rng, judgement)
         judge.request, judge.candidate_tokenizer = subject.request, subject.candidate.tokenizer(subject.model)
+        judge.wary = subject.wary
         try:
             await judge_live(judge)
-            if subject.from_text:
+            if subject.from_text and self.transcript.decoding.greedy:
                 await acquit_other_spellings(judge.served, judgement, session)
-            if foreign and not subject.candidate.identity.sampler:
+            if foreign and not (subject.candidate.identity.sampler or served.sampler):
                 acquit_default_penalty(served, judgement)
         except Unauditable as why:
             raise (self._unchecked_end() or why) if why.reason == Reason.CUT_SHORT else why from None
@@ -175,7 +196,8 @@ class Stages:
                 choice.served, subject.candidate
             )
             decoding = replace(decoding, steered=decoding.steered or own_defaults)
-        if subject.request.may_use_grammar:
+        # A reply that was rebuilt from its calls or its JSON already says which positions were free.
+        if subject.request.may_use_grammar and not (choice.served.unjudged or choice.served.in_strings):
             start, served = await self._grammar_start(), choice.served
             raw = subject.candidate.values.mode == "raw" or subject.request.body.get("temperature") == 0
             choice.served = replace(
@@ -185,6 +207,33 @@ class Stages:
                 rows_show_grammar=decoding.masked and subject.candidate.dialect.quirks.samples_as_asked,
             )
         self.transcript = replace(transcript, served=choice.served, decoding=decoding)
+
+    async def _allow_for_no_logprobs(self) -> bool:
+        """Set a sampled reply up for the `surprise` check, if it has no logprobs. True if that was done."""
+        subject, choice, decoding = self._subject, self._choice, self.transcript.decoding
+        served, session = choice.served, self._session
+        if decoding.greedy or any(served.rows):
+            return False
+        drawn = None
+        usable = (
+            session.tokenizer
+            and isinstance(session.engine, Prober)
+            and not (decoding.steered or served.penalties)
+        )
+        if usable and self._policy.runs(surprise.CHECK):
+            drawn = await transcribe.known_sampler(subject.request, subject.candidate, session)
+        if drawn is None:
+            if subject.from_text:
+                raise Unauditable(Reason.NO_CHECK_APPLIED, _SAMPLER_UNKNOWN)
+            return False
+        repeated = await subject.candidate.repeated_draws(session.engine, session.model, served.token_ids)
+        served = replace(served, unjudged=served.unjudged | repeated)
+        if subject.from_text and served.steered_from is not None:  # it made no call, so probably none applied
+            served = replace(served, steered_from=None, guessed_from=min(served.certain, served.steered_from))
+        served = replace(served, sampler=replace(drawn, listed=session.server.settings.reference_top_k))
+        # If the reference may have another prompt, its draws must not fail the run.
+        choice.served = replace(served, guessed_from=0) if self._doubt else served
+        return True
 
     async def _grammar_start(self) -> int | None:
         """The first position at which a grammar may have ruled tokens out, or None if none did."""
@@ -282,6 +331,9 @@ class Stages:
             and transcript.whole
             and judgement.rows
             and not judgement.confirmed
+            and transcript.delivered
+            and not (transcript.delivered.parsed or subject.request.forces_grammar)
+            and not (self._session.continuation and transcript.decoding.greedy)
         ):
             tie = self._policy.limits(agreement.CHECK).tie_nats
             await require_whole_text(transcript, judgement, self._agreed, tie, self._session)
@@ -318,11 +370,23 @@ class Stages:
         return known + partial_characters + held_back + _UNLISTED_TOKENS
 
     async def _prompt(self) -> None:
-        subject = self._subject
-        if self._policy.wants(Fact.PROMPT) and self._reported.prompt_ids and not subject.from_text:
+        subject, session = self._subject, self._session
+        if not self._policy.wants(Fact.PROMPT) or subject.request.lacks_history:
+            return
+        if subject.request.has_remote_images:  # one that has changed may have another count of tokens
+            return
+        told = self._reported.prompt_ids and not subject.from_text
+        if subject.continued:
+            if told:
+                self.transcript = await with_earlier_turns(self.transcript, subject.request, session)
+        elif told:
             self.transcript = await with_rendered(
-                self.transcript, subject.request, subject.candidate, self._session
+                self.transcript, subject.request, subject.candidate, session
             )
+        elif self._reported.prompt_count and any(
+            each.reason == Reason.PROMPT_UNKNOWN for each in self._problems
+        ):
+            self.transcript = await with_counted(self.transcript, subject.request, subject.candidate, session)
 
     async def _sampler(self) -> None:
         subject = self._subject
@@ -359,8 +423,11 @@ def _dropped_text(reported: Served, served: Served) -> bool:
 def _doubt(subject: Subject, served: Served, session: Session) -> Unauditable | None:
     """What, other than a fault, could make this choice's numbers differ from the reference's."""
     request, candidate = subject.request, subject.candidate
+    if request.has_remote_images:
+        return Unauditable(Reason.MULTIMODAL, "a limit was passed, but a remote image may have changed")
     same_rendering = request.portable or (
-        request.api == request.endpoint and candidate.same_engine_as(session.engine)
+        (request.api == request.endpoint or candidate.dialect.quirks.habits.known)
+        and candidate.same_engine_as(session.engine)
     )
     assumed = subject.from_text or not (served.prompt_ids and isinstance(session.engine, Prober))
     if assumed and not (same_rendering and served.prompt_tokens):

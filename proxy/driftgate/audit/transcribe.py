@@ -20,7 +20,7 @@ from driftgate.core.checks.markup import (
     thought_end,
     without_end_token,
 )
-from driftgate.core.evidence import STAND_IN, Served, Transcript
+from driftgate.core.evidence import STAND_IN, Sampler, Served, Transcript
 from driftgate.engines import Engine, ModelTokenizer, Parser
 
 MAX_SPECIALS = 8
@@ -164,17 +164,26 @@ async def with_sampler(
         and not (decoding.greedy or decoding.steered)
         and any(len(row) > 2 for row in served.rows)
         and not candidate.values.assumed
-        and candidate.dialect.quirks.samples_as_asked
-        and (request.sets("seed") or not candidate.identity.fixed_seed)
         and (served.complete or not transcript.asked.stops)
     ):
         return transcript
-    drawn = sampler(request, await candidate.sampler_defaults(session.engine, session.model))
+    drawn = await known_sampler(request, candidate, session)
     if drawn and candidate.values.mode == "processed":  # the rows have had the temperature already
         untruncated = (drawn.top_k, drawn.top_p, drawn.min_p) == (0, 1, 0)
         drawn = replace(drawn, temperature=1) if untruncated else None
+    if drawn is None:
+        return transcript
     repeated = await candidate.repeated_draws(session.engine, session.model, served.token_ids)
     return replace(transcript, sampler=drawn, repeated_draws=repeated)
+
+
+async def known_sampler(request: GenerationRequest, candidate: Engine, session: Session) -> Sampler | None:
+    """The settings under which the candidate should have drawn afresh, if they are all known."""
+    quirks = candidate.dialect.quirks
+    if not quirks.samples_as_asked or (candidate.identity.fixed_seed and not request.sets("seed")):
+        return None
+    drawn = sampler(request, await candidate.sampler_defaults(session.engine, session.model))
+    return drawn and replace(drawn, temperature_last=quirks.temperature_last)
 
 
 def _ends_special(text: str) -> bool:

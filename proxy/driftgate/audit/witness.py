@@ -7,7 +7,6 @@ fault is *shared*: the candidate is no worse than the reference.
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from driftgate.audit.options import NOT_FOR_TRIALS
 from driftgate.audit.session import Session
 from driftgate.core.apis import APIS, PATHS
 from driftgate.core.apis.request import GenerationRequest, is_grammar
@@ -25,7 +24,7 @@ from driftgate.core.evidence import (
 )
 from driftgate.core.wire.jsontext import Json, dump
 from driftgate.core.wire.reply import delivered, parts_by_choice
-from driftgate.core.wire.resending import without_routing
+from driftgate.core.wire.resending import NOT_FOR_TRIALS, without_routing
 from driftgate.engines import Engine
 from driftgate.engines.spelling import with_real_ids
 

@@ -10,6 +10,7 @@ one line for each engine. sparkinfer.py is the shortest example.
 
 from driftgate.engines.base import Engine
 from driftgate.engines.capabilities import (
+    ImageReader,
     Parser,
     Prober,
     ReplyScorer,
@@ -30,6 +31,7 @@ __all__ = [
     "Dialect",
     "Engine",
     "Identity",
+    "ImageReader",
     "ModelTokenizer",
     "Observation",
     "Parser",

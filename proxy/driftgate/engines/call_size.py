@@ -1,10 +1,13 @@
 """How much work one call gives a server's model: by its request, and then by its answer."""
 
+import re
 from typing import NamedTuple
 
 from driftgate.core.wire.jsontext import Json
 
-BYTES_PER_TOKEN = 4
+_BYTES_PER_TOKEN = 4
+_TOKENS_PER_IMAGE = 1000
+_IMAGE = re.compile(rb'(?:;base64,|"data": ?")[\w+/=\\]{256,}')
 
 SHORT_TOKENS = 4096
 """Up to this many tokens a prefill is cheap, and vLLM's `prompt_logprobs` is safe to ask for."""
@@ -18,17 +21,23 @@ class CallSize(NamedTuple):
     ids: list[int] | None = None
 
     @classmethod
-    def of(cls, body: Json, body_bytes: int) -> "CallSize":
+    def of(cls, body: Json, sent: bytes) -> "CallSize":
         prompt = body.get("input_ids") or body.get("token_ids") or body.get("prompt")
         ids = prompt if isinstance(prompt, list) and prompt and type(prompt[0]) is int else None
         lengths = body | (body.get("sampling_params") or {})
         names = "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict"
         most = next((lengths[name] for name in names if type(lengths.get(name)) is int), 1)
-        return cls(len(ids) if ids else body_bytes // BYTES_PER_TOKEN, max(0, most - 1), ids)
+        return cls(len(ids) if ids else tokens_in(sent), max(0, most - 1), ids)
 
     def seconds_allowed(self, usual: float) -> float:
         """`usual` is the timeout for a short prompt. A longer one gets more, in case nothing is cached."""
         return usual * max(1, self.prompt / SHORT_TOKENS)
+
+
+def tokens_in(request: bytes) -> int:
+    """About how long a prompt the request makes."""
+    images = [each.end() - each.start() for each in _IMAGE.finditer(request)]
+    return (len(request) - sum(images)) // _BYTES_PER_TOKEN + _TOKENS_PER_IMAGE * len(images)
 
 
 def prompt_tokens_in(answer: Json) -> int | None:

@@ -95,6 +95,27 @@ class ReplyScorer(Prober):
         """`wanted` has each position's served token, and then others of interest. None if it declines."""
 
 
+class Continuation(ABC):
+    """One chat with images, after which a server can be asked for the logprobs of a reply."""
+
+    @abstractmethod
+    async def reach(self, prompt: list[int], reply: list[int]) -> int:
+        """How many of the reply's first positions can be asked for. Call this before the others."""
+
+    @abstractmethod
+    async def score(self, reply: list[int], top_k: int) -> Scoring: ...
+
+    @abstractmethod
+    async def probe(self, prefix: list[int], token: int | None, top_k: int, salt: str | None) -> Row: ...
+
+
+class ImageReader(ABC):
+    """The server can score a reply to a prompt that has images."""
+
+    @abstractmethod
+    def continuation(self, model: str | None, request: GenerationRequest) -> Continuation: ...
+
+
 class SaltedCache:
     """The server takes a `cache_salt`, and serves any prefix of a cached prompt to many calls at once."""
 

@@ -91,7 +91,7 @@ class Connection:
         sent, seconds = None if body is None else dump(body), self._timeout
         answered: _Answered = lambda answer: None  # noqa: E731
         if body and path in _RUN_THE_MODEL:
-            size = CallSize.of(body, len(sent or b""))
+            size = CallSize.of(body, sent or b"")
             seconds = size.seconds_allowed(seconds)
             if (metered := _METERED.get()) and metered[0] is self:
                 answered = await metered[1](body, size)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from driftgate.core.apis import Habits
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Decoding, EvidenceLevel
 from driftgate.core.wire.jsontext import Json
@@ -36,10 +37,13 @@ class Quirks:
     """What the engine's logprobs normally are."""
     samples_as_asked: bool = True
     """The sampler uses a request's settings unchanged, and draws afresh when no seed is given."""
+    temperature_last: bool = False
+    """The sampler applies top-p and min-p before the temperature."""
     enforces_calls: bool = False
     """A required tool call always fits its schema."""
     ignore_eos_bans: bool = True
     """`ignore_eos` may forbid the end tokens, rather than only carry on after one."""
+    habits: Habits = Habits()  # noqa: RUF009 (it is immutable)
     keeps_alive_after_stream: bool = False
     """A connection can be used again after a streamed reply."""
 

@@ -7,18 +7,19 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from driftgate.core.apis import Habits
 from driftgate.core.apis.asked import NEUTRAL_SAMPLER
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks.markup import bare_call, marked_call, may_be_held_back
 from driftgate.core.checks.result import first_difference
-from driftgate.core.evidence import Decoding, Reason, Reply, Row, Served, Unauditable
+from driftgate.core.evidence import Decoding, EvidenceLevel, Reason, Reply, Row, Served, Unauditable
 from driftgate.core.evidence.penalties import Penalties
 from driftgate.core.wire.jsontext import Json, dump
 from driftgate.core.wire.reply import Part, cached_tokens, parts_by_choice
 from driftgate.engines.base import Engine
 from driftgate.engines.capabilities import Probe, Prober, Tokenizer
 from driftgate.engines.connection import Connection, Refused
-from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation
+from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.llamacpp_slots import Slots
 from driftgate.engines.llamacpp_tokens import Entry, Vocabulary, may_have_gaps, recover
@@ -40,9 +41,25 @@ _DEEP_TOP_K = 4096
 
 
 class LlamaCppDialect(Dialect):
+    quirks = Quirks(
+        temperature_last=True,
+        habits=Habits(
+            known=True,
+            results_first=False,
+            between_results="",
+            compact_json=True,
+            keeps_billing_header=True,
+            reads_all_options=False,
+        ),
+    )
+
     def decoding(self, request: GenerationRequest) -> Decoding:
         """llama.cpp takes its logprobs before a grammar rules any token out."""
         return request.decoding
+
+    def reports_on(self, request: GenerationRequest, level: EvidenceLevel = "logprobs") -> bool:
+        """It has no token ids for a prompt with images."""
+        return super().reports_on(request, level) and not request.images
 
     def served_model(self, requested: str | None) -> str | None:
         """With one model loaded, any name is accepted."""

@@ -1,12 +1,16 @@
 """One model's tokeniser on a server, with a cache so that each token costs at most one call."""
 
+from collections.abc import Iterable
+
 from driftgate.engines.capabilities import Tokenizer
 from driftgate.engines.connection import Connection
 from driftgate.engines.entries import is_whole
 
 MAX_TOKENS_PER_CHARACTER = 4
 
-_MAX_REMEMBERED = 100_000
+_MAX_REMEMBERED = 300_000
+_FEW = 4
+_SEPARATOR = "~`q|"
 
 
 class ModelTokenizer:
@@ -15,6 +19,7 @@ class ModelTokenizer:
         self._connection = connection
         self._model = model
         self._anchor: int | None = None
+        self._separator: list[int] = []
         self._texts: dict[tuple[int, ...], str] = {}
         self._tokens: dict[str, int | None] = {}
         self._end_tokens: dict[int, bool] = {}
@@ -62,8 +67,24 @@ class ModelTokenizer:
         """The text that one token adds."""
         return await self._text((token,))
 
+    async def each_piece(self, tokens: Iterable[int]) -> dict[int, str]:
+        """`piece` of each token. The new ones are decoded in one call, with a separator between them."""
+        tokens = set(tokens)
+        new = [token for token in tokens if (token,) not in self._texts]
+        if len(new) > _FEW:
+            self._separator = separator = self._separator or await self.encode(_SEPARATOR)
+            between = await self._text(tuple(separator))
+            joined = await self.decode([each for token in new for each in (*separator, token)] + separator)
+            if len(texts := joined.split(_SEPARATOR)[1:-1]) == len(new):
+                lead = between.removesuffix(_SEPARATOR)  # some tokenisers put a space before a text
+                self._texts.update(
+                    {(token,): text.removesuffix(lead) for token, text in zip(new, texts, strict=True)}
+                )
+        return {token: await self.piece(token) for token in tokens}
+
     async def pieces(self, tokens: list[int]) -> list[str]:
         """The text that each token adds. A character that spans several tokens comes with the last one."""
+        await self.each_piece(tokens)
         pieces: list[str] = []
         start = 0
         for end in range(1, len(tokens) + 1):

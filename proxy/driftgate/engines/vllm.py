@@ -7,14 +7,24 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from driftgate.core.apis import PATHS, responses
+from driftgate.core.apis import PATHS, Habits, responses
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Delivered, EvidenceLevel, Reason, Reply, Row, Served, Unauditable
 from driftgate.core.evidence.penalties import Penalties
 from driftgate.core.wire.jsontext import Json, parse_object
 from driftgate.core.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
 from driftgate.engines.base import Engine, fresh_salt, without_default_penalties
-from driftgate.engines.capabilities import Parser, Probe, ReplyScorer, SaltedCache, Scorer, Scoring, Tokenizer
+from driftgate.engines.capabilities import (
+    Continuation,
+    ImageReader,
+    Parser,
+    Probe,
+    ReplyScorer,
+    SaltedCache,
+    Scorer,
+    Scoring,
+    Tokenizer,
+)
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import entries_in
@@ -24,6 +34,7 @@ from driftgate.engines.penalties import penalties_by_trial
 from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, token_ids
 from driftgate.engines.threads import MANY_TOKENS, run_in_thread
 from driftgate.engines.values import Values
+from driftgate.engines.vllm_continued import ContinuedChat
 from driftgate.engines.vllm_defaults import Defaults
 from driftgate.engines.vllm_parser import ParserRoutes
 from driftgate.engines.vllm_replies import row_of, scoring_of, served, served_response
@@ -32,7 +43,9 @@ from driftgate.engines.watermark import Draws
 
 T = TypeVar("T")
 
+_FOR_IMAGES = ("mm_processor_kwargs", "media_io_kwargs")
 _FOR_TOKENIZE = (
+    *_FOR_IMAGES,
     "prompt",
     "messages",
     "tools",
@@ -71,6 +84,7 @@ class VllmDialect(Dialect):
         logprobs=Values("raw", assumed=True),
         enforces_calls=True,
         ignore_eos_bans=False,
+        habits=Habits(known=True),
         keeps_alive_after_stream=True,
     )
 
@@ -111,7 +125,7 @@ class VllmDialect(Dialect):
         return str(message).startswith("Out of range float values are not JSON compliant")
 
 
-class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, Parser):
+class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, ImageReader, Parser):
     name = "vllm"
     dialect_class = VllmDialect
 
@@ -255,6 +269,14 @@ class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, Parser):
     ) -> Scoring | None:
         call, listed = partial(self._at_low_priority, self.connection.call), [ids[:top_k] for ids in wanted]
         return await self._reply_scoring.score(call, model, prompt, listed, salt)
+
+    def continuation(self, model: str | None, request: GenerationRequest) -> Continuation:
+        tokenizer, call = self.tokenizer(model), partial(self._at_low_priority, self.connection.call)
+        assert tokenizer is not None
+        body = request.bare(model).body | {
+            name: request.body[name] for name in _FOR_IMAGES if request.sets(name)
+        }
+        return ContinuedChat(self.connection, call, partial(self.render, model, salt=None), tokenizer, body)
 
     @asynccontextmanager
     async def probing(

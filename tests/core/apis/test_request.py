@@ -50,7 +50,7 @@ def test_the_neutral_values_that_frameworks_send_do_not_steer():
     ],
 )
 def test_media_is_never_scored_from_token_ids(body):
-    with pytest.raises(Unauditable, match="images, audio or embeddings"):
+    with pytest.raises(Unauditable, match=r"images|audio, video, files or embeddings"):
         GenerationRequest("completions" if "prompt" in body else "chat", body).require_plain_tokens()
 
 

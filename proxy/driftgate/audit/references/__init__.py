@@ -14,7 +14,7 @@ from driftgate.audit.references.probing import ProbingReference
 from driftgate.audit.references.regenerating import RegeneratingReference
 from driftgate.audit.references.scoring import ScoringReference
 from driftgate.audit.session import Session
-from driftgate.core.evidence import Finding
+from driftgate.core.evidence import Finding, Reason, Unauditable
 from driftgate.engines import Prober
 
 
@@ -41,6 +41,10 @@ async def judge_live(judge: Judge) -> None:
     """Fill in the judge's judgement, in the cheapest way that the reference server offers."""
     kind = next(kind for suits, kind in LIVE_REFERENCES if suits(judge.session))
     judge.served = judge.session.fit(judge.served)
+    if judge.served.unjudged.issuperset(range(len(judge.served.token_ids))):
+        raise Unauditable(
+            Reason.NO_CHECK_APPLIED, "every token of the reply is markup that had to be guessed"
+        )
     judge.shared_salt = judge.session.shared_salt(judge.served)
     await judge_against(kind(judge))
     judge.require_known_penalties()

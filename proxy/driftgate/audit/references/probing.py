@@ -42,9 +42,9 @@ class ProbingReference:
     async def confirm(self, findings: list[Finding]) -> None:
         judge, fault = self._judge, self._fault or self._judge.stale_warmth
         probed: Rows = {}
-        if not fault and (findings or (judge.shared_salt and judge.spot_check_is_due())):
-            suspects = judge.suspects(judge.worth_confirming(findings))
-            positions = suspects or [judge.rng.choice(list(judge.judgement.rows))]
+        if not fault and (
+            positions := judge.suspects(judge.worth_confirming(findings)) or self._spot_check()
+        ):
             probed = await judge.probe_cold(positions, self._screened)
             fault = judge.cache_contradiction(self._screened, probed)
         if fault:
@@ -55,6 +55,11 @@ class ProbingReference:
             await self.keep_borne_out(findings, probed)
         if judge.session.scorer and judge.session.server.trust.fault:
             await self._try_scoring_again()
+
+    def _spot_check(self) -> set[int]:
+        judge = self._judge
+        due = judge.shared_salt and judge.spot_check_is_due()
+        return judge.most_surprising() or ({judge.rng.choice(list(judge.judgement.rows))} if due else set())
 
     async def keep_borne_out(self, findings: list[Finding], probed: Rows) -> None:
         """Confirm the findings that also show in `probed`, the cold probes of their worst positions.
@@ -103,7 +108,7 @@ class ProbingReference:
         if warm:
             share = (served.prompt_tokens + len(served.token_ids)) / _ALL_PROBES_FROM_TOKENS
             count = max(1, int(count * min(1, share)))
-        everywhere = range(len(served.rows))
+        everywhere = [at for at in range(len(served.rows)) if at not in served.unjudged]
         known = [at for at in everywhere if served.rows[at]] or everywhere
         positions = probes.spread(known, count, judge.rng) + _telling(served, judge.decoding.greedy)
         if judge.session.is_long(served):
@@ -143,6 +148,11 @@ class ProbingReference:
     async def _findings_at_single_positions(self, probed: Rows) -> list[Finding]:
         judge = self._judge
         certain = {at: row for at, row in probed.items() if at < judge.served.certain}
+        certain = {
+            at: row
+            for at, row in certain.items()
+            if at in judge.judgement.rows or not judge.served.in_strings
+        }
         findings = findings_in(await judge.results(certain, judge.judgement.rows)) if certain else []
         return [judge.graded(each, each.value) for each in findings if not each.pooled]
 

@@ -46,7 +46,7 @@ class ScoringReference:
         if judge.session.server.cache.enabled and judge.session.is_long(judge.served):
             cache_fault = await judge.try_cache(self._scored, last, self._salt, scoring.lists_best)
         positions = judge.suspects(judge.worth_confirming(findings)) | ({last} if cache_fault else set())
-        if not positions and not (positions := self._spot_check()):
+        if not positions and not (positions := judge.most_surprising() or self._spot_check()):
             return
         probed = await judge.probe_cold(positions, self._scored)
         judge.judgement.self_diff = largest_difference(self._scored, probed, scoring.lists_best)[0]

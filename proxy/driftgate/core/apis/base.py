@@ -1,11 +1,26 @@
 """What driftgate must know of an API. The defaults are those of chat, which the others are translated to."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from driftgate.core.wire.jsontext import Json
 
 Endpoint = Literal["chat", "completions"]
 """The two shapes of request that an audit works on."""
+
+
+class Habits(NamedTuple):
+    """How an engine makes a chat of a Messages or Responses request. The defaults are vLLM's."""
+
+    known: bool = False
+    """These were checked against the engine, so a translation of the right length is the right one."""
+    results_first: bool = True
+    """A message's tool results come before its text."""
+    between_results: str = "\n"
+    """What joins the blocks of one tool result."""
+    compact_json: bool = False
+    keeps_billing_header: bool = False
+    reads_all_options: bool = True
+    """If not, it ignores formats, reasoning effort, and a `tool_choice` that names or forbids a tool."""
 
 
 class Api:
@@ -24,7 +39,7 @@ class Api:
     unstored: ClassVar[Json] = {}
     """The fields that keep a server from storing the reply, if it does so by default."""
 
-    def translate(self, body: Json) -> Json:
+    def translate(self, body: Json, habits: Habits) -> Json:
         """The request in the shape of `endpoint`. Raises `Unauditable` if something would be lost."""
         return body
 

@@ -53,7 +53,7 @@ _TABLE: list[tuple[str, Field]] = [
         """,
         Field(Changes.NOTHING),
     ),
-    # These concern media or beam search, and such requests are not audited.
+    # These concern media or beam search. A reference that reads images is sent those that it needs.
     ("image length_penalty media_io_kwargs mm_processor_kwargs", Field(Changes.NOTHING)),
     (
         """

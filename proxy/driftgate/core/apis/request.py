@@ -7,8 +7,10 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-from driftgate.core.apis import APIS, Endpoint
+from driftgate.core.apis import APIS, Endpoint, Habits
 from driftgate.core.apis.fields import FIELDS, UNKNOWN, Changes, Field
+from driftgate.core.apis.history import PREVIOUS
+from driftgate.core.apis.images import has_other_media, image_urls
 from driftgate.core.evidence import Decoding, Reason, Unauditable
 from driftgate.core.wire.jsontext import Json, parse_object
 
@@ -23,8 +25,6 @@ _GRAMMARS = (
     "json_schema",
     "grammar",
 )
-
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +41,12 @@ class GenerationRequest:
         return cls.of(api, body)
 
     @classmethod
-    def of(cls, api: str, body: Json) -> Self:
+    def of(cls, api: str, body: Json, habits: Habits = Habits()) -> Self:  # noqa: B008 (it is immutable)
         kind = APIS[api]
         try:
-            return cls(kind.endpoint, kind.translate(body), None if api == kind.endpoint else (api, body))
+            return cls(
+                kind.endpoint, kind.translate(body, habits), None if api == kind.endpoint else (api, body)
+            )
         except (LookupError, TypeError, AttributeError):
             raise Unauditable(
                 Reason.CLIENT_ERROR, f"the request does not have the shape of {kind.path}"
@@ -62,6 +64,11 @@ class GenerationRequest:
     def as_chunks(self, payloads: list[Json]) -> list[Json]:
         """Its reply, in the shape of a reply to `body`."""
         return APIS[self.api].as_chunks(payloads)
+
+    @property
+    def lacks_history(self) -> bool:
+        """Whether its earlier turns are on the candidate alone, so that no other server can be sent it."""
+        return self.api == "responses" and bool(self.sent.get(PREVIOUS))
 
     @property
     def model(self) -> str | None:
@@ -192,31 +199,28 @@ class GenerationRequest:
         """The field that holds the other endpoint's text, and that this one ignores."""
         return "prompt" if self.endpoint == "chat" else "messages"
 
+    @property
+    def images(self) -> list[str]:
+        """Their URLs, which mostly hold the images themselves."""
+        return image_urls(self.body) if self.endpoint == "chat" else []
+
+    @property
+    def has_remote_images(self) -> bool:
+        return any(not url.startswith("data:") for url in self.images)
+
     def require_plain_tokens(self) -> None:
         """Raises if the prompt's token ids are not enough to reproduce the reply."""
-        if self.body.get("prompt_embeds") or _has_media(self.body | {self.stray: None}):
-            raise Unauditable(
-                Reason.MULTIMODAL, "token ids do not hold a request's images, audio or embeddings"
-            )
+        self.require_reproducible()
+        if self.images:
+            raise Unauditable(Reason.MULTIMODAL, "token ids do not hold a request's images")
+
+    def require_reproducible(self) -> None:
+        """Raises if no reference could be given what the reply depends on."""
+        if has_other_media(self.body | {self.stray: None}):
+            raise Unauditable(Reason.MULTIMODAL, "the request has audio, video, files or embeddings")
         if self.body.get("echo"):
             raise Unauditable(Reason.UNSUPPORTED_OPTION, "echo")
 
 
 def is_grammar(name: str) -> bool:
     return name in _GRAMMARS or name.startswith("guided_")
-
-
-def _has_media(body: Json) -> bool:
-    turns, prompt = body.get("messages"), body.get("prompt")
-    if body.get("audio") or body.get("mm_payload"):
-        return True
-    if any(isinstance(each, dict) for each in (prompt if isinstance(prompt, list) else [prompt])):
-        return True
-    if isinstance(turns, list) and any(isinstance(each, dict) and each.get("audio") for each in turns):
-        return True
-    return isinstance(turns, list) and any(
-        isinstance(part, dict) and part.get("type") not in _TEXT_PARTS
-        for message in turns
-        if isinstance(message, dict) and isinstance(message.get("content"), list)
-        for part in message["content"]
-    )

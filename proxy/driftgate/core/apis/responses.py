@@ -2,7 +2,8 @@
 
 from typing import Any, ClassVar
 
-from driftgate.core.apis.base import Api
+from driftgate.core.apis.base import Api, Habits
+from driftgate.core.apis.images import image_part
 from driftgate.core.evidence import AuditError, Reason, Unauditable
 from driftgate.core.wire.jsontext import Json
 from driftgate.core.wire.reply import error_status, failure
@@ -12,7 +13,7 @@ LOGPROBS = "message.output_text.logprobs"
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
-_STATEFUL = ("previous_response_id", "conversation", "prompt", "background", "previous_input_messages")
+_STATEFUL = ("conversation", "prompt", "background", "previous_input_messages")
 _OF_CHAT = ("response_format", "max_tokens", "max_completion_tokens", "n_predict")
 _TRANSLATED = ("input", "instructions", "max_output_tokens", "text", "reasoning", "tools", "tool_choice")
 _WITHOUT_EFFECT = (
@@ -33,8 +34,8 @@ class Responses(Api):
     length_field = "max_output_tokens"
     unstored: ClassVar[Json] = {"store": False}
 
-    def translate(self, body: Json) -> Json:
-        return _as_chat(body)
+    def translate(self, body: Json, habits: Habits) -> Json:
+        return _as_chat(body, habits)
 
     def as_chunks(self, payloads: list[Json]) -> list[Json]:
         return [_as_chunk(payloads)]
@@ -49,7 +50,7 @@ class Responses(Api):
         return True
 
 
-def _as_chat(body: Json) -> Json:
+def _as_chat(body: Json, habits: Habits) -> Json:
     """Unknown fields are kept, so that they count as unknown options."""
     for name in _STATEFUL:
         if body.get(name):
@@ -66,7 +67,7 @@ def _as_chat(body: Json) -> Json:
     system = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
     choice, shape = body.get("tool_choice"), (body.get("text") or {}).get("format")
     translated = {
-        "messages": system + [_message(item) for item in items],
+        "messages": system + _turns(items),
         "max_tokens": body.get("max_output_tokens"),
         "reasoning_effort": (body.get("reasoning") or {}).get("effort"),
         "tools": [_tool(tool) for tool in body.get("tools") or ()] or None,
@@ -77,9 +78,27 @@ def _as_chat(body: Json) -> Json:
         ),
         "logprobs": LOGPROBS in (body.get("include") or ()) or None,
     }
+    if not habits.reads_all_options:
+        translated |= {"reasoning_effort": None, "response_format": None}
     if body.get("truncation") == "auto":  # a prompt that was cut is no longer what the reference renders
         translated["truncation"] = "auto"
     return chat | {name: value for name, value in translated.items() if value is not None}
+
+
+def _turns(items: list[Json]) -> list[Json]:
+    """The reasoning, text and calls of one earlier reply are separate items, and one turn of a chat."""
+    turns: list[Json] = []
+    for turn in map(_message, items):
+        last = turns[-1] if turns else {}
+        follows = "tool_calls" in turn or not (
+            last.get("content") or "tool_calls" in last or "reasoning" in turn
+        )
+        if last.get("role") == turn["role"] == "assistant" and follows:
+            calls = last.get("tool_calls", []) + turn.get("tool_calls", [])
+            last |= {"content": last["content"] or turn["content"]} | ({"tool_calls": calls} if calls else {})
+        else:
+            turns.append(turn)
+    return turns
 
 
 def _message(item: Json) -> Json:
@@ -93,7 +112,8 @@ def _message(item: Json) -> Json:
     if kind == "function_call_output":
         return {"role": "tool", "tool_call_id": item["call_id"], "content": _content(item["output"])}
     if kind == "reasoning":
-        return {"role": "assistant", "content": "", "reasoning": _text(item.get("content") or ())}
+        thought = _text(item.get("content") or item.get("summary") or ())
+        return {"role": "assistant", "content": "", "reasoning": thought, "reasoning_content": thought}
     raise Unauditable(
         Reason.STATEFUL if kind == "item_reference" else Reason.UNSUPPORTED_OPTION, "an item of the input"
     )
@@ -103,7 +123,11 @@ def _content(content: Any) -> Any:
     if isinstance(content, str):
         return content
     parts = [
-        {"type": "text", "text": part["text"]} if part["type"] in ("input_text", "output_text") else part
+        {"type": "text", "text": part["text"]}
+        if part["type"] in ("input_text", "output_text")
+        else image_part(part["image_url"])
+        if part["type"] == "input_image" and part.get("image_url")
+        else part
         for part in content
     ]
     return parts[0]["text"] if len(parts) == 1 and parts[0]["type"] == "text" else parts

@@ -33,6 +33,7 @@ _MODULES = (
     "kl",
     "drift",
     "agreement",
+    "surprise",
     "equality",
     "divergence",
 )

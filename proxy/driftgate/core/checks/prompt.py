@@ -16,6 +16,13 @@ _DATE = re.compile(
 
 def check(transcript: Transcript, limits: Limits) -> CheckResult:
     own, rendered = transcript.served.prompt_ids, transcript.rendered
+    told, counted = transcript.served.prompt_count, transcript.counted
+    if counted and counted != told:
+        why = f"the candidate's usage counts {told:,} tokens in the prompt, and the reference's {counted:,}"
+        finding = Finding.counted(
+            "prompt", "tokens by which the prompts' lengths differ", 0, why, abs(told - counted)
+        )
+        return CheckResult({"differing": finding.value}, [finding])
     if rendered is None:
         return CheckResult(left_out="the reference could not render this request as the candidate would")
     if own == rendered:

@@ -35,12 +35,13 @@ from driftgate.core.evidence.tokens import (
     Ints,
     Reply,
     Row,
+    Sampler,
     Scores,
     Served,
     mass,
     top,
 )
-from driftgate.core.evidence.transcript import Asked, Delivered, Sampler, Transcript
+from driftgate.core.evidence.transcript import Asked, Delivered, Transcript
 
 __all__ = [
     "CANDIDATE_FAILURES",

@@ -27,8 +27,24 @@ def mass(row: Row) -> float:
 
 
 @dataclass(frozen=True, slots=True)
+class Sampler:
+    """The settings that a reply's tokens were drawn under, all of them known."""
+
+    temperature: float
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    observed: bool = False
+    """driftgate asked for the logprobs, so the four best tokens are listed whatever was drawn."""
+    temperature_last: bool = False
+    """The engine applies top-p and min-p to the raw distribution, and only then the temperature."""
+    listed: int = 0
+    """For the `surprise` check: how many of the likeliest tokens the reference lists in a row."""
+
+
+@dataclass(frozen=True, slots=True)
 class Decoding:
-    """How a request asked for its tokens to be picked."""
+    """How a request asked for its tokens to be picked. Recordings store it, and a new field breaks them."""
 
     greedy: bool = False
     steered: bool = False
@@ -82,6 +98,12 @@ class Served:
     """How many tokens the engine says that it generated, if it does not report them all."""
     penalties: Penalties = field(default_factory=Penalties)
     """The request's penalties, which the checks allow for. They then do not count as `Decoding.steered`."""
+    sampler: Sampler | None = None
+    """Set if the candidate gave no logprobs, so that its draws are held against the reference's."""
+    unjudged: frozenset[int] = frozenset()
+    """Positions that no check may use, such as the guessed markup of a reply that was rebuilt from text."""
+    in_strings: frozenset[int] = frozenset()
+    """Positions inside a JSON string, where a grammar may have ruled out line breaks and special tokens."""
 
     @property
     def prompt_tokens(self) -> int:
@@ -167,6 +189,9 @@ class Evidence:
     steered_from: int | None = None
     masked_from: int = 0
     rows_show_grammar: bool = False
+    sampler: Sampler | None = None
+    certain: float = math.inf
+    pieces: Mapping[int, bytes] = field(default_factory=dict)
 
     @classmethod
     def of(cls, served: Served, reference: Mapping[int, Row], decoding: Decoding) -> Self:
@@ -181,6 +206,9 @@ class Evidence:
             steered_from=served.steered_from,
             masked_from=served.masked_from,
             rows_show_grammar=served.rows_show_grammar,
+            sampler=served.sampler,
+            certain=served.certain,
+            pieces=served.names,
         )
 
     @property

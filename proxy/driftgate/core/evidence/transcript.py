@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from driftgate.core.evidence.tokens import Decoding, Served
+from driftgate.core.evidence.tokens import Decoding, Sampler, Served
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,18 +56,6 @@ class Delivered:
 
 
 @dataclass(frozen=True, slots=True)
-class Sampler:
-    """The settings that a reply's tokens were drawn under, all of them known."""
-
-    temperature: float
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    observed: bool = False
-    """driftgate asked for the logprobs, so the four best tokens are listed whatever was drawn."""
-
-
-@dataclass(frozen=True, slots=True)
 class Transcript:
     """One choice, with what the reference says of its prompt and tokens. None means that it could not say."""
 
@@ -86,6 +74,8 @@ class Transcript:
     """The candidate's engine holds a required tool call to its schema."""
     rendered: list[int] | None = None
     """The reference's own tokens for the request."""
+    counted: int | None = None
+    """If only the prompt's length is known, and differs: the length that the reference itself gives it."""
     prompt_texts: tuple[str, str] | None = None
     """Where the prompts differ: the candidate's and the reference's, as text."""
     decoded: str | None = None

@@ -8,10 +8,10 @@ from driftgate.core.verdict.coverage import Coverage
 from driftgate.core.verdict.tally import SHARED, Tally
 
 _BY_EVIDENCE_LEVEL = {
-    "ids": "Token ids alone do not show drift, KL or the sampler, and only greedy replies can be clean.",
+    "ids": "Token ids alone do not show drift or KL, so they miss milder faults than logprobs do.",
     "text": (
-        "Text alone shows only the agreement of greedy replies: "
-        "not drift, KL, the sampler, the prompt's tokens, decoding or stopping."
+        "Text alone shows the agreement of greedy replies and the surprise of sampled ones: "
+        "not drift, KL, the prompt's tokens, decoding or stopping."
     ),
 }
 _WHY_CONTROLS = (
@@ -40,8 +40,8 @@ def blind_spots(tally: Tally, coverage: Coverage) -> Iterator[str]:
         yield f"No untouched request (control) has been judged. {_WHY_CONTROLS}"
     elif judged and unjudged:
         yield (
-            f"Only {judged:,} of {judged + unjudged:,} untouched requests (controls) could be judged, since "
-            f"text alone is enough only for greedy replies. {_WHY_CONTROLS}"
+            f"Only {judged:,} of {judged + unjudged:,} untouched requests (controls) could be judged "
+            f"from their text. {_WHY_CONTROLS}"
         )
     for key, count in sorted(tally.unverified.items()):
         api, stage = key.split()

@@ -23,6 +23,7 @@ _ORDER = {name: at for at, name in enumerate(KINDS)}
 _REMEDIES: dict[str, str] = {
     Reason.TOO_LONG: "Give the reference the candidate's context and a prefix cache, or raise "
     "--reference-max-tokens.",
+    Reason.MULTIMODAL: "Images need a vLLM reference, and --remote-images send if they come by URL.",
     Reason.TOO_LARGE: "Raise --max-reply-mib.",
     Reason.QUEUE_FULL: "Raise --queue-mib or --reference-concurrency, or lower --sample-rate.",
     Reason.MODEL_UNMAPPED: "Load that model on the reference, or name it there with --model-map.",
@@ -31,7 +32,7 @@ _REMEDIES: dict[str, str] = {
     Reason.REFERENCE_UNREACHABLE: "Check that the reference is up.",
     Reason.REFERENCE_TIMEOUT: "Check the reference's load, or raise --reference-timeout.",
     Reason.REFUSAL_UNCHECKED: "The audits' details say what each server answered.",
-    Reason.NO_CHECK_APPLIED: "Without the candidate's logprobs, only greedy replies can be judged.",
+    Reason.NO_CHECK_APPLIED: "Without logprobs, a reply must have no penalty, and known sampler settings.",
     "unreadable": "Fix the log, or the logger that wrote it.",
 }
 _OUTAGES = ("reference_", Reason.ENGINE_UNKNOWN, Reason.INTERNAL, Reason.QUEUE_FULL)

@@ -18,6 +18,7 @@ from driftgate.core.verdict.bets import OverBudget, WrongSampler
 from driftgate.core.verdict.kinds import SampledRequest, Traffic
 from driftgate.core.verdict.overview import Overview
 from driftgate.core.verdict.passing import ArrivalOrder, Contribution, PassEvidence, UnderBudget
+from driftgate.core.verdict.surprise import Surprise
 from driftgate.core.verdict.tally import FailTests, Fingerprints, Tally
 from driftgate.core.verdict.upgrade import from_version_1
 
@@ -26,18 +27,26 @@ VERSION = 2
 _KEPT: dict[type, str] = {
     Tally: "outcomes unaudited applied repeats fail enforced as_audited as_arrived order neutral controls "
     "unverified tokens_scored since_gross last_clean waived scoring_fault sampler levels first_token_kl "
-    "cache_fault shared steps_over_share "
+    "surprise _surprise_gains cache_fault shared steps_over_share "
     "_seeds _sampled _replies _violating_replies _violating_prompts _later_steps",
     FailTests: "gross slices failed",
     OverBudget: "_wealth audits violations checks shown_at",
     WrongSampler: "_wealth _total replies shown",
+    Surprise: "_wealth _within replies tokens excess shown supporting",
     PassEvidence: "replies requests traffic controls",
     UnderBudget: "audits against lapses since_lapse _bad_at",
     Traffic: "latest ever",
     ArrivalOrder: "waiting filed oldest_open",
 }
 """For each class inside a tally, the attributes that a checkpoint stores."""
-_IF_ABSENT: dict[str, Any] = {"cache_fault": None, "shared": {}, "steps_over_share": 0, "_later_steps": []}
+_IF_ABSENT: dict[str, Any] = {
+    "surprise": {},
+    "_surprise_gains": [],
+    "cache_fault": None,
+    "shared": {},
+    "steps_over_share": 0,
+    "_later_steps": [],
+}
 """The attributes of a tally that older checkpoints lack."""
 _ADAPTERS: dict[str, TypeAdapter[Any]] = {
     "latest": TypeAdapter(list[SampledRequest]),

@@ -3,16 +3,19 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 
+from driftgate.core.checks.surprise import CHECK as SURPRISE
 from driftgate.core.evidence import CONTROL, SAMPLED_PER_CONTROL
-from driftgate.core.verdict.bets import audits_until
-from driftgate.core.verdict.coverage import Coverage
+from driftgate.core.verdict.bets import audits_until, under_budget
+from driftgate.core.verdict.coverage import NOTABLE_SHARE, Coverage
 from driftgate.core.verdict.passing import ControlResult, PassEvidence, lapse_rule
 from driftgate.core.verdict.situation import ReasonEntry, Situation, percent, reason
 from driftgate.core.verdict.slices import ALL
+from driftgate.core.verdict.surprise import group_words
 from driftgate.core.verdict.tally import CONVERSATION_SHARE, Tally
 
 _SAMPLER_ODDS = 2
 """Odds of a wrong sampler that block a pass. They can be this low since an honest one's soon fall near 0."""
+_SURPRISE_ODDS = 2
 _MAX_FLAGGED_CONTROLS, _MAX_FLAGGED_SHARE = 2, 0.25
 _FEWEST_FOR_OVERDUE = 250
 """The least denominator for the share of overdue requests, so that one slow request cannot block a pass."""
@@ -32,6 +35,7 @@ def obstacles(tally: Tally, situation: Situation, coverage: Coverage) -> Iterato
     if (odds := tally.sampler.wealth) >= _SAMPLER_ODDS:
         message = f"The odds are {odds:,.0f} to 1 that tokens are not drawn as asked. More replies will tell."
         yield reason("sampler_in_doubt", message, "sampling", "sampled")
+    yield from _surprise_in_doubt(tally)
     if tally.since_gross is not None and tally.since_gross < rules.recent_audits:
         wait = rules.recent_audits - tally.since_gross
         yield reason("recent_gross", f"After a gross violation, a pass needs {wait:,} more clean audits.")
@@ -41,6 +45,28 @@ def obstacles(tally: Tally, situation: Situation, coverage: Coverage) -> Iterato
     for check in sorted(set(tally.waived) - set(tally.policy.waived(situation.build, situation.now))):
         message = f"The audits so far left out the {check} check, and its waiver has ended."
         yield reason("waiver_expired", message, check)
+
+
+def _surprise_in_doubt(tally: Tally) -> Iterator[ReasonEntry]:
+    """Replies that only `surprise` judged support a pass once it is within bounds, or if they are few."""
+    rules, limit = tally.policy.verdict, 2 * tally.policy.limits(SURPRISE).max_excess_nats
+    unproven = sum(test.supporting for test in tally.surprise.values() if not test.within)
+    can_spare = unproven <= NOTABLE_SHARE * tally.evidence and under_budget(
+        tally.evidence - unproven, tally.against, rules.budget, rules.alpha
+    )
+    for group, test in tally.surprise.items():
+        found = f"Over {test.tokens:,.0f} tokens of replies to {group_words(group)}, "
+        found += f"the excess surprise is {test.mean:.3f} nats"
+        if test.odds >= _SURPRISE_ODDS:
+            message = (
+                f"{found}. The odds are {test.odds:,.0f} to 1 that they are not drawn as the reference's."
+            )
+            yield reason("surprise_in_doubt", message, "surprise", "sampled")
+        elif test.supporting and not (test.within or can_spare):
+            needed = test.tokens_needed()
+            pace = f"That takes about {needed:,} more tokens." if needed else "More replies will tell."
+            message = f"{found}. They support a pass once it is shown to be within {limit:g}. {pace}"
+            yield reason("surprise_unproven", message, "surprise", "sampled")
 
 
 def clean_audits_needed(tally: Tally, coverage: Coverage) -> int | None:

@@ -13,6 +13,7 @@ from driftgate.core.verdict.diagnosis import suggestion
 from driftgate.core.verdict.obstacles import clean_audits_needed, obstacles
 from driftgate.core.verdict.situation import ReasonEntry, Situation, percent, reason
 from driftgate.core.verdict.slices import ALL, DEPTHS, REPEATED, words
+from driftgate.core.verdict.surprise import WAYS, group_words
 from driftgate.core.verdict.tally import Tally
 
 MAX_SLICES_NAMED = 3
@@ -69,6 +70,16 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
             for kind, counts in coverage.kinds.items()
         },
         "controls": {name: tally.controls[name] for name in ("judged", "failed", "unjudged")},
+        "surprise": {
+            group: {
+                "replies": test.replies,
+                "tokens": round(test.tokens),
+                "excess": round(test.mean, 4),
+                "within": test.within,
+            }
+            for group, test in tally.surprise.items()
+            if test.replies
+        },
         "shared": dict(tally.shared.most_common()),
         "unaudited": dict(tally.unaudited.most_common()),
         "slices": {
@@ -101,6 +112,14 @@ def _failures(tally: Tally) -> Iterator[ReasonEntry]:
     if way := tally.sampler.shown:
         message = f"Over {tally.sampler.replies:,} sampled replies, tokens were drawn {SAMPLING_BETS[way]}."
         yield reason("sampler", message, "sampling", "sampled")
+    for group, test in tally.surprise.items():
+        if test.shown:
+            found = f"In {test.replies:,} sampled replies to {group_words(group)}, "
+            found += f"the tokens are {WAYS[test.shown]}."
+            size = f"The excess surprise is {test.mean:.3f} nats a token, over {test.tokens:,.0f} tokens."
+            yield reason(
+                "surprise", f"{found} {size}", "surprise", CONTROL if group == CONTROL else "sampled"
+            )
 
 
 def _suggestion(tally: Tally, first: ReasonEntry) -> str:

@@ -4,15 +4,17 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from driftgate.core.checks.surprise import CHECK as SURPRISE
 from driftgate.core.evidence import CANDIDATE_FAILURES, CONTROL, OUTCOMES, Finding, Record
 from driftgate.core.policy import CHECK_NAMES, Policy
 from driftgate.core.verdict.bets import OverBudget, WrongSampler, fewest_to_pass, wealth_under_budget
 from driftgate.core.verdict.kinds import SampledRequest, kinds_of
 from driftgate.core.verdict.passing import ArrivalOrder, Contribution, PassEvidence
 from driftgate.core.verdict.slices import DESCRIPTIONS, MAX_MODELS, REPEATED, slices_of
+from driftgate.core.verdict.surprise import GROUPS, MAX_GAIN, Surprise
 
-TESTS = len(DESCRIPTIONS) + MAX_MODELS + 2
-"""How many tests can fail a run: one for each slice, one for gross violations, and one for the sampler."""
+TESTS = len(DESCRIPTIONS) + MAX_MODELS + 3
+"""How many tests can fail a run: one for each slice, and those of gross violations, sampler and surprise."""
 
 SHARED = "shared"
 
@@ -21,6 +23,9 @@ REMEMBERED = 200_000
 
 REPEAT_SPACING = 250
 """A repeated clean reply updates `Tally.last_clean` at most once in this many sampled requests."""
+
+WARY_ODDS = 10
+"""From these odds of a surprise on, the scores of each reply that adds to them are spot-checked."""
 
 CONVERSATION_SHARE = 0.05
 """The most of a pass's evidence that one conversation may give, since its steps are alike."""
@@ -98,6 +103,10 @@ class Tally:
         self.scoring_fault: str | None = None
         self.cache_fault: str | None = None
         self.sampler = WrongSampler(TESTS / policy.verdict.alpha)
+        tolerance, alpha = policy.limits(SURPRISE).max_excess_nats, policy.verdict.alpha
+        self.surprise = {group: Surprise(tolerance, TESTS / alpha, 1 / alpha) for group in GROUPS}
+        self._surprise_gains = Fingerprints()
+        """For each prompt or conversation, the thousandths of a nat that it has added toward a fail."""
         self.levels: set[str] = set()
         self.first_token_kl = [0.0, 0.0]
         """Two sums over the violations, for the diagnosis: KL at the first token, and mean KL."""
@@ -142,10 +151,18 @@ class Tally:
     @property
     def wealth(self) -> tuple[float, float]:
         """The wealth of the best bet on fail (wins at TESTS / alpha) and the bet on pass (at 1 / alpha)."""
-        tests = (*self.fail.slices.values(), self.fail.gross)
+        tests: list[OverBudget | Surprise] = [
+            *self.fail.slices.values(),
+            self.fail.gross,
+            *self.surprise.values(),
+        ]
         against = max(self.sampler.wealth, *(test.wealth for test in tests))
         rates, budget = (self.as_arrived.replies, self.as_arrived.requests), self.policy.verdict.budget
         return against, min(wealth_under_budget(each.audits, each.against, budget) for each in rates)
+
+    @property
+    def leans_to_surprise(self) -> bool:
+        return any(test.odds >= WARY_ODDS and not test.shown for test in self.surprise.values())
 
     def _without_shared(self, record: Record) -> Record:
         """A fault that the reference has too counts neither toward a fail nor against a pass."""
@@ -164,6 +181,7 @@ class Tally:
         examined = checked or record.flagged or scored
         if record.choices:
             self._test_sampler(record)
+        surprise = self._test_surprise(record, record.traits.endpoint) if checked else None
         if examined:
             self._update_totals(record)
         last_seen = self._replies.get(record.fingerprint)
@@ -193,6 +211,8 @@ class Tally:
         distinct = new or (outcome == "violation" and not violated_before)
         if distinct and outcome == "clean" and record.earlier_steps:
             distinct = self._within_share(record.conversation)
+        if surprise and distinct and outcome == "clean":
+            surprise.supporting += 1
         return Contribution(
             record.time,
             SampledRequest(kinds_of(record), None if checked else record.reason or outcome),
@@ -220,6 +240,7 @@ class Tally:
                 return Contribution(record.time, control="failed")
             return Contribution(record.time, control="flagged" if record.flagged else "unjudged")
         self.controls["judged"] += 1
+        self._test_surprise(record, CONTROL)
         # Controls get keys of their own: the same reply may have been seen when logprobs were asked for.
         key = record.fingerprint and f"{CONTROL} {record.fingerprint}"
         if key not in self._replies:
@@ -233,7 +254,9 @@ class Tally:
         if not record.neutral:
             self.levels.add(record.evidence)
         if record.outcome == "clean":
-            picks = any(each.measures.keys() & {"agreement", "sampling"} for each in record.choices)
+            picks = any(
+                each.measures.keys() & {"agreement", "sampling", "surprise"} for each in record.choices
+            )
             for stage in record.unverified if picks else (*record.unverified, "pick"):
                 self.unverified[f"{record.traits.endpoint} {stage}"] += 1
             for choice in record.choices:
@@ -252,6 +275,8 @@ class Tally:
                 self.order.waiting.clear()
                 self._replies.clear()
                 self._later_steps.clear()
+                for test in self.surprise.values():
+                    test.supporting = 0
             self.waived = record.waived
 
     def _test_sampler(self, record: Record) -> None:
@@ -262,6 +287,24 @@ class Tally:
             if self.sampler.add(ratios):
                 self.fail.failed = True
                 self.enforced.failed |= self.policy.action("sampling") == "block"
+
+    def _test_surprise(self, record: Record, group: str) -> Surprise | None:
+        """Returns the test, if the reply is one that it judges. As for the sampler, a seed counts once."""
+        measures = next(filter(None, (each.measures.get("surprise") for each in record.choices)), None)
+        if measures is None:
+            return None
+        test = self.surprise[group]
+        if record.seed_fingerprint not in self._seeds:
+            self._seeds.note(record.seed_fingerprint, self._sampled)
+            key = record.conversation if record.earlier_steps else record.prompt_fingerprint
+            before = self._surprise_gains.get(key, 0)
+            gain = test.add(measures, toward_fail=before < 1000 * MAX_GAIN)
+            if before < 1000 * MAX_GAIN and (gain > 0 or before):
+                self._surprise_gains.note(key, max(0, before + round(1000 * gain)))
+            if test.shown:
+                self.fail.failed = True
+                self.enforced.failed |= self.policy.action("surprise") == "block"
+        return test
 
     def _toward_fail(self, record: Record, names: list[str], base: bool) -> None:
         # Count one choice only. Otherwise a client could raise the chance of a false alarm by raising `n`.

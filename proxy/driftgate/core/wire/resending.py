@@ -14,6 +14,15 @@ _ROUTING = frozenset(
 )
 _MEDIA = ("image_url", "audio_url", "video_url", "file_url", "source")
 
+NOT_FOR_TRIALS = frozenset(
+    """
+    best_of cache_salt ec_transfer_params id_slot include logprob_token_ids logprobs max_completion_tokens
+    metadata n n_predict n_probs previous_response_id priority prompt_logprobs request_id session_id store
+    stream stream_options top_logprobs
+    """.split()  # noqa: SIM905
+)
+"""Fields that driftgate's own trial of a request must not repeat."""
+
 
 def without_routing(body: Json) -> Json:
     return {

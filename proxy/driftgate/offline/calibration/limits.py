@@ -39,6 +39,12 @@ PEAKS = (
 )
 MIN_SELF_DIFF = 0.1
 
+_EXCESS_PER_KL = 5
+"""The excess surprise was 2 to 5 times the mean KL, in five real builds of SmolLM2."""
+_LEAST_EXCESS, _MOST_EXCESS = 0.02, 1.0
+"""A pass takes tokens in inverse proportion to the tolerance's square, so a lower one is of little use."""
+_TOKENS_FOR_EXCESS = 10_000
+
 
 @dataclass(frozen=True, slots=True)
 class Calibration:
@@ -84,6 +90,7 @@ def measuring(base: Policy) -> Policy:
     tables: dict[str, dict[str, object]] = {
         "agreement": {"min_prefix_agreement": 0.0},
         "reference": {"spot_check_rate": 1.0},
+        "surprise": {"max_excess_nats": _MOST_EXCESS},
     }
     for rule in (*MEANS, *PEAKS):
         tables.setdefault(rule.check, {})[rule.key] = math.inf
@@ -101,6 +108,9 @@ def calibrate(noise: Noise, base: Policy, yardstick: Policy) -> Calibration:
         if fit := (_fit_mean if rule in MEANS else _fit_peak)(noise, rule):
             tables.setdefault(rule.check, {}).update({key: _round_up(value) for key, value in fit.items()})
             cuts += len(fit)
+    if base.action("surprise") != "off" and (excess := _fit_excess(noise)):
+        tables["surprise"] = {"max_excess_nats": _round_up(excess)}
+        cuts = cuts or 1
     if not cuts:
         raise ConfigError("the policy has no enabled limit that these replies could set")
     if noise.self_diffs and not base.limits(kl_check.CHECK).spare_fraction:  # else outliers are normal
@@ -131,6 +141,15 @@ def _fit_mean(noise: Noise, rule: LimitRule) -> dict[str, float]:
     usual = np.quantile(means[tokens >= np.median(tokens)], 0.9)  # even long replies differ by prompt
     limit = max(rule.floor, MEAN_MARGIN * float(max((means - peak / tokens).max(), usual)))
     return {rule.key: limit, "slack_tokens": max(MIN_SLACK, MEAN_MARGIN * float(peak) / limit)}
+
+
+def _fit_excess(noise: Noise) -> float | None:
+    """From the excess itself if enough tokens measured it, and from the KL, which takes far fewer."""
+    kls = noise.values("kl", "mean")
+    found = [_EXCESS_PER_KL * float(kls.mean())] if len(kls) else []
+    if noise.excess_tokens >= _TOKENS_FOR_EXCESS:
+        found.append(abs(noise.excess) / noise.excess_tokens + 1 / math.sqrt(noise.excess_tokens))
+    return min(_MOST_EXCESS, max(_LEAST_EXCESS, MEAN_MARGIN * max(found))) if found else None
 
 
 def _fit_peak(noise: Noise, rule: LimitRule) -> dict[str, float]:

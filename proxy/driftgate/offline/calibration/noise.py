@@ -27,6 +27,8 @@ class Noise:
         self.with_nan = 0
         self.unchecked: Counter[str] = Counter()
         self.self_diffs = array("d")
+        self.excess = self.excess_tokens = 0.0
+        """Sums of the `surprise` check's measures."""
         self._values: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
         self._tokens: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
         seen: set[str | None] = set()
@@ -74,6 +76,9 @@ class Noise:
         for choice in record.choices:
             if choice.self_diff is not None:
                 self.self_diffs.append(choice.self_diff)
+            if surprise := choice.measures.get("surprise"):
+                self.excess += surprise["excess"]
+                self.excess_tokens += surprise["positions"]
             for check, measure in MEASURES.values():
                 if measure in (measures := choice.measures.get(check, {})):
                     self._values[check, measure].append(measures[measure])

@@ -1,0 +1,123 @@
+"""Rebuilds the tokens of a reply whose client got reasoning, tool calls or JSON, from that and its usage.
+
+Of the ways in which the model may have written it, the one with the right count of tokens is taken. Markup
+and layout are never judged. Reasoning and text are certain if the count is exact. Calls, and the text beside
+them, stay a guess, which can hold a pass back, but never convict.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, islice
+
+from driftgate.audit.rendering import render
+from driftgate.audit.session import Session
+from driftgate.audit.transcribe import opens_thought
+from driftgate.core.apis.asked import asked
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.checks.markup import SPECIAL, bare_call, is_parsers, marked_call
+from driftgate.core.checks.result import first_difference
+from driftgate.core.checks.wordings import Span, Wording, value_spans, wordings
+from driftgate.core.evidence import Delivered, Reason, Served, Unauditable
+from driftgate.core.wire.jsontext import Json, dump
+from driftgate.engines.connection import Refused
+
+_MAX_WORDINGS = 64
+_SPARE_TOKENS, _SPARE_SHARE = 16, 0.25
+"""How far the count may be off, for a format or a layout that is none of the guesses."""
+
+
+async def rebuilt(
+    served: Served,
+    seen: Delivered,
+    request: GenerationRequest,
+    greedy: bool,
+    generated: int | None,
+    session: Session,
+) -> Served:
+    """`served`, which has only its prompt, with the reply's tokens."""
+    tokenizer, wanted = session.text_tokenizer, asked(request)
+    seen = replace(seen, content="") if seen.calls and not seen.content.strip() else seen
+    templated = await _templated(request, seen.calls, session) if seen.calls else None
+    in_thought = await opens_thought(served.prompt_ids, tokenizer)
+    written = None if generated is None else generated - (seen.finish_reason != "length")
+    tried: list[tuple[int, Wording, list[int]]] = []
+    for each in islice(
+        wordings(seen, in_thought, templated, wanted.must_call), _MAX_WORDINGS if written else 1
+    ):
+        ids = await tokenizer.encode(each.text)
+        tried.append((abs(len(ids) - written) if written else _SPARE_TOKENS, each, ids))
+        if not tried[-1][0]:
+            break
+    off_by, wording, ids = min(tried, key=lambda each: each[0])
+    if not ids:
+        raise Unauditable(Reason.EMPTY_REPLY)
+    if off_by > _SPARE_TOKENS + _SPARE_SHARE * len(ids):
+        raise Unauditable(
+            Reason.TOKENS_UNCERTAIN, "what the client got does not account for the tokens generated"
+        )
+
+    prose, documents, start = wording.prose, [arguments for _, arguments in seen.calls], wording.calls_from
+    if wanted.schema is not None and not seen.calls and seen.content:
+        prose, documents, start = prose[:-1], [seen.content], prose[-1][0]
+    schemas = dump([wanted.schema, wanted.tools]).decode()
+    values = value_spans(wording.text, start, documents, schemas, numbers=not request.forces_grammar)
+    if not (prose or values) and not request.forces_grammar:  # the choice of a tool is all that it holds
+        values = value_spans(wording.text, start, [dump(name).decode() for name, _ in seen.calls], "", False)
+
+    starts = [0, *accumulate(map(len, await tokenizer.pieces(ids)))][:-1]
+    # A sampled reply's test needs the draw that ends a span too. In a greedy one that may be other markup.
+    in_prose, in_values = (_within(starts, spans, and_next=not greedy) for spans in (prose, values))
+    # Text that came with calls may have stood after them, or between them.
+    guess_start = wording.prose[-1][0] if seen.calls and seen.content else start
+    guess = next((at for at, character in enumerate(starts) if character >= guess_start), None)
+    unsure = wanted.must_call or (off_by and (seen.reasoning or in_thought or not seen.calls))
+    return replace(
+        served,
+        token_ids=ids,
+        rows=[{} for _ in ids],
+        guessed_from=0 if unsure else guess,
+        unjudged=frozenset(range(len(ids))) - in_prose - in_values,
+        in_strings=frozenset(in_values),
+    )
+
+
+def _within(starts: list[int], spans: list[Span], and_next: bool) -> set[int]:
+    """The positions of the tokens that start in one of the spans. Both are in order."""
+    positions: set[int] = set()
+    for begin, end in spans:
+        positions.update(range(bisect_left(starts, begin), bisect_left(starts, end + and_next)))
+    return positions
+
+
+async def _templated(
+    request: GenerationRequest, calls: Sequence[tuple[str, str]], session: Session
+) -> str | None:
+    """How the reference's chat template writes these calls, if it writes calls at all."""
+    made: list[Json] = [
+        {"id": f"call{at:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for at, (name, arguments) in enumerate(calls)
+    ]
+    opening = [{"role": "user", "content": "Hi"}]
+    turns = [{"role": "assistant", "content": "", "tool_calls": made}]
+    turns += [{"role": "tool", "tool_call_id": call["id"], "content": ""} for call in made]
+    bodies = (request.bare(session.model).body | {"messages": opening + more} for more in ([], turns))
+    try:
+        prompts = [await render(session, GenerationRequest("chat", body)) for body in bodies]
+    except Refused as refusal:  # the arguments may not be JSON
+        if refusal.status not in (400, 422, 500):
+            raise
+        return None
+    before, after = [await session.text_tokenizer.decode(each) for each in prompts]
+    text = after[first_difference(before, after) :]
+    if (start := marked_call(text)) is None and (
+        start := bare_call(text, (name for name, _ in calls))
+    ) is None:
+        return None
+    last_value = max(text.rfind("}"), text.rfind(calls[-1][0]), start)
+    ends = (
+        each.start()
+        for each in SPECIAL.finditer(text, last_value)
+        if each[0][1] in "|\uff5c" and not is_parsers(each[0])
+    )
+    return text[start : next(ends, None)] if calls[-1][0] in text else None

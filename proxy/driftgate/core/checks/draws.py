@@ -1,0 +1,54 @@
+"""What a sampler may draw at one position, as far as the reference's list of likeliest tokens tells.
+
+The list has no tail, and engines apply top-k, top-p and min-p in different orders. So each listed token is
+either certainly allowed, certainly forbidden, or left open.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from driftgate.core.evidence import Floats, Sampler
+
+Mask = NDArray[np.bool_]
+
+
+class Draws(NamedTuple):
+    allowed: Mask
+    open: Mask
+    tail: float
+    """The most that the chance of an unlisted token can be. 0 if the sampler forbids them all."""
+
+
+def possible_draws(logprobs: Floats, sampler: Sampler) -> Draws:
+    """`logprobs` are raw, and in falling order."""
+    cutting = 1 if sampler.temperature_last else sampler.temperature
+    weights, count = np.exp((logprobs - logprobs[0]) / cutting), len(logprobs)
+    kept = (weights >= sampler.min_p) & (np.arange(count) < (sampler.top_k or count))
+    before = np.cumsum(weights) - weights
+    # Top-p takes its share of at least the tokens that the other two keep, and of at most all tokens.
+    least, most = weights[kept].sum(), weights.sum() + _tail_weight(logprobs, cutting)
+    allowed = kept & ((before < sampler.top_p * least) | (sampler.top_p == 1))
+    possible = kept & (before < sampler.top_p * most)
+    cut_off = (
+        not kept[-1]
+        or 0 < sampler.top_k <= count
+        or (sampler.top_p < 1 and weights.sum() >= sampler.top_p * most)
+    )
+    if cut_off:
+        return Draws(allowed, possible & ~allowed, 0)
+    listed = np.exp((logprobs[allowed] - logprobs[0]) / sampler.temperature).sum()
+    return Draws(
+        allowed, possible & ~allowed, 1 - listed / (listed + _tail_weight(logprobs, sampler.temperature))
+    )
+
+
+def _tail_weight(logprobs: Floats, temperature: float) -> float:
+    """Up to a temperature of 1, the tail weighs most if all its tokens are as likely as the last listed."""
+    if temperature > 1:
+        return math.inf
+    rest = max(0.0, 1 - float(np.exp(logprobs).sum())) + 1e-6
+    best, last = float(logprobs[0]), float(logprobs[-1])
+    return rest * math.exp(min(700, (last - best) / temperature - last))

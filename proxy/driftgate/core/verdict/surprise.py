@@ -1,0 +1,118 @@
+"""Adds up the `surprise` check over replies: to fail a run, and to let such replies support a pass.
+
+No honest build's excess surprise is exactly 0, so the policy gives a tolerance. A run fails once the mean
+excess is shown to be beyond the tolerance, on either side. The replies support a pass once it is shown to be
+within twice the tolerance. Between the two, either may happen.
+"""
+
+import math
+from collections.abc import Mapping
+
+from driftgate.core.apis import APIS
+from driftgate.core.checks.surprise import MAX_SURPRISE
+from driftgate.core.evidence import CONTROL
+from driftgate.core.policy.traffic import kind_words
+
+GROUPS = (*APIS, CONTROL)
+"""Each API is tested alone, and so are controls, since each may have a code path of its own."""
+
+MAX_GAIN = 3.0
+"""The most nats that one reply adds to a bet. One prompt or conversation stops counting once it has."""
+
+WAYS = {
+    "higher": "more surprising than the request's sampler would make them",
+    "lower": "less surprising than the request's sampler would make them",
+    "unlisted": "outside the reference's likeliest tokens more often than the request's sampler allows",
+}
+
+_STAKES = (1.5, 4)
+"""As multiples of the tolerance. The first suits an excess of 3 times the tolerance, and the second of 6."""
+_BETS = 2 * len(_STAKES) + 1
+_MOST_EXPECTED = 4.0
+"""About the most surprise that can be expected among 20 listed tokens. It bounds an excess from below."""
+_LARGEST_STAKE = 0.12
+_UNLISTED_ODDS = 1.5
+_MARGIN_NATS = 10
+"""Evidence for a pass is kept up to this much over its threshold, so that a later fault soon undoes it."""
+
+
+def group_words(group: str) -> str:
+    return "untouched requests (controls)" if group == CONTROL else kind_words(f"api={group}")
+
+
+class Surprise:
+    def __init__(self, tolerance: float, fail_at: float, pass_at: float) -> None:
+        self._tolerance = tolerance
+        self._fail_at, self._pass_at = fail_at * len(GROUPS), math.log(pass_at)
+        self._wealth = [0.0] * _BETS
+        self._within = [0.0, 0.0]
+        """The log wealth of the bets that the excess is under twice the tolerance, and over minus that."""
+        self.replies = 0
+        self.tokens = 0.0
+        self.excess = 0.0
+        self.shown: str | None = None
+        """Once the bets to fail have won: the key of `WAYS` that did. It never changes again."""
+        self.supporting = 0
+        """How many of the replies that count for a pass were judged only in this way."""
+
+    def add(self, measures: Mapping[str, float], toward_fail: bool = True) -> float:
+        """Count one reply. Returns the most nats that it added to any bet to fail."""
+        self.replies = t = self.replies + 1
+        self.tokens += measures["positions"]
+        self.excess += measures["excess"]
+        tolerance, ways = self._tolerance, []
+        for side, held in enumerate(self._within):
+            gain = _gain(measures, "", (-1, 1)[side], -2 * tolerance, _STAKES[0] * tolerance)
+            self._within[side] = min(max(held + min(gain, MAX_GAIN), -700), self._pass_at + _MARGIN_NATS)
+        for way, sign in (("higher", 1), ("lower", -1)):
+            ways += [
+                (way, _gain(measures, "certain_", sign, tolerance, each * tolerance)) for each in _STAKES
+            ]
+        expected = measures["unlisted_at_most"] + measures["certain_positions"] * tolerance / 3
+        ways.append(
+            ("unlisted", measures["unlisted"] * math.log(_UNLISTED_ODDS) - expected * (_UNLISTED_ODDS - 1))
+        )
+        if self.shown is None and toward_fail:
+            stake = 1 / (t * (t + 1))
+            pairs = zip(self._wealth, ways, strict=True)
+            self._wealth = [(held + stake) * math.exp(min(gain, MAX_GAIN)) for held, (_, gain) in pairs]
+            if self.odds >= self._fail_at:
+                self.shown = ways[self._wealth.index(max(self._wealth))][0]
+        return min(MAX_GAIN, max(gain for _, gain in ways))
+
+    @property
+    def odds(self) -> float:
+        """The evidence that the excess is beyond the tolerance."""
+        return sum(self._wealth) / _BETS
+
+    @property
+    def wealth(self) -> float:
+        """`odds`, on the scale of the other tests that can fail a run."""
+        return self.odds / len(GROUPS)
+
+    @property
+    def within(self) -> bool:
+        """Whether the excess is shown to be within twice the tolerance."""
+        return min(self._within) >= self._pass_at
+
+    @property
+    def mean(self) -> float:
+        return self.excess / self.tokens if self.tokens else 0.0
+
+    def tokens_needed(self) -> int | None:
+        """About how many more tokens it takes until `within`, at the pace so far. None if that is no pace."""
+        least = min(self._within)
+        return math.ceil((self._pass_at - least) * self.tokens / least) if least > 0 else None
+
+
+def _gain(measures: Mapping[str, float], prefix: str, sign: int, limit: float, stake: float) -> float:
+    """The log of a bet's factor, if it stakes on `sign` times each token's excess being over `limit`.
+
+    That is at least this, by the empirical Bernstein bound, which needs only the sums that a record keeps.
+    """
+    count, total, squares = (measures[prefix + name] for name in ("positions", "excess", "squares"))
+    stake = min(stake, _LARGEST_STAKE)
+    worst = stake * ((_MOST_EXPECTED if sign > 0 else MAX_SURPRISE) + abs(limit))
+    caution = (-math.log1p(-worst) - worst) / worst**2
+    over, over_squared = sign * total - limit * count, squares - 2 * sign * limit * total + limit**2 * count
+    return stake * over - caution * stake**2 * over_squared
