@@ -230,3 +230,17 @@ async def test_keys_and_model_names_reach_the_right_server(examine, start_lab):
         "answers as tuned",
         "answers as other",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "policy"),
+    [
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "moe"),
+        ("Qwen3-30B-A3B-Instruct", "moe"),
+        ("Mixtral-8x7B-Instruct", "moe"),
+        ("DeepSeek-R1-Distill-Llama-8B", "default"),
+    ],
+)
+async def test_the_recommended_policy_fits_the_model(examine, start_lab, name, policy):
+    report = await examine(await start_lab(served_name=name), await start_lab(served_name=name))
+    assert report.advice["policy"] == policy

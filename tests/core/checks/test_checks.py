@@ -1,3 +1,4 @@
+import math
 from math import exp, log
 
 import pytest
@@ -125,6 +126,15 @@ def test_health_names_the_first_nan():
         Transcript(Served(0, [1], [5, 6, 7], [{5: -1.0}, {}, {}], (1, 2))), DEFAULT.health
     ).findings
     assert (finding.position, finding.value, finding.gross) == (1, 2, True)
+
+
+def test_moe_sees_a_small_shift_at_most_positions_and_bears_one_in_twenty_of_any_size():
+    steady, shifted, flipped = ({0: math.log(p), 1: math.log(1 - p)} for p in (0.5, 0.6, 1e-9))
+    for reference, expected in (([shifted] * 100, ["mean capped KL"]), ([flipped] * 5 + [steady] * 95, [])):
+        results = run_checks(
+            REFERENCE_CHECKS, evidence([1] * 100, [steady] * 100, reference), load_policy("moe")
+        )
+        assert [finding.measure for result in results.values() for finding in result.findings] == expected
 
 
 @pytest.mark.parametrize("length", [1, 2, 20, 400])

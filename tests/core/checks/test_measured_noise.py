@@ -79,6 +79,14 @@ def test_what_each_shipped_policy_flags(name, expected):
     assert {policy: violations(name, policy) for policy in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("granite-vllm-bf16", (2, 0)), ("granite-llamacpp-q4_k_m", (16, 16)), ("llamacpp-q8_0", (0, 0))],
+)
+def test_moe_bears_a_mixture_of_experts_and_catches_its_4_bit_build(name, expected):
+    assert (violations(name, "default"), violations(name, "moe")) == expected
+
+
 def test_honest_bfloat16_passes_when_compared_as_under_a_grammar():
     masked = [replace(reply, decoding=Decoding(masked=True)) for reply in measured("vllm-bf16", top_k=5)]
     assert violations(None, "default", masked) == 0

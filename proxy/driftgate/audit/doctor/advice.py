@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from driftgate.audit.doctor.experts import has_experts
 from driftgate.audit.doctor.numbers import ROUNDING_NATS
 from driftgate.audit.doctor.result import PAIR, Result
 from driftgate.audit.doctor.subject import Subject
@@ -67,9 +68,12 @@ async def advise(candidate: Subject, reference: Subject, results: list[Result]) 
     missing = {
         Fact.GREEDY: None if greedy else "a server's own settings keep it from decoding greedily",
         Fact.LOGPROBS: numbers,
-        Fact.PROMPT: None if prompts else "both servers must show their prompt's ids",
+        Fact.PROMPT: None
+        if prompts
+        else "only lengths are compared, unless both servers show their prompt's ids",
         Fact.SAMPLER: "its sampler may not follow a request's settings" if odd_sampler else None,
-        Fact.TOKENS: ids,
+        Fact.TOKENS: ids if level == "text" else None,
+        Fact.END_TOKENS: ids,
         Fact.DECODED: None if isinstance(theirs, Tokenizer) else "the reference has no tokeniser",
     }
     obstacles = {
@@ -77,7 +81,9 @@ async def advise(candidate: Subject, reference: Subject, results: list[Result]) 
         for name in CHECK_NAMES
         if not CHECKS[name].for_recordings
     }
-    if numbers:
+    if has_experts(candidate, reference):
+        policy, why = "moe", "the model's name is that of a mixture of experts, whose routing can flip"
+    elif numbers:
         policy, why = "near-tie", "only tokens can be judged"
     elif _repeats_exactly(results):
         policy, why = "default", "the two matched to rounding here, so the stricter exact may hold too"

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from driftgate.audit.doctor import cache, chosen, numbers, parser, prompts, reporting, scoring
 from driftgate.audit.doctor.advice import Advice, advise, mismatch
+from driftgate.audit.doctor.experts import has_experts
 from driftgate.audit.doctor.result import PAIR, Result, any_unfit, attempt
 from driftgate.audit.doctor.subject import Subject, choose_models
 from driftgate.core.evidence import Unauditable
@@ -67,6 +68,8 @@ class _Checkup:
             await self._try("generation", subject, reporting.generation(subject))
         if any_unfit(self.results):
             return None
+        if has_experts(candidate, reference) and "policy" not in self._settings.model_fields_set:
+            self._policy = load_policy("moe")
         await self._try_all(candidate, reference)
         for server, subject in ((ours, candidate), (theirs, reference)):
             await server.identify()

@@ -22,6 +22,7 @@ _FLAGS: dict[str, dict[str, str]] = {
         "vllm": "--chat-template FILE",
         "sglang": "--chat-template FILE",
         "llamacpp": "--jinja --chat-template-file FILE",
+        "ollama": "a Modelfile whose TEMPLATE writes what the model's own does",
     },
 }
 

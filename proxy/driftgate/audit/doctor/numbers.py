@@ -15,6 +15,7 @@ from driftgate.engines import Prober
 from driftgate.engines.base import fresh_salt
 
 ROUNDING_NATS = 1e-4
+_FEWEST_TOKENS = 4
 
 
 async def determinism(subject: Subject, policy: Policy) -> Result:
@@ -55,8 +56,9 @@ async def closeness(candidate: Subject, reference: Subject, policy: Policy) -> R
         differences = [
             abs(one[id_] - other[id_]) for id_, one, other in triples if id_ in one and id_ in other
         ]
-    if not differences:
-        return Result("closeness", PAIR, "unknown", "the two replies have no logprob in common")
+    if len(differences) < _FEWEST_TOKENS:
+        return Result("closeness", PAIR, "unknown", "the two replies have too few logprobs in common to tell")
+    differences.remove(max(differences))  # one token may be far off on an honest server
     mean, drift = fmean(differences), policy.limits(DRIFT)
     limit = drift.max_mean_abs_logprob_diff * (1 + drift.slack_tokens / len(differences))
     detail = f"logprobs differ by {mean:.2g} nats on average, over {len(differences)} tokens"

@@ -43,16 +43,16 @@ async def tokenizer(candidate: Subject, reference: Subject) -> Result:
 
 
 async def template(candidate: Subject, reference: Subject) -> Result:
-    """A wrong chat template does not rule a pair out if audits can see both prompts: they will report it."""
+    """A wrong chat template does not rule a pair out, since audits will report it."""
     seen = True
     for turns in _CHATS:
         ours, theirs = [await _prompt(each, turns) for each in (candidate, reference)]
         seen = ours.ids is not None and theirs.ids is not None
         if difference := _difference(ours, theirs):
-            fate = "fail the prompt check" if seen else "be skipped"
-            detail = f"on a {len(turns)}-message chat, {difference}. Such chats will {fate}"
-            fix = restart_with(candidate.engine, "template") or restart_with(reference.engine, "template")
-            return Result("template", PAIR, "gap" if seen else "unfit", detail, fix)
+            detail = f"on a {len(turns)}-message chat, {difference}. Such chats will fail the prompt check"
+            # The reference is the trusted one, so it is never told to match the candidate.
+            fix = restart_with(candidate.engine, "template") or "Give the candidate the model's own template."
+            return Result("template", PAIR, "gap", detail, fix)
     if seen:
         return Result("template", PAIR, "ok", f"the same prompt ids for {len(_CHATS)} chats")
     detail = f"both count the same tokens in {len(_CHATS)} chats, but the ids cannot be compared"

@@ -21,6 +21,8 @@ MASKED_LOGPROB_FLOOR = -10.0
 
 class KlLimits(MeanLimits):
     max_mean_kl: Limit
+    cap_nats: Limit
+    max_capped_mean_kl: Limit
 
 
 def check(evidence: Evidence, limits: KlLimits) -> CheckResult:
@@ -57,7 +59,13 @@ def check(evidence: Evidence, limits: KlLimits) -> CheckResult:
         "first": float(series.values[0]),
         "common_mass": float(p_mass[~np.isnan(scores)].mean()),
     }
-    return CheckResult(measures, series.mean_over("mean KL", limits.max_mean_kl, limits.slack_tokens), scores)
+    findings = series.mean_over("mean KL", limits.max_mean_kl, limits.slack_tokens)
+    if limits.cap_nats < math.inf:
+        # Rare outliers of any size add little to this mean, and a shift at many positions still shows.
+        capped = Series.of("kl", evidence, np.minimum(scores, limits.cap_nats), spare_fraction=0)
+        measures["capped"] = float(capped.values.mean())
+        findings += capped.mean_over("mean capped KL", limits.max_capped_mean_kl, limits.slack_tokens)
+    return CheckResult(measures, findings, scores)
 
 
 def _fitted_scale(rows: Ints, log_p: Floats, log_q: Floats) -> float:

@@ -23,6 +23,9 @@ _ALWAYS_HASHED = {
 }
 """The keys of the first release. Never add to them, and never change their defaults."""
 
+_CORRECTED_MOE = {"spare_fraction": 0.05, "cap_nats": 0.05, "max_capped_mean_kl": 0.005}
+"""The shipped `moe` policy's `[kl]` table. It gained the last two keys, and keeps the hash that it had."""
+
 
 def in_hash_order(checks: Collection[str]) -> tuple[str, ...]:
     """The order of a policy's tables is part of its hash, so it must not depend on the table of checks."""
@@ -37,4 +40,6 @@ def unhashed_keys(tables: dict[str, Any]) -> dict[str, Any]:
             unchanged = {key for key, value in defaults.items() if tables[name][key] == value}
             whole_table = name not in _ALWAYS_HASHED and unchanged == defaults.keys()
             left_out[name] = whole_table or unchanged - set(_ALWAYS_HASHED.get(name, "").split())
+    if _CORRECTED_MOE.items() <= tables["kl"].items():
+        left_out["kl"] |= {"cap_nats", "max_capped_mean_kl"}
     return left_out

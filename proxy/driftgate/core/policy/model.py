@@ -109,6 +109,7 @@ class MeasuredNoise(Table):
     replies: Count
     mean_kl: Spread | None = None
     largest_kl: Spread | None = None
+    capped_kl: Spread | None = None
     mean_drift: Spread | None = None
     worst_window_drift: Spread | None = None
     largest_drift: Spread | None = None

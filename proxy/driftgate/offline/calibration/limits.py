@@ -33,6 +33,7 @@ MEANS = (
     LimitRule("agreement", "max_mean_gap", "mean_gap", 0.002),
 )
 PEAKS = (
+    LimitRule("kl", "max_capped_mean_kl", "capped", 1e-5),
     LimitRule("drift", "max_window_abs_logprob_diff", "window", 0.005),
     LimitRule("drift", "max_abs_logprob_diff", "max", 0.03),
     LimitRule("agreement", "tie_nats", "max_gap", 0.03),

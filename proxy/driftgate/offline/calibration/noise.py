@@ -12,6 +12,7 @@ from driftgate.core.policy import MeasuredNoise, Spread
 MEASURES = {
     "Mean KL": ("kl", "mean"),
     "Largest KL": ("kl", "max"),
+    "Capped KL": ("kl", "capped"),
     "Mean drift": ("drift", "mean"),
     "Worst-window drift": ("drift", "window"),
     "Largest drift": ("drift", "max"),
