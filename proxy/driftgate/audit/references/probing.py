@@ -11,7 +11,7 @@ import numpy as np
 from driftgate.audit import probes
 from driftgate.audit.judge import Judge, Rows, findings_in
 from driftgate.core.checks.health import loop_start
-from driftgate.core.evidence import AuditError, Finding, Floats, Served
+from driftgate.core.evidence import AuditError, Finding, Floats, Row, Served
 from driftgate.engines.base import fresh_salt
 from driftgate.engines.rows import LOGIT
 
@@ -86,7 +86,7 @@ class ProbingReference:
         chosen = judge.worth_confirming(findings)
         suspects = judge.suspects(chosen)
         probed = {**worst, **await judge.probe_cold(suspects - worst.keys(), self._screened)}
-        at_suspects = {at: probed[at] for at in suspects}
+        at_suspects = {at: _comparable(probed[at], self._screened.get(at, {})) for at in suspects}
         if fault := self._fault or judge.cache_contradiction(self._screened, at_suspects):
             judge.distrust_cache(fault)
             return
@@ -175,6 +175,12 @@ class ProbingReference:
                 if 0 not in probed:  # scoring has been seen to break at the first positions alone
                     probed |= await probes.cold(judge.session, judge.served, [0], {})
                 judge.review_trust(scoring, probed)
+
+
+def _comparable(probed: Row, screened: Row) -> Row:
+    """A probe that was made for another screen may have been asked for tokens that this one was not."""
+    best = max(probed.values(), default=0)
+    return {token: value for token, value in probed.items() if token in screened or value == best}
 
 
 def _telling(served: Served, greedy: bool) -> list[int]:
