@@ -1,25 +1,28 @@
-"""Do honest candidates pass, and how soon? `python -m bench.honest_runs [RUNS [FIRST_SEED [PROCESSES]]]`
+"""Do honest candidates pass, and how soon? `python -m bench.honest_runs [--from-text]`
 
 Each run is a live proxy with the default policy, on the tiny model in bfloat16 against float32, until its
 verdict is decided. Every fourth run's candidate decodes speculatively. The traffic is mixed, on all four
 APIs. 3% of the requests are bad ones, and 3% of the clients hang up. Nine requests in ten are sampled, which
 leaves enough for the controls.
+
+With `--from-text`, all traffic is Messages and Responses at the default temperature, audited from its text.
 """
 
 import asyncio
 import logging
 import random
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import aiohttp
+import typer
 
 from bench.labs import Body, lab, requests
 from driftgate.cli.logs import logging_to_stderr
@@ -64,11 +67,19 @@ def traffic(seed: int) -> Iterator[Request]:
             yield Request("/v1/completions", common | {"prompt": text, "max_tokens": 16})
         elif draw < 0.22:
             yield Request("/v1/responses", common | {"input": text, "max_output_tokens": 16})
-        elif draw < 0.26:  # only greedy ones can be judged
-            greedy = {"messages": body["messages"], "max_tokens": 16, "temperature": 0}
-            yield Request("/v1/messages", common | greedy)
+        elif draw < 0.26:
+            yield Request("/v1/messages", common | {"messages": body["messages"], "max_tokens": 16})
         else:
             yield Request("/v1/chat/completions", body)
+
+
+def text_traffic(seed: int) -> Iterator[Request]:
+    for at, body in enumerate(requests(seed, MAX_REQUESTS, {"default": 1})):
+        common = {"model": "lab", "stream": body["stream"]}
+        if at % 2:
+            yield Request("/v1/messages", common | {"messages": body["messages"], "max_tokens": 24})
+        else:
+            yield Request("/v1/responses", common | {"input": body["messages"], "max_output_tokens": 24})
 
 
 async def send(client: aiohttp.ClientSession, url: str, request: Request) -> None:
@@ -83,7 +94,7 @@ async def send(client: aiohttp.ClientSession, url: str, request: Request) -> Non
                 reply.close()
 
 
-async def run(seed: int, ledger: str) -> Result:
+async def run(seed: int, ledger: str, from_text: bool) -> Result:
     async with AsyncExitStack() as stack:
         candidate, reference = [
             await stack.enter_async_context(
@@ -93,11 +104,12 @@ async def run(seed: int, ledger: str) -> Result:
         ]
         where = {"listen": "127.0.0.1:0", "admin": "127.0.0.1:0", "ledger": ledger, "preflight": "off"}
         pace = {"sample_rate": 0.9, "reference_concurrency": CLIENTS, "reference_tokens_per_second": 1e9}
+        pace |= {"evidence": "text", "sample_rate": 1} if from_text else {}
         service = await stack.enter_async_context(
             serving(ServeSettings(candidate=candidate, reference=reference, **where, **pace))
         )
         client = await stack.enter_async_context(aiohttp.ClientSession())
-        auditor, waiting, decided = service.auditor, traffic(seed), []
+        auditor, waiting, decided = service.auditor, (text_traffic if from_text else traffic)(seed), []
         await auditor.identified.wait()
 
         async def one_client() -> None:
@@ -120,15 +132,15 @@ async def run(seed: int, ledger: str) -> Result:
     return Result(seed, stated["verdict"], sampled, outcomes, problems)
 
 
-def run_alone(seed: int) -> Result:
+def run_alone(seed: int, from_text: bool) -> Result:
     with tempfile.TemporaryDirectory() as folder, logging_to_stderr("json", logging.CRITICAL):
-        return asyncio.run(run(seed, str(Path(folder, "ledger.db"))))
+        return asyncio.run(run(seed, str(Path(folder, "ledger.db")), from_text))
 
 
-def main(runs: int = 100, first_seed: int = 1000, processes: int = 2) -> None:
+def main(runs: int = 100, first_seed: int = 1000, processes: int = 2, from_text: bool = False) -> None:
     results = []
     with ProcessPoolExecutor(processes) as pool:
-        for result in pool.map(run_alone, range(first_seed, first_seed + runs)):
+        for result in pool.map(partial(run_alone, from_text=from_text), range(first_seed, first_seed + runs)):
             results.append(result)
             print(
                 f"seed {result.seed}: {result.verdict} after {result.sampled}", *result.problems, flush=True
@@ -140,4 +152,4 @@ def main(runs: int = 100, first_seed: int = 1000, processes: int = 2) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    typer.run(main)

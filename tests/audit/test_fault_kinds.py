@@ -1,6 +1,7 @@
 """The quick version of bench/detection.py, and the evidence levels."""
 
 import json
+import re
 
 import pytest
 
@@ -38,7 +39,7 @@ async def test_the_honest_mix_is_clean_and_every_check_applies_to_some_of_it():
     assert (verdict["verdict"], verdict["audits"]["violation"], verdict["unseen"]["checks"]) == (
         "undecided",
         0,
-        [],
+        ["surprise"],  # it is for replies without logprobs
     )
     assert verdict["audits"]["clean"] >= 90
 
@@ -94,7 +95,7 @@ async def test_lower_evidence_levels_ask_for_less_and_say_what_they_miss(
         "violation" in outcomes["faulty"],
     ) == (True, False, True)
     assert honest.seen[0].json.keys() - chat().keys() == added
-    assert "drift, KL" in proxy.auditor.verdict()["blind_spots"][0]
+    assert re.search("not.* drift.* KL", proxy.auditor.verdict()["blind_spots"][0])
     stream = (await proxy.post(chat(stream=True))).data
     assert not any(choice.get("token_ids") for event in events(stream) for choice in event["choices"])
 

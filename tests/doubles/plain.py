@@ -2,7 +2,6 @@
 
 Logprobs are raw. TensorRT-LLM's request fields are those of revision 000a01d, except that `top_logprobs`
 works, as it does later. With `top_logprobs=False` it is refused, as in that revision. `echo` is ignored.
-Ollama's framing of streams, and the tokens that it gives entries for, are not confirmed against its source.
 """
 
 import secrets
@@ -48,7 +47,7 @@ def create_app(lab_url, *, flavour="ollama", top_logprobs=True):
         tagged = f"{body.get('model')}:latest"
         if flavour == "ollama" and tagged in (card["id"] for card in (await lab.get("/v1/models"))["data"]):
             asked["model"] = tagged
-        parts = lab.generate(request.path, asked)
+        parts = lab.generate(CHAT if "messages" in asked else COMPLETIONS, asked)
         kind = "chat.completion" + (".chunk" if body.get("stream") else "") if chat else "text_completion"
         envelope = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(8)}",
@@ -86,14 +85,16 @@ class _Ollama:
             raise Refusal("prompt must be a string")
         if chat and not 0 <= (body.get("top_logprobs") or 0) <= TOP:
             raise Refusal(f"top_logprobs must be from 0 to {TOP}")
-        return pick(body, f"{COMMON} {'messages tools response_format' if chat else 'prompt'}")
+        if not chat:  # it applies the chat template to a completion too
+            return pick(body, COMMON) | {"messages": [{"role": "user", "content": body["prompt"]}]}
+        return pick(body, f"{COMMON} messages tools response_format")
 
     def choice(self, body, chat, part, key="message"):
         """The end token has no entry, and what is empty is left out."""
         if not chat:
             return {"text": part.text, "index": 0, "finish_reason": part.finish_reason}
         choice = {"index": 0, key: _message(part), "finish_reason": part.finish_reason}
-        entries = _entries(body, part, hidden=tokenizer().eos)
+        entries = entries_of(body, part, hidden=tokenizer().eos)
         entries = [{name: value for name, value in entry.items() if value != []} for entry in entries]
         return choice | ({"logprobs": {"content": entries}} if entries else {})
 
@@ -144,7 +145,7 @@ class _TensorRT:
         return pick(body, used)
 
     def choice(self, body, chat, part):
-        entries = _entries(body, part) if chat else []
+        entries = entries_of(body, part) if chat else []
         return {
             "index": part.index,
             **({"message": _message(part)} if chat else {"text": part.text}),
@@ -179,7 +180,7 @@ def _message(part):
     return {"role": "assistant", "content": part.text, **calls}
 
 
-def _entries(body, part, hidden=None):
+def entries_of(body, part, hidden=None):
     """Each token is decoded alone, and `bytes` encodes that text, so fragments of a character are lost."""
 
     def entry(token, logprob):

@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from tests.doubles import flare, plain, sglang, sparkinfer
+from tests.doubles import flare, ollama, plain, sglang, sparkinfer
 from tests.support.servers import Backend
 
 DOUBLES = {
@@ -12,6 +12,7 @@ DOUBLES = {
     "flare": flare.create_app,
     "flare-old": partial(flare.create_app, old_package=True, prompt_logprobs=False),
     "ollama": plain.create_app,
+    "ollama-own": ollama.create_app,
     "tensorrt": partial(plain.create_app, flavour="tensorrt"),
 }
 

@@ -224,6 +224,6 @@ async def test_a_gap_that_a_penalty_explains_does_not_end_the_search_for_another
 
     judgement = Judgement(rows={0: {1: -0.1, 2: -2}, 1: {4: -0.1, 3: -5}})
     judgement.confirmed = [Finding("agreement", "gap", 1, 4.9, 0.75, (1,))]
-    tokenizer = SimpleNamespace(pieces=pieces, piece=piece)
+    session = SimpleNamespace(text_tokenizer=SimpleNamespace(pieces=pieces, piece=piece))
     with pytest.raises(Unauditable, match="other tokens"):
-        await acquit_other_spellings(Served(0, [1], [2, 3], [{}, {}]), judgement, tokenizer)
+        await acquit_other_spellings(Served(0, [1], [2, 3], [{}, {}]), judgement, session)

@@ -32,7 +32,7 @@ def first_decision(changed, clean, unchanged=()):
 
 def _timeless(record):
     """Without its place among the audits that really ran. Its draws stay its own, even if it had no seed."""
-    drew = any("sampling" in choice.measures for choice in record.choices)
+    drew = any(choice.measures.keys() & {"sampling", "surprise"} for choice in record.choices)
     return replace(
         record,
         id="",

@@ -67,7 +67,6 @@ UNJUDGED = {
 UNDECIDED = {
     "nan_after": "logprobs",
     "stuck_token": "forced_call forced_call/stream schema schema/stream",
-    "double_bos": "messages messages/stream",
     "missed_stop": "stop_occurs/stream",
     "early_stop": "forced_call messages messages/stream",
 }

@@ -15,6 +15,7 @@ from tests.real.agent_mix import TEMPLATE
 from tests.real.gguf_model import GRANITE, SMOL, VISION, checkpoint
 from tests.real.llamacpp_server import llamacpp
 from tests.real.long_chats import CONTEXT
+from tests.real.ollama_server import OWN_TEMPLATE, ollama
 from tests.real.vllm_server import vllm
 
 
@@ -44,6 +45,11 @@ def llamacpp_q8(request: pytest.FixtureRequest) -> Iterator[str]:
 @pytest.fixture(scope="session")
 def llamacpp_q4(request: pytest.FixtureRequest) -> Iterator[str]:
     yield from _url(request, llamacpp("Q4_K_M"))
+
+
+@pytest.fixture(scope="module")
+def ollama_f32(request: pytest.FixtureRequest) -> Iterator[str]:
+    yield from _url(request, ollama("F32", OWN_TEMPLATE))
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,11 @@
 """Real llama.cpp servers: conda-forge's CPU build, serving the test model at a chosen quantisation."""
 
 import contextlib
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from tests.real.gguf_model import SMOL, checkpoint, convert
-from tests.real.process import CONTEXT_TOKENS, SERVED_NAME, EngineError, installed, run, serve
+from tests.real.process import CONTEXT_TOKENS, SERVED_NAME, conda_program, installed, run, serve
 
 BUILD = "9222"
 SLOTS = 8
@@ -21,7 +20,7 @@ def llamacpp(quant: str = "F32", *extra_flags: str, model: str = SMOL) -> Iterat
     """
     command = [
         _program("llama-server"),
-        *("--model", _model(quant, model), "--alias", SERVED_NAME),
+        *("--model", gguf_file(quant, model), "--alias", SERVED_NAME),
         *("--parallel", str(SLOTS), "--ctx-size", str(SLOTS * CONTEXT_TOKENS)),
         *("--threads", "1", "--no-webui", "--offline"),
         *extra_flags,
@@ -31,23 +30,15 @@ def llamacpp(quant: str = "F32", *extra_flags: str, model: str = SMOL) -> Iterat
 
 
 def _program(name: str) -> Path:
-    return installed(f"llama.cpp-{BUILD}", _install) / "bin" / name
+    return conda_program("llama.cpp", BUILD, name)
 
 
-def _install(prefix: Path) -> None:
-    conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
-    if conda is None:
-        raise EngineError("llama.cpp is installed from conda-forge: put micromamba, mamba or conda on PATH.")
-    channel = ["--override-channels", "--channel", "conda-forge"]
-    run([conda, "create", "--yes", "--prefix", prefix, *channel, f"llama.cpp={BUILD}=cpu*"])
-
-
-def _model(quant: str, model: str) -> Path:
+def gguf_file(quant: str, model: str) -> Path:
     def build(folder: Path) -> None:
         folder.mkdir()
         if quant == "F32":
             convert(checkpoint(model), folder / "model.gguf")
         else:
-            run([_program("llama-quantize"), _model("F32", model), folder / "model.gguf", quant])
+            run([_program("llama-quantize"), gguf_file("F32", model), folder / "model.gguf", quant])
 
     return installed(f"{model.split('/')[1]}-{quant}", build) / "model.gguf"

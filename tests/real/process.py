@@ -54,9 +54,26 @@ def installed(name: str, install: Callable[[Path], None]) -> Path:
     return folder
 
 
-def run(command: Command) -> None:
+def conda_program(package: str, version: str, name: str) -> Path:
+    """A program of conda-forge's CPU build of `package`."""
+
+    def install(prefix: Path) -> None:
+        conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
+        if conda is None:
+            raise EngineError(
+                f"{package} is installed from conda-forge: put micromamba, mamba or conda on PATH."
+            )
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        run([conda, "create", "--yes", "--prefix", prefix, *channel, f"{package}={version}=cpu*"])
+
+    return installed(f"{package}-{version}", install) / "bin" / name
+
+
+def run(command: Command, env: Mapping[str, str] | None = None) -> None:
     """Run one step of an install, showing its output only if it fails."""
-    step = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    step = subprocess.run(
+        command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
     if step.returncode:
         words = shlex.join(map(str, command))
         raise EngineError(f"`{words}` exited with status {step.returncode}:\n{_tail(step.stdout)}")
@@ -70,15 +87,21 @@ def serve(
     timeout: float,
     env: Mapping[str, str] | None = None,
     warm_up: Callable[[str], None] | None = None,
+    address_variable: str | None = None,
+    health: str = "/health",
 ) -> Iterator[str]:
-    """Run `command` on a free loopback port and yield its URL once it is ready for requests."""
+    """Run `command` on a free loopback port and yield its URL once it is ready for requests.
+
+    The address is given as flags or, for a server that has none, in the variable `address_variable`.
+    """
     port = _free_port()
     url = f"http://{HOST}:{port}"
+    flags = [] if address_variable else ["--host", HOST, "--port", str(port)]
     descriptor, log = tempfile.mkstemp(prefix=f"driftgate-{name}-{port}-", suffix=".log")
     with os.fdopen(descriptor, "wb") as output:
         server = subprocess.Popen(
-            [*command, "--host", HOST, "--port", str(port)],
-            env=env,
+            [*command, *flags],
+            env={**env, address_variable: url} if address_variable else env,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
@@ -86,7 +109,7 @@ def serve(
         )
     try:
         try:
-            _wait_until_healthy(server, url, timeout)
+            _wait_until_healthy(server, url, health, timeout)
             if warm_up:
                 warm_up(url)
         except (EngineError, OSError, http.client.HTTPException) as error:
@@ -116,11 +139,11 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _wait_until_healthy(server: subprocess.Popen[bytes], url: str, timeout: float) -> None:
+def _wait_until_healthy(server: subprocess.Popen[bytes], url: str, path: str, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while server.poll() is None:
         try:
-            return request(url, "/health", timeout=5)
+            return request(url, path, timeout=5)
         except (EngineError, OSError, http.client.HTTPException) as error:
             if time.monotonic() > deadline:
                 raise EngineError(f"it was not healthy after {timeout:g} s ({error})") from None

@@ -27,7 +27,7 @@ from driftgate.core.evidence import (
 from driftgate.core.policy import Policy
 from driftgate.core.wire.jsontext import LARGE_BYTES, Json, dump, parse_for_editing, parse_object
 from driftgate.core.wire.reply import Refusal, error_status, failure
-from driftgate.core.wire.sse import DONE, Event
+from driftgate.core.wire.sse import DONE, Event, EventSplitter, LineSplitter
 from driftgate.engines import Dialect, Observation
 
 MAX_REQUEST_BYTES = 8 << 20
@@ -42,7 +42,8 @@ _LAST_EVENTS = {name for api in APIS.values() for name in api.last_events}
 _ERROR_WITHIN_BYTES = 64
 """An error event has its "error" key within this many bytes of its start."""
 _PROGRESS = re.compile(
-    rb'"(?:content|text|delta|reasoning|reasoning_content|thinking|arguments|partial_json|data)": ?"[^"]'
+    rb'"(?:content|text|response|delta|reasoning|reasoning_content|thinking|arguments|partial_json|data)"'
+    rb': ?"[^"]'
     rb'|"token_ids": ?\[\d|"logprob"'
 )
 """Text or a token in an event. Pings and empty deltas have neither, and do not end a stall."""
@@ -122,6 +123,10 @@ class Collector:
         self._bytes = 0
         self._heard = time.monotonic()
 
+    def splitter(self) -> EventSplitter:
+        """A new splitter for the stream that answers this request."""
+        return LineSplitter() if self.api and APIS[self.api].streams_lines else EventSplitter()
+
     def observe(self, body: bytes, headers: Mapping[str, str]) -> bytes | None:
         """The request with the audit's fields added, or None if it is to be sent as it came.
 
@@ -139,6 +144,8 @@ class Collector:
                 self.abandon(Neutral(*_THROTTLED))
                 return None
             edited = self._edited(body, headers)
+        except Neutral as why:
+            self.abandon(why)
         except Unauditable as why:
             self.cannot_judge(why)
         except Exception as error:
@@ -167,7 +174,7 @@ class Collector:
         if (fields := parse_object(body)) is None:
             raise Unauditable(*_NOT_JSON)
         traits, dialect, as_sent = self.record.traits, self.dialect, GenerationRequest("chat", fields)
-        traits.streamed, traits.tools = as_sent.streamed, as_sent.tools
+        traits.streamed, traits.tools = bool(APIS[self.api].streams(fields)), as_sent.tools
         traits.options = tuple(sorted(filter(fields.get, (fields.keys() & FIELDS.keys()) - _USUAL_FIELDS)))
         if dialect:
             model = dialect.served_model(as_sent.model)

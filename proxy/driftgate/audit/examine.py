@@ -6,12 +6,14 @@ from dataclasses import replace
 from driftgate.audit import kept_content, with_images, witness
 from driftgate.audit.comparable import NOT_LOGPROBS, allowing_for_penalties, allowing_for_values
 from driftgate.audit.conclude import Choice, Problem, conclude
+from driftgate.audit.model_stage import looked_up
 from driftgate.audit.options import Options, Unsettled
 from driftgate.audit.reading import ReadReply
 from driftgate.audit.retokenize import from_text
 from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer, Session
-from driftgate.audit.stages import Stages, Subject, looked_up, reference_is_gone
+from driftgate.audit.stages import Stages, reference_is_gone
+from driftgate.audit.subject import Subject
 from driftgate.core.apis.asked import asked
 from driftgate.core.apis.conversations import Conversations
 from driftgate.core.checks import CHECKS, TRANSCRIPT_CHECKS, CheckResult, Fact, delivery

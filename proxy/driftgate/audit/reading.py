@@ -66,7 +66,7 @@ async def read_reply(sample: Sample, history: History) -> ReadReply:
             (chunks, seen), whole = await run_in_thread(long, _read, api, ended), False
         if whole and (course.unjudgeable or sample.record.evidence == "text"):
             _require_text(body, parsed, chunks, seen)
-    if type(stream := body.get("stream") or False) is bool and sample.request and stream != course.streamed:
+    if type(stream := APIS[api].streams(body)) is bool and sample.request and stream != course.streamed:
         raise AuditError(
             Reason.CANDIDATE_BAD_REPLY,
             f"the reply {'is not' if stream else 'is'} streamed, unlike its request",
@@ -75,6 +75,7 @@ async def read_reply(sample: Sample, history: History) -> ReadReply:
         raise Unauditable(*course.unjudgeable)
     spelled_out = history.spelled_out(body) if api == "responses" else body
     request = GenerationRequest.of(api, spelled_out, sample.engine.dialect.quirks.habits)
+    request = (await sample.engine.as_understood(request)).for_any_engine
     if request.translated_from and sample.record.evidence == "text":
         seen = _with_limit_reached(seen, request, chunks)
     if api == "responses" and whole:
@@ -82,7 +83,7 @@ async def read_reply(sample: Sample, history: History) -> ReadReply:
     if (
         not course.client_left
         and api == request.endpoint
-        and type(n := body.get("n")) is int
+        and type(n := request.body.get("n")) is int
         and len(seen) < n
     ):
         raise AuditError(Reason.CANDIDATE_BAD_REPLY, f"the request is for {n} choices, and got {len(seen)}")

@@ -5,7 +5,7 @@ import gzip
 
 from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer, model_there
-from driftgate.core.apis import APIS
+from driftgate.core.apis import APIS, PATHS
 from driftgate.core.apis.asked import asked
 from driftgate.core.apis.history import PREVIOUS
 from driftgate.core.apis.request import GenerationRequest
@@ -64,13 +64,18 @@ async def _status_on_reference(sample: Sample, body: Json, reference: ReferenceS
             body["model"] = model_there(served, listed, engine.identity.models, reference.settings.model_map)
     if body.get("store") is True:
         body["store"] = False
-    body |= APIS[sample.api].unstored if sample.api else {}
+    path = sample.course.path
+    if sample.api:
+        body |= APIS[sample.api].unstored
+        if APIS[sample.api].only_on not in (None, engine.name):
+            request = GenerationRequest.of(sample.api, body)
+            path, body = PATHS[request.endpoint], request.body
     size = CallSize(tokens_in(sample.request), 0)
     answered = await reference.meter(sample.record.cost)({}, size)
     seconds = size.seconds_allowed(MAX_WAIT_SECONDS)
     try:
         async with asyncio.timeout(seconds):
-            status = await _status(engine.connection, sample.course.path, sample.course.headers, dump(body))
+            status = await _status(engine.connection, path, sample.course.headers, dump(body))
     except TimeoutError:
         status = None
     if status not in (200, None):

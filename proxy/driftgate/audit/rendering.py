@@ -88,7 +88,9 @@ async def with_counted(
         answer = await engine.connection.call(api.path, body | warm)
     with engine.connection.reading("a request to count a prompt"):
         counts = usage(api.as_chunks([answer]))
-    return replace(transcript, counted=counts[0]) if counts and counts[0] else transcript
+    if not (counts and counts[0]) or request.outgrows_context(counts[0]):
+        return transcript
+    return replace(transcript, counted=counts[0])
 
 
 def shortened(request: GenerationRequest) -> GenerationRequest:

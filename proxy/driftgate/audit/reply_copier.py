@@ -5,13 +5,12 @@ from collections.abc import AsyncIterator
 from driftgate.audit.collector import Collector
 from driftgate.core.evidence import AuditError, Reason
 from driftgate.core.wire.encoding import Inflater
-from driftgate.core.wire.sse import Event, EventSplitter
 
 
 class ReplyCopier:
     def __init__(self, sample: Collector, streamed: bool, compressed: bool = False) -> None:
         self._sample = sample
-        self._splitter = EventSplitter() if streamed else None
+        self._splitter = sample.splitter() if streamed else None
         self._inflater = Inflater() if compressed else None
         self._unended = 0
         """Bytes charged for an event whose end has not come."""
@@ -32,7 +31,7 @@ class ReplyCopier:
             yield chunk
         if self._splitter:
             sample.charge(-self._unended)
-            sample.keep_event(Event(bytes(self._splitter.rest)))
+            sample.keep_event(self._splitter.event(bytes(self._splitter.rest)))
         sample.submit()
 
     def _copy(self, part: bytes) -> None:

@@ -183,7 +183,10 @@ async def known_sampler(request: GenerationRequest, candidate: Engine, session: 
     if not quirks.samples_as_asked or (candidate.identity.fixed_seed and not request.sets("seed")):
         return None
     drawn = sampler(request, await candidate.sampler_defaults(session.engine, session.model))
-    return drawn and replace(drawn, temperature_last=quirks.temperature_last)
+    order_matters = drawn and drawn.temperature != 1 and (drawn.top_p, drawn.min_p) != (1, 0)
+    if not drawn or (order_matters and quirks.temperature_last is None):
+        return None
+    return replace(drawn, temperature_last=bool(quirks.temperature_last))
 
 
 def _ends_special(text: str) -> bool:

@@ -65,6 +65,10 @@ class Engine(ABC):
     def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
         """A body that asks for `top_k` logprobs and, if it can, ids, a cold cache and no default penalty."""
 
+    async def as_understood(self, request: GenerationRequest) -> GenerationRequest:
+        """The request without the fields that this engine ignores, and with the defaults that it tells."""
+        return request
+
     def notice(self, chunks: list[Json]) -> None:  # noqa: B027
         """Update `identity.detail` from a reply, on engines whose replies name their build."""
 

@@ -37,8 +37,8 @@ class Quirks:
     """What the engine's logprobs normally are."""
     samples_as_asked: bool = True
     """The sampler uses a request's settings unchanged, and draws afresh when no seed is given."""
-    temperature_last: bool = False
-    """The sampler applies top-p and min-p before the temperature."""
+    temperature_last: bool | None = False
+    """The sampler applies top-p and min-p before the temperature. None if that depends on the model."""
     enforces_calls: bool = False
     """A required tool call always fits its schema."""
     ignore_eos_bans: bool = True

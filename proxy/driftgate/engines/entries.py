@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import groupby
 
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks.markup import SPECIAL
@@ -14,6 +15,8 @@ from driftgate.engines.rows import is_nan, make_row, token_id
 ID_PREFIX = "token_id:"
 
 _BROKEN = "\ufffd".encode()
+_LONGEST_TOKEN = 8
+"""In bytes, among the tokens that hold part of a character."""
 
 
 def entries_of(parts: Iterable[Part]) -> list[Json]:
@@ -83,24 +86,27 @@ def asking_for_usage(request: GenerationRequest) -> Json:
     return {"stream_options": options | {"include_usage": True}} if needed else {}
 
 
-def counted_choices(chunks: list[Json]) -> list[Served]:
+def counted_choices(chunks: list[Json], stops: tuple[str, ...] = ()) -> list[Served]:
     """The choices of a server whose entries are the only record of its tokens.
 
     A token with no entry would leave every later one on the wrong prefix. So unless the entries spell the
     text and the server's own count agrees with them, they can clear a reply but not convict it.
+    The tokens of one of the `stops` may be missing, since nothing follows them.
     """
     by_choice = parts_by_choice(chunks)
     seen, (prompt_count, total) = delivered(by_choice), usage(chunks) or (0, 0)
-    choices, unlisted_ends = [], 0
+    choices, unlisted_ends, missing = [], 0, total
+    longest_end = max((len(stop.encode(errors="replace")) for stop in stops), default=1)
     for index, parts in by_choice.items():
-        served = replace(served_from(index, entries_of(parts)), prompt_count=prompt_count)
+        entries = entries_of(parts)
+        served = served_from(index, _with_lost_bytes(entries, seen[index].content))
+        served, missing = replace(served, prompt_count=prompt_count), missing - len(entries)
         if not served.token_ids:
             raise Unauditable(Reason.NO_TOKEN_IDS, "the reply has no logprobs")
         last = served.names.get(served.token_ids[-1])
         listed_end = last is not None and (not last or SPECIAL.fullmatch(last.decode(errors="replace")))
-        unlisted_ends += seen[index].finish_reason != "length" and not listed_end
+        unlisted_ends += longest_end * (seen[index].finish_reason != "length" and not listed_end)
         choices.append(served)
-    missing = total - sum(len(each.token_ids) for each in choices)
     if missing > unlisted_ends and any(each.parsed for each in seen.values()):
         raise Unauditable(Reason.HIDDEN_TOKENS, "the logprobs leave out reasoning or tool calls")
     accounted = 0 <= missing <= unlisted_ends
@@ -108,6 +114,35 @@ def counted_choices(chunks: list[Json]) -> list[Served]:
         each if accounted and _spells(each, seen[each.index].content) else replace(each, guessed_from=0)
         for each in choices
     ]
+
+
+def _with_lost_bytes(entries: list[Json], text: str) -> list[Json]:
+    """Ollama names part of a character U+FFFD, even in `bytes`. Take the characters from the text instead.
+
+    Which entry had which bytes stays unknown, so all of a run but its last byte go to its first entry.
+    """
+    if not any(_BROKEN in _bytes_of(each) for each in entries):
+        return entries
+    runs = [list(run) for _, run in groupby(entries, lambda each: _BROKEN in _bytes_of(each))]
+    spelled = [b"".join(map(_bytes_of, run)) for run in runs]
+    rest, mended = text.encode(errors="replace"), []
+    for run, own, following in zip(runs, spelled, [*spelled[1:], b""], strict=True):
+        if _BROKEN not in own:
+            rest = rest.removeprefix(own)
+            mended += run
+            continue
+        end = rest.find(following, 2) if following else len(rest)
+        lost, rest = rest[: max(end, 0)], rest[end:]
+        if not (1 < len(run) <= len(lost) <= _LONGEST_TOKEN * len(run) and is_whole(lost)) or is_whole(
+            lost[:-1]
+        ):
+            return entries
+        mended += [run[0] | {"bytes": list(lost[:-1])}, run[-1] | {"bytes": list(lost[-1:])}]
+    return mended
+
+
+def _bytes_of(entry: Json) -> bytes:
+    return bytes(entry.get("bytes") or (entry.get("token") or "").encode(errors="replace"))
 
 
 def _spells(served: Served, text: str) -> bool:

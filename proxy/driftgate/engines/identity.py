@@ -46,3 +46,8 @@ class Identity:
     @property
     def version(self) -> str:
         return self.build.partition(" ")[0]
+
+    @property
+    def maker(self) -> str:
+        """Of a plain server: the program that it was found to be, if any."""
+        return self.build.partition(" ")[2]

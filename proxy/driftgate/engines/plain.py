@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 from typing import ClassVar
 
+from driftgate.core.apis.asked import asked
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Decoding, EvidenceLevel, Reply
 from driftgate.core.wire.jsontext import Json
@@ -17,7 +18,7 @@ from driftgate.engines.values import Values
 
 MAX_TOP_K = 20
 
-_OLLAMA, _TENSORRT = "ollama", "tensorrt_llm"
+OLLAMA, _TENSORRT = "ollama", "tensorrt_llm"
 
 _DEFAULT_TAG = ":latest"
 
@@ -42,13 +43,13 @@ class PlainDialect(Dialect):
         return level == "logprobs" and request.api == "chat"
 
     def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
-        body, maker = request.body, self.identity.build.partition(" ")[2]
+        body, maker = request.body, self.identity.maker
         add_logprobs = not request.has_logprob_settings
         fields = request.asking_for_logprobs(OBSERVED_TOP_K) if add_logprobs else {}
         # Given any stream_options, TensorRT-LLM reports usage, and in every chunk.
         counts = maker == _TENSORRT and body.get("stream_options") is not None
         for_usage = {} if counts else asking_for_usage(request)
-        omits_nulls = maker == _OLLAMA or (maker == _TENSORRT and request.streamed)
+        omits_nulls = maker == OLLAMA or (maker == _TENSORRT and request.streamed)
 
         def hide(chunk: Json) -> bool:
             for choice in chunk["choices"] if add_logprobs else ():
@@ -88,7 +89,7 @@ class Plain(Engine):
         if models and models[0].get("owned_by") == _TENSORRT:
             build = f"{(await connection.call_if_offered('/version')).get('version', UNKNOWN)} {_TENSORRT}"
         elif version := (await connection.call_if_offered("/api/version", or_else=True)).get("version"):
-            build = f"{version} {_OLLAMA}"
+            build = f"{version} {OLLAMA}"
         return Identity(cls.name, build, tuple(sorted(str(model["id"]) for model in models)))
 
     def same_engine_as(self, other: Engine) -> bool:
@@ -96,7 +97,7 @@ class Plain(Engine):
         return self.name == other.name != Plain.name
 
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
-        choices = await asyncio.to_thread(counted_choices, chunks)
+        choices = await asyncio.to_thread(counted_choices, chunks, asked(request).stops)
         return Reply(choices, self.dialect.decoding(request), cached_tokens(chunks), usage(chunks))
 
     def for_recording(self, request: GenerationRequest, top_k: int) -> Json:

@@ -14,6 +14,7 @@ from driftgate.engines.base import Engine
 from driftgate.engines.connection import Connection
 from driftgate.engines.dialect import Dialect
 from driftgate.engines.identity import UNKNOWN, Identity
+from driftgate.engines.plain import OLLAMA, Plain
 from driftgate.engines.vllm import Vllm
 
 _CLASSES = (
@@ -22,6 +23,7 @@ _CLASSES = (
     "sglang.Sglang",
     "sparkinfer.Sparkinfer",
     "flare.Flare",
+    "ollama.Ollama",
     "plain.Plain",
 )
 """The first engine that recognises a server gets it. `Plain` recognises any, so it stays last."""
@@ -85,7 +87,7 @@ class Server:
         else:
             self.problem = None
             if self.engine is None or _is_another(self.engine.identity, identity):
-                kind = ENGINES[identity.engine]
+                kind = _class_of(identity)
                 usual = kind.dialect_class.quirks.logprobs
                 stated = self._logprobs and replace(usual, mode=self._logprobs, assumed=False)
                 self.engine = kind(self.connection, identity, stated)
@@ -106,7 +108,9 @@ class Server:
         with self.connection.reading("/v1/models"):
             models = list(listing.get("data") or ())
             name = self._engine_name if self._engine_name != "auto" else await self._recognise(models)
-            return await ENGINES[name].identify(self.connection, models)
+            identity = await ENGINES[name].identify(self.connection, models)
+            kind = _class_of(identity)
+            return identity if kind.name == name else await kind.identify(self.connection, models)
 
     async def _recognise(self, models: list[Json]) -> str:
         if models:
@@ -139,5 +143,10 @@ def _is_another(before: Identity, now: Identity) -> bool:
     return not (now.version == UNKNOWN != before.version and now.models == before.models)
 
 
+def _class_of(identity: Identity) -> type[Engine]:
+    """`/v1/models` does not give Ollama away, so it is first found as the maker of a plain server."""
+    return ENGINES[OLLAMA if identity.engine == Plain.name and identity.maker == OLLAMA else identity.engine]
+
+
 def dialect_of(identity: Identity) -> Dialect:
-    return ENGINES[identity.engine].dialect_class(identity)
+    return _class_of(identity).dialect_class(identity)

@@ -77,4 +77,6 @@ async def test_a_pair_with_no_ids_and_no_tokeniser_is_unfit(examine, start_engin
 
 async def test_another_template_shows_in_the_counts_alone(examine, start_engine):
     report = await examine(await start_engine("openai", {"double_bos": True}), await start_engine("vllm"))
-    assert report.having("unfit") == {("template", "pair")}
+    assert ("template", "pair") in report.having("gap")
+    fix = report["template", "pair"]["fix"]
+    assert fix.startswith("Start the candidate with a Modelfile")

@@ -122,9 +122,9 @@ async def test_long_replies_are_parsed_in_turn_and_not_kept(start_mock, start_pr
 
     alive, read_reply, all_queued = [], auditor.read_reply, asyncio.Event()
 
-    async def counted(sample):
+    async def counted(*arguments):
         await all_queued.wait()
-        reply = await read_reply(sample)
+        reply = await read_reply(*arguments)
         alive.append(parsed_replies())
         return reply
 

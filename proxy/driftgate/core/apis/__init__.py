@@ -3,11 +3,14 @@
 from driftgate.core.apis.base import Api, Endpoint, Habits
 from driftgate.core.apis.chat import Chat, Completions
 from driftgate.core.apis.messages import Messages
+from driftgate.core.apis.ollama import OllamaChat, OllamaGenerate
 from driftgate.core.apis.responses import Responses
 
 __all__ = ["APIS", "API_AT", "PATHS", "Api", "Endpoint", "Habits"]
 
-APIS: dict[str, Api] = {api.name: api for api in (Chat(), Completions(), Responses(), Messages())}
+APIS: dict[str, Api] = {
+    api.name: api for api in (Chat(), Completions(), Responses(), Messages(), OllamaChat(), OllamaGenerate())
+}
 
 PATHS = {name: api.path for name, api in APIS.items()}
 API_AT = {path: name for name, api in APIS.items() for path in (api.path, *api.aliases)}

@@ -9,7 +9,7 @@ Endpoint = Literal["chat", "completions"]
 
 
 class Habits(NamedTuple):
-    """How an engine makes a chat of a Messages or Responses request. The defaults are vLLM's."""
+    """How an engine makes a chat of a request on another API. The defaults are vLLM's."""
 
     known: bool = False
     """These were checked against the engine, so a translation of the right length is the right one."""
@@ -21,6 +21,8 @@ class Habits(NamedTuple):
     keeps_billing_header: bool = False
     reads_all_options: bool = True
     """If not, it ignores formats, reasoning effort, and a `tool_choice` that names or forbids a tool."""
+    templates_completions: bool = False
+    """It takes a completion's prompt for a user's message."""
 
 
 class Api:
@@ -29,8 +31,10 @@ class Api:
     path: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
     """Other paths at which some engine serves the same API."""
-    endpoint: ClassVar[Endpoint] = "chat"
-    """The shape that `translate` gives its requests, and `as_chunks` its replies."""
+    only_on: ClassVar[str | None] = None
+    """The one engine that serves it. Any other reference is sent its requests as translated."""
+    streams_lines: ClassVar[bool] = False
+    """Its streams are lines of JSON, and not server-sent events."""
     last_events: ClassVar[tuple[str, ...]] = ()
     """The names of the events that end its streams, if they do not end with `[DONE]`."""
     length_field: ClassVar[str] = "max_tokens"
@@ -39,12 +43,16 @@ class Api:
     unstored: ClassVar[Json] = {}
     """The fields that keep a server from storing the reply, if it does so by default."""
 
+    def streams(self, body: Json) -> object:
+        """Whether the request asks for a stream, as it says so. A valid one gives a bool."""
+        return body.get("stream") or False
+
     def translate(self, body: Json, habits: Habits) -> Json:
-        """The request in the shape of `endpoint`. Raises `Unauditable` if something would be lost."""
+        """The request as a chat or a completion. Raises `Unauditable` if something would be lost."""
         return body
 
     def as_chunks(self, payloads: list[Json]) -> list[Json]:
-        """A whole reply, or a stream's events, in the shape of `endpoint`."""
+        """A whole reply, or a stream's events, in the shape of a chat's or a completion's."""
         return payloads
 
     def ended(self, events: list[Json]) -> list[Json]:

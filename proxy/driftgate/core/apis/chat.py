@@ -1,6 +1,6 @@
 """Chat Completions and the older Completions, the two APIs that need no translation."""
 
-from driftgate.core.apis.base import Api
+from driftgate.core.apis.base import Api, Habits
 from driftgate.core.wire.jsontext import Json
 
 
@@ -13,8 +13,14 @@ class Chat(Api):
 class Completions(Api):
     """llama.cpp's `/completion` and `/completions` are no aliases: they answer in a shape of their own."""
 
-    name = endpoint = "completions"
+    name = "completions"
     path = "/v1/completions"
+
+    def translate(self, body: Json, habits: Habits) -> Json:
+        if not (habits.templates_completions and isinstance(body.get("prompt"), str)):
+            return body
+        rest = {name: value for name, value in body.items() if name != "prompt"}
+        return rest | {"messages": [{"role": "user", "content": body["prompt"]}]}
 
     def asking_for_logprobs(self, body: Json, top_k: int) -> Json:
         return {"logprobs": top_k}

@@ -55,6 +55,7 @@ _TABLE: list[tuple[str, Field]] = [
     ),
     # These concern media or beam search. A reference that reads images is sent those that it needs.
     ("image length_penalty media_io_kwargs mm_processor_kwargs", Field(Changes.NOTHING)),
+    ("num_ctx", Field(Changes.NOTHING)),  # while all fits: see `GenerationRequest.outgrows_context`
     (
         """
         add_generation_prompt add_special_tokens chat_template chat_template_kwargs continue_final_message

@@ -44,17 +44,24 @@ class GenerationRequest:
     def of(cls, api: str, body: Json, habits: Habits = Habits()) -> Self:  # noqa: B008 (it is immutable)
         kind = APIS[api]
         try:
-            return cls(
-                kind.endpoint, kind.translate(body, habits), None if api == kind.endpoint else (api, body)
-            )
+            translated = kind.translate(body, habits)
         except (LookupError, TypeError, AttributeError):
             raise Unauditable(
                 Reason.CLIENT_ERROR, f"the request does not have the shape of {kind.path}"
             ) from None
+        if translated is body:
+            return cls("chat" if api == "chat" else "completions", body)
+        return cls("chat" if "messages" in translated else "completions", translated, (api, body))
 
     @property
     def api(self) -> str:
         return self.translated_from[0] if self.translated_from else self.endpoint
+
+    @property
+    def for_any_engine(self) -> "GenerationRequest":
+        """Without its original form, if only the candidate's engine reads that as it is meant."""
+        special = APIS[self.api].only_on or self.api == "completions"
+        return GenerationRequest(self.endpoint, self.body) if special else self
 
     @property
     def sent(self) -> Json:
@@ -147,6 +154,16 @@ class GenerationRequest:
     def penalised(self) -> bool:
         """Whether it may change some tokens' logits, and not only rule tokens out."""
         return any(Changes.LOGITS in field.changes and not field.opaque for field in self._fields.values())
+
+    @property
+    def states_penalties(self) -> bool:
+        """Whether it leaves none of the three penalties to the server's defaults."""
+        names = "repetition_penalty", "presence_penalty", "frequency_penalty"
+        return all(self.body.get(name) is not None for name in names)
+
+    def outgrows_context(self, tokens: int) -> bool:
+        """Whether the request itself sets a context too small for so many tokens, as Ollama's can."""
+        return type(context := self.body.get("num_ctx")) is int and 0 < context <= tokens
 
     @property
     def portable(self) -> bool:

@@ -29,6 +29,8 @@ KINDS = {
     "api=other": "requests to generation routes that driftgate cannot read",
     "api=messages": "Messages requests",
     "api=responses": "Responses requests",
+    "api=ollama_chat": "requests to Ollama's /api/chat",
+    "api=ollama_generate": "requests to Ollama's /api/generate",
     **KINDS_BY_SKIP,
     "tools": "requests with tools",
     **{f"prompt_tokens>={least}": f"prompts of {least:,} tokens or more" for least in PROMPT_LENGTHS[::-1]},

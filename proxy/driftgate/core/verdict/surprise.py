@@ -13,8 +13,11 @@ from driftgate.core.checks.surprise import MAX_SURPRISE
 from driftgate.core.evidence import CONTROL
 from driftgate.core.policy.traffic import kind_words
 
-GROUPS = (*APIS, CONTROL)
-"""Each API is tested alone, and so are controls, since each may have a code path of its own."""
+GROUPS = (*(name for name, api in APIS.items() if not api.only_on), CONTROL)
+"""Each API is tested alone, and so are controls, since each may have a code path of its own.
+
+An engine's own routes are tested with chat, which that engine builds on them.
+"""
 
 MAX_GAIN = 3.0
 """The most nats that one reply adds to a bet. One prompt or conversation stops counting once it has."""

@@ -181,7 +181,11 @@ class Tally:
         examined = checked or record.flagged or scored
         if record.choices:
             self._test_sampler(record)
-        surprise = self._test_surprise(record, record.traits.endpoint) if checked else None
+        surprise = (
+            self._test_surprise(record, api if (api := record.traits.endpoint) in GROUPS else "chat")
+            if checked
+            else None
+        )
         if examined:
             self._update_totals(record)
         last_seen = self._replies.get(record.fingerprint)

@@ -5,8 +5,10 @@ comes out again, in an event's `raw` or in `rest`.
 """
 
 import re
+from collections.abc import Callable
 
 DONE = b"[DONE]"
+STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 
 _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
 _USUAL_BLANK_LINE = re.compile(rb"\n\n")
@@ -60,6 +62,9 @@ class Event:
 
 
 class EventSplitter:
+    event: Callable[[bytes], Event] = Event
+    """Makes an event of its bytes."""
+
     def __init__(self) -> None:
         self.rest = bytearray()
         """The start of an event whose end has not come."""
@@ -76,6 +81,27 @@ class EventSplitter:
             start = blank.end()
         del self.rest[:start]
         return events
+
+
+class Line(Event):
+    """One line of a stream of JSON lines, which is how Ollama's own routes stream."""
+
+    def __init__(self, raw: bytes) -> None:
+        self.raw, self.data, self._usual = raw, raw.strip() or None, True
+
+    def with_data(self, data: bytes) -> bytes:
+        return data + self.raw[len(self.raw.rstrip()) :]
+
+
+class LineSplitter(EventSplitter):
+    event = Line
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        self.rest += chunk
+        if b"\n" not in chunk:
+            return []
+        *lines, self.rest = self.rest.split(b"\n")
+        return [Line(bytes(line) + b"\n") for line in lines]
 
 
 def _usual_data(raw: bytes) -> bytes | None:

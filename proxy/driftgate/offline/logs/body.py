@@ -30,7 +30,7 @@ def request(body: Any, arrival: float | None = None, endpoint: str | None = None
     messages, prompt = body.get("messages"), body.get("prompt")
     if endpoint is None:
         endpoint = "chat" if messages is not None else "responses" if _is_responses(body) else "completions"
-    if endpoint in ("chat", "messages"):
+    if endpoint in ("chat", "messages", "ollama_chat"):
         if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
             raise RecordError(Problem.MALFORMED, "The request has no list of messages with roles.")
     elif not isinstance(body.get("input") if endpoint == "responses" else prompt, str | list):
@@ -65,7 +65,7 @@ def endpoint_of(method: Any, url: Any) -> str | None:
     if not isinstance(url, str) or not url:
         return None
     path = "/" + path_of(url)
-    for api in ("responses", "messages"):
+    for api in ("responses", "messages", "ollama_chat", "ollama_generate"):
         if path.endswith(PATHS[api]):
             return api
     if not path.endswith("/completions"):

@@ -12,6 +12,7 @@ from driftgate.audit.collector import Collector
 from driftgate.audit.reply_copier import ReplyCopier
 from driftgate.core.evidence import AuditError, EvidenceLevel, Reason, Traits, Unauditable, Unavailable
 from driftgate.core.wire.reply import REFUSALS, Opening
+from driftgate.core.wire.sse import STREAM_TYPES
 from driftgate.engines.connection import JSON, Connection
 
 _REFUSAL_BYTES = 1 << 20
@@ -97,7 +98,7 @@ async def _post(
 
 
 def _streamed(reply: aiohttp.ClientResponse) -> bool:
-    return reply.content_type == "text/event-stream"
+    return reply.content_type in STREAM_TYPES
 
 
 async def _collect(reply: aiohttp.ClientResponse, sample: Collector, may_retry: bool) -> bytes | None:
@@ -105,7 +106,7 @@ async def _collect(reply: aiohttp.ClientResponse, sample: Collector, may_retry: 
     opening, start = Opening(), b""
     while (
         may_retry
-        and _streamed(reply)
+        and reply.content_type == "text/event-stream"
         and len(start) < _REFUSAL_BYTES
         and (chunk := await reply.content.readany())
     ):

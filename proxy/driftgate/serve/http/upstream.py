@@ -9,6 +9,7 @@ from aiohttp import web
 from yarl import URL
 
 from driftgate.core.config import tls_context
+from driftgate.core.wire.sse import STREAM_TYPES
 from driftgate.serve.http.connection import ServerConnection, failed, silent
 from driftgate.serve.http.headers import HOP_BY_HOP, Fields, end_to_end, head
 from driftgate.settings import ServeSettings
@@ -16,6 +17,8 @@ from driftgate.settings import ServeSettings
 _CONNECT_SECONDS = 10
 _LONGEST_TICK_SECONDS = 0.5
 _REWRITTEN = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
+
+_STREAM_TYPES = tuple(each.encode() for each in STREAM_TYPES)
 
 
 @dataclass(slots=True)
@@ -32,7 +35,7 @@ class Answer:
 
     @property
     def streamed(self) -> bool:
-        return self.named.get(b"content-type", b"")[:17].lower() == b"text/event-stream"
+        return self.named.get(b"content-type", b"").lower().startswith(_STREAM_TYPES)
 
     @property
     def encoding(self) -> bytes:

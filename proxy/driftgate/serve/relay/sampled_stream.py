@@ -6,7 +6,7 @@ from driftgate.audit.collector import Collector
 from driftgate.core.evidence import Reason, Unauditable
 from driftgate.core.wire.jsontext import LARGE_BYTES, parse_for_editing
 from driftgate.core.wire.reply import REFUSALS, error_status
-from driftgate.core.wire.sse import Event, EventSplitter
+from driftgate.core.wire.sse import Event
 from driftgate.serve.http.exchange import Exchange
 from driftgate.serve.ipc.editor import Editor
 from driftgate.serve.relay.spool import Spool
@@ -36,7 +36,7 @@ class SampledStream:
         self._editor = editor
         self._spool = spool
         """The start of a long event, whose latest bytes are in the splitter."""
-        self._splitter = EventSplitter()
+        self._splitter = sample.splitter()
         self._begun = False
 
     async def events(
@@ -89,7 +89,7 @@ class SampledStream:
         spool = self._spool
         await spool.add(end)
         async with self._editor.turn(spool.size):
-            if shown := await self._shown(Event(await spool.take())):
+            if shown := await self._shown(self._splitter.event(await spool.take())):
                 await spool.add(shown)
 
     async def _shown(self, event: Event) -> bytes:

@@ -1,0 +1,29 @@
+"""What all the choices of one reply share, while they are judged."""
+
+import random
+from dataclasses import dataclass
+
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.policy import Policy
+from driftgate.engines import Engine
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    request: GenerationRequest
+    candidate: Engine
+    model: str | None
+    policy: Policy
+    from_text: bool
+    generated: int | None
+    """How many tokens the candidate says that it generated, if the reply has one choice."""
+    rng: random.Random
+    wary: bool = False
+    """See `Judge.wary`."""
+    continued: bool = False
+    """See `ReadReply.continued`."""
+
+    @property
+    def knows_penalties(self) -> bool:
+        """Whether it is certain that the candidate applies no penalty besides the request's."""
+        return self.request.states_penalties and self.candidate.dialect.quirks.samples_as_asked

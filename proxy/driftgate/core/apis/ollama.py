@@ -1,0 +1,135 @@
+"""Ollama's own two routes, translated to chat. A stream is lines of JSON, and is the default."""
+
+import json
+from collections.abc import Iterator
+from itertools import count
+from typing import ClassVar
+
+from driftgate.core.apis.base import Api, Habits
+from driftgate.core.apis.images import image_part
+from driftgate.core.evidence import Neutral, Reason, Unauditable
+from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.reply import error_status, failure
+
+OPTION_NAMES = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+"""The options that a chat has under another name."""
+
+_IGNORED_OPTIONS = frozenset(
+    """
+    draft_num_predict f16_kv logits_all low_vram main_gpu mirostat_eta mirostat_tau num_batch num_gpu num_keep
+    num_thread numa penalize_newline repeat_last_n tfs_z use_mlock use_mmap vocab_only
+    """.split()  # noqa: SIM905
+)
+"""These are about loading the model, or only tune a setting that the checks allow for in full."""
+
+_KEPT = ("model", "tools", "logprobs", "top_logprobs")
+
+
+class OllamaChat(Api):
+    name = "ollama_chat"
+    path = "/api/chat"
+    only_on = "ollama"
+    streams_lines = True
+    text_field: ClassVar[str] = "messages"
+
+    def streams(self, body: Json) -> object:
+        return True if body.get("stream") is None else body["stream"]
+
+    def translate(self, body: Json, habits: Habits) -> Json:
+        """Other fields are left out, since Ollama ignores those that it does not know."""
+        if not body.get(self.text_field) or body.get("_debug_render_only"):
+            raise Neutral(Reason.CLIENT_ERROR, "the request only loads or unloads a model, or shows a prompt")
+        think, shape = body.get("think"), body.get("format")
+        schema = {"type": "json_schema", "json_schema": {"name": "reply", "schema": shape}}
+        chat = {
+            **chat_settings(body.get("options") or {}),
+            **{name: body.get(name) for name in _KEPT},
+            **self._prompt(body),
+            "stream": self.streams(body),
+            "reasoning_effort": "none" if think is False else think if isinstance(think, str) else None,
+            "response_format": {"type": "json_object"} if shape == "json" else schema if shape else None,
+        }
+        return {name: value for name, value in chat.items() if value is not None}
+
+    def _prompt(self, body: Json) -> Json:
+        return {"messages": [_turn(each) for each in body["messages"]]}
+
+    def as_chunks(self, payloads: list[Json]) -> list[Json]:
+        numbers = count()
+        return [_as_chunk(each, numbers) for each in payloads]
+
+    def ended(self, events: list[Json]) -> list[Json]:
+        return [*events, {"done": True, "done_reason": "length"}] if events else []
+
+    def may_hold_evidence(self, chunk: Json) -> bool:
+        return "logprobs" in chunk
+
+
+class OllamaGenerate(OllamaChat):
+    name = "ollama_generate"
+    path = "/api/generate"
+    text_field = "prompt"
+
+    def _prompt(self, body: Json) -> Json:
+        if body.get("context"):
+            raise Unauditable(Reason.STATEFUL, "its earlier turns are given as a context")
+        for name in ("suffix", "template", *["images"] * bool(body.get("raw"))):
+            if body.get(name):
+                raise Unauditable(Reason.UNSUPPORTED_OPTION, name)
+        if body.get("raw"):
+            return {"prompt": body["prompt"]}
+        system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
+        user = _turn({"role": "user", "content": body["prompt"], "images": body.get("images")})
+        return {"messages": [*system, user]}
+
+
+def chat_settings(options: Json) -> Json:
+    """Ollama's `options`, or a Modelfile's parameters, as the fields of a chat."""
+    kept = {name: value for name, value in options.items() if name not in _IGNORED_OPTIONS}
+    if isinstance(limit := kept.get("num_predict"), int | float) and limit <= 0:  # that means no limit
+        del kept["num_predict"]
+    return {OPTION_NAMES.get(name, name): value for name, value in kept.items()}
+
+
+def _turn(message: Json) -> Json:
+    turn = {"role": message["role"].lower(), "content": message.get("content") or ""}
+    if images := message.get("images"):
+        # The real format is not given, and servers tell it from the bytes.
+        parts = [image_part(f"data:image/png;base64,{each}") for each in images]
+        turn["content"] = [*parts, {"type": "text", "text": turn["content"]}]
+    if thought := message.get("thinking"):
+        turn |= {"reasoning": thought, "reasoning_content": thought}
+    if calls := message.get("tool_calls"):
+        turn["tool_calls"] = [_call(each, at) for at, each in enumerate(calls)]
+    if turn["role"] == "tool":
+        turn["tool_call_id"] = message.get("tool_call_id") or "call00000"
+    return turn
+
+
+def _call(call: Json, at: int) -> Json:
+    arguments = json.dumps(call["function"].get("arguments") or {}, ensure_ascii=False)
+    function = {"name": call["function"]["name"], "arguments": arguments}
+    return {"id": call.get("id") or f"call{at:05}", "type": "function", "function": function}
+
+
+def _as_chunk(line: Json, numbers: Iterator[int]) -> Json:
+    """Each call comes whole, so it takes the next of the `numbers` as its index."""
+    if status := error_status(line):
+        raise failure(status)
+    message = line.get("message") or {"content": line.get("response"), "thinking": line.get("thinking")}
+    calls = [_call(each, 0) | {"index": next(numbers)} for each in message.get("tool_calls") or ()]
+    choice = {
+        "delta": {
+            "content": message.get("content"),
+            "reasoning": message.get("thinking"),
+            "tool_calls": calls,
+        },
+        "logprobs": {"content": line.get("logprobs")},
+        "finish_reason": line.get("done_reason") or "stop" if line.get("done") else None,
+    }
+    counts = {
+        "prompt_tokens": line.get("prompt_eval_count"),
+        "completion_tokens": line.get("eval_count"),
+        "prompt_tokens_details": {"cached_tokens": line.get("prompt_eval_cached_count")},
+    }
+    return {"choices": [choice], "usage": counts}
