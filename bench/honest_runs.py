@@ -22,7 +22,7 @@ from statistics import median
 from typing import NamedTuple
 
 import aiohttp
-import typer
+import click
 
 from bench.labs import Body, lab, requests
 from driftgate.cli.logs import logging_to_stderr
@@ -137,7 +137,12 @@ def run_alone(seed: int, from_text: bool) -> Result:
         return asyncio.run(run(seed, str(Path(folder, "ledger.db")), from_text))
 
 
-def main(runs: int = 100, first_seed: int = 1000, processes: int = 2, from_text: bool = False) -> None:
+@click.command()
+@click.option("--runs", default=100)
+@click.option("--first-seed", default=1000)
+@click.option("--processes", default=2)
+@click.option("--from-text", is_flag=True)
+def main(runs: int, first_seed: int, processes: int, from_text: bool) -> None:
     results = []
     with ProcessPoolExecutor(processes) as pool:
         for result in pool.map(partial(run_alone, from_text=from_text), range(first_seed, first_seed + runs)):
@@ -152,4 +157,4 @@ def main(runs: int = 100, first_seed: int = 1000, processes: int = 2, from_text:
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    main()

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from driftgate.core.apis import history
+from driftgate.core.checks.wordings import string_spans
+from driftgate.lab.recital import INSTRUCTION
 from tests.doubles import vllm_apis
 from tests.support.calls import SCHEMA, hermes, reciting
 from tests.support.servers import chat, rewriting
@@ -245,3 +247,20 @@ def test_the_history_keeps_to_its_bound_and_keeps_nothing_that_was_not_to_be_sto
     known.note({"input": "d", "store": False}, {"id": "d", "output": []})
     following = ({"input": "x", "previous_response_id": name} for name in "abcd")
     assert [known.spelled_out(each) is not each for each in following] == [False, True, True, False]
+
+
+@pytest.mark.parametrize(("fault", "outcome"), [({}, "clean"), ({"stuck_token": True}, "skipped")], ids=str)
+async def test_a_reply_under_a_grammar_with_ids_and_no_logprobs_is_judged_by_its_strings(
+    start, fault, outcome
+):
+    proxy = await start({"evidence": "ids"}, **fault)
+    schema = {"type": "object", "properties": {"note": {"type": "string"}}, "required": ["note"]}
+    shape = {"type": "json_schema", "json_schema": {"name": "note", "schema": schema}}
+    asked = chat(INSTRUCTION + '{"note":"the old man by a river"}', response_format=shape, max_tokens=24)
+    record = await proxy.audit(asked)
+    assert (record.outcome, record.flagged) == (outcome, bool(fault))
+
+
+def test_the_strings_of_a_cut_call_are_found_and_its_keys_and_names_are_not():
+    text = '[{"name": "pay", "parameters": {"to": "a \\"b\\": c", "kind": "", "note": "cut he'
+    assert [text[start:end] for start, end in string_spans(text, '{"pay": {}}')] == ['a \\"b\\": c', "cut he"]

@@ -15,6 +15,7 @@ from driftgate.audit.comparable import (
 )
 from driftgate.audit.conclude import Choice
 from driftgate.audit.judge import Judge
+from driftgate.audit.rebuild import with_free_strings
 from driftgate.audit.references import judge_live
 from driftgate.audit.retokenize import acquit_other_spellings
 from driftgate.audit.session import Session
@@ -54,6 +55,8 @@ class ModelStage:
         require_same_length(choice.served.prompt_count, len(choice.served.prompt_ids))
         foreign = not (isinstance(session.engine, Prober) and session.engine.name == subject.candidate.name)
         await self._allow_for_steering(foreign)
+        if choice.served.steered_from == 0 and not (any(choice.served.rows) or subject.from_text):
+            await self._allow_for_unseen_grammar()
         if await self._allow_for_no_logprobs():
             session = replace(session, only_top=True)
         served, judgement = choice.served, choice.judgement
@@ -100,6 +103,18 @@ class ModelStage:
                 rows_show_grammar=decoding.masked and subject.candidate.dialect.quirks.samples_as_asked,
             )
         self.transcript = replace(transcript, served=choice.served, decoding=decoding)
+
+    async def _allow_for_unseen_grammar(self) -> None:
+        request, choice, session = self._subject.request, self._choice, self._session
+        asked = self.transcript.asked
+        if (
+            (asked.must_call or asked.schema is not None)
+            and session.tokenizer
+            and isinstance(session.engine, Prober)
+        ):
+            choice.served = await with_free_strings(
+                choice.served, request, self.transcript.decoding.greedy, session
+            )
 
     async def _allow_for_no_logprobs(self) -> bool:
         """Set a sampled reply up for the `surprise` check, if it has no logprobs. True if that was done."""

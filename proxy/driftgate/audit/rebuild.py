@@ -17,7 +17,7 @@ from driftgate.core.apis.asked import asked
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks.markup import SPECIAL, bare_call, is_parsers, marked_call
 from driftgate.core.checks.result import first_difference
-from driftgate.core.checks.wordings import Span, Wording, value_spans, wordings
+from driftgate.core.checks.wordings import Span, Wording, string_spans, value_spans, wordings
 from driftgate.core.evidence import Delivered, Reason, Served, Unauditable
 from driftgate.core.wire.jsontext import Json, dump
 from driftgate.engines.connection import Refused
@@ -80,6 +80,21 @@ async def rebuilt(
         unjudged=frozenset(range(len(ids))) - in_prose - in_values,
         in_strings=frozenset(in_values),
     )
+
+
+async def with_free_strings(
+    served: Served, request: GenerationRequest, greedy: bool, session: Session
+) -> Served:
+    """For a reply under a grammar that has ids, but no logprobs to show what the grammar allowed.
+
+    Only the insides of its strings are judged. They stay a guess, as a pattern or a length may bind them.
+    """
+    pieces, wanted = await session.text_tokenizer.pieces(served.token_ids), asked(request)
+    spans = string_spans("".join(pieces), dump([wanted.schema, wanted.tools]).decode())
+    if not (inside := _within([0, *accumulate(map(len, pieces))][:-1], spans, and_next=not greedy)):
+        return served
+    unjudged = frozenset(range(len(pieces))) - inside
+    return replace(served, steered_from=None, guessed_from=0, unjudged=unjudged, in_strings=frozenset(inside))
 
 
 def _within(starts: list[int], spans: list[Span], and_next: bool) -> set[int]:

@@ -4,6 +4,7 @@ Parsers drop the markup, and often the layout of a call's JSON. So these are gue
 """
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from driftgate.core.evidence import Delivered
 
 Span = tuple[int, int]
 
+_STRING = re.compile(r'"((?:[^"\\]|\\.)*+)(?:"(\s*:)?|\\?\Z)', re.DOTALL)
+"""A JSON string, and the colon that follows if it is a key."""
 _LAYOUTS: tuple[dict[str, Any], ...] = ({}, {"separators": (",", ":")}, {"indent": 2}, {"indent": 4})
 _THOUGHTS = (("<think>\n", "\n</think>\n\n"), ("<think>", "</think>"), ("<think>\n", "</think>\n\n"))
 
@@ -84,6 +87,12 @@ def value_spans(text: str, start: int, documents: Sequence[str], schemas: str, n
                 spans.append((found + margin, start - margin))
                 break
     return spans
+
+
+def string_spans(text: str, schemas: str) -> list[Span]:
+    """Where the string values of the JSON in `text` stand, even if it is cut. `schemas` is as above."""
+    strings = (each for each in _STRING.finditer(text) if each[1] and not each[2])
+    return [each.span(1) for each in strings if f'"{each[1]}' not in schemas]
 
 
 def _leaves(value: Any) -> Iterator[Any]:
