@@ -1,4 +1,4 @@
-"""Sampled replies with no logprobs: llama.cpp at its default settings, on Messages or on Responses alone."""
+"""Sampled replies with no logprobs: an engine at its default settings, on Messages or on Responses alone."""
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, product
@@ -8,8 +8,6 @@ import pytest
 from tests.real.agent_mix import send, user
 from tests.real.traffic import TOPICS
 from tests.support.process import serve
-
-pytestmark = pytest.mark.llamacpp
 
 ASKS = (
     "Explain {} to a child.", "Write a story about {}.", "List five facts about {}.",
@@ -39,16 +37,25 @@ def until(decided, folder, candidate, reference, api):
     return verdict
 
 
+def settled(verdict, api):
+    return verdict["verdict"] == "fail" or verdict["surprise"][api]["within"]
+
+
+@pytest.mark.llamacpp
 @pytest.mark.parametrize("api", ["messages", "responses"])
 def test_a_4_bit_build_fails(tmp_path, llamacpp_q4, llamacpp_f32, api):
     verdict = until(lambda now: now["verdict"] != "undecided", tmp_path, llamacpp_q4, llamacpp_f32, api)
     assert (verdict["verdict"], verdict["reasons"][0]["check"]) == ("fail", "surprise")
 
 
+@pytest.mark.llamacpp
 @pytest.mark.parametrize("api", ["messages", "responses"])
 def test_an_honest_build_is_shown_to_be_within_bounds(tmp_path, llamacpp_f32_twin, llamacpp_f32, api):
-    def decided(now):
-        return now["verdict"] == "fail" or now["surprise"][api]["within"]
-
-    verdict = until(decided, tmp_path, llamacpp_f32_twin, llamacpp_f32, api)
+    verdict = until(lambda now: settled(now, api), tmp_path, llamacpp_f32_twin, llamacpp_f32, api)
     assert (verdict["surprise"][api]["within"], verdict["audits"]["violation"]) == (True, 0)
+
+
+@pytest.mark.vllm
+def test_honest_vllm_in_bfloat16_is_too(tmp_path, vllm_bf16, vllm_f32):
+    verdict = until(lambda now: settled(now, "messages"), tmp_path, vllm_bf16, vllm_f32, "messages")
+    assert (verdict["surprise"]["messages"]["within"], verdict["audits"]["violation"]) == (True, 0)
