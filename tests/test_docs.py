@@ -11,7 +11,7 @@ import pytest
 
 from driftgate.cli import main
 from driftgate.core.policy import load_policy
-from driftgate.offline.recordings import open_recording
+from driftgate.runs.recordings import open_recording
 from driftgate.settings import ServeSettings, load_settings
 
 ROOT = Path(__file__).parents[1]

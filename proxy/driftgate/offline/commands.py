@@ -10,10 +10,10 @@ from driftgate.core.evidence import Progress, Record
 from driftgate.core.policy import Policy, load_policy
 from driftgate.offline import compare as comparing
 from driftgate.offline.logs import Inputs
-from driftgate.offline.recordings import open_recording
 from driftgate.offline.replay import Replay
 from driftgate.runs.ledger import Ledger
 from driftgate.runs.ledger.history import open_existing
+from driftgate.runs.recordings import open_recording
 from driftgate.runs.report import write_junit
 from driftgate.settings import CompareSettings, ReplaySettings
 

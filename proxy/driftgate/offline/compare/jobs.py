@@ -15,7 +15,7 @@ from driftgate.core.checks.kl import bucketed_kl
 from driftgate.core.checks.result import first_difference
 from driftgate.core.evidence import Decoding, Evidence, Finding, Reason, Row, Served, Unauditable, top
 from driftgate.core.policy import Policy, run_checks
-from driftgate.offline.recordings import Item
+from driftgate.runs.recordings import Item
 
 ROUNDED_MASS = 1e-3
 

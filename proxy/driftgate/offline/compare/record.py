@@ -17,8 +17,8 @@ from driftgate.engines.connection import Refused
 from driftgate.engines.rows import NotLogprobs
 from driftgate.engines.spelling import with_real_ids
 from driftgate.offline.logs import Inputs
-from driftgate.offline.recordings import Item, Origin, RecordingWriter, inconsistency, request_key
-from driftgate.offline.recordings.model import Position
+from driftgate.runs.recordings import Item, Origin, RecordingWriter, inconsistency, request_key
+from driftgate.runs.recordings.model import Position
 from driftgate.settings import RecordSettings
 
 FEWER_ROWS = (20, 5)

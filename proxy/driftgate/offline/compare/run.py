@@ -26,9 +26,9 @@ from driftgate.core.policy import Policy, run_checks
 from driftgate.core.verdict import FixedSet
 from driftgate.engines import Prober, Server
 from driftgate.offline.compare import jobs
-from driftgate.offline.recordings import Item, Recording
 from driftgate.runs.ledger import Ledger, LedgerError
 from driftgate.runs.recorder import log_audit
+from driftgate.runs.recordings import Item, Recording
 from driftgate.settings import CompareSettings
 
 MIN_LOOP_TOKENS = 8

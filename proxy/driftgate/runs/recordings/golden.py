@@ -6,8 +6,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from driftgate.core.config import ConfigError
 from driftgate.core.evidence import Decoding
-from driftgate.offline.recordings import model
-from driftgate.offline.recordings.model import Item, Logprob, Origin, Position, Recording, TokenId
+from driftgate.runs.recordings import model
+from driftgate.runs.recordings.model import Item, Logprob, Origin, Position, Recording, TokenId
 
 ROUNDING_TOLERANCE = 1e-3
 """How far `logprob_of_token` may be from the row's own entry, in a file that rounds them differently."""

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from driftgate.core.config import ConfigError
-from driftgate.offline.recordings import open_recording
+from driftgate.runs.recordings import open_recording
 from tests.support.offline import as_golden, read_lines, recorded, write_log
 from tests.support.servers import chat, completion, rewriting
 

@@ -5,7 +5,7 @@ file     writing and reading the file, with digests that reveal any edit
 golden   importing "golden files", which are recordings that other tools wrote
 """
 
-from driftgate.offline.recordings.file import RecordingWriter, open_recording
-from driftgate.offline.recordings.model import Item, Origin, Recording, inconsistency, request_key
+from driftgate.runs.recordings.file import RecordingWriter, open_recording
+from driftgate.runs.recordings.model import Item, Origin, Recording, inconsistency, request_key
 
 __all__ = ["Item", "Origin", "Recording", "RecordingWriter", "inconsistency", "open_recording", "request_key"]

@@ -12,8 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from driftgate.core.config import ConfigError, printable
 from driftgate.core.wire.jsontext import Json, dump
-from driftgate.offline.recordings.golden import read_golden
-from driftgate.offline.recordings.model import Item, Origin, Recording, digest, first_problem, inconsistency
+from driftgate.runs.recordings.golden import read_golden
+from driftgate.runs.recordings.model import Item, Origin, Recording, digest, first_problem, inconsistency
 
 VERSION = 1
 MAX_LINE_CHARACTERS = 256 << 20
