@@ -14,7 +14,9 @@ from driftgate.core.evidence import Record
 from driftgate.lab import Faults, LabConfig, create_app
 from driftgate.lab.recital import INSTRUCTION
 from driftgate.offline import commands
-from driftgate.settings import ReplaySettings
+from driftgate.offline.compare import record
+from driftgate.offline.drill import drill_inputs
+from driftgate.settings import DrillSettings, RecordSettings, ReplaySettings
 
 Body = dict[str, Any]
 
@@ -138,3 +140,18 @@ async def replay(
         )
         verdict = await commands.replay(settings, [log], lambda progress: None)
         return verdict, list(commands.stored_records(ledger, verdict["run"]["id"]))
+
+
+async def drill(candidate: str, reference: str, **options: Any) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        where = {"candidate": candidate, "reference": reference, "ledger": str(Path(folder, "ledger.db"))}
+        settings = DrillSettings(**where, reference_tokens_per_second=1e9, **options)
+        return await commands.drill(settings, lambda progress: None)
+
+
+async def record_baseline(server: str, output: Path, limit: int | None = None) -> Path:
+    """What `driftgate record --drill` writes."""
+    settings = RecordSettings(server=server, top_k=20, concurrency=4)
+    inputs = await drill_inputs(settings.connect("server", settings.timeout), None, limit)
+    await record(settings, inputs, output, lambda progress: None)
+    return output

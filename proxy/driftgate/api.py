@@ -1,4 +1,4 @@
-"""The Python API: `replay` and `compare` do what the commands of those names do.
+"""The Python API: `replay`, `drill` and `compare` do what the commands of those names do.
 
 Each blocks until it has a verdict, so async code should call it in a thread. Pass any other setting as a
 keyword named after its flag. `DRIFTGATE_*` variables apply too. Bad input raises `ConfigError`. Audits are
@@ -16,9 +16,9 @@ import structlog
 
 from driftgate.core.config import ConfigError, unknown_key
 from driftgate.offline import commands
-from driftgate.settings import CompareSettings, ReplaySettings, S, load_settings
+from driftgate.settings import CompareSettings, DrillSettings, ReplaySettings, S, load_settings
 
-__all__ = ["ConfigError", "Reason", "Verdict", "compare", "replay"]
+__all__ = ["ConfigError", "Reason", "Verdict", "compare", "drill", "replay"]
 
 StrPath = str | os.PathLike[str]
 
@@ -68,6 +68,12 @@ def replay(
     chosen = _settings(ReplaySettings, candidate=candidate, reference=reference, policy=policy, **settings)
     paths = [os.fspath(path) for path in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
     return Verdict.of(asyncio.run(commands.replay(chosen, paths, lambda progress: None)))
+
+
+def drill(*, candidate: str, reference: str, policy: StrPath | None = None, **settings: object) -> Verdict:
+    """Judge the candidate on requests that driftgate writes. `reference` is a URL, or "self"."""
+    chosen = _settings(DrillSettings, candidate=candidate, reference=reference, policy=policy, **settings)
+    return Verdict.of(asyncio.run(commands.drill(chosen, lambda progress: None)))
 
 
 def compare(

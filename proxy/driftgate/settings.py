@@ -8,6 +8,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 from yarl import URL
 
 from driftgate.core.config import ConfigError, bad_value, printable, read_toml, tls_context, unknown_key
+from driftgate.core.evidence.binding import SELF
 from driftgate.core.evidence.reasons import Role
 from driftgate.engines import ENGINES, Server
 from driftgate.engines.connection import Connection
@@ -39,6 +40,13 @@ def _server_root(value: str) -> str:
     if url.scheme not in ("http", "https") or not url.host or url.query_string or url.fragment:
         raise ValueError("should be a server's URL, such as http://127.0.0.1:8000")
     return str(url).rstrip("/").removesuffix("/v1")
+
+
+def _server_or_self(value: str) -> str:
+    try:
+        return SELF if value.strip() == SELF else _server_root(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or self" if "://" not in value else error) from None
 
 
 def _webhook(value: SecretStr) -> SecretStr:
@@ -81,6 +89,7 @@ def _key(value: SecretStr) -> SecretStr:
 
 
 ServerUrl = Annotated[str, AfterValidator(_server_root)]
+ReferenceUrl = Annotated[str, AfterValidator(_server_or_self)]
 Listener = Annotated[Address, NoDecode, BeforeValidator(parse_address)]
 NameMap = Annotated[dict[str, str], NoDecode, BeforeValidator(_name_map)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
@@ -106,12 +115,13 @@ class CommandSettings(BaseSettings):
 
     def connect(self, role: Role, timeout: float, url: str | None = None) -> Server:
         """The server whose URL, key, engine and kind of logprobs are the settings that start with `role`."""
-        key: SecretStr | None = getattr(self, f"{role}_key")
+        named = "candidate" if role == "reference" and getattr(self, role, None) == SELF else role
+        key: SecretStr | None = getattr(self, f"{named}_key")
         secret, tls = key.get_secret_value() if key else None, tls_context(self.ca_file)
-        logprobs = getattr(self, f"{role}_logprobs", None)
+        logprobs = getattr(self, f"{named}_logprobs", None)
         return Server(
-            Connection(role, url or getattr(self, role), secret, timeout, tls),
-            getattr(self, f"{role}_engine", "auto"),
+            Connection(role, url or getattr(self, named), secret, timeout, tls),
+            getattr(self, f"{named}_engine", "auto"),
             logprobs if logprobs in ("raw", "processed") else None,
         )
 
@@ -177,11 +187,31 @@ class GeneratingSettings(Settings):
     max_reply_mib: Positive = Field(64, description="Largest sampled reply that is audited.")
 
 
-class AuditSettings(GeneratingSettings):
+class PairSettings(CommandSettings):
+    """For the commands that have both servers running."""
+
     candidate: ServerUrl = Field(description="URL of the server under test.")
-    reference: ServerUrl = Field(description="URL of the trusted server.")
+    reference: ReferenceUrl = Field(description="URL of the trusted server, or self if there is only one.")
     candidate_key: Key | None = Field(None, description="API key for driftgate's own calls to the candidate.")
     candidate_engine: EngineName = Field("auto", description="The candidate's dialect.")
+
+    @property
+    def reference_at(self) -> str:
+        return self.candidate if self.reference == SELF else self.reference
+
+    @property
+    def audits_itself(self) -> bool:
+        """One URL may still be two servers, behind a gateway that routes by model or by key."""
+        routed = (
+            getattr(self, "model_map", None) or getattr(self, "reference_key", None) != self.candidate_key
+        )
+        return self.reference == SELF or (self.reference == self.candidate and not routed)
+
+
+class AuditSettings(PairSettings, GeneratingSettings):
+    baseline: Path | None = Field(
+        None, description="A trusted build's recording. A few of its prompts are tried on each new build."
+    )
     candidate_logprobs: Literal["auto", "raw", "processed"] = Field(
         "auto", description="Whether its logprobs come before or after its sampler. auto asks it two tokens."
     )
@@ -237,6 +267,17 @@ class ReplaySettings(AuditSettings, LogSettings, OfflineSettings):
     concurrency: Count = Field(4, description="Requests sent to the candidate at once.")
 
 
+class DrillSettings(AuditSettings):
+    seconds: Positive = Field(300, description="How long to go on, if nothing is decided sooner.")
+    seed: int = Field(0, description="Another seed gives other requests.")
+    model: str | None = Field(None, description="Try this model alone.")
+    concurrency: Count = Field(8, description="Requests sent to the candidate at once.")
+    junit: Path | None = Field(None, description="Also write the result to this file, as JUnit XML.")
+    keep_content: Literal["none", "violations", "all"] = Field(
+        "violations", description="Which audits keep their prompt, reply and token ids in the ledger."
+    )
+
+
 class CalibrateSettings(GeneratingSettings, LogSettings):
     control: ServerUrl | None = Field(None, description="URL of a server that is known to be good.")
     reference: ServerUrl | None = Field(None, description="URL of the trusted server.")
@@ -283,12 +324,8 @@ class ExplainSettings(Settings):
     candidate_key: Key | None = Field(None, description="API key for the candidate.")
 
 
-class DoctorSettings(CommandSettings):
-    candidate: ServerUrl = Field(description="URL of the server under test.")
-    reference: ServerUrl = Field(description="URL of the trusted server.")
-    candidate_key: Key | None = Field(None, description="API key for the candidate.")
+class DoctorSettings(PairSettings):
     reference_key: Key | None = Field(None, description="API key for the reference.")
-    candidate_engine: EngineName = Field("auto", description="The candidate's dialect.")
     reference_engine: EngineName = Field("auto", description="The reference's dialect.")
     model: str | None = Field(None, description="The candidate's model to try, if not the first it lists.")
     model_map: NameMap = Field({}, description="A model's name on the candidate, and on the reference.")
@@ -305,6 +342,7 @@ class DoctorSettings(CommandSettings):
 _COMMANDS = (
     ServeSettings,
     ReplaySettings,
+    DrillSettings,
     CalibrateSettings,
     RecordSettings,
     CompareSettings,

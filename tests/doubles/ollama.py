@@ -31,7 +31,8 @@ def create_app(lab_url, *, modelfile=None, weights=("a" * 64,)):
 
         if not body.get("messages" if chat else "prompt"):
             return reply(line("", done=True, done_reason="load"))
-        options = {NAMES.get(k, k): v for k, v in (DEFAULTS | parameters | body.get("options", {})).items()}
+        stated = DEFAULTS | parameters | body.get("options", {})
+        options = {NAMES.get(k, k): v for k, v in stated.items() if k not in NAMES.values()}
         context = options.pop("num_ctx", None)
         turns = body.get("messages") or [{"role": "user", "content": body["prompt"]}]
         asked = (

@@ -109,3 +109,22 @@ def test_parts_of_a_character_are_taken_from_the_text_only_where_they_fit(text, 
     choice = {"message": {"content": text}, "logprobs": {"content": entries}, "finish_reason": "length"}
     (served,) = counted_choices([{"choices": [choice]}])
     assert [served.names[token] for token in served.token_ids] == expected
+
+
+async def test_an_option_that_ollama_ignores_does_not_stand_in_for_its_default(pair):
+    _, proxy = await pair({"repeat_penalty": 1.5})
+    assert (
+        await proxy.audit(asking({"messages": TURNS}, repetition_penalty=1), path=CHAT)
+    ).outcome == "clean"
+
+
+async def test_a_reply_past_its_limit_is_a_violation(pair):
+    async def longer(request, handler):
+        if request.path == CHAT:
+            request._read_bytes = json.dumps(await request.json() | asking({})).encode()
+        return await handler(request)
+
+    candidate, proxy = await pair()
+    candidate.tamper = longer
+    record = await proxy.audit(asking({"messages": TURNS}, num_predict=5), path=CHAT)
+    assert [each.check for each in record.findings] == ["stop"]

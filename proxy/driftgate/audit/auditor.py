@@ -8,6 +8,8 @@ from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
+from driftgate.audit.baseline import Baseline
+from driftgate.audit.baseline_item import ItemComparison
 from driftgate.audit.collector import Budget
 from driftgate.audit.examine import Examination
 from driftgate.audit.outcome import close_record
@@ -20,17 +22,19 @@ from driftgate.audit.session import ReferenceServer
 from driftgate.audit.step_down import StepDown
 from driftgate.core.apis.conversations import Conversations
 from driftgate.core.apis.history import History
-from driftgate.core.config import ConfigError
+from driftgate.core.config import ConfigError, printable
 from driftgate.core.evidence import (
+    BASELINE,
     AuditError,
     Binding,
     EvidenceLevel,
     Reason,
     Record,
+    Traits,
     Unauditable,
     fingerprint,
 )
-from driftgate.core.evidence.binding import same_build
+from driftgate.core.evidence.binding import SELF, same_build
 from driftgate.core.policy import Policy
 from driftgate.core.verdict import Situation
 from driftgate.core.verdict.forecast import seconds_to_verdict
@@ -38,6 +42,7 @@ from driftgate.core.wire.reply import Refusal
 from driftgate.engines.server import FIRST_TRY_SECONDS
 from driftgate.runs.ledger import Ledger
 from driftgate.runs.recorder import Recorder
+from driftgate.runs.recordings import Item
 from driftgate.runs.run import Run
 from driftgate.settings import MIB, AuditSettings, ReplaySettings, ServeSettings
 
@@ -58,6 +63,8 @@ class Auditor:
     ) -> None:
         self.settings = settings
         self.policy = _usable(policy)
+        _require_usable(settings)
+        self._baseline = Baseline(settings.baseline) if settings.baseline else None
         ledger = Ledger(settings.ledger)
         timeout = settings.reference_timeout
         self.candidate = settings.connect("candidate", timeout)
@@ -70,9 +77,11 @@ class Auditor:
         self.budget = Budget(int(settings.queue_mib * MIB), int(settings.max_reply_mib * MIB))
         self._parse_limiter = ParseLimiter(self.budget.size)
         self._command = command
-        self._inputs = inputs
+        self._inputs = (
+            f"baseline {self._baseline.recording.digest[:16]} {inputs}" if self._baseline else inputs
+        )
         self.recorder = Recorder(ledger, policy, self._binding(), resume, _process_name(settings))
-        self.scorer = ReferenceServer(self.reference, settings, settings.reference == settings.candidate)
+        self.scorer = ReferenceServer(self.reference, settings, settings.reference_at == settings.candidate)
         self._pipeline = Pipeline(self._examine, self._examined)
         self._conversations = Conversations()
         self._history = History()
@@ -88,6 +97,8 @@ class Auditor:
             await self.__aexit__()
             raise
         self._spawn(self.candidate.watch())
+        if self._baseline:
+            self._spawn(self._baseline.watch(self._ready_run, self._check_baseline))
         self._pipeline.start(self.settings.reference_concurrency)
         return self
 
@@ -100,10 +111,22 @@ class Auditor:
         await self.candidate.close()
         await self.reference.close()
 
+    async def ready(self) -> None:
+        """Wait until both servers have had time to say what they are. The first try is a short one."""
+        await self.identified.wait()
+        for server in (self.candidate, self.reference):
+            if server.problem and server.problem.reason.endswith("_timeout"):
+                await server.identify()
+
+    async def baseline_checked(self) -> None:
+        """Wait for the current run's first round of the baseline, unless the candidate is down."""
+        while self._awaits_baseline and self._ready_run():
+            await asyncio.sleep(0.05)
+
     def open(self, api: str | None, record: Record) -> Sample:
         """Begin an audit in the current run. The caller must `enqueue` or `end` the sample."""
         run = self.recorder.run
-        run.open_audits[record.id] = record.time
+        run.open_audits[record.id], record.by_itself = record.time, self.scorer.is_candidate
         return Sample(api, record, run, self.candidate.engine, self.settings.keep_content)
 
     @property
@@ -178,6 +201,8 @@ class Auditor:
             overdue=self._overdue(),
             unread=unread,
             blind_spots=stepped_down,
+            awaits_baseline=self._awaits_baseline
+            or bool(self._baseline and not self.recorder.run.tally.baseline),
         )
         stated = self.recorder.verdict(situation)
         return stated | {
@@ -186,6 +211,36 @@ class Auditor:
             "queue": self.queue,
             "servers": servers,
         }
+
+    @property
+    def _awaits_baseline(self) -> bool:
+        return self._baseline is not None and self._baseline.checked is not self.recorder.run
+
+    def _ready_run(self) -> Run | None:
+        run = self.recorder.run
+        return run if self.candidate.engine and not self.candidate.problem and run.loaded else None
+
+    async def _check_baseline(self, run: Run, item: Item) -> Record:
+        engine, recorded, why = self.candidate.engine, asyncio.Event(), None
+        assert self._baseline is not None
+        assert engine is not None
+        traits = Traits(item.endpoint, drawn=(BASELINE,), greedy=True)
+        record = Record(
+            traits=traits, source=f"baseline {printable(item.source)}", item=item.key, waived=self.waived
+        )
+        record.prompt_fingerprint, record.by_itself = item.key, self.scorer.is_candidate
+        origin, policy = self._baseline.recording.origin, run.policy.without(record.waived)
+        try:
+            await ItemComparison(item, origin, engine, policy, self.settings.model_map).run(record)
+        except Exception as error:
+            why = error
+        if record.findings:
+            await self.candidate.identify(FIRST_TRY_SECONDS)
+        record.build_changed = run is not self.recorder.run
+        close_record(record, why)
+        self.recorder.add(run, record, recorded)
+        await recorded.wait()
+        return record
 
     def _overdue(self) -> int:
         """How many open audits are late. A hung reply has no record until its client gives up."""
@@ -269,6 +324,13 @@ def _process_name(settings: AuditSettings) -> str:
     if isinstance(settings, ServeSettings):
         return fingerprint(f"{socket.gethostname()} {settings.admin}".encode())
     return f"shard {settings.shard.number}" if isinstance(settings, ReplaySettings) and settings.shard else ""
+
+
+def _require_usable(settings: AuditSettings) -> None:
+    if settings.reference == SELF and settings.model_map:
+        raise ConfigError("--reference self takes no --model-map. Give the server's URL as the reference.")
+    if settings.reference == SELF and isinstance(settings, ServeSettings) and settings.on_fail == "reference":
+        raise ConfigError("--on-fail reference needs a second server, and the candidate is its own reference")
 
 
 def _usable(policy: Policy) -> Policy:

@@ -47,10 +47,11 @@ class CallMeter:
 
         def correct(answer: Json | None) -> None:
             prompt = cached = computed = 0
+            seconds = time.monotonic() - start
+            self._throttle.took(seconds)
             if answer is not None:
                 told, counted = cached_tokens_in(answer), None if size.ids else prompt_tokens_in(answer)
                 prompt = size.prompt if counted is None else min(counted, SHORT_TOKENS + 4 * size.prompt)
-                seconds = time.monotonic() - start
                 cached = min(prompt, self._by_time(expected, prompt, seconds) if told is None else told)
                 computed = prompt - cached + size.written
                 self.cache_reads += bool(told)

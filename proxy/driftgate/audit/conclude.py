@@ -10,6 +10,7 @@ from driftgate.core.checks import NUMERIC_CHECKS, CheckResult
 from driftgate.core.evidence import (
     AuditError,
     ChoiceResult,
+    Finding,
     Reason,
     Record,
     Served,
@@ -38,6 +39,16 @@ class Choice:
         own = (result for name, result in self.own.items() if name != "health")
         judged = self.judgement.confirmed or self.swallowed
         return bool(judged) or any(result.findings or result.doubted for result in own)
+
+    def blame_contradiction(self) -> None:
+        """For a candidate that is its own reference: one contradiction is flagged, and a second convicts."""
+        judgement, health = self.judgement, self.own["health"]
+        if fault := judgement.contradicted_again:
+            found = Finding.counted(
+                "health", "self-contradictions", 0, f"the candidate contradicts itself: {fault}"
+            )
+            self.own["health"] = replace(health, findings=[*health.findings, found])
+        judgement.flagged |= judgement.reference_fault is not None
 
     def excuse(self, flagged: bool) -> None:
         """Withdraw the findings, except those of `health`: no option excuses invalid logprobs."""

@@ -11,9 +11,10 @@ from driftgate.audit.judge import Judgement
 from driftgate.audit.session import Session
 from driftgate.audit.transcribe import opens_thought
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.checks.markup import SPECIAL
-from driftgate.core.evidence import Finding, Reason, Transcript, Unauditable
+from driftgate.core.checks.markup import SPECIAL, is_parsers
+from driftgate.core.evidence import Asked, Delivered, Finding, Reason, Served, Transcript, Unauditable
 from driftgate.core.wire.jsontext import Json
+from driftgate.engines import ModelTokenizer
 from driftgate.engines.spelling import with_real_ids
 
 _LAST_TOKENS = 8
@@ -21,6 +22,11 @@ _LAST_TOKENS = 8
 
 _TEXTLESS_TOKENS = 4
 """An end token, or part of a character."""
+
+_TEMPLATE_TOKENS = 16
+
+RESPELLED = 0.03
+"""A sampled reply may have this share more tokens than the tokeniser makes of its text."""
 
 Continuation = Literal["ends", "goes on", "parts"]
 
@@ -45,9 +51,10 @@ async def require_whole_text(
     if by_length and len(ids) >= (generated or 0):
         return
     if not transcript.decoding.greedy:  # nothing shows where a sampled reply should have ended
-        if (generated or 0) - len(ids) > _unspelled(transcript) + len(ids) // 4:
-            judgement.flagged = True
-            raise Unauditable(Reason.TEXT_INCOMPLETE, "far more tokens were generated than the text has")
+        lacking = (generated or 0) - len(ids) - _unspelled(transcript)
+        if lacking > RESPELLED * len(ids):
+            judgement.flagged |= lacking > len(ids) // 4
+            raise Unauditable(Reason.TEXT_INCOMPLETE, "more tokens were generated than the text has")
         return
     flips = [at for at, row in judgement.rows.items() if row.get(ids[at]) != max(row.values(), default=0)]
     start = len(served.token_ids) if agreed else min(flips, default=len(served.token_ids))
@@ -83,9 +90,20 @@ async def require_whole_text(
 
 def _unspelled(transcript: Transcript) -> int:
     """How many of an honest reply's tokens may have left no text."""
-    by_length = transcript.delivered is not None and transcript.delivered.finish_reason == "length"
-    stops = () if by_length else transcript.asked.stops
-    return _TEXTLESS_TOKENS + max((len(each.encode(errors="replace")) for each in stops), default=0)
+    assert transcript.delivered is not None
+    return _TEXTLESS_TOKENS + unspelled_by_stops(transcript.asked, transcript.delivered)
+
+
+def unspelled_by_stops(asked: Asked, seen: Delivered) -> int:
+    """The most tokens that a stop string can have taken with it."""
+    stops = () if seen.finish_reason == "length" else asked.stops
+    return max((len(each.encode(errors="replace")) for each in stops), default=0)
+
+
+async def ending_token(served: Served, tokenizer: ModelTokenizer) -> list[int]:
+    """Any one special token from the end of the prompt, to stand for the one that ended the reply."""
+    pieces = (await tokenizer.each_piece(served.prompt_ids[-_TEMPLATE_TOKENS:])).items()
+    return [token for token, piece in pieces if SPECIAL.fullmatch(piece) and not is_parsers(piece)][:1]
 
 
 async def _continuation(

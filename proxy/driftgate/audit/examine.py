@@ -6,7 +6,6 @@ from dataclasses import replace
 from driftgate.audit import kept_content, with_images, witness
 from driftgate.audit.comparable import NOT_LOGPROBS, allowing_for_penalties, allowing_for_values
 from driftgate.audit.conclude import Choice, Problem, conclude
-from driftgate.audit.model_stage import looked_up
 from driftgate.audit.options import Options, Unsettled
 from driftgate.audit.reading import ReadReply
 from driftgate.audit.retokenize import from_text
@@ -158,6 +157,8 @@ class Examination:
             self._long, run_checks, TRANSCRIPT_CHECKS, transcript, self._policy_for(served)
         )
         choice.transcript = transcript
+        if self._reference.is_candidate and "health" in choice.own:
+            choice.blame_contradiction()
         unread = transcript.decoded is None and any(isinstance(each, AuditError) for each in problems)
         choice.swallowed = not (self._from_text or unread) and prose.swallowed(transcript)
         if stages and choice.suspect:
@@ -171,8 +172,6 @@ class Examination:
     def _policy_for(self, served: Served) -> Policy:
         """Turn off the checks that need a fact which came from the reference and not from the candidate."""
         missing = Fact.TOKENS | Fact.END_TOKENS if self._from_text else Fact.NONE
-        if looked_up(served):
-            missing |= Fact.END_TOKENS
         if not (served.prompt_ids or served.prompt_count):
             missing |= Fact.PROMPT
         return self._policy.without([name for name, check in CHECKS.items() if check.needs & missing])

@@ -57,6 +57,8 @@ class Judgement:
     flagged: bool = False
     """The screen found something that was neither confirmed nor cleared."""
     reference_fault: str | None = None
+    contradicted_again: str | None = None
+    """How the reference contradicted itself, if it had done so before and was not trusted again yet."""
     self_diff: float | None = None
     """The largest difference between the reference's scoring and its probes, in nats."""
 
@@ -169,7 +171,10 @@ class Judge:
         worst, at = largest_difference(screen, probed, lists_best)
         if worst <= self.policy.reference.max_self_diff:
             return None
-        return f"its {what} differ by {worst:.3g} nats at position {at}"
+        fault, server = f"its {what} differ by {worst:.3g} nats at position {at}", self.session.server
+        if server.trust.fault or server.cache.trust.fault:
+            self.judgement.contradicted_again = fault
+        return fault
 
     def cache_contradiction(self, screen: Rows, probed: Rows, lists_best: bool = True) -> str | None:
         return self.contradiction(screen, probed, lists_best, "cached and its cold answers")

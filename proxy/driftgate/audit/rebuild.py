@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, islice
 
+from driftgate.audit.ending import ending_token, unspelled_by_stops
 from driftgate.audit.rendering import render
 from driftgate.audit.session import Session
 from driftgate.audit.transcribe import opens_thought
@@ -23,8 +24,12 @@ from driftgate.core.wire.jsontext import Json, dump
 from driftgate.engines.connection import Refused
 
 _MAX_WORDINGS = 64
-_SPARE_TOKENS, _SPARE_SHARE = 16, 0.25
-"""How far the count may be off, for a format or a layout that is none of the guesses."""
+_UNACCOUNTED = Reason.TOKENS_UNCERTAIN, "what the client got does not account for the tokens generated"
+_SPARE_OF_FORCED, _SPARE_OF_CALLS, _SPARE_OF_PROSE = (16, 0.25), (6, 0.1), (3, 0.03)
+"""How far the count may be off, in tokens and as a share, for a layout that is none of the guesses.
+
+A grammar allows any layout, and a thought's markup varies least. More than this may be lost text.
+"""
 
 
 async def rebuilt(
@@ -46,23 +51,29 @@ async def rebuilt(
         wordings(seen, in_thought, templated, wanted.must_call), _MAX_WORDINGS if written else 1
     ):
         ids = await tokenizer.encode(each.text)
-        tried.append((abs(len(ids) - written) if written else _SPARE_TOKENS, each, ids))
+        tried.append((abs(len(ids) - written) if written else 1, each, ids))
         if not tried[-1][0]:
             break
     off_by, wording, ids = min(tried, key=lambda each: each[0])
     if not ids:
         raise Unauditable(Reason.EMPTY_REPLY)
-    if off_by > _SPARE_TOKENS + _SPARE_SHARE * len(ids):
-        raise Unauditable(
-            Reason.TOKENS_UNCERTAIN, "what the client got does not account for the tokens generated"
-        )
+    spare, share = (
+        _SPARE_OF_FORCED if request.forces_grammar else _SPARE_OF_CALLS if seen.calls else _SPARE_OF_PROSE
+    )
+    if off_by > spare + share * len(ids) + unspelled_by_stops(wanted, seen):
+        raise Unauditable(*_UNACCOUNTED)
 
     prose, documents, start = wording.prose, [arguments for _, arguments in seen.calls], wording.calls_from
     if wanted.schema is not None and not seen.calls and seen.content:
         prose, documents, start = prose[:-1], [seen.content], prose[-1][0]
-    schemas = dump([wanted.schema, wanted.tools]).decode()
+    binding = (
+        wanted.tools if request.forces_grammar else [wanted.tools.get(each) for each in wanted.strict_tools]
+    )
+    schemas = dump([wanted.schema, binding]).decode()
     values = value_spans(wording.text, start, documents, schemas, numbers=not request.forces_grammar)
     if not (prose or values) and not request.forces_grammar:  # the choice of a tool is all that it holds
+        if off_by > 1:  # its arguments may have been lost
+            raise Unauditable(*_UNACCOUNTED)
         values = value_spans(wording.text, start, [dump(name).decode() for name, _ in seen.calls], "", False)
 
     starts = [0, *accumulate(map(len, await tokenizer.pieces(ids)))][:-1]
@@ -72,6 +83,13 @@ async def rebuilt(
     guess_start = wording.prose[-1][0] if seen.calls and seen.content else start
     guess = next((at for at, character in enumerate(starts) if character >= guess_start), None)
     unsure = wanted.must_call or (off_by and (seen.reasoning or in_thought or not seen.calls))
+    if (
+        not (off_by or seen.calls or request.forces_grammar or greedy or wanted.stops)
+        and seen.finish_reason == "stop"
+    ):
+        ending = await ending_token(served, tokenizer)  # where it ended was a draw too
+        in_prose |= set(range(len(ids), len(ids + ending)))
+        ids = ids + ending
     return replace(
         served,
         token_ids=ids,

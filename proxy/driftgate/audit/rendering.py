@@ -1,5 +1,6 @@
 """Having the reference make its own prompt of a request, with every field that shapes one."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,8 @@ from driftgate.engines.base import fresh_salt
 
 _SHORT_CHARACTERS = 8
 _SHORT_TURNS = 4
+_LAYOUT = re.compile(r"(?:\\(?:u....|.)|[^0-9A-Za-z\x80-\U0010ffff])")
+"""What a template may trim or escape."""
 _SHORTEST_REPLY = 1
 _NOT_FOR_COUNTING = {*NOT_FOR_TRIALS, "min_tokens"}
 
@@ -54,17 +57,16 @@ async def with_earlier_turns(
 ) -> Transcript:
     """For a request that named its earlier turns. Engines differ in which of their parts they keep.
 
-    So a prompt that differs is only unverified if it has all that the user said, and in doubt if not.
+    So a prompt that differs is only unverified if it has all but the model's own turns, and else in doubt.
     """
     own, tokenizer = transcript.served.prompt_ids, session.tokenizer
     if not (tokenizer and isinstance(session.engine, Prober)):
         return transcript
     if (rendered := await render(session, request)) != own:
-        text, turns = await tokenizer.decode(own), request.body["messages"]
-        said = [
-            each["content"] for each in turns if each["role"] == "user" and isinstance(each["content"], str)
-        ]
-        if all(each.strip() in text for each in said):
+        text = _LAYOUT.sub("", await tokenizer.decode(own))
+        given = (each["content"] for each in request.body["messages"] if each["role"] != "assistant")
+        parts = (part for each in given for part in (each if isinstance(each, list) else [{"text": each}]))
+        if all(_LAYOUT.sub("", part.get("text") or "") in text for part in parts):
             return transcript
     return replace(transcript, rendered=rendered)
 

@@ -9,13 +9,14 @@ import re
 from dataclasses import replace
 
 from driftgate.audit import probes
+from driftgate.audit.ending import RESPELLED, ending_token
 from driftgate.audit.judge import Judgement
 from driftgate.audit.rebuild import rebuilt
 from driftgate.audit.rendering import render
 from driftgate.audit.session import Session
 from driftgate.core.apis.asked import asked
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.checks.markup import SPECIAL, is_parsers
+from driftgate.core.checks.markup import SPECIAL
 from driftgate.core.checks.result import first_difference
 from driftgate.core.evidence import Delivered, Reason, Reply, Served, Unauditable
 from driftgate.engines import Engine, ModelTokenizer
@@ -26,12 +27,6 @@ _STOP_TOKENS = 16
 
 _PART_TOKENS = 8
 """Tokens that it may take to spell part of one."""
-
-_RESPELLED = 0.03
-"""A sampled reply may have this share more tokens than the tokeniser makes of its text."""
-
-_TEMPLATE_TOKENS = 16
-"""How much of a prompt's end is searched for a special token, to stand for the one that ended the reply."""
 
 _MAX_FURTHER_PROBES = 256
 
@@ -89,14 +84,12 @@ async def _as_plain_text(
     served = replace(served, token_ids=ids, rows=[{} for _ in ids])
     if stops and (seen.finish_reason != "length" or not whole):
         served = await _without_last_word(served, seen.content, tokenizer)
-    spare = 1 + _STOP_TOKENS * stops + (0 if greedy else 1 + _RESPELLED * len(ids))
+    spare = 1 + _STOP_TOKENS * stops + (0 if greedy else 1 + RESPELLED * len(ids))
     if generated and generated > len(served.token_ids) + spare:
         return replace(served, guessed_from=0)  # other tokens spelled it, or some left no text
     # Its end was a draw too. That is known only if no white space was trimmed before it.
     if not (greedy or stops) and seen.finish_reason == "stop" and generated and generated <= len(ids) + 1:
-        ending = (await tokenizer.each_piece(served.prompt_ids[-_TEMPLATE_TOKENS:])).items()
-        specials = [token for token, piece in ending if SPECIAL.fullmatch(piece) and not is_parsers(piece)]
-        ids = ids + specials[:1]
+        ids = ids + await ending_token(served, tokenizer)
         served = replace(served, token_ids=ids, rows=[{} for _ in ids])
     return served
 

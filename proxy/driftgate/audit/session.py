@@ -26,7 +26,7 @@ from driftgate.engines.base import fresh_salt
 from driftgate.engines.call_size import SHORT_TOKENS
 from driftgate.engines.capabilities import Continuation, Probe
 from driftgate.engines.plain import spellings
-from driftgate.settings import GeneratingSettings, Settings
+from driftgate.settings import AuditSettings, GeneratingSettings, ServeSettings, Settings
 
 _ANY_LENGTH = 1 << 24
 """The cap for a reference that does not tell its context."""
@@ -38,14 +38,18 @@ class ReferenceServer:
     def __init__(self, server: Server, settings: Settings, serves_users: bool) -> None:
         self.server = server
         self.settings = settings
-        self.throttle = Throttle(settings.reference_tokens_per_second)
+        self.is_candidate = isinstance(settings, AuditSettings) and settings.audits_itself
+        has_clients = self.is_candidate and isinstance(settings, ServeSettings)
+        self.throttle = Throttle(settings.reference_tokens_per_second, shares_time=has_clients)
         self.trust = Trust("scoring", "Auditing by probes")
         self.cache = SharedCache(
-            isinstance(settings, GeneratingSettings) and settings.reference_cache == "warm"
+            isinstance(settings, GeneratingSettings)
+            and settings.reference_cache == "warm"
+            and not self.is_candidate
         )
         self.remote_images = settings.remote_images if isinstance(settings, GeneratingSettings) else "skip"
         self.separate = not serves_users
-        """False if the reference is the candidate itself."""
+        """False if the reference has the candidate's URL."""
         # On vLLM, logprob_token_ids wipes the logprobs of every other request in its batch.
         self.exclusive = settings.probe == "token-ids" and not serves_users
         self.prefixes = SentPrefixes()
@@ -142,12 +146,11 @@ class Session:
 
     async def score(self, served: Served, salt: str | None) -> Scoring | None:
         """None if the reference has no safe way to score this much. Only a long prompt uses `salt`."""
-        engine, settings, cache = self.engine, self.server.settings, self.server.cache
+        engine, settings = self.engine, self.server.settings
+        cold_by_choice = not isinstance(settings, GeneratingSettings) or settings.reference_cache == "cold"
         prompt, top_k = served.prompt_ids, settings.reference_top_k
         # Scoring a long prompt too can run a reference out of memory, so it takes both these settings.
-        if self.scorer and (
-            not self.is_long(served) or (settings.reference_max_tokens and not cache.enabled)
-        ):
+        if self.scorer and (not self.is_long(served) or (settings.reference_max_tokens and cold_by_choice)):
             if self.continuation:
                 return await self.continuation.score(served.token_ids, top_k)
             return await self.scorer.score(self.model, prompt, served.token_ids, top_k)

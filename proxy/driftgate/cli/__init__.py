@@ -5,6 +5,7 @@ import click
 from driftgate.cli.calibrate import calibrate
 from driftgate.cli.demo import demo
 from driftgate.cli.doctor import doctor
+from driftgate.cli.drill import drill
 from driftgate.cli.explain import explain
 from driftgate.cli.export import export
 from driftgate.cli.lab import lab
@@ -17,7 +18,7 @@ from driftgate.cli.status import Commands
 
 @click.group(
     cls=Commands,
-    commands=[serve, replay, calibrate, record, compare, doctor, report, explain, export, demo, lab],
+    commands=[serve, drill, replay, calibrate, record, compare, doctor, report, explain, export, demo, lab],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="driftgate")

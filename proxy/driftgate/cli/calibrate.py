@@ -6,8 +6,15 @@ from pathlib import Path
 
 import click
 
-from driftgate.cli.options import output_options, with_settings
-from driftgate.cli.results import plain_console, run_with_progress, show_input, show_noise, show_problems
+from driftgate.cli.options import drill_option, output_options, require_one_source, with_settings
+from driftgate.cli.results import (
+    inputs_of_drill,
+    plain_console,
+    run_with_progress,
+    show_input,
+    show_noise,
+    show_problems,
+)
 from driftgate.core.config import ConfigError, require_writable
 from driftgate.core.evidence import Binding
 from driftgate.core.policy import Policy, load_policy
@@ -20,15 +27,18 @@ from driftgate.settings import CalibrateSettings
 
 @click.command()
 @click.argument("logs", metavar="[LOG...]", nargs=-1)
+@drill_option
 @output_options("The policy to write.")
 @with_settings(CalibrateSettings)
-def calibrate(settings: CalibrateSettings, logs: tuple[str, ...], output: Path, force: bool) -> None:
+def calibrate(
+    settings: CalibrateSettings, logs: tuple[str, ...], drill: bool, output: Path, force: bool
+) -> None:
     """Measure the noise of a known-good server (the control), and write a policy that fits it.
 
-    With no LOG, it reads the latest run of `serve` in the ledger, or the one that --run names.
+    With no LOG and no --drill, it reads the latest run of `serve` in the ledger, or the one that --run names.
     """
     require_writable(output, replace=force, spare=[*logs, Ledger(settings.ledger).path])
-    run, base = _measure(settings, logs) if logs else _live_run(settings)
+    run, base = _measure(settings, logs, drill) if logs or drill else _live_run(settings)
     noise = calibration.Noise(stored_records(settings.ledger, run.id))
     fit = calibration.calibrate(noise, base, yardstick=load_policy("default"))
     try:
@@ -44,11 +54,14 @@ def calibrate(settings: CalibrateSettings, logs: tuple[str, ...], output: Path, 
         plain_console(stderr=True).print(f"Warning: {warning}", style="yellow", soft_wrap=True)
 
 
-def _measure(settings: CalibrateSettings, logs: tuple[str, ...]) -> tuple[StoredRun, Policy]:
+def _measure(settings: CalibrateSettings, logs: tuple[str, ...], drill: bool) -> tuple[StoredRun, Policy]:
+    require_one_source(logs, drill)
     base = load_policy(settings.policy)
     replaying, policy = settings.as_replay(), calibration.measuring(base)
+    inputs = inputs_of_drill(replaying, "candidate") if drill else None
     verdict = run_with_progress(
-        settings.log_format, lambda report: commands.replay(replaying, logs, report, policy, "calibrate")
+        settings.log_format,
+        lambda report: commands.replay(replaying, logs, report, policy, "calibrate", inputs),
     )
     if verdict["ledger"]["problem"]:
         raise ConfigError(f"the audits could not be stored: {verdict['ledger']['problem']}")

@@ -16,7 +16,7 @@ Command = Callable[..., None]
 _METAVARS = {
     **dict.fromkeys(("candidate", "control", "reference", "server"), "URL"),
     **dict.fromkeys(("candidate_key", "control_key", "reference_key", "server_key", "body_field"), "KEY"),
-    **dict.fromkeys(("capture", "junit", "ca_file"), "FILE"),
+    **dict.fromkeys(("capture", "junit", "ca_file", "baseline"), "FILE"),
     **dict.fromkeys(("run", "model"), "NAME"),
     "admin_token": "TOKEN",
     "model_map": "NAME=NAME",
@@ -35,6 +35,14 @@ class BadInput(click.ClickException):
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the verdict object and nothing else."
 )
+
+
+drill_option = click.option("--drill", is_flag=True, help="Use the drill's requests in place of a log.")
+
+
+def require_one_source(logs: tuple[str, ...], drill: bool) -> None:
+    if bool(logs) == drill:
+        raise click.UsageError("Give either a LOG or --drill.")
 
 
 def output_options(about: str) -> Callable[[Command], Command]:

@@ -7,7 +7,7 @@ import click
 
 from driftgate.api import EXIT_STATUS
 from driftgate.cli import results
-from driftgate.cli.options import json_option, output_options, with_settings
+from driftgate.cli.options import drill_option, json_option, output_options, require_one_source, with_settings
 from driftgate.core.config import printable, require_writable
 from driftgate.offline import commands
 from driftgate.offline import compare as comparing
@@ -16,16 +16,22 @@ from driftgate.settings import CompareSettings, RecordSettings
 
 
 @click.command()
-@click.argument("logs", metavar="LOG...", nargs=-1, required=True)
+@click.argument("logs", metavar="[LOG...]", nargs=-1)
+@drill_option
 @output_options("The recording to write.")
 @with_settings(RecordSettings)
-def record(settings: RecordSettings, logs: tuple[str, ...], output: Path, force: bool) -> None:
+def record(settings: RecordSettings, logs: tuple[str, ...], drill: bool, output: Path, force: bool) -> None:
     """Save one server's greedy replies to the logged requests, with their top logprobs.
 
     Exit status: 0 written, 2 bad input, 3 written, but the server failed some requests.
     """
+    require_one_source(logs, drill)
     require_writable(output, replace=force, spare=logs)
-    inputs = Inputs(logs, settings.body_field, settings.limit)
+    inputs = (
+        results.inputs_of_drill(settings, "server")
+        if drill
+        else Inputs(logs, settings.body_field, settings.limit)
+    )
     done = results.run_with_progress(
         settings.log_format, lambda report: comparing.record(settings, inputs, output, report)
     )

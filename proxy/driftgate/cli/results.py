@@ -20,13 +20,18 @@ from driftgate.cli.logs import logging_to_stderr
 from driftgate.core.config import printable
 from driftgate.core.evidence import Progress as Step
 from driftgate.core.evidence import Record
+from driftgate.core.evidence.reasons import Role
 from driftgate.offline.calibration import Noise
 from driftgate.offline.commands import OnProgress
+from driftgate.offline.drill import drill_inputs
+from driftgate.offline.logs import Inputs
+from driftgate.settings import LogSettings
 
 T = TypeVar("T")
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "undecided": "bold yellow"}
 _WORST_SHOWN = 5
+_FITTING_SECONDS = 60
 
 
 def plain_console(stderr: bool = False) -> Console:
@@ -50,18 +55,30 @@ def run_with_progress(log_format: str, work: Callable[[OnProgress], Coroutine[An
         task = bar.add_task("starting", total=None)
 
         def report(step: Step) -> None:
-            bar.update(task, description=counts(step.counts))
+            bar.update(
+                task, description=" · ".join(filter(None, [counts(step.counts), printable(step.doing)]))
+            )
             if step.share is not None:
                 bar.update(task, total=1, completed=max(step.share, bar.tasks[0].completed))
 
         return asyncio.run(work(report))
 
 
-def finish(verdict: dict[str, Any], as_json: bool) -> NoReturn:
+def inputs_of_drill(settings: LogSettings, role: Role) -> Inputs:
+    """The drill's requests, fitted to the server in that role."""
+
+    async def fitted() -> Inputs:
+        return await drill_inputs(settings.connect(role, _FITTING_SECONDS), settings.model, settings.limit)
+
+    with logging_to_stderr(settings.log_format, logging.ERROR):
+        return asyncio.run(fitted())
+
+
+def finish(verdict: dict[str, Any], as_json: bool, slices: bool = True) -> NoReturn:
     if as_json:
         print(json.dumps(verdict, indent=2))
     else:
-        _show_verdict(plain_console(), verdict)
+        _show_verdict(plain_console(), verdict if slices else verdict | {"slices": {}})
     sys.exit(EXIT_STATUS[verdict["verdict"]])
 
 

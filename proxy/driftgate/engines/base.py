@@ -34,6 +34,8 @@ class Engine(ABC):
     name: ClassVar[str]
     """The value of `--candidate-engine` that selects it."""
     dialect_class: ClassVar[type[Dialect]]
+    loads_on_demand: ClassVar[bool] = False
+    """Asking for one of the models that it lists may unload another."""
 
     def __init__(self, connection: Connection, identity: Identity, values: Values | None = None) -> None:
         """`values` is what the operator says this server's logprobs are."""

@@ -95,6 +95,7 @@ class LlamaCppDialect(Dialect):
 class LlamaCpp(Engine, Tokenizer, Prober):
     name = "llamacpp"
     dialect_class = LlamaCppDialect
+    loads_on_demand = True
 
     def __init__(self, connection: Connection, identity: Identity, values: Values | None = None) -> None:
         super().__init__(connection, identity, values)

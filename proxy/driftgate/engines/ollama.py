@@ -32,7 +32,7 @@ _ROUTE_DEFAULTS = {
     "responses": {"temperature": 1},
 }
 """On these routes they stand in for what a request omits, whatever the Modelfile says."""
-_NOT_READ = ("min_p", "repetition_penalty", "repeat_penalty", "typical_p", "num_ctx")
+_NOT_READ = ("min_p", "repetition_penalty", "repeat_penalty", "typical_p", "num_ctx", "max_completion_tokens")
 """Settings that the OpenAI and Anthropic routes ignore. The former also ignore `top_k`."""
 
 _FROM_MODELFILE = (*NEUTRAL_SAMPLER, "typical_p", "mirostat", "seed", "max_tokens", "stop")

@@ -75,6 +75,7 @@ class PlainDialect(Dialect):
 
 class Plain(Engine):
     name = "openai"
+    loads_on_demand = True
     dialect_class: ClassVar[type[Dialect]] = PlainDialect
 
     @classmethod

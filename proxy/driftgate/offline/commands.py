@@ -1,4 +1,4 @@
-"""Runs `replay` and `compare`, from settings to verdict. The command line and `api.py` both call this."""
+"""Runs `replay`, `drill` and `compare`, from settings to verdict. The CLI and `api.py` both call this."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,13 +9,14 @@ from driftgate.core.config import ConfigError, require_writable
 from driftgate.core.evidence import Progress, Record
 from driftgate.core.policy import Policy, load_policy
 from driftgate.offline import compare as comparing
+from driftgate.offline.drill import Drill
 from driftgate.offline.logs import Inputs
 from driftgate.offline.replay import Replay
 from driftgate.runs.ledger import Ledger
 from driftgate.runs.ledger.history import open_existing
 from driftgate.runs.recordings import open_recording
 from driftgate.runs.report import write_junit
-from driftgate.settings import CompareSettings, ReplaySettings
+from driftgate.settings import CompareSettings, DrillSettings, ReplaySettings
 
 OnProgress = Callable[[Progress], None]
 
@@ -26,10 +27,12 @@ async def replay(
     on_progress: OnProgress,
     policy: Policy | None = None,
     command: str = "replay",
+    inputs: Inputs | None = None,
 ) -> dict[str, Any]:
+    """`inputs`, if given, take the place of the logs."""
     _clear_junit(settings, logs)
     policy = policy or load_policy(settings.policy)
-    inputs = Inputs(logs, settings.body_field, settings.limit)
+    inputs = inputs or Inputs(logs, settings.body_field, settings.limit)
     about = f"{inputs.names} {settings.model} {settings.model_map} {settings.body_field}"
     if settings.shard:
         if not settings.run:
@@ -38,6 +41,19 @@ async def replay(
         settings = settings.model_copy(update={"resume": True})
     async with Auditor(settings, policy, command=command, resume=settings.resume, inputs=about) as auditor:
         verdict = await Replay(auditor, settings, inputs).run(on_progress)
+    if settings.junit:
+        write_junit(settings.junit, verdict)
+    return verdict
+
+
+async def drill(settings: DrillSettings, on_progress: OnProgress) -> dict[str, Any]:
+    _clear_junit(settings, [])
+    policy, about = (
+        load_policy(settings.policy),
+        f"seed {settings.seed} {settings.model} {settings.model_map}",
+    )
+    async with Auditor(settings, policy, command="drill", resume=False, inputs=about) as auditor:
+        verdict = await Drill(auditor, settings, on_progress).run()
     if settings.junit:
         write_junit(settings.junit, verdict)
     return verdict
@@ -55,10 +71,20 @@ async def compare(
     return verdict
 
 
-def _clear_junit(settings: ReplaySettings | CompareSettings, inputs: Sequence[str | Path]) -> None:
+def _clear_junit(
+    settings: ReplaySettings | CompareSettings | DrillSettings, inputs: Sequence[str | Path]
+) -> None:
     """Empty the JUnit file first, so that CI cannot read an earlier result if this run ends in an error."""
     if settings.junit:
-        require_writable(settings.junit, spare=[*inputs, settings.policy, Ledger(settings.ledger).path])
+        require_writable(
+            settings.junit,
+            spare=[
+                *inputs,
+                getattr(settings, "baseline", None),
+                settings.policy,
+                Ledger(settings.ledger).path,
+            ],
+        )
         if settings.junit.is_file():
             settings.junit.write_bytes(b"")
 

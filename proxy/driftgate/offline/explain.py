@@ -67,7 +67,7 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
 
     async with AsyncExitStack() as stack:
         candidate = settings.connect("candidate", settings.reference_timeout, binding.candidate_url)
-        reference = settings.connect("reference", settings.reference_timeout, binding.reference_url)
+        reference = settings.connect("reference", settings.reference_timeout, binding.reference_at)
         for server in (candidate, reference):
             stack.push_async_callback(server.close)
             await server.identify(2)
@@ -85,7 +85,7 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
             return explanation
         for identity, url, name in (
             (binding.candidate, binding.candidate_url, model),
-            (binding.reference, binding.reference_url, there),
+            (binding.reference, binding.reference_at, there),
         ):
             kind = ENGINES.get((identity or "").partition(" ")[0])
             if kind and issubclass(kind, Prober) and exact:

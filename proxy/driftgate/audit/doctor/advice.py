@@ -73,7 +73,6 @@ async def advise(candidate: Subject, reference: Subject, results: list[Result]) 
         else "only lengths are compared, unless both servers show their prompt's ids",
         Fact.SAMPLER: "its sampler may not follow a request's settings" if odd_sampler else None,
         Fact.TOKENS: ids if level == "text" else None,
-        Fact.END_TOKENS: ids,
         Fact.DECODED: None if isinstance(theirs, Tokenizer) else "the reference has no tokeniser",
     }
     obstacles = {

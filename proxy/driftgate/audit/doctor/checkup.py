@@ -79,8 +79,14 @@ class _Checkup:
         return None if any_unfit(self.results) else await advise(candidate, reference, self.results)
 
     async def _try_all(self, candidate: Subject, reference: Subject) -> None:
-        await self._try("tokenizer", candidate, prompts.tokenizer(candidate, reference), PAIR)
-        same_tokens = not any_unfit(self.results)
+        alone = self._settings.audits_itself
+        if alone:
+            why = "the candidate is its own reference, so its weights and its template are not compared"
+            fix = "Record a trusted build with driftgate record --drill, and give that file as --baseline."
+            self.results.append(Result("template", PAIR, "gap", why, fix))
+        else:
+            await self._try("tokenizer", candidate, prompts.tokenizer(candidate, reference), PAIR)
+        same_tokens = not (alone or any_unfit(self.results))
         if same_tokens:
             await self._try("template", candidate, prompts.template(candidate, reference), PAIR)
         has_numbers = [await self._try_server(subject) for subject in (candidate, reference)]
@@ -107,6 +113,11 @@ class _Checkup:
         return True
 
     async def _try_chosen_ids(self, reference: Subject) -> None:
+        if self._settings.audits_itself:
+            self.results.append(
+                reference.found("chosen_ids", "unknown", "not tried, as it can disturb clients")
+            )
+            return
         if self._settings.probe == "top-k":
             why = "not tried, under --probe top-k"
             self.results.append(reference.found("chosen_ids", "unknown", why, spared=True))

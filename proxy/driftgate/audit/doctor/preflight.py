@@ -20,9 +20,6 @@ from driftgate.settings import ServeSettings
 RETRY_SECONDS = 60.0
 """How long until the trials are repeated, if a server was down or busy during one."""
 
-_LOAD_ON_DEMAND = ("openai", "llamacpp")
-"""Engines that load models on demand. A trial of one model could evict the one in use."""
-
 log = structlog.get_logger()
 
 
@@ -86,7 +83,7 @@ class Preflight:
 
     async def _try(self, ours: Engine, theirs: Engine) -> list[Result]:
         settings = self._settings
-        if ours.name in _LOAD_ON_DEMAND and len(ours.identity.models) > 1:
+        if ours.loads_on_demand and len(ours.identity.models) > 1:
             fix = "Run driftgate doctor --model NAME."
             return [Result("model", PAIR, "unknown", "the candidate lists several models", fix)]
         try:

@@ -6,21 +6,28 @@ from itertools import count
 from typing import ClassVar
 
 from driftgate.core.apis.base import Api, Habits
+from driftgate.core.apis.fields import FIELDS
 from driftgate.core.apis.images import image_part
 from driftgate.core.evidence import Neutral, Reason, Unauditable
 from driftgate.core.wire.jsontext import Json
 from driftgate.core.wire.reply import error_status, failure
 
-OPTION_NAMES = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+_RENAMED = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 """The options that a chat has under another name."""
 
-_IGNORED_OPTIONS = frozenset(
+_SETTINGS = frozenset(
+    """
+    frequency_penalty min_p mirostat num_ctx num_predict presence_penalty repeat_penalty seed stop temperature
+    top_k top_p typical_p
+    """.split()  # noqa: SIM905
+)
+_NO_EFFECT = FIELDS.keys() | set(
     """
     draft_num_predict f16_kv logits_all low_vram main_gpu mirostat_eta mirostat_tau num_batch num_gpu num_keep
     num_thread numa penalize_newline repeat_last_n tfs_z use_mlock use_mmap vocab_only
     """.split()  # noqa: SIM905
 )
-"""These are about loading the model, or only tune a setting that the checks allow for in full."""
+"""Other servers' fields, options about loading, and those that tune a setting which is allowed for."""
 
 _KEPT = ("model", "tools", "logprobs", "top_logprobs")
 
@@ -85,10 +92,10 @@ class OllamaGenerate(OllamaChat):
 
 def chat_settings(options: Json) -> Json:
     """Ollama's `options`, or a Modelfile's parameters, as the fields of a chat."""
-    kept = {name: value for name, value in options.items() if name not in _IGNORED_OPTIONS}
+    kept = {name: value for name, value in options.items() if name in _SETTINGS or name not in _NO_EFFECT}
     if isinstance(limit := kept.get("num_predict"), int | float) and limit <= 0:  # that means no limit
         del kept["num_predict"]
-    return {OPTION_NAMES.get(name, name): value for name, value in kept.items()}
+    return {_RENAMED.get(name, name): value for name, value in kept.items()}
 
 
 def _turn(message: Json) -> Json:

@@ -165,13 +165,15 @@ def _as_chunk(payloads: list[Json]) -> Json:
 
     parts = [part for item in items("message") for part in item["content"]]
     deltas = [each for each in payloads if each.get("type") == "response.output_text.delta"]
-    message = {
+    message: Json = {
         "content": "".join(each["delta"] for each in deltas) if ends else _text(parts),
         "reasoning": "".join(
             _text(each.get("content") or each.get("summary") or ()) for each in items("reasoning")
         ),
         "tool_calls": [{"function": item} for item in items("function_call")],
     }
+    if ends:
+        _require_one_text(message["content"], _text(parts), response)
     entries = [entry for part in parts for entry in part.get("logprobs") or ()] or [
         entry for delta in deltas for entry in delta.get("logprobs") or ()
     ]
@@ -192,6 +194,16 @@ def _as_chunk(payloads: list[Json]) -> Json:
         },
         "response": response,
     }
+
+
+def _require_one_text(streamed: str, final: str, response: Json) -> None:
+    """Some clients read the deltas, and some the last event. A parser may hold back the end of either."""
+    shorter, longer = sorted(
+        ("".join(each.split()).replace("\ufffd", "") for each in (streamed, final)), key=len
+    )
+    may_be_held = response.get("tools") or response["status"] == "incomplete"
+    if not (longer.startswith(shorter) if may_be_held else longer == shorter):
+        raise AuditError(Reason.CANDIDATE_BAD_REPLY, "its last event has another text than its deltas")
 
 
 def logprob_holders(event: Json) -> list[Json]:

@@ -14,6 +14,8 @@ from driftgate.core.evidence import Floats, Sampler
 
 Mask = NDArray[np.bool_]
 
+_LARGEST_VOCABULARY = 1 << 19
+
 
 class Draws(NamedTuple):
     allowed: Mask
@@ -46,9 +48,11 @@ def possible_draws(logprobs: Floats, sampler: Sampler) -> Draws:
 
 
 def _tail_weight(logprobs: Floats, temperature: float) -> float:
-    """Up to a temperature of 1, the tail weighs most if all its tokens are as likely as the last listed."""
-    if temperature > 1:
-        return math.inf
+    """Up to a temperature of 1, the tail weighs most if all its tokens are as likely as the last listed.
+
+    Above that, it weighs most if it is spread evenly over the whole vocabulary.
+    """
     rest = max(0.0, 1 - float(np.exp(logprobs).sum())) + 1e-6
-    best, last = float(logprobs[0]), float(logprobs[-1])
+    best = float(logprobs[0])
+    last = float(logprobs[-1]) if temperature <= 1 else math.log(rest / _LARGEST_VOCABULARY)
     return rest * math.exp(min(700, (last - best) / temperature - last))

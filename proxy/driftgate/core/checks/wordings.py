@@ -77,7 +77,7 @@ def value_spans(text: str, start: int, documents: Sequence[str], schemas: str, n
     for value in (each for document in parsed if document is not BROKEN for each in _leaves(document)):
         if isinstance(value, str) and value and json.dumps(value, ensure_ascii=False) not in schemas:
             forms = [(f'"{json.dumps(value, ensure_ascii=False)[1:-1]}"', 1), (f"\n{value}\n", 1), (value, 0)]
-        elif numbers and type(value) in (int, float):
+        elif numbers and type(value) in (int, float, bool):
             forms = [(json.dumps(value), 0)]
         else:
             continue

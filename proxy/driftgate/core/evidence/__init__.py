@@ -10,7 +10,9 @@ from driftgate.core.evidence.reasons import (
     Unavailable,
 )
 from driftgate.core.evidence.record import (
+    BASELINE,
     CONTROL,
+    DRILL,
     LARGE_REQUEST_BYTES,
     OUTCOMES,
     SAMPLED_PER_CONTROL,
@@ -44,8 +46,10 @@ from driftgate.core.evidence.tokens import (
 from driftgate.core.evidence.transcript import Asked, Delivered, Transcript
 
 __all__ = [
+    "BASELINE",
     "CANDIDATE_FAILURES",
     "CONTROL",
+    "DRILL",
     "LARGE_REQUEST_BYTES",
     "OUTCOMES",
     "SAMPLED_PER_CONTROL",

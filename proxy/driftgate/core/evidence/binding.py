@@ -8,6 +8,9 @@ the first that it meets.
 from dataclasses import dataclass, replace
 from typing import Self
 
+SELF = "self"
+"""In place of the reference's URL: the candidate is its own reference."""
+
 BEFORE_DETAIL = " | "
 BETWEEN_BUILDS = " + "
 """Separates the builds in a detail, where several answer at one URL."""
@@ -26,6 +29,10 @@ class Binding:
     reference: str | None = None
     inputs: str = ""
     """Offline, which logs or which job."""
+
+    @property
+    def reference_at(self) -> str:
+        return self.candidate_url if self.reference_url == SELF else self.reference_url
 
     def merged(self, other: "Binding", any_reference: bool = False) -> Self | None:
         """Combine what both bindings know, or return None if they belong to different runs.

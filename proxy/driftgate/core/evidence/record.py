@@ -33,6 +33,11 @@ CONTROL = "control"
 """Marks a control: an unsampled request that is relayed untouched, and audited from its text alone."""
 SAMPLED_PER_CONTROL = 10
 
+BASELINE = "baseline"
+"""Marks a request from a trusted build's recording, whose reply is held against the recorded one."""
+DRILL = "drill"
+"""Marks a request that a drill wrote. It is counted like one that was sampled at the base rate."""
+
 LARGE_REQUEST_BYTES = 4096
 """About 1,000 tokens of English. Unlike its tokens, a request's size is known when it is sampled."""
 
@@ -113,8 +118,7 @@ class Traits:
     load: int = 0
     """Other requests in flight when it arrived."""
     drawn: tuple[str, ...] = ("base",)
-    """Why it was chosen: the `base` rate, a higher rate for `large` requests or `tools`, or as a `CONTROL`.
-    """
+    """Why it was audited: the `base` rate, a higher one for `large` or `tools`, `CONTROL` or `BASELINE`."""
     streamed: bool | None = None
     greedy: bool | None = None
     tools: bool | None = None
@@ -183,6 +187,8 @@ class Record:
     """The one choice, drawn at random, whose ordinary findings count toward `fail`."""
     build_changed: bool = False
     """The candidate was replaced around this time, so the reply may be either build's."""
+    by_itself: bool = False
+    """The candidate was its own reference."""
     waived: tuple[str, ...] = ()
     scoring_fault: str | None = None
     """Why the reference's scoring was not trusted when this audit ended."""
@@ -208,3 +214,4 @@ class Progress:
 
     share: float | None
     counts: Mapping[str, int]
+    doing: str = ""

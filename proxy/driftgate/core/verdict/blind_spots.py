@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from driftgate.core.evidence import Reason
 from driftgate.core.policy.traffic import kind_words
+from driftgate.core.verdict.baseline import what_was_not_compared
 from driftgate.core.verdict.coverage import Coverage
 from driftgate.core.verdict.tally import SHARED, Tally
 
@@ -34,6 +35,9 @@ _NEUTRAL: dict[str, str] = {
 
 
 def blind_spots(tally: Tally, coverage: Coverage) -> Iterator[str]:
+    yield from what_was_not_compared(tally)
+    if tally.drilled:
+        yield "This is about the drill's own requests. Your traffic may meet faults that they do not."
     yield from (_BY_EVIDENCE_LEVEL[level] for level in sorted(tally.levels & _BY_EVIDENCE_LEVEL.keys()))
     judged, unjudged = tally.controls["judged"], tally.controls["unjudged"]
     if tally.levels - {"text"} and not judged:

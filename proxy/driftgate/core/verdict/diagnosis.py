@@ -4,6 +4,7 @@ from driftgate.core.checks import CHECKS
 from driftgate.core.verdict.slices import DEPTHS
 
 _BY_SLICE = {
+    "baseline": "the weights, their quantisation or a kernel, since it shows against the baseline",
     "control": "a fast path that asking for logprobs turns off, since it shows on untouched requests",
     "cache_hit": "the prefix cache, since it shows on cache hits",
     "repeated": "the prefix cache or other state, since replies that were clean no longer are",

@@ -1,6 +1,6 @@
 """Slices: parts of the traffic that are tested separately, so that a fault in rare traffic still shows."""
 
-from driftgate.core.evidence import CONTROL, LARGE_REQUEST_BYTES, Traits
+from driftgate.core.evidence import BASELINE, CONTROL, LARGE_REQUEST_BYTES, Traits
 from driftgate.core.policy.traffic import MODEL
 
 ALL = "all"
@@ -31,6 +31,7 @@ DESCRIPTIONS = {
     "unstreamed": "unstreamed replies",
     REPEATED: "repeats of replies that were clean before",
     CONTROL: "replies to untouched requests (controls)",
+    BASELINE: "replies to the baseline's prompts",
 }
 
 MAX_MODELS = 8

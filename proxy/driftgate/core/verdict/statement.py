@@ -1,10 +1,11 @@
 """Builds the verdict object, which `GET /verdict` and `--json` give, from a tally."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from driftgate.core.checks import CHECKS
-from driftgate.core.evidence import CONTROL, SAMPLING_BETS
+from driftgate.core.evidence import BASELINE, CONTROL, SAMPLING_BETS
 from driftgate.core.policy import CHECK_NAMES
 from driftgate.core.verdict.bets import OverBudget
 from driftgate.core.verdict.blind_spots import blind_spots
@@ -27,7 +28,7 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
     coverage = Coverage(tally.as_audited.traffic, rules, situation)
     empty_slices = [name for name, test in tally.fail.slices.items() if not test.audits]
     unseen = {
-        "slices": [name for name in empty_slices if name not in (ALL, REPEATED, CONTROL)],
+        "slices": [name for name in empty_slices if name not in (ALL, REPEATED, CONTROL, BASELINE)],
         "checks": [
             check for check in CHECK_NAMES if not tally.applied[check] and not CHECKS[check].for_recordings
         ],
@@ -80,6 +81,7 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
             for group, test in tally.surprise.items()
             if test.replies
         },
+        "baseline": dict(Counter(tally.baseline.values())),
         "shared": dict(tally.shared.most_common()),
         "unaudited": dict(tally.unaudited.most_common()),
         "slices": {
@@ -105,6 +107,7 @@ def _failures(tally: Tally) -> Iterator[ReasonEntry]:
     failed = {name: test for name, test in tally.fail.slices.items() if test.shown_at is not None}
     worst_first = sorted(_with_one_depth(failed), key=lambda name: -failed[name].rate)
     names = [name for name in worst_first if _concentrated(failed[name], overall)][:MAX_SLICES_NAMED]
+    names += [BASELINE] * (BASELINE in failed and BASELINE not in names)
     for name in names + [ALL] * (ALL in failed) or worst_first[:1]:
         yield _failure("over_budget", failed[name], name, "violations")
     if gross.shown_at is not None:
@@ -130,6 +133,8 @@ def _suggestion(tally: Tally, first: ReasonEntry) -> str:
         for name, test in tally.fail.slices.items()
         if test.violations > 1 and _concentrated(test, overall)
     }
+    if first["slice"] == BASELINE:
+        gathered[BASELINE] = tally.fail.slices[BASELINE]
     slices = sorted(gathered, key=lambda name: (name != first["slice"], -gathered[name].rate))
     at_first, overall_kl = tally.first_token_kl
     return suggestion(str(first["check"]), slices, first_token_sound=at_first < overall_kl / 20)

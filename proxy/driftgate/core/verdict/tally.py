@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from driftgate.core.checks.surprise import CHECK as SURPRISE
-from driftgate.core.evidence import CANDIDATE_FAILURES, CONTROL, OUTCOMES, Finding, Record
+from driftgate.core.evidence import BASELINE, CANDIDATE_FAILURES, CONTROL, DRILL, OUTCOMES, Finding, Record
 from driftgate.core.policy import CHECK_NAMES, Policy
 from driftgate.core.verdict.bets import OverBudget, WrongSampler, fewest_to_pass, wealth_under_budget
 from driftgate.core.verdict.kinds import SampledRequest, kinds_of
@@ -107,6 +107,9 @@ class Tally:
         self.surprise = {group: Surprise(tolerance, TESTS / alpha, 1 / alpha) for group in GROUPS}
         self._surprise_gains = Fingerprints()
         """For each prompt or conversation, the thousandths of a nat that it has added toward a fail."""
+        self.baseline: dict[str, str] = {}
+        """By recorded item, its latest result: `clean`, `same_prompt` alone, `violation` or `unjudged`."""
+        self.audited_itself = self.drilled = False
         self.levels: set[str] = set()
         self.first_token_kl = [0.0, 0.0]
         """Two sums over the violations, for the diagnosis: KL at the first token, and mean KL."""
@@ -123,12 +126,16 @@ class Tally:
         outcome, control = record.outcome, CONTROL in record.traits.drawn
         self._sampled += 1
         self.outcomes[outcome] += 1
+        self.audited_itself |= record.by_itself
+        self.drilled |= DRILL in record.traits.drawn
         if outcome in ("skipped", "error") and record.reason and not control:
             self.unaudited[record.reason] += 1
         contribution = None
         if any(finding.shared for finding in record.findings):
             record = self._without_shared(record)
-        if not record.build_changed:
+        if BASELINE in record.traits.drawn:
+            self._add_baseline(record)
+        elif not record.build_changed:
             contribution = self._add_control(record) if control else self._add_sampled(record)
         if contribution:
             self.as_audited.add(contribution)
@@ -251,6 +258,17 @@ class Tally:
             self._replies.note(key, self._sampled)
             self._toward_fail(record, [CONTROL], base=False)
         return Contribution(record.time, control="violation" if record.outcome == "violation" else "clean")
+
+    def _add_baseline(self, record: Record) -> None:
+        """Toward a fail, a prompt counts once as clean and once as a violation, however often it is sent."""
+        if record.neutral or record.build_changed or not record.item:
+            return
+        state: str = record.outcome if record.outcome in ("clean", "violation") else "unjudged"
+        if state == "clean" and not any(choice.checked for choice in record.choices):
+            state = "same_prompt"
+        if record.findings or (state != "unjudged" and record.item not in self.baseline):
+            self._toward_fail(record, [BASELINE], base=False)
+        self.baseline[record.item] = state
 
     def _update_totals(self, record: Record) -> None:
         """Update the totals that every examined reply adds to, even a repeated one."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from driftgate.core.evidence import CONTROL, Floats, Record
+from driftgate.core.evidence import BASELINE, CONTROL, Floats, Record
 from driftgate.core.policy import MeasuredNoise, Spread
 
 MEASURES = {
@@ -34,7 +34,7 @@ class Noise:
         self._tokens: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
         seen: set[str | None] = set()
         for record in records:
-            if CONTROL in record.traits.drawn:  # an untouched request, whose token ids are only guessed
+            if {CONTROL, BASELINE} & set(record.traits.drawn):  # neither was scored as traffic is
                 continue
             if any(finding.check == "health" and finding.gross for finding in record.findings):
                 self.with_nan += 1

@@ -11,11 +11,11 @@ from driftgate.audit import Auditor, Sample
 from driftgate.audit.collector import Collector
 from driftgate.core.apis.conversations import Conversations
 from driftgate.core.config import ConfigError
-from driftgate.core.evidence import Progress, Reason, Record, Traits, Unauditable, fingerprint
+from driftgate.core.evidence import Progress, Reason, Record, Traits, fingerprint
 from driftgate.core.verdict.coverage import unread_holds_back
 from driftgate.core.wire.jsontext import dump
 from driftgate.offline.logs import Entry, Inputs
-from driftgate.offline.replay.generate import collector_for, generate
+from driftgate.offline.replay.generate import send
 from driftgate.offline.replay.shards import WHOLE, finish, reopen, wait_for_other_shards
 from driftgate.settings import ReplaySettings
 
@@ -66,10 +66,8 @@ class Replay:
 
     async def run(self, report: Callable[[Progress], None]) -> dict[str, Any]:
         """Replay the logs in order, and return the verdict."""
-        await self._auditor.identified.wait()
-        for server in (self._auditor.candidate, self._auditor.reference):
-            if server.problem and server.problem.reason.endswith("_timeout"):  # the first try is a short one
-                await server.identify()
+        await self._auditor.ready()
+        await self._auditor.baseline_checked()
         try:
             done = await self._auditor.recorder.items_done() if self._settings.resume else Counter()
             done = Counter({item: count for item, count in done.items() if self._in_shard(item)})
@@ -77,6 +75,7 @@ class Replay:
                 await reopen(self._auditor.recorder, self._settings.shard or WHOLE)
             await self._feed(done, report)
             await asyncio.gather(*self._tasks)
+            await self._auditor.baseline_checked()  # the first reply may have shown another build
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -159,21 +158,16 @@ class Replay:
                 del self._answered[conversation]
 
     async def _generate(self, entry: Entry, item: str) -> tuple[Sample, Collector]:
-        auditor, body = self._auditor, self._body(entry)
-        traits = Traits(entry.request.endpoint, len(body), self._load)
-        record = Record(traits=traits, waived=auditor.waived, source=entry.source, item=item)
-        sample = auditor.open(entry.request.endpoint, record)
-        collector = collector_for(auditor, sample)
+        body = self._body(entry)
+        record = Record(
+            traits=Traits(entry.request.endpoint, len(body), self._load), source=entry.source, item=item
+        )
         self._load += 1
         try:
-            await generate(auditor.candidate.connection, collector, body, self._settings.candidate_timeout)
-        except Exception as error:
-            collector.abandon(error)
+            return await send(self._auditor, record, body)
         finally:
-            collector.abandon(Unauditable(Reason.SHUTDOWN))
             self._load -= 1
             self._generating.release()
-        return sample, collector
 
     def _body(self, entry: Entry) -> bytes:
         """If neither --model nor the log names a model, ask for the candidate's first."""

@@ -10,7 +10,15 @@ import aiohttp
 from driftgate.audit import Auditor, Sample
 from driftgate.audit.collector import Collector
 from driftgate.audit.reply_copier import ReplyCopier
-from driftgate.core.evidence import AuditError, EvidenceLevel, Reason, Traits, Unauditable, Unavailable
+from driftgate.core.evidence import (
+    AuditError,
+    EvidenceLevel,
+    Reason,
+    Record,
+    Traits,
+    Unauditable,
+    Unavailable,
+)
 from driftgate.core.wire.reply import REFUSALS, Opening
 from driftgate.core.wire.sse import STREAM_TYPES
 from driftgate.engines.connection import JSON, Connection
@@ -45,12 +53,22 @@ class _LocalAuditor:
         self.auditor.end(self.target)
 
 
-def collector_for(auditor: Auditor, sample: Sample) -> Collector:
+async def send(auditor: Auditor, record: Record, body: bytes) -> tuple[Sample, Collector]:
+    """Returns once the candidate has answered. Release the collector when the sample has ended."""
+    record.waived = auditor.waived
+    sample = auditor.open(record.traits.endpoint, record)
     dialect, destination = sample.engine.dialect if sample.engine else None, _LocalAuditor(auditor, sample)
-    return Collector(sample.api, sample.record, dialect, sample.run.policy, auditor.budget, destination)
+    collector = Collector(sample.api, record, dialect, sample.run.policy, auditor.budget, destination)
+    try:
+        await _generate(auditor.candidate.connection, collector, body, auditor.settings.candidate_timeout)
+    except Exception as error:
+        collector.abandon(error)
+    finally:
+        collector.abandon(Unauditable(Reason.SHUTDOWN))
+    return sample, collector
 
 
-async def generate(connection: Connection, sample: Collector, body: bytes, silence_seconds: float) -> None:
+async def _generate(connection: Connection, sample: Collector, body: bytes, silence_seconds: float) -> None:
     """Leaves the sample submitted or ended."""
     edited = sample.observe(body, {name.lower(): value for name, value in JSON.items()})
     # Images are sent, to see whether the candidate fails on them. The rest may need state or run tools.

@@ -57,6 +57,8 @@ def stored_view(ledger: Ledger, name: str, give_up_after: int) -> View:
 
 def _unfinished(ledger: Ledger, run: StoredRun) -> str | None:
     """Says why a replay is incomplete. None if it is complete, or if the run is no replay."""
+    if run.binding.command == "drill" and not ledger.finished_shards(run.id):
+        return "The drill did not get through every kind of request."
     if run.binding.command != "replay":
         return None
     done = len(ledger.finished_shards(run.id))

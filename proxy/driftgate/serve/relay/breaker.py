@@ -27,7 +27,7 @@ def generates(request: web.BaseRequest) -> bool:
 class Breaker:
     def __init__(self, audits: AuditClient) -> None:
         self._audits = audits
-        self.reference = Upstream(audits.state.settings.reference, audits.state.settings)
+        self.reference = Upstream(audits.state.settings.reference_at, audits.state.settings)
 
     async def serve(self, exchange: Exchange, body: bytes | None) -> Answer:
         """The request goes with the client's credentials, never the audit's key. A WebSocket has no body."""

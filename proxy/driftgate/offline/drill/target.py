@@ -1,0 +1,137 @@
+"""What a drill may ask of the candidate. It is found out with a few small requests, which are not audited."""
+
+import json
+import random
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from driftgate.core.apis import APIS, PATHS
+from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.evidence import AuditError, Delivered, Unauditable
+from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.reply import delivered, parts_by_choice
+from driftgate.engines import Engine
+from driftgate.engines.connection import Refused
+from driftgate.offline.drill import words
+
+MAX_MODELS = 4
+_UNKNOWN_CONTEXT = 2048
+_SAMPLE_SENTENCES, _USUAL_SENTENCE_TOKENS = 50, 14
+
+CALL_MARKUPS = (
+    "<tool_call>\nCALL\n</tool_call>",
+    "<|tool_call|>[CALL]",
+    "<tool_call>[CALL]",
+    "[TOOL_CALLS] [CALL]",
+)
+"""Those of Hermes, two versions of Granite, and Mistral. All but the first hold a list of calls."""
+THOUGHT = "<think>THOUGHT</think>ANSWER"
+
+EDIT_TOOL: Json = {
+    "name": "edit",
+    "description": "Edit a file.",
+    "parameters": {
+        "type": "object",
+        "properties": {
+            "path": {"type": "string", "maxLength": 24},
+            "name": {"type": "string", "maxLength": 24},
+            "line": {"type": "integer"},
+            "after": {"type": "object", "properties": {"text": {"type": "string", "maxLength": 24}}},
+        },
+        "required": ["path"],
+    },
+}
+TOOLS = [{"type": "function", "function": EDIT_TOOL}]
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    models: tuple[str | None, ...]
+    context: int
+    sentence_tokens: float
+    """The mean length of one of `words.sentence`."""
+    apis: tuple[str, ...] = ("chat", "completions")
+    call_markup: str | None = None
+    """The one of `CALL_MARKUPS` that its parser reads, if it can be made to write a given text."""
+    parses_thoughts: bool = False
+    engine: Engine | None = field(default=None, repr=False)
+    """Set if it can be made to write a given text."""
+
+    def forcing(self, body: Json, text: str) -> Json:
+        """`body`, with the fields that make the reply exactly `text` where the engine has such fields."""
+        return body | (self.engine.forcing(GenerationRequest("chat", body), text) if self.engine else {})
+
+
+def written_calls(markup: str, calls: list[Json]) -> str:
+    texts = [json.dumps(each, ensure_ascii=False) for each in calls]
+    if "[CALL]" in markup:
+        return markup.replace("[CALL]", f"[{', '.join(texts)}]")
+    return "\n".join(markup.replace("CALL", each) for each in texts)
+
+
+async def plain_target(engine: Engine, model: str | None, *others: Engine) -> Target:
+    """Only what any server takes. The `others` are further servers that must take the same prompts."""
+    listed = engine.identity.models if not engine.loads_on_demand else ()
+    models = (engine.dialect.served_model(model),) if model or not listed else listed[:MAX_MODELS]
+    contexts = [each.identity.context for each in (engine, *others)]
+    tokens = float(_USUAL_SENTENCE_TOKENS)
+    for each in (engine, *others):
+        with suppress(AuditError):
+            if tokenizer := each.tokenizer(models[0] if each is engine else each.dialect.served_model(None)):
+                tokens = (
+                    len(await tokenizer.encode(words.notes(random.Random(0), _SAMPLE_SENTENCES)))
+                    / _SAMPLE_SENTENCES
+                )
+                break
+    return Target(models, min(filter(None, contexts), default=_UNKNOWN_CONTEXT), tokens)
+
+
+async def whole_target(candidate: Engine, model: str | None, reference: Engine) -> Target:
+    """Markup is tried on the reference too, since a broken parser may be why the candidate reads none."""
+    plain = await plain_target(candidate, model, reference)
+    own = [name for name, api in APIS.items() if api.only_on in (None, candidate.name)]
+    apis = tuple([name for name in own if await _serves(candidate, PATHS[name])])
+    readers = [(candidate, plain.models[0])]
+    if reference.same_engine_as(candidate) and reference.connection.url != candidate.connection.url:
+        readers.append((reference, reference.dialect.served_model(None)))
+    markup, thinks = None, False
+    for engine, name in readers:
+        for each in () if markup else CALL_MARKUPS:
+            call = written_calls(each, [{"name": "edit", "arguments": {"path": "a"}}])
+            if (await _made_to_write(engine, name, call, TOOLS)).calls:
+                markup = each
+                break
+        thinks = thinks or (await _made_to_write(engine, name, THOUGHT, None)).reasoning.strip() == "THOUGHT"
+    forces = (await _made_to_write(candidate, plain.models[0], "Yes, it is.", None)).content == "Yes, it is."
+    return Target(
+        plain.models,
+        plain.context,
+        plain.sentence_tokens,
+        apis,
+        markup,
+        thinks,
+        candidate if forces or markup else None,
+    )
+
+
+async def _serves(engine: Engine, path: str) -> bool:
+    """The request is invalid, so that a server which has the route generates nothing."""
+    try:
+        await engine.connection.call(path, {"model": engine.dialect.served_model(None), "stream": "?"})
+    except Refused as refusal:
+        return refusal.status not in (404, 405, 501)
+    except AuditError:
+        pass
+    return True
+
+
+async def _made_to_write(engine: Engine, model: str | None, text: str, tools: list[Json] | None) -> Delivered:
+    """What the client gets of `text`. Nothing, if the server cannot be made to write it."""
+    body: Json = {"model": model, "messages": [{"role": "user", "content": words.REPEAT + text}]}
+    body |= {"max_tokens": len(text) + 8, "temperature": 0} | ({"tools": tools} if tools else {})
+    with suppress(AuditError, Unauditable):
+        if forcing := engine.forcing(GenerationRequest("chat", body), text):
+            answer = await engine.connection.call(PATHS["chat"], body | forcing)
+            with engine.connection.reading("a request"):
+                return delivered(parts_by_choice([answer]))[0]
+    return Delivered("")
