@@ -4,12 +4,16 @@ Each fault meets traffic that it touches, on the tiny model, under the default p
 the same replies, and their flags feed the same kind of sequential test, with the whole error budget to
 itself. Seeds under 1000 are for tuning, and the docs report the default ones. It prints a table, and draws
 docs/reference/detection.svg.
+
+The last three columns are of one run each: the same traffic with `--reference self`, that with a baseline
+which an honest lab recorded, and a drill, which is told nothing of the fault.
 """
 
 import asyncio
 import logging
 import math
 import sys
+import tempfile
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +23,7 @@ from typing import Any
 import aiohttp
 
 from bench import baselines
-from bench.labs import MIX, lab, replay, requests
+from bench.labs import MIX, drill, lab, record_baseline, replay, requests
 from bench.plot import dot_plot
 from driftgate.cli.logs import logging_to_stderr
 from driftgate.core.evidence import Record
@@ -29,6 +33,7 @@ from driftgate.core.verdict.bets import OverBudget
 
 LIMIT = 40
 METHODS = ("driftgate", "Regenerate", "Exact, with bands", "Token gaps", "Schemas")
+WITH_ONE_SERVER = ("`self`", "`self` and a baseline", "`drill`")
 POLICY = load_policy("default")
 PLAIN = {"greedy": 1.0, "sampled": 1.0}
 
@@ -119,9 +124,31 @@ async def run(case: Case, seed: int, limit: int = LIMIT) -> Result:
     return Result([audits, *shown], check, tokens)
 
 
+async def alone(case: Case, seed: int, baseline: Path | None = None) -> float:
+    """The audits that the candidate takes to fail as its own reference, or infinity."""
+    async with lab(**case.candidate) as candidate:
+        options = {"baseline": baseline, "concurrency": 8, "until_decided": True}
+        _, records = await replay(requests(seed, LIMIT, case.traffic), candidate, "self", **options)
+    return fold(records)[0]
+
+
+async def drilled(case: Case, seed: int) -> tuple[str, int]:
+    """A drill's verdict, and the requests that it took."""
+    async with lab(**case.candidate) as candidate, lab(**case.reference) as reference:
+        verdict = await drill(candidate, reference, seed=seed)
+    return verdict["verdict"], verdict["drill"]["requests"]
+
+
 async def main(runs: int = 3, first_seed: int = 1000) -> None:
-    print("| Candidate | Audits to `fail` | Check named | Reference tokens |", " | ".join(METHODS[1:]), "|")
-    print("|---" * (3 + len(METHODS)) + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        async with lab() as trusted:
+            baseline = await record_baseline(trusted, Path(folder, "baseline.jsonl"))
+        await table(runs, first_seed, baseline)
+
+
+async def table(runs: int, first_seed: int, baseline: Path) -> None:
+    heads = "Candidate", "Audits to `fail`", "Check named", "Reference tokens", *METHODS[1:], *WITH_ONE_SERVER
+    print("|", " | ".join(heads), "|\n" + "|---" * len(heads) + "|")
     medians = {}
     for case in (*FAULTY, *HONEST):
         results = [await run(case, seed) for seed in range(first_seed, first_seed + runs)]
@@ -131,8 +158,10 @@ async def main(runs: int = 3, first_seed: int = 1000) -> None:
         never = "missed" if case in FAULTY else "not failed"
         own, *others = [
             never if each == math.inf else f"{each:g}" if case in FAULTY else f"**failed in {each:g}**"
-            for each in row
+            for each in [*row, *[await alone(case, first_seed, each) for each in (None, baseline)]]
         ]
+        verdict, sent = await drilled(case, first_seed)
+        others.append(str(sent) if (verdict, case in FAULTY) == ("fail", True) else f"`{verdict}` in {sent}")
         check = Counter(result.check for result in results).most_common(1)[0][0]
         tokens = median(result.reference_tokens for result in results)
         print(f"| {case.name} | {own} | {check} | {tokens:,.0f} | {' | '.join(others)} |", flush=True)

@@ -64,7 +64,7 @@ def vllm_bf16(request: pytest.FixtureRequest) -> Iterator[str]:
 
 @pytest.fixture
 def vllm_long(request: pytest.FixtureRequest) -> Iterator[str]:
-    yield from _url(request, vllm("float32", "--max-model-len", str(CONTEXT), "--enable-scale-out"))
+    yield from _url(request, vllm("float32", *_LONG, "--enable-scale-out"))
 
 
 @pytest.fixture(scope="session")
@@ -77,6 +77,7 @@ def vllm_penalised(request: pytest.FixtureRequest) -> Iterator[str]:
     yield from _url(request, vllm("float32", *options))
 
 
+_LONG = "--max-model-len", str(CONTEXT)
 _SMALL_IMAGES = "--mm-processor-kwargs", '{"size": {"longest_edge": 512}}'
 
 
@@ -133,12 +134,16 @@ def agent_template(tmp_path_factory: pytest.TempPathFactory) -> str:
 
 @pytest.fixture
 def vllm_agent(request: pytest.FixtureRequest, agent_template: str) -> Iterator[str]:
-    yield from _url(request, _with_parser("hermes", "--chat-template", agent_template, "--dtype", "bfloat16"))
+    yield from _url(
+        request, _with_parser("hermes", "--chat-template", agent_template, *_LONG, "--dtype", "bfloat16")
+    )
 
 
 @pytest.fixture
 def vllm_agent_reference(request: pytest.FixtureRequest, agent_template: str) -> Iterator[str]:
-    yield from _url(request, _with_parser("hermes", "--chat-template", agent_template, "--enable-scale-out"))
+    yield from _url(
+        request, _with_parser("hermes", "--chat-template", agent_template, *_LONG, "--enable-scale-out")
+    )
 
 
 @pytest.fixture

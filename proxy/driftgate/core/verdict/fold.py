@@ -32,7 +32,7 @@ _KEPT: dict[type, str] = {
     FailTests: "gross slices failed",
     OverBudget: "_wealth audits violations checks shown_at",
     WrongSampler: "_wealth _total replies shown",
-    Surprise: "_wealth _within replies tokens excess shown supporting",
+    Surprise: "_wealth _within replies tokens excess _squares shown supporting",
     PassEvidence: "replies requests traffic controls",
     UnderBudget: "audits against lapses since_lapse _bad_at",
     Traffic: "latest ever",

@@ -34,6 +34,9 @@ _BETS = 2 * len(_STAKES) + 1
 _MOST_EXPECTED = 4.0
 """About the most surprise that can be expected among 20 listed tokens. It bounds an excess from below."""
 _LARGEST_STAKE = 0.12
+_PRIOR_TOKENS = 5000
+"""A stake is chosen as if so many tokens with no excess had come first, and a tenth as many of variance 1."""
+_CAUTION = 1.2
 _UNLISTED_ODDS = 1.5
 _MARGIN_NATS = 10
 """Evidence for a pass is kept up to this much over its threshold, so that a later fault soon undoes it."""
@@ -53,6 +56,7 @@ class Surprise:
         self.replies = 0
         self.tokens = 0.0
         self.excess = 0.0
+        self._squares = 0.0
         self.shown: str | None = None
         """Once the bets to fail have won: the key of `WAYS` that did. It never changes again."""
         self.supporting = 0
@@ -61,12 +65,13 @@ class Surprise:
     def add(self, measures: Mapping[str, float], toward_fail: bool = True) -> float:
         """Count one reply. Returns the most nats that it added to any bet to fail."""
         self.replies = t = self.replies + 1
+        tolerance, ways = self._tolerance, []
+        for side, (sign, held) in enumerate(zip((-1, 1), self._within, strict=True)):
+            gain = _gain(measures, "", sign, -2 * tolerance, self._stake_on_within(sign))
+            self._within[side] = min(max(held + min(gain, MAX_GAIN), -700), self._pass_at + _MARGIN_NATS)
         self.tokens += measures["positions"]
         self.excess += measures["excess"]
-        tolerance, ways = self._tolerance, []
-        for side, held in enumerate(self._within):
-            gain = _gain(measures, "", (-1, 1)[side], -2 * tolerance, _STAKES[0] * tolerance)
-            self._within[side] = min(max(held + min(gain, MAX_GAIN), -700), self._pass_at + _MARGIN_NATS)
+        self._squares += measures["squares"]
         for way, sign in (("higher", 1), ("lower", -1)):
             ways += [
                 (way, _gain(measures, "certain_", sign, tolerance, each * tolerance)) for each in _STAKES
@@ -82,6 +87,12 @@ class Surprise:
             if self.odds >= self._fail_at:
                 self.shown = ways[self._wealth.index(max(self._wealth))][0]
         return min(MAX_GAIN, max(gain for _, gain in ways))
+
+    def _stake_on_within(self, sign: int) -> float:
+        """The stake that would have won fastest on the earlier replies. A hotter sampler's tokens vary more."""
+        room = 2 * self._tolerance + sign * self.excess / (self.tokens + _PRIOR_TOKENS)
+        variance = (self._squares + _PRIOR_TOKENS / 10) / (self.tokens + _PRIOR_TOKENS / 10)
+        return min(max(room, self._tolerance / 2), 2 * self._tolerance) / max(variance, 0.5) / _CAUTION
 
     @property
     def odds(self) -> float:

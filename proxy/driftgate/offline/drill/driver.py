@@ -20,14 +20,8 @@ from driftgate.settings import DrillSettings
 
 MAX_REQUESTS = 2000
 _GIVE_UP_AFTER = 20
-_MORE_AUDITS_HELP = {
-    "evidence",
-    "lapsed",
-    "in_flight",
-    "sampler_in_doubt",
-    "surprise_in_doubt",
-    "surprise_unproven",
-}
+_ENOUGH_TO_FAIL = 300
+"""A drill that cannot pass still sends this many requests, since a wrong sampler may take them to show."""
 
 
 class Drill:
@@ -72,15 +66,12 @@ class Drill:
             return f"{_GIVE_UP_AFTER} audits in a row could not finish"
         if self._sent >= MAX_REQUESTS:
             return f"it had sent {MAX_REQUESTS:,} requests"
-        if not (plan.is_through and run.tally.proves_budget()):
+        if not plan.is_through:
             return None
-        stated = self._auditor.verdict(plan.doubt(), unread={})
-        if stated["verdict"] != "undecided":
-            return "the verdict was decided"
-        codes = {each["code"] for each in stated["reasons"]}
-        return (
-            None if codes & _MORE_AUDITS_HELP or "doubt" not in codes else "more requests would not decide it"
-        )
+        if plan.doubt():
+            return "more requests could not earn a pass" if self._sent >= _ENOUGH_TO_FAIL else None
+        passed = run.tally.proves_budget() and self._auditor.verdict(unread={})["verdict"] == "pass"
+        return "the verdict was decided" if passed else None
 
     async def _try(self, plan: Plan, kind: Kind, model: str | None) -> None:
         """A conversation's steps go one after another, as its client would send them."""

@@ -105,10 +105,10 @@ def _recited(target: Target, text: str, **fields: object) -> Json:
 
 
 def _stopped(rng: random.Random) -> Json:
-    """The first stop string spans two words, and so two tokens. The second seldom occurs."""
+    """The stop string spans two words, and so two tokens."""
     text = words.sentence(rng)
     space = text.rindex(" the ")
-    return _chat(words.REPEAT + text, stop=[text[space - 2 : space + 3], "zz!"], max_tokens=64)
+    return _chat(words.REPEAT + text, stop=[text[space - 2 : space + 3]], max_tokens=64)
 
 
 def _shaped(rng: random.Random) -> Json:
