@@ -126,7 +126,7 @@ class Auditor:
     def open(self, api: str | None, record: Record) -> Sample:
         """Begin an audit in the current run. The caller must `enqueue` or `end` the sample."""
         run = self.recorder.run
-        run.open_audits[record.id], record.by_itself = record.time, self.scorer.is_candidate
+        run.open_audits[record.id] = record.time
         return Sample(api, record, run, self.candidate.engine, self.settings.keep_content)
 
     @property
@@ -155,6 +155,7 @@ class Auditor:
     def file(self, run: Run, record: Record, recorded: asyncio.Event) -> None:
         """Have an audit that has its outcome stored and counted."""
         run.open_audits.pop(record.id, None)
+        record.by_itself = self.scorer.is_candidate
         record.oldest_open = next(iter(run.open_audits.values()), None)
         record.outran = run.open_before(record.time) if record.findings else 0
         if record.traits.reply_tokens is not None:

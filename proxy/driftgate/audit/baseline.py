@@ -46,11 +46,12 @@ class Baseline:
 
     async def watch(self, ready_run: Callable[[], Run | None], check: Check) -> None:
         """`ready_run` gives the current run, or None while the candidate is down."""
-        clock, due = asyncio.get_running_loop().time, 0.0
+        clock, ended, answered = asyncio.get_running_loop().time, 0.0, True
         while True:
-            if (run := ready_run()) and (run is not self.checked or clock() >= due):
+            due = clock() >= ended + (INTERVAL_SECONDS if answered else RETRY_SECONDS)
+            if (run := ready_run()) and (due or run is not self.checked):
                 answered = await self._round(run, ready_run, check)
-                self.checked, due = run, clock() + (INTERVAL_SECONDS if answered else RETRY_SECONDS)
+                self.checked, ended = run, clock()
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _round(self, run: Run, ready_run: Callable[[], Run | None], check: Check) -> bool:

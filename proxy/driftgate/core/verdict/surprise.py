@@ -89,7 +89,7 @@ class Surprise:
         return min(MAX_GAIN, max(gain for _, gain in ways))
 
     def _stake_on_within(self, sign: int) -> float:
-        """The stake that would have won fastest on the earlier replies. A hotter sampler's tokens vary more."""
+        """The stake that would have won fastest so far. A hotter sampler's tokens vary more."""
         room = 2 * self._tolerance + sign * self.excess / (self.tokens + _PRIOR_TOKENS)
         variance = (self._squares + _PRIOR_TOKENS / 10) / (self.tokens + _PRIOR_TOKENS / 10)
         return min(max(room, self._tolerance / 2), 2 * self._tolerance) / max(variance, 0.5) / _CAUTION
