@@ -42,7 +42,9 @@ def test_the_container_commands_parse_and_name_real_files(guide):
 
 
 @pytest.mark.services
-@pytest.mark.parametrize("guide", ["first-audit", "sidecar", "canary", "offline", "reading-a-failure"])
+@pytest.mark.parametrize(
+    "guide", ["first-audit", "one-server", "sidecar", "canary", "offline", "reading-a-failure"]
+)
 def test_the_other_commands_print_what_the_guide_says(guide, tmp_path):
     """The page runs as one script, on free ports.
 
