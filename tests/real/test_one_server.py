@@ -8,7 +8,7 @@ import pytest
 
 from tests.real.llamacpp_server import llamacpp
 
-SECONDS = "420"
+SECONDS = "300"
 
 
 def driftgate(folder, *arguments):

@@ -161,7 +161,7 @@ def _calls(target: Target) -> list[Kind]:
         return free
     return [
         Kind("call with awkward values", forced(lambda rng: [_call(rng)])),
-        Kind("call with its name last", forced(lambda rng: [dict(reversed(_call(rng).items()))])),
+        Kind("call with its name last", forced(lambda rng: [_name_last(rng)])),
         Kind("two calls", forced(lambda rng: [_call(rng), _call(rng)])),
         Kind("call to an unknown tool", forced(lambda rng: [_call(rng) | {"name": "erase"}])),
         *free,
@@ -179,6 +179,14 @@ def _arguments(rng: random.Random) -> Json:
 
 def _call(rng: random.Random) -> Json:
     return {"name": EDIT_TOOL["name"], "arguments": _arguments(rng)}
+
+
+def _name_last(rng: random.Random) -> Json:
+    """An argument that is called `name` can hide another fault, so half have none."""
+    arguments = _arguments(rng)
+    if rng.random() < 0.5:
+        del arguments["name"]
+    return {"arguments": arguments, "name": EDIT_TOOL["name"]}
 
 
 def _after_result(rng: random.Random) -> Json:
