@@ -1,6 +1,8 @@
 """The candidate as its own reference, and against a baseline."""
 
 import json
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from aiohttp import web
@@ -9,10 +11,13 @@ from bench.labs import record_baseline
 from driftgate.audit import baseline as rounds
 from driftgate.audit.throttle import OWN_SHARE, Throttle
 from driftgate.core.config import ConfigError
-from driftgate.core.evidence import BASELINE
-from driftgate.core.verdict import Fold
+from driftgate.core.evidence import BASELINE, Traits
+from driftgate.core.verdict import Fold, Situation, Tally, statement
+from driftgate.runs.ledger import Ledger
+from driftgate.runs.report.stored import stored_view
 from tests.support.calls import hermes, reciting
 from tests.support.servers import Backend, chat, until
+from tests.support.verdicts import DEFAULT, record
 
 SELF = Backend("self")
 QUICK_PASS = "verdict.budget = 0.5\nverdict.min_audits = 5"
@@ -126,7 +131,7 @@ async def test_a_baseline_is_no_evidence_for_a_pass_and_is_tried_again(
     assert "baseline" in {each["code"] for each in proxy.auditor.verdict()["reasons"]}
     await proxy.auditor.baseline_checked()
     stated = proxy.auditor.verdict()
-    assert (stated["evidence"]["replies"], stated["baseline"].keys()) == (0, {"clean", "same_prompt"})
+    assert (stated["evidence"]["replies"], stated["baseline"].keys()) == (0, {"clean", "same_prompt", "left_out"})
     await audits(proxy, 12, max_tokens=8)
     assert "compared only on" in proxy.auditor.verdict()["reasons"][0]["message"]
 
@@ -157,3 +162,47 @@ async def test_a_candidate_that_refuses_the_baselines_prompts_does_not_pass(
     proxy = await start_proxy(lab, SELF, baseline=baseline, policy=write_policy("verdict.min_audits = 5"))
     await proxy.auditor.baseline_checked()
     assert any("could not be compared" in each["message"] for each in proxy.auditor.verdict()["reasons"])
+
+
+@pytest.mark.slow
+async def test_a_stored_run_does_not_pass_on_a_baseline_that_was_left_out(
+    start_lab, start_proxy, baseline, write_policy
+):
+    lab = await start_lab(served_name="renamed", adapter="too", weight_bits=4)
+    proxy = await start_proxy(lab, SELF, baseline=baseline, policy=write_policy(QUICK_PASS))
+    await proxy.auditor.baseline_checked()
+    await audits(proxy, 12, model="renamed", max_tokens=8)
+    with closing(Ledger(proxy.settings.ledger)) as ledger:
+        for stated in (proxy.auditor.verdict(), stored_view(ledger, "", 100).verdict):
+            assert [(each["code"], "--model-map" in each["message"]) for each in stated["reasons"]] == [
+                ("baseline", True)
+            ]
+
+
+def stated_after(*records, **situation):
+    tally = Tally(DEFAULT)
+    for each in (*records, *(record() for _ in range(300))):
+        tally.add(each)
+    return statement(tally, Situation(0, **situation))
+
+
+def of_baseline(kind, count, outcome="clean", **fields):
+    return [
+        replace(record(outcome), item=f"{kind}/{outcome}{n}", traits=Traits(drawn=(BASELINE,)), **fields)
+        for n in range(count)
+    ]
+
+
+def test_a_pass_waits_for_a_whole_round_and_for_every_kind_of_prompt():
+    short, last = of_baseline("short", 200), of_baseline("other", 1, ends_round=True)
+    odd = of_baseline("short", 1, "violation")
+    rounds = [*short, *odd, *last], short, [*short, *of_baseline("long", 2, "violation"), *last]
+    verdicts = [stated_after(*each, has_baseline=True)["verdict"] for each in rounds]
+    assert verdicts == ["pass", "undecided", "undecided"]
+
+
+def test_a_contradiction_outlives_the_process_that_saw_it():
+    tally = Tally(DEFAULT)
+    for each in (*(record() for _ in range(300)), record(by_itself=True, cache_fault="it differs"), record()):
+        tally.add(each)
+    assert [each["code"] for each in statement(tally, Situation(0))["reasons"]] == ["self_contradiction"]

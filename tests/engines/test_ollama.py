@@ -128,3 +128,9 @@ async def test_a_reply_past_its_limit_is_a_violation(pair):
     candidate.tamper = longer
     record = await proxy.audit(asking({"messages": TURNS}, num_predict=5), path=CHAT)
     assert [each.check for each in record.findings] == ["stop"]
+
+
+async def test_a_reply_with_split_characters_is_clean(pair):
+    _, proxy = await pair()
+    turns = [{"role": "user", "content": "Repeat this exactly:\nThe 🦊 and the 你好 of the sea."}]
+    assert (await proxy.audit(asking({"messages": turns}, num_predict=40), path=CHAT)).outcome == "clean"

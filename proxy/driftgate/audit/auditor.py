@@ -1,6 +1,7 @@
 """Audits samples of live or replayed traffic, and keeps track of both servers and the current run."""
 
 import asyncio
+import math
 import random
 import socket
 import time
@@ -8,8 +9,7 @@ from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from driftgate.audit.baseline import Baseline
-from driftgate.audit.baseline_item import ItemComparison
+from driftgate.audit.baseline import Baseline, open_baseline
 from driftgate.audit.collector import Budget
 from driftgate.audit.examine import Examination
 from driftgate.audit.outcome import close_record
@@ -20,21 +20,20 @@ from driftgate.audit.refusal import settle_refusal
 from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer
 from driftgate.audit.step_down import StepDown
+from driftgate.audit.throttle import Throttle
 from driftgate.core.apis.conversations import Conversations
 from driftgate.core.apis.history import History
-from driftgate.core.config import ConfigError, printable
+from driftgate.core.config import ConfigError
 from driftgate.core.evidence import (
-    BASELINE,
     AuditError,
     Binding,
     EvidenceLevel,
     Reason,
     Record,
-    Traits,
     Unauditable,
     fingerprint,
 )
-from driftgate.core.evidence.binding import SELF, same_build
+from driftgate.core.evidence.binding import SELF, WITH_BASELINE, same_build
 from driftgate.core.policy import Policy
 from driftgate.core.verdict import Situation
 from driftgate.core.verdict.forecast import seconds_to_verdict
@@ -42,7 +41,6 @@ from driftgate.core.wire.reply import Refusal
 from driftgate.engines.server import FIRST_TRY_SECONDS
 from driftgate.runs.ledger import Ledger
 from driftgate.runs.recorder import Recorder
-from driftgate.runs.recordings import Item
 from driftgate.runs.run import Run
 from driftgate.settings import MIB, AuditSettings, ReplaySettings, ServeSettings
 
@@ -64,7 +62,7 @@ class Auditor:
         self.settings = settings
         self.policy = _usable(policy)
         _require_usable(settings)
-        self._baseline = Baseline(settings.baseline) if settings.baseline else None
+        recording = open_baseline(settings.baseline) if settings.baseline else None
         ledger = Ledger(settings.ledger)
         timeout = settings.reference_timeout
         self.candidate = settings.connect("candidate", timeout)
@@ -77,11 +75,16 @@ class Auditor:
         self.budget = Budget(int(settings.queue_mib * MIB), int(settings.max_reply_mib * MIB))
         self._parse_limiter = ParseLimiter(self.budget.size)
         self._command = command
-        self._inputs = (
-            f"baseline {self._baseline.recording.digest[:16]} {inputs}" if self._baseline else inputs
-        )
+        self._inputs = f"{WITH_BASELINE}{recording.digest[:16]} {inputs}" if recording else inputs
         self.recorder = Recorder(ledger, policy, self._binding(), resume, _process_name(settings))
         self.scorer = ReferenceServer(self.reference, settings, settings.reference_at == settings.candidate)
+        self._baseline = None
+        if recording:
+            own = Throttle(math.inf, shares_time=isinstance(settings, ServeSettings))
+            throttle = self.scorer.throttle if settings.audits_itself else own
+            self._baseline = Baseline(
+                recording, settings, self.candidate, self.recorder, throttle, lambda: self.waived
+            )
         self._pipeline = Pipeline(self._examine, self._examined)
         self._conversations = Conversations()
         self._history = History()
@@ -98,7 +101,7 @@ class Auditor:
             raise
         self._spawn(self.candidate.watch())
         if self._baseline:
-            self._spawn(self._baseline.watch(self._ready_run, self._check_baseline))
+            self._spawn(self._baseline.watch())
         self._pipeline.start(self.settings.reference_concurrency)
         return self
 
@@ -119,9 +122,8 @@ class Auditor:
                 await server.identify()
 
     async def baseline_checked(self) -> None:
-        """Wait for the current run's first round of the baseline, unless the candidate is down."""
-        while self._awaits_baseline and self._ready_run():
-            await asyncio.sleep(0.05)
+        if self._baseline:
+            await self._baseline.tried()
 
     def open(self, api: str | None, record: Record) -> Sample:
         """Begin an audit in the current run. The caller must `enqueue` or `end` the sample."""
@@ -202,8 +204,7 @@ class Auditor:
             overdue=self._overdue(),
             unread=unread,
             blind_spots=stepped_down,
-            awaits_baseline=self._awaits_baseline
-            or bool(self._baseline and not self.recorder.run.tally.baseline),
+            has_baseline=self._baseline is not None,
         )
         stated = self.recorder.verdict(situation)
         return stated | {
@@ -212,36 +213,6 @@ class Auditor:
             "queue": self.queue,
             "servers": servers,
         }
-
-    @property
-    def _awaits_baseline(self) -> bool:
-        return self._baseline is not None and self._baseline.checked is not self.recorder.run
-
-    def _ready_run(self) -> Run | None:
-        run = self.recorder.run
-        return run if self.candidate.engine and not self.candidate.problem and run.loaded else None
-
-    async def _check_baseline(self, run: Run, item: Item) -> Record:
-        engine, recorded, why = self.candidate.engine, asyncio.Event(), None
-        assert self._baseline is not None
-        assert engine is not None
-        traits = Traits(item.endpoint, drawn=(BASELINE,), greedy=True)
-        record = Record(
-            traits=traits, source=f"baseline {printable(item.source)}", item=item.key, waived=self.waived
-        )
-        record.prompt_fingerprint, record.by_itself = item.key, self.scorer.is_candidate
-        origin, policy = self._baseline.recording.origin, run.policy.without(record.waived)
-        try:
-            await ItemComparison(item, origin, engine, policy, self.settings.model_map).run(record)
-        except Exception as error:
-            why = error
-        if record.findings:
-            await self.candidate.identify(FIRST_TRY_SECONDS)
-        record.build_changed = run is not self.recorder.run
-        close_record(record, why)
-        self.recorder.add(run, record, recorded)
-        await recorded.wait()
-        return record
 
     def _overdue(self) -> int:
         """How many open audits are late. A hung reply has no record until its client gives up."""

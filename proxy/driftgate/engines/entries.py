@@ -137,7 +137,8 @@ def _with_lost_bytes(entries: list[Json], text: str) -> list[Json]:
             lost[:-1]
         ):
             return entries
-        mended += [run[0] | {"bytes": list(lost[:-1])}, run[-1] | {"bytes": list(lost[-1:])}]
+        halves = (run[0], lost[:-1]), (run[-1], lost[-1:])
+        mended += [entry | {"bytes": list(half), "top_logprobs": []} for entry, half in halves]
     return mended
 
 

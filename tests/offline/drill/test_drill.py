@@ -1,5 +1,6 @@
 """A drill finds a fault without being told which, and passes only what it has tried throughout."""
 
+import asyncio
 import random
 
 import pytest
@@ -67,10 +68,28 @@ async def test_a_kind_that_cannot_be_judged_holds_the_pass_back(start_lab, write
     assert "could not be judged: prompt of 3," in verdict["reasons"][0]["message"]
 
 
-async def test_when_its_time_is_up_it_names_what_it_did_not_reach(start_lab, write_policy):
-    verdict = await drill((await start_lab()).url, "self", seconds=0.01, policy=write_policy(QUICK_PASS))
+@pytest.mark.parametrize(
+    ("silent_on", "said"),
+    [("", "first questions"), pytest.param("logprobs", "enough: greedy chat", marks=pytest.mark.slow)],
+)
+async def test_when_its_time_is_up_it_says_what_it_did_not_reach(start_lab, silent_on, said):
+    async def silent(request, handler):
+        if request.method == "POST" and silent_on in await request.text():
+            await released.wait()
+        return await handler(request)
+
+    candidate, released = await start_lab(), asyncio.Event()
+    candidate.tamper = silent
+    verdict = await drill(candidate.url, "self", seconds=8 if silent_on else 0.5)
+    released.set()
     assert verdict["verdict"] == "undecided"
-    assert "not tried enough: greedy chat" in verdict["reasons"][0]["message"]
+    assert said in verdict["reasons"][0]["message"]
+
+
+@pytest.mark.parametrize(("lab_has", "given"), [({"api_key": "k"}, {}), ({}, {"model": "nonesuch"})], ids=str)
+async def test_a_missing_key_or_a_wrong_model_is_bad_input(start_lab, lab_has, given):
+    with pytest.raises(ConfigError, match="answered 40"):
+        await drill((await start_lab(**lab_has)).url, "self", **given)
 
 
 async def test_a_server_that_is_down_is_bad_input(dead):

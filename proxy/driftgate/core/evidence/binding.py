@@ -11,6 +11,9 @@ from typing import Self
 SELF = "self"
 """In place of the reference's URL: the candidate is its own reference."""
 
+WITH_BASELINE = "baseline "
+"""Starts the `inputs` of a run that has one."""
+
 BEFORE_DETAIL = " | "
 BETWEEN_BUILDS = " + "
 """Separates the builds in a detail, where several answer at one URL."""

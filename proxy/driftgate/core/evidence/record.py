@@ -187,6 +187,8 @@ class Record:
     """The one choice, drawn at random, whose ordinary findings count toward `fail`."""
     build_changed: bool = False
     """The candidate was replaced around this time, so the reply may be either build's."""
+    ends_round: bool = False
+    """It is the last of a whole round of a baseline."""
     by_itself: bool = False
     """The candidate was its own reference."""
     waived: tuple[str, ...] = ()

@@ -27,7 +27,8 @@ VERSION = 2
 _KEPT: dict[type, str] = {
     Tally: "outcomes unaudited applied repeats fail enforced as_audited as_arrived order neutral controls "
     "unverified tokens_scored since_gross last_clean waived scoring_fault sampler levels first_token_kl "
-    "surprise _surprise_gains cache_fault shared steps_over_share baseline audited_itself drilled "
+    "surprise _surprise_gains cache_fault shared steps_over_share "
+    "baseline baseline_rounds since_contradiction audited_itself drilled "
     "_seeds _sampled _replies _violating_replies _violating_prompts _later_steps",
     FailTests: "gross slices failed",
     OverBudget: "_wealth audits violations checks shown_at",
@@ -45,6 +46,8 @@ _IF_ABSENT: dict[str, Any] = {
     "cache_fault": None,
     "shared": {},
     "baseline": {},
+    "baseline_rounds": 0,
+    "since_contradiction": None,
     "audited_itself": False,
     "drilled": False,
     "steps_over_share": 0,

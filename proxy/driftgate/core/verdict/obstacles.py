@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from driftgate.core.checks.surprise import CHECK as SURPRISE
 from driftgate.core.evidence import CONTROL, SAMPLED_PER_CONTROL
-from driftgate.core.verdict.baseline import baseline_obstacles
+from driftgate.core.verdict.baseline import one_server_obstacles
 from driftgate.core.verdict.bets import audits_until, under_budget
 from driftgate.core.verdict.coverage import NOTABLE_SHARE, Coverage
 from driftgate.core.verdict.passing import ControlResult, PassEvidence, lapse_rule
@@ -33,9 +33,7 @@ def obstacles(tally: Tally, situation: Situation, coverage: Coverage) -> Iterato
     if situation.overdue > rules.budget * max(len(tally.order.waiting), _FEWEST_FOR_OVERDUE):
         message = f"{situation.overdue:,} sampled requests have been open far longer than is usual."
         yield reason("in_flight", f"{message} The candidate or the reference may be hanging.")
-    yield from baseline_obstacles(tally, situation)
-    if tally.audited_itself and (fault := tally.scoring_fault or tally.cache_fault):
-        yield reason("self_contradiction", f"The candidate is its own reference, and {fault}.")
+    yield from one_server_obstacles(tally, situation)
     if (odds := tally.sampler.wealth) >= _SAMPLER_ODDS:
         message = f"The odds are {odds:,.0f} to 1 that tokens are not drawn as asked. More replies will tell."
         yield reason("sampler_in_doubt", message, "sampling", "sampled")

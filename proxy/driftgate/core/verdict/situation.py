@@ -25,8 +25,7 @@ class Situation:
     unread: Mapping[str, int] | None = None
     """For a replay: the log's requests that could not be sent, by kind of traffic. None for live traffic."""
     blind_spots: tuple[str, ...] = ()
-    awaits_baseline: bool = False
-    """The run has a baseline, but no round of it has ended here, or none of its prompts could be sent."""
+    has_baseline: bool = False
 
 
 def reason(code: str, message: str, check: str | None = None, name: str = ALL) -> ReasonEntry:

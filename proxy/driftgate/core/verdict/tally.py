@@ -108,7 +108,10 @@ class Tally:
         self._surprise_gains = Fingerprints()
         """For each prompt or conversation, the thousandths of a nat that it has added toward a fail."""
         self.baseline: dict[str, str] = {}
-        """By recorded item, its latest result: `clean`, `same_prompt` alone, `violation` or `unjudged`."""
+        """Each prompt's latest result: `clean`, `same_prompt`, `violation`, `unjudged` or `left_out`."""
+        self.baseline_rounds = 0
+        self.since_contradiction: int | None = None
+        """Clean audits since a candidate that is its own reference was last distrusted, if it ever was."""
         self.audited_itself = self.drilled = False
         self.levels: set[str] = set()
         self.first_token_kl = [0.0, 0.0]
@@ -261,18 +264,24 @@ class Tally:
 
     def _add_baseline(self, record: Record) -> None:
         """Toward a fail, a prompt counts once as clean and once as a violation, however often it is sent."""
-        if record.neutral or record.build_changed or not record.item:
+        if record.build_changed or not record.item:
             return
-        state: str = record.outcome if record.outcome in ("clean", "violation") else "unjudged"
+        self.baseline_rounds += record.ends_round
+        checked = record.outcome in ("clean", "violation")
+        state: str = record.outcome if checked else "left_out" if record.neutral else "unjudged"
         if state == "clean" and not any(choice.checked for choice in record.choices):
             state = "same_prompt"
-        if record.findings or (state != "unjudged" and record.item not in self.baseline):
+        if record.findings or (checked and record.item not in self.baseline):
             self._toward_fail(record, [BASELINE], base=False)
         self.baseline[record.item] = state
 
     def _update_totals(self, record: Record) -> None:
         """Update the totals that every examined reply adds to, even a repeated one."""
         self.scoring_fault, self.cache_fault = record.scoring_fault, record.cache_fault
+        if record.by_itself and (record.scoring_fault or record.cache_fault):
+            self.since_contradiction = 0
+        elif record.outcome == "clean" and self.since_contradiction is not None:
+            self.since_contradiction += 1
         if not record.neutral:
             self.levels.add(record.evidence)
         if record.outcome == "clean":

@@ -37,11 +37,13 @@ class Drill:
         candidate, reference = auditor.candidate.engine, auditor.reference.engine
         if candidate is None or reference is None:
             raise ConfigError(str(auditor.candidate.trouble or auditor.reference.trouble))
-        target = await whole_target(candidate, settings.model, reference)
         run, stopped = auditor.recorder.run, f"its {settings.seconds:,g} s were up. See --seconds"
-        plan = Plan(kinds_for(target), self._rng, run.policy.verdict.waived_traffic)
+        plan = None
         with suppress(TimeoutError):
             async with asyncio.timeout(self._started + settings.seconds - time.monotonic()):
+                target = await whole_target(candidate, settings.model, reference)
+                run = auditor.recorder.run
+                plan = Plan(kinds_for(target), self._rng, run.policy.verdict.waived_traffic)
                 await auditor.baseline_checked()
                 while not (why := self._why_stop(plan)):
                     if not (batch := plan.next_batch(settings.concurrency)):
@@ -52,10 +54,18 @@ class Drill:
                             tasks.create_task(self._try(plan, kind, target.models[0]))
                 stopped = why
         await auditor.recorder.settle()
-        doubt = plan.doubt() if auditor.recorder.run is run else "A server was replaced during the drill."
+        doubt = (
+            plan.doubt() if plan else "The time was up before the candidate had answered the first questions."
+        )
+        doubt = doubt if auditor.recorder.run is run else "A server was replaced during the drill."
         if doubt is None:
             await finish(auditor.recorder, WHOLE)
-        account = {"requests": self._sent, "seed": settings.seed, "stopped": stopped, "kinds": plan.table()}
+        account = {
+            "requests": self._sent,
+            "seed": settings.seed,
+            "stopped": stopped,
+            "kinds": plan.table() if plan else [],
+        }
         return auditor.verdict(doubt, unread={}) | {"drill": account}
 
     def _why_stop(self, plan: Plan) -> str | None:

@@ -70,7 +70,11 @@ def kinds_for(target: Target, up_to_context: bool = True) -> list[Kind]:
         Kind("long reply", lambda rng: _sampled(rng, temperature=0.8, max_tokens=160)),
         Kind("alone", lambda rng: _chat(words.question(rng)), at_once=1),
         *(Kind(f"model {name}", partial(_for_model, name), weight=1) for name in target.models[1:]),
-        *(Kind(f"{api} API", _ON_API[api], api) for api in target.apis if api in _ON_API),
+        *(
+            Kind(f"{api} API", _ON_API[api], api, weight=int(api == "completions"))
+            for api in target.apis
+            if api in _ON_API
+        ),
     ]
     room = int(_CONTEXT_SHARE * target.context) - 2 * REPLY_TOKENS
     depths = [each for each in DEPTHS if each <= room] + [room] * up_to_context

@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 
 from driftgate.core.apis import APIS, PATHS
 from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.config import ConfigError
 from driftgate.core.evidence import AuditError, Delivered, Unauditable
 from driftgate.core.wire.jsontext import Json
-from driftgate.core.wire.reply import delivered, parts_by_choice
+from driftgate.core.wire.reply import count, delivered, parts_by_choice
 from driftgate.engines import Engine
 from driftgate.engines.connection import Refused
 from driftgate.offline.drill import words
 
 MAX_MODELS = 4
 _UNKNOWN_CONTEXT = 2048
-_SAMPLE_SENTENCES, _USUAL_SENTENCE_TOKENS = 50, 14
+_SAMPLE_SENTENCES, _USUAL_SENTENCE_TOKENS = 25, 14
 
 CALL_MARKUPS = (
     "<tool_call>\nCALL\n</tool_call>",
@@ -74,16 +75,28 @@ async def plain_target(engine: Engine, model: str | None, *others: Engine) -> Ta
     listed = engine.identity.models if not engine.loads_on_demand else ()
     models = (engine.dialect.served_model(model),) if model or not listed else listed[:MAX_MODELS]
     contexts = [each.identity.context for each in (engine, *others)]
-    tokens = float(_USUAL_SENTENCE_TOKENS)
-    for each in (engine, *others):
-        with suppress(AuditError):
-            if tokenizer := each.tokenizer(models[0] if each is engine else each.dialect.served_model(None)):
-                tokens = (
-                    len(await tokenizer.encode(words.notes(random.Random(0), _SAMPLE_SENTENCES)))
-                    / _SAMPLE_SENTENCES
-                )
-                break
+    sample = words.notes(random.Random(0), _SAMPLE_SENTENCES)
+    tokens = await _length_of(sample, engine, models[0]) / _SAMPLE_SENTENCES or _USUAL_SENTENCE_TOKENS
     return Target(models, min(filter(None, contexts), default=_UNKNOWN_CONTEXT), tokens)
+
+
+async def _length_of(text: str, engine: Engine, model: str | None) -> int:
+    """In tokens, or 0 if the server does not tell. Raises `ConfigError` if it takes no request at all."""
+    common = {"model": model, "max_tokens": 1}
+    with suppress(AuditError):
+        try:
+            answer = await engine.connection.call(PATHS["completions"], common | {"prompt": text})
+        except Refused:
+            try:
+                turns = [{"role": "user", "content": text}]
+                answer = await engine.connection.call(PATHS["chat"], common | {"messages": turns})
+            except Refused as refusal:
+                if refusal.status in (401, 403, 404):
+                    raise ConfigError(f"{refusal.detail} The model asked for was {model!r}.") from None
+                raise
+        with engine.connection.reading("a request"):
+            return count((answer.get("usage") or {}).get("prompt_tokens") or 0)
+    return 0
 
 
 async def whole_target(candidate: Engine, model: str | None, reference: Engine) -> Target:

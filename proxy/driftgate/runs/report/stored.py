@@ -2,10 +2,10 @@
 
 import re
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from driftgate.core.config import ConfigError
-from driftgate.core.evidence.binding import without_detail
+from driftgate.core.evidence.binding import WITH_BASELINE, without_detail
 from driftgate.core.verdict import Situation, statement
 from driftgate.runs.ledger import Ledger, StoredRun, history
 from driftgate.runs.report.audits import look_up
@@ -48,6 +48,7 @@ def stored_view(ledger: Ledger, name: str, give_up_after: int) -> View:
     unsure = None if identity else "The candidate never said which build it is."
     build = binding.name, identity, without_detail(identity), *identity.split(" ")[1:2]
     situation = Situation(now, build, unsure, doubt, bool(run.tripped), unread={} if offline else None)
+    situation = replace(situation, has_baseline=binding.inputs.startswith(WITH_BASELINE))
     about = {"id": run.id, "revision": run.revision, **asdict(binding)}
     view = View.of(fold, statement(fold.tally, situation) | {"run": about}, now)
     view.note = _AS_OF_LAST_AUDIT if offline else None
