@@ -20,7 +20,7 @@ from tests.real.process import SERVED_NAME
 from tests.real.vllm_server import vllm
 from tests.support.process import eventually, serve
 
-CLIENTS, ROUNDS, REQUESTS_PER_ROUND = 8, 4, 64
+CLIENTS, ROUNDS, REQUESTS_PER_ROUND = 8, 10, 24
 
 
 def seconds(url: str, question: str) -> float:

@@ -28,6 +28,7 @@ MIX = {
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("kind", MIX)
+@pytest.mark.slow
 async def test_honest_noise_is_clean_and_a_fault_is_a_violation(start_lab, start_proxy, kind, stream):
     reference, body = await start_lab(), MIX[kind] | {"stream": stream}
     honest = await start_proxy(await start_lab(dtype="bfloat16"), reference)

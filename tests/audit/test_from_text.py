@@ -57,10 +57,11 @@ async def test_an_honest_build_is_clean_and_shown_to_be_within_bounds(start):
         ({"ignore_temperature": True}, {"temperature": 0.6}),
         ({"ignore_top_p": True}, {"top_p": 0.6}),
         ({"drop_spaces": True}, {"stream": True}),
-        pytest.param({"early_stop": True}, {}, marks=pytest.mark.slow),
+        ({"early_stop": True}, {}),
     ],
     ids=str,
 )
+@pytest.mark.slow
 async def test_a_broken_build_never_passes_at_any_temperature(start, fault, fields):
     stated = await until_decided(await start(**fault), 80 if "early_stop" in fault else 25, **fields)
     assert stated["verdict"] == "fail" or stated["surprise"]["messages"]["excess"] > 0.06
@@ -108,6 +109,7 @@ def calling(written, **fields):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 async def test_a_calls_values_are_judged_and_its_layout_is_not(start, temperature, stream):
     proxy, compact = await start(), json.dumps({"name": "pay", "arguments": PAY[0][1]}, separators=(",", ":"))
     for written in (

@@ -131,7 +131,10 @@ async def test_a_baseline_is_no_evidence_for_a_pass_and_is_tried_again(
     assert "baseline" in {each["code"] for each in proxy.auditor.verdict()["reasons"]}
     await proxy.auditor.baseline_checked()
     stated = proxy.auditor.verdict()
-    assert (stated["evidence"]["replies"], stated["baseline"].keys()) == (0, {"clean", "same_prompt", "left_out"})
+    assert (stated["evidence"]["replies"], stated["baseline"].keys()) == (
+        0,
+        {"clean", "same_prompt", "left_out"},
+    )
     await audits(proxy, 12, max_tokens=8)
     assert "compared only on" in proxy.auditor.verdict()["reasons"][0]["message"]
 

@@ -43,6 +43,7 @@ async def test_a_reported_fault_fails_a_build_within_five_audits_and_the_right_r
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("scale_out", [True, False])
+@pytest.mark.slow
 async def test_honest_calls_thoughts_and_bad_calls_are_clean_at_no_extra_generation(
     start_lab, start_proxy, stream, scale_out
 ):
@@ -61,6 +62,7 @@ async def test_honest_calls_thoughts_and_bad_calls_are_clean_at_no_extra_generat
     assert not reference.calls("structured_outputs")
 
 
+@pytest.mark.slow
 async def test_a_shared_fault_is_withheld_and_named_but_neither_fails_nor_holds_back_a_run(
     start_lab, start_proxy, write_policy
 ):

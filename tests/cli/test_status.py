@@ -72,6 +72,7 @@ def run_into(output, folder, *arguments):
 
 
 @pytest.mark.parametrize("writer", ["click", "rich", "python"])
+@pytest.mark.slow
 def test_a_closed_output_exits_quietly_with_141(tmp_path, writer):
     records = clean(1)
     store(str(tmp_path / "driftgate.db"), records)

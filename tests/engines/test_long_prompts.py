@@ -19,6 +19,8 @@ from driftgate.lab import Faults
 from tests.doubles.vllm_v2 import PATH, v2_runner
 from tests.support.servers import chat, rewriting
 
+pytestmark = pytest.mark.slow
+
 SHORT = 128
 WORDS = ("air", "bird", "boat", "city", "door", "fire", "hill", "moon", "rain", "road", "ship", "tree")
 

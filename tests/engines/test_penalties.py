@@ -57,6 +57,7 @@ async def test_a_greedy_request_that_is_sampled_hot_is_a_violation(start_lab, st
 
 
 @pytest.mark.parametrize("fields", STRONG, ids=lambda fields: str(fields)[:60])
+@pytest.mark.slow
 async def test_an_honest_build_is_clean_under_strong_settings(start_lab, start_proxy, fields):
     proxy = await start_proxy(await start_lab(), await start_lab())
     greedy = await audits(proxy, 3, **fields)
@@ -68,6 +69,7 @@ async def test_an_honest_build_is_clean_under_strong_settings(start_lab, start_p
 @pytest.mark.parametrize(
     ("ours", "theirs"), [("sglang", "sglang"), ("sglang", "vllm"), ("tensorrt", "vllm"), ("vllm", "ollama")]
 )
+@pytest.mark.slow
 async def test_other_engines_are_not_blamed_for_these_settings(start_engine, start_proxy, ours, theirs):
     proxy = await start_proxy(await start_engine(ours), await start_engine(theirs))
     honest = [await proxy.audit(ENDS_EARLY | fields) for fields in [*STRONG, {"min_tokens": 80}]]
@@ -98,6 +100,7 @@ async def test_the_end_token_may_be_passed_over_only_while_min_tokens_holds_it_b
     ("faults", "temperature", "wrong"),
     [({"force_greedy": True}, 1, True), ({"ignore_temperature": True}, 0.1, True), ({}, 1, False)],
 )
+@pytest.mark.slow
 async def test_only_a_wrong_sampler_loses_its_bets_under_a_penalty(
     start_lab, start_proxy, faults, temperature, wrong
 ):

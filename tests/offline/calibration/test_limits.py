@@ -106,3 +106,13 @@ def test_the_policy_carries_the_noise_that_it_was_fitted_to():
     noise, kls = calibration.policy.noise, calibration.noise.values("kl", "mean")
     assert noise.replies == len(kls)
     assert (noise.mean_kl.mean, noise.mean_kl.largest) == pytest.approx((kls.mean(), kls.max()), rel=0.01)
+
+
+def test_the_tolerated_excess_surprise_follows_the_controls_noise(tmp_path):
+    def tolerance(name):
+        (path := tmp_path / name).write_text(
+            policy_text(fitted(name), Binding("calibrate", "", "", "a", "b"))
+        )
+        return load_policy(str(path)).surprise.max_excess_nats
+
+    assert (tolerance("vllm-bf16"), tolerance("llamacpp-q4_k_m") > 0.1) == (0.02, True)
