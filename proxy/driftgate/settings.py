@@ -239,7 +239,15 @@ class ServeSettings(AuditSettings):
     )
     webhook: Webhook | None = Field(None, description="URL to POST to when the verdict changes.")
     keep_days: Positive | None = Field(None, description="Delete older audits. The verdict stays as it is.")
-    hold_seconds: Positive = Field(30, description="How long block mode waits for a finished reply's audit.")
+    hold: Literal["reply", "window"] = Field(
+        "reply", description="What block mode holds of a stream. window releases its text as it is verified."
+    )
+    on_violation: Literal["reject", "reference"] = Field(
+        "reject", description="reference replaces a withheld reply with the reference's own answer."
+    )
+    hold_seconds: Positive = Field(
+        30, description="How long block mode waits for the audit of a reply or a window."
+    )
     on_unfinished: Literal["release", "reject"] = Field(
         "release", description="What block mode does with a reply whose audit cannot finish."
     )
@@ -253,6 +261,11 @@ class ServeSettings(AuditSettings):
     )
     drain_seconds: Positive = Field(120, description="How long open requests get to finish after SIGTERM.")
     drain_audit_seconds: Positive = Field(5, description="How long queued audits get after that.")
+
+    @property
+    def fails_over(self) -> bool:
+        """Whether block mode may have the reference answer clients."""
+        return "reference" in (self.on_fail, self.on_violation)
 
 
 class ReplaySettings(AuditSettings, LogSettings, OfflineSettings):

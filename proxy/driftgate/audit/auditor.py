@@ -7,11 +7,13 @@ import socket
 import time
 from collections.abc import Coroutine, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from driftgate.audit.baseline import Baseline, open_baseline
 from driftgate.audit.collector import Budget
 from driftgate.audit.examine import Examination
+from driftgate.audit.looks import Advice, Looks, advice
 from driftgate.audit.outcome import close_record
 from driftgate.audit.parse_limiter import ParseLimiter
 from driftgate.audit.pipeline import Pipeline
@@ -19,6 +21,7 @@ from driftgate.audit.reading import ReadReply, read_reply
 from driftgate.audit.refusal import settle_refusal
 from driftgate.audit.sample import Sample
 from driftgate.audit.session import ReferenceServer
+from driftgate.audit.stages import reference_is_gone
 from driftgate.audit.step_down import StepDown
 from driftgate.audit.throttle import Throttle
 from driftgate.core.apis.conversations import Conversations
@@ -37,6 +40,7 @@ from driftgate.core.evidence.binding import SELF, WITH_BASELINE, same_build
 from driftgate.core.policy import Policy
 from driftgate.core.verdict import Situation
 from driftgate.core.verdict.forecast import seconds_to_verdict
+from driftgate.core.wire.jsontext import parse_object
 from driftgate.core.wire.reply import Refusal
 from driftgate.engines.server import FIRST_TRY_SECONDS
 from driftgate.runs.ledger import Ledger
@@ -88,6 +92,7 @@ class Auditor:
         self._pipeline = Pipeline(self._examine, self._examined)
         self._conversations = Conversations()
         self._history = History()
+        self._looking = asyncio.Semaphore(settings.reference_concurrency)
         self._rng = random.SystemRandom()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -145,6 +150,22 @@ class Auditor:
             self.step_down.answered(sample.record)
         sample.queued = True
         self._pipeline.put(sample)
+
+    async def look(self, sample: Sample, part: Sample) -> Advice:
+        """Judge `part`, a copy of the sample with the start of its stream."""
+        looks = sample.looks = part.looks = sample.looks or Looks()
+        record, asked_for, why = part.record, part.record.evidence, None
+        record.cost, part.is_look, part.course.client_left = looks.cost, True, True
+        try:
+            async with self._looking:
+                await self._audit_start(part, await read_reply(part, self._history))
+        except Exception as error:
+            why = error
+        close_record(record, why)
+        # A finding in the text is less sure than those of the last audit, if that will have the tokens.
+        given = advice(record, part.run.policy, may_convict=record.evidence == asked_for)
+        looks.convicted = record if given.what == "convict" else looks.convicted
+        return given
 
     def end(self, sample: Sample, why: Exception | None = None) -> None:
         record = sample.record
@@ -234,6 +255,13 @@ class Auditor:
         return self.settings.run, *names
 
     async def _examine(self, sample: Sample) -> None:
+        if looks := sample.looks:
+            sample.record.cost = looks.cost
+            if looks.convicted and sample.course.client_left:
+                sample.record = looks.convicted
+                sample.record.conversation, sample.record.earlier_steps = self._conversations.note(
+                    parse_object(sample.request) or {}
+                )
         if not sample.record.findings:
             async with self._parse_limiter.reserve(sum(map(len, sample.payloads))):
                 await self._audit(sample)
@@ -256,21 +284,23 @@ class Auditor:
             sample.record.conversation, sample.record.earlier_steps = step
         if reply.whole:
             await Examination(sample, reply, self.scorer, self._conversations, self._rng).run()
-        else:
+            return
+        # The part of a reply that a client got before it left can convict, but is no evidence for a pass.
+        with suppress(Unauditable, AuditError):
             await self._audit_start(sample, reply)
+        if not sample.record.findings:
+            raise sample.course.why_unfinished
 
     async def _audit_start(self, sample: Sample, reply: ReadReply) -> None:
-        """The part of a reply that a client got before it left can convict, but is no evidence for a pass."""
-        record = sample.record
-        # Some engines give token ids only at the end of a stream, so fall back to auditing the text.
-        for level in dict.fromkeys([record.evidence, _TEXT]):
-            record.evidence = level
-            with suppress(Unauditable, AuditError):
-                await Examination(sample, reply, self.scorer, self._conversations, self._rng).run()
-            if record.choices:
-                break
-        if not record.findings:
-            raise sample.course.why_unfinished
+        """Some engines give token ids only at the end of a stream, so this falls back to the text."""
+        examination = partial(Examination, sample, reply, self.scorer, self._conversations, self._rng)
+        try:
+            await examination().run()
+        except (Unauditable, AuditError) as why:
+            if sample.record.choices or sample.record.evidence == _TEXT or reference_is_gone([why]):
+                raise
+            sample.record.evidence = _TEXT
+            await examination().run()
 
     async def _watch_reference(self) -> None:
         await self.reference.identify(FIRST_TRY_SECONDS)
@@ -301,8 +331,10 @@ def _process_name(settings: AuditSettings) -> str:
 def _require_usable(settings: AuditSettings) -> None:
     if settings.reference == SELF and settings.model_map:
         raise ConfigError("--reference self takes no --model-map. Give the server's URL as the reference.")
-    if settings.reference == SELF and isinstance(settings, ServeSettings) and settings.on_fail == "reference":
-        raise ConfigError("--on-fail reference needs a second server, and the candidate is its own reference")
+    if settings.reference == SELF and isinstance(settings, ServeSettings) and settings.fails_over:
+        raise ConfigError(
+            "--on-fail reference and --on-violation reference need a second server, and not self"
+        )
 
 
 def _usable(policy: Policy) -> Policy:

@@ -4,7 +4,7 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import NoneType
 from typing import Protocol
@@ -41,7 +41,7 @@ _PAYLOADS_AT_ONCE = 256
 _LAST_EVENTS = {name for api in APIS.values() for name in api.last_events}
 _ERROR_WITHIN_BYTES = 64
 """An error event has its "error" key within this many bytes of its start."""
-_PROGRESS = re.compile(
+PROGRESS = re.compile(
     rb'"(?:content|text|response|delta|reasoning|reasoning_content|thinking|arguments|partial_json|data)"'
     rb': ?"[^"]'
     rb'|"token_ids": ?\[\d|"logprob"'
@@ -120,6 +120,7 @@ class Collector:
         """How the request was edited, if it was."""
         self.header_fields: Json = {}
         """The body fields that the client's headers stand for."""
+        self.on_payload: Callable[[bytes], None] | None = None
         self._bytes = 0
         self._heard = time.monotonic()
 
@@ -224,7 +225,7 @@ class Collector:
 
     def keep(self, payload: bytes) -> None:
         """Add an event's data, or the next part of a plain reply, to the evidence."""
-        if not (self.course.streamed and self.api) or _PROGRESS.search(payload):
+        if not (self.course.streamed and self.api) or PROGRESS.search(payload):
             self._heard = time.monotonic()
         # Catch a server error at once: if the audit's fields cause it, they must stop being sent.
         if b'"error"' in payload[:_ERROR_WITHIN_BYTES] and len(payload) < LARGE_BYTES:
@@ -234,6 +235,8 @@ class Collector:
         self.charge(len(payload) + PART_OVERHEAD_BYTES)
         if self.collecting:
             self.payloads.append(payload)
+            if self.on_payload:
+                self.on_payload(payload)
         if len(self.payloads) >= _PAYLOADS_AT_ONCE:
             self._destination.take_part(self)
 
@@ -284,6 +287,11 @@ class Collector:
             self.submit()
         else:
             self.abandon(self.course.why_unfinished)
+
+    def cut_short(self) -> None:
+        """The relay ends a stream that a look has convicted. It is audited like one whose client left."""
+        self.course.client_left = True
+        self.submit()
 
     @property
     def _has_reply(self) -> bool:

@@ -78,7 +78,8 @@ class Examination:
         if self._request.lacks_history:
             if not (prompt := reply.choices[0].prompt_ids):
                 raise Unauditable(*_NO_HISTORY)
-            record.conversation, record.earlier_steps = self._conversations.note({"prompt": prompt})
+            if not self._sample.is_look:
+                record.conversation, record.earlier_steps = self._conversations.note({"prompt": prompt})
         self._describe(reply)
         chosen = _distinct(reply, seen, self._rng)
         record.counted_choice = self._rng.choice(chosen).index
@@ -94,6 +95,8 @@ class Examination:
             self._rng,
             self._sample.run.tally.leans_to_surprise,
             self._reply.continued,
+            self._sample.looks,
+            self._sample.is_look,
         )
         wanted = asked(self._request)
         choices: list[Choice] = []

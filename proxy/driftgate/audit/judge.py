@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from driftgate.audit import probes
+from driftgate.audit.looks import Looks
 from driftgate.audit.session import Session
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks import PICK_CHECKS, REFERENCE_CHECKS, CheckResult, surprise
@@ -78,6 +79,8 @@ class Judge:
     """Runs the checks in place of the usual way, where the live server is not the trusted one."""
     wary: bool = False
     """The run's `surprise` test leans toward a fail, so each reply that adds to it gets a cold probe."""
+    looks: Looks | None = None
+    """Set for a reply that is released in windows. Every position is then screened, but only once."""
     shared_salt: str | None = None
     """Set if the screen is warm: it may read what earlier audits left in the reference's cache."""
     salt_ignored: bool = False

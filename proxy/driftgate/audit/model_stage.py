@@ -67,7 +67,7 @@ class ModelStage:
             )
         judge = Judge(session, served, self.transcript.decoding, subject.policy, subject.rng, judgement)
         judge.request, judge.candidate_tokenizer = subject.request, subject.candidate.tokenizer(subject.model)
-        judge.wary = subject.wary
+        judge.wary, judge.looks = subject.wary, subject.looks
         try:
             await judge_live(judge)
             if subject.from_text and self.transcript.decoding.greedy:
@@ -134,8 +134,9 @@ class ModelStage:
             if subject.from_text:
                 raise Unauditable(Reason.NO_CHECK_APPLIED, _SAMPLER_UNKNOWN)
             return False
-        repeated = await subject.candidate.repeated_draws(session.engine, session.model, served.token_ids)
-        served = replace(served, unjudged=served.unjudged | repeated)
+        if not subject.is_look:  # the last audit would find each draw repeated
+            repeated = await subject.candidate.repeated_draws(session.engine, session.model, served.token_ids)
+            served = replace(served, unjudged=served.unjudged | repeated)
         if subject.from_text and served.steered_from is not None:  # it made no call, so probably none applied
             served = replace(served, steered_from=None, guessed_from=min(served.certain, served.steered_from))
         served = replace(served, sampler=replace(drawn, listed=session.server.settings.reference_top_k))

@@ -29,6 +29,8 @@ class Withholding(NamedTuple):
     reject_unfinished: bool
     overdue: bool = False
     """The relay stopped waiting, and has already treated the audit as unfinished."""
+    awaits_shared: bool = False
+    """What the client gets depends on whether the reference has the same fault."""
 
     def blocked_by(self, record: Record) -> list[str]:
         checks = dict.fromkeys(finding.check for finding in record.findings)

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from driftgate.audit.course import Course
+from driftgate.audit.looks import Looks
 from driftgate.audit.outcome import Withholding
 from driftgate.core.evidence import Record
 from driftgate.engines import Engine
@@ -23,6 +24,10 @@ class Sample:
     payloads: list[bytes] = field(default_factory=list)
     """A stream's events, or the parts of a plain reply."""
     withholding: Withholding | None = None
+    looks: Looks | None = None
+    """Set if the reply is released in windows."""
+    is_look: bool = False
+    """This is a copy with the start of a stream, and its record is not kept."""
     queued: bool = False
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once the record has its outcome."""
@@ -31,5 +36,7 @@ class Sample:
 
     def decide(self) -> None:
         """Let a held reply's client be answered now, since nothing that is left to do can change that."""
+        if self.withholding and self.withholding.awaits_shared:
+            return
         self.record.withheld = self.withholding is not None and self.withholding.withholds(self.record)
         self.ended.set()

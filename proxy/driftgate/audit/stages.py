@@ -237,7 +237,7 @@ class Stages:
         subject = self._subject
         if self._policy.wants(Fact.SAMPLER):
             self.transcript = await transcribe.with_sampler(
-                self.transcript, subject.request, subject.candidate, self._session
+                self.transcript, subject.request, subject.candidate, self._session, not subject.is_look
             )
 
 

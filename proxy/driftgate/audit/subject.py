@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 
+from driftgate.audit.looks import Looks
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.policy import Policy
 from driftgate.engines import Engine
@@ -22,6 +23,9 @@ class Subject:
     """See `Judge.wary`."""
     continued: bool = False
     """See `ReadReply.continued`."""
+    looks: Looks | None = None
+    is_look: bool = False
+    """See `Sample`."""
 
     @property
     def knows_penalties(self) -> bool:

@@ -155,9 +155,12 @@ async def with_end_tokens(transcript: Transcript, session: Session) -> Transcrip
 
 
 async def with_sampler(
-    transcript: Transcript, request: GenerationRequest, candidate: Engine, session: Session
+    transcript: Transcript, request: GenerationRequest, candidate: Engine, session: Session, counts: bool
 ) -> Transcript:
-    """Add the sampler's settings. Only the first choice is tested, as only it uses the request's seed."""
+    """Add the sampler's settings. Only the first choice is tested, as only it uses the request's seed.
+
+    `counts` says whether these draws go into the verdict, and so must be remembered.
+    """
     served, decoding = transcript.served, transcript.decoding
     if not (
         served.index == 0
@@ -171,8 +174,8 @@ async def with_sampler(
     if drawn and candidate.values.mode == "processed":  # the rows have had the temperature already
         untruncated = (drawn.top_k, drawn.top_p, drawn.min_p) == (0, 1, 0)
         drawn = replace(drawn, temperature=1) if untruncated else None
-    if drawn is None:
-        return transcript
+    if drawn is None or not counts:
+        return replace(transcript, sampler=drawn)
     repeated = await candidate.repeated_draws(session.engine, session.model, served.token_ids)
     return replace(transcript, sampler=drawn, repeated_draws=repeated)
 

@@ -32,7 +32,8 @@ class ProbingReference:
     def __init__(self, judge: Judge, salt: str | None = None) -> None:
         """`salt` is one under which the reference may have cached this reply already."""
         self._judge = judge
-        self._salt = judge.shared_salt or salt or fresh_salt()
+        self._looks = None if judge.session.server.cache.trust.fault else judge.looks
+        self._salt = judge.shared_salt or salt or (self._looks.salt if self._looks else fresh_salt())
         self._screened: Rows = {}
         self._fault: str | None = None
 
@@ -113,8 +114,14 @@ class ProbingReference:
         positions = probes.spread(known, count, judge.rng) + _telling(served, judge.decoding.greedy)
         if judge.session.is_long(served):
             positions.append(known[0])  # a fault of the candidate's cache shows most at the start
-        self._screened = await probes.in_series(judge.session, served, positions, salt)
-        self._fault = await judge.try_cache(self._screened, next(iter(self._screened)), salt)
+        earlier = self._looks.rows_for(served) if self._looks and salt == self._salt else {}
+        if judge.looks:
+            positions = [at for at in everywhere if at not in earlier] or everywhere[-1:]
+        probed = await probes.in_series(judge.session, served, positions, salt)
+        self._screened = earlier | probed
+        self._fault = await judge.try_cache(self._screened, next(iter(probed)), salt)
+        if self._looks and not self._fault:
+            self._looks.keep(served, earlier | probed)
         return [] if self._fault else await judge.adopt("probes", self._screened)
 
     def _at_worst(self, findings: list[Finding], probed: Rows) -> list[tuple[Finding, Floats, Floats]]:

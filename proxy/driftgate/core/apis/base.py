@@ -3,6 +3,8 @@
 from typing import ClassVar, Literal, NamedTuple
 
 from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.reply import error_body
+from driftgate.core.wire.sse import data_event
 
 Endpoint = Literal["chat", "completions"]
 """The two shapes of request that an audit works on."""
@@ -60,6 +62,10 @@ class Api:
         indexes = {choice.get("index", 0) for event in events for choice in event.get("choices") or ()}
         last = {"choices": [{"index": index, "finish_reason": "length"} for index in indexes]}
         return [*events, last] if indexes else []
+
+    def error_event(self, code: str, message: str) -> bytes:
+        """What ends a stream so that the API's clients raise an error."""
+        return data_event(error_body(code, message))
 
     def asking_for_logprobs(self, body: Json, top_k: int) -> Json:
         """The fields to add to `body` for `top_k` alternatives at each position."""

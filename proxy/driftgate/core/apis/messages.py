@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 from driftgate.core.apis.base import Api, Habits
 from driftgate.core.apis.images import image_part
 from driftgate.core.evidence import AuditError, Reason, Unauditable
-from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.jsontext import Json, dump
 from driftgate.core.wire.reply import error_status, failure
+from driftgate.core.wire.sse import data_event
 
 _TRANSLATED = ("system", "messages", "stop_sequences", "tools", "tool_choice", "thinking", "output_config")
 _OF_CHAT = ("min_p", "response_format", "stop", "max_completion_tokens", "n")
@@ -44,6 +45,10 @@ class Messages(Api):
 
     def as_chunks(self, payloads: list[Json]) -> list[Json]:
         return [_as_chunk(payloads)]
+
+    def error_event(self, code: str, message: str) -> bytes:
+        error = {"type": "api_error", "code": code, "message": message}
+        return b"event: error\n" + data_event(dump({"type": "error", "error": error}))
 
     def ended(self, events: list[Json]) -> list[Json]:
         no_usage = {"usage": {"output_tokens": None}}

@@ -9,7 +9,7 @@ from driftgate.core.apis.base import Api, Habits
 from driftgate.core.apis.fields import FIELDS
 from driftgate.core.apis.images import image_part
 from driftgate.core.evidence import Neutral, Reason, Unauditable
-from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.jsontext import Json, dump
 from driftgate.core.wire.reply import error_status, failure
 
 _RENAMED = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
@@ -67,6 +67,9 @@ class OllamaChat(Api):
 
     def ended(self, events: list[Json]) -> list[Json]:
         return [*events, {"done": True, "done_reason": "length"}] if events else []
+
+    def error_event(self, code: str, message: str) -> bytes:
+        return dump({"error": message, "code": code}) + b"\n"
 
     def may_hold_evidence(self, chunk: Json) -> bool:
         return "logprobs" in chunk

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 from driftgate.core.apis.base import Api, Habits
 from driftgate.core.apis.images import image_part
 from driftgate.core.evidence import AuditError, Reason, Unauditable
-from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.jsontext import Json, dump
 from driftgate.core.wire.reply import error_status, failure
+from driftgate.core.wire.sse import data_event
 
 LOGPROBS = "message.output_text.logprobs"
 """What `include` must hold for a reply to have logprobs."""
@@ -41,7 +42,16 @@ class Responses(Api):
         return [_as_chunk(payloads)]
 
     def ended(self, events: list[Json]) -> list[Json]:
-        return [*events, {"type": "response.incomplete", "response": {"status": "incomplete", "output": []}}]
+        thoughts = [
+            {"text": each["delta"]} for each in events if each.get("type") == "response.reasoning_text.delta"
+        ]
+        response = {"status": "incomplete", "output": [{"type": "reasoning", "content": thoughts}]}
+        return [*events, {"type": "response.incomplete", "response": response}]
+
+    def error_event(self, code: str, message: str) -> bytes:
+        """The API's event has its fields at the top, but the SDKs raise only on an `error` key."""
+        fields = {"code": code, "message": message, "param": None}
+        return b"event: error\n" + data_event(dump({"type": "error", **fields, "error": fields}))
 
     def asking_for_logprobs(self, body: Json, top_k: int) -> Json:
         return {"include": [*(body.get("include") or ()), LOGPROBS], "top_logprobs": top_k}

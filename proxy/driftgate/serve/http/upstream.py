@@ -38,6 +38,11 @@ class Answer:
         return self.named.get(b"content-type", b"").lower().startswith(_STREAM_TYPES)
 
     @property
+    def in_plain_events(self) -> bool:
+        """Whether it is a stream that can be cut into its events."""
+        return self.status == 200 and self.streamed and self.encoding == b"identity"
+
+    @property
     def encoding(self) -> bytes:
         return self.named.get(b"content-encoding", b"identity").lower()
 

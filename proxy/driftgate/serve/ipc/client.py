@@ -5,10 +5,12 @@ import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 import structlog
 
 from driftgate.audit.collector import Budget, Collector
+from driftgate.audit.looks import Advice
 from driftgate.audit.step_down import Shape, may_blame_fields
 from driftgate.core.evidence import CONTROL, AuditError, EvidenceLevel, Reason, Record, Traits, Unauditable
 from driftgate.engines import Dialect, dialect_of
@@ -19,6 +21,8 @@ from driftgate.serve.ipc.messages import (
     Counted,
     Ended,
     Judged,
+    Look,
+    Looked,
     Lost,
     Opened,
     Overdue,
@@ -57,6 +61,7 @@ class AuditClient:
         self.gauges: Callable[[], dict[str, int]] = dict
         self.samples: dict[str, Collector] = {}
         """Samples that the auditor knows of and has not finished."""
+        self._looks: WeakValueDictionary[str, asyncio.Future[Advice]] = WeakValueDictionary()
         self._uncounted: dict[str, Record] = {}
         """Records sent to the auditor and not yet counted in the verdict."""
         self._field_failures: dict[str, Record] = {}
@@ -100,6 +105,16 @@ class AuditClient:
         identity = sample.dialect.identity if sample.dialect else None
         message = Submitted(sample.record, sample.course, identity, sample.withholding)
         self.send(message, [sample.request, *sample.payloads])
+
+    def look(self, sample: Collector, payloads: int) -> asyncio.Future[Advice]:
+        """The future is never done if the sample ends first."""
+        self.take_part(sample)
+        answer: asyncio.Future[Advice] = asyncio.get_running_loop().create_future()
+        if sample.collecting:
+            self._looks[sample.record.id] = answer
+            identity = sample.dialect.identity if sample.dialect else None
+            self.send(Look(sample.record, sample.course, identity, payloads), [sample.request])
+        return answer
 
     def overdue(self, sample: Collector) -> None:
         if sample.withholding:
@@ -176,6 +191,8 @@ class AuditClient:
                 if self._lost and self.has_room(0):
                     self._tell_lost()
                 self._report(number)
+            case Looked(audit_id, advice) if answer := self._looks.pop(audit_id, None):
+                answer.set_result(advice)
             case Judged(audit_id, record):
                 sample = self.samples[audit_id] if record else self.samples.pop(audit_id)
                 sample.record = record or sample.record

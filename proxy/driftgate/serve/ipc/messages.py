@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from driftgate.audit.course import Course
+from driftgate.audit.looks import Advice
 from driftgate.audit.outcome import Withholding
 from driftgate.audit.step_down import Allowance
 from driftgate.core.evidence import Record
@@ -77,6 +78,20 @@ class Submitted(NamedTuple):
     withholding: Withholding | None
 
 
+class Look(NamedTuple):
+    """Asks for the first `payloads` of a stream to be judged. Its blob is the request."""
+
+    record: Record
+    course: Course
+    observed_as: Identity | None
+    payloads: int
+
+
+class Looked(NamedTuple):
+    id: str
+    advice: Advice
+
+
 class Overdue(NamedTuple):
     """The relay stopped waiting for a held reply's audit, and has answered the client."""
 
@@ -103,5 +118,5 @@ class Captured(NamedTuple):
     encoding: str
 
 
-ToAuditor = Opened | Collected | Submitted | Overdue | Ended | Lost | Captured | Report
-ToRelay = Sync | Judged | Counted
+ToAuditor = Opened | Collected | Look | Submitted | Overdue | Ended | Lost | Captured | Report
+ToRelay = Sync | Looked | Judged | Counted

@@ -12,7 +12,9 @@ from typing import Any
 import structlog
 
 from driftgate.audit import Auditor, Sample
+from driftgate.audit.looks import Advice, Looks
 from driftgate.core.evidence import AuditError, Reason, Record, Unauditable
+from driftgate.engines import Identity
 from driftgate.runs.run import Run
 from driftgate.serve.ipc.channel import Channel
 from driftgate.serve.ipc.messages import (
@@ -21,6 +23,8 @@ from driftgate.serve.ipc.messages import (
     Counted,
     Ended,
     Judged,
+    Look,
+    Looked,
     Lost,
     Opened,
     Overdue,
@@ -70,7 +74,7 @@ class AuditServer:
 
     def use(self, settings: ServeSettings) -> None:
         self.settings = settings
-        if settings.mode == "block" and settings.on_fail == "reference":  # it may come to serve clients
+        if settings.mode == "block" and settings.fails_over:  # it may come to serve clients
             self.auditor.scorer.exclusive = False
 
     @property
@@ -175,10 +179,17 @@ class AuditServer:
                 link.samples[record.id] = self.auditor.open(api, record)
             case Collected(audit_id):
                 link.samples[audit_id].payloads += blobs
+            case Look(record, course, observed_as, payloads):
+                sample = link.samples[record.id]
+                part = Sample(sample.api, record, sample.run, sample.engine, sample.keep_content, course)
+                part.request, part.payloads = blobs[0], sample.payloads[:payloads]
+                self._spawn(self._look(link, sample, part, observed_as))
             case Submitted(record, course, observed_as, withholding):
                 sample = link.samples[record.id]
                 sample.record, sample.course, sample.withholding = record, course, withholding
                 sample.request = blobs[0]
+                if withholding and course.streamed and self.settings.hold == "window":
+                    sample.looks = sample.looks or Looks()  # even a short reply has every position checked
                 sample.payloads += blobs[1:]
                 if sample.engine is None or sample.engine.identity != observed_as:
                     record.build_changed = True
@@ -201,6 +212,11 @@ class AuditServer:
                 for key, count in counts.items():
                     self.meter[key] += count
                 self._heard.set()
+
+    async def _look(self, link: _Link, sample: Sample, part: Sample, observed_as: Identity | None) -> None:
+        same_build = sample.engine is not None and sample.engine.identity == observed_as
+        advice = await self.auditor.look(sample, part) if same_build else Advice("hold")
+        link.channel.send(Looked(part.record.id, advice))
 
     async def _answer(self, link: _Link, sample: Sample, held: bool) -> None:
         await sample.ended.wait()

@@ -51,8 +51,11 @@ class Relay:
     def _apply_state(self) -> None:
         """Apply the auditor's latest state to new requests. Requests in flight keep the old one."""
         self._settings = settings = self._audits.state.settings
-        reject = settings.on_unfinished == "reject"
-        self._hold = Hold(settings.hold_seconds, reject, self._audits) if settings.mode == "block" else None
+        reject, windows = settings.on_unfinished == "reject", settings.hold == "window"
+        hold = Hold(
+            settings.hold_seconds, reject, self._audits, windows, settings.on_violation == "reference"
+        )
+        self._hold = hold if settings.mode == "block" else None
         self._sampler.settings = settings
         self._tripped = (
             settings.mode == "block" and settings.on_fail != "continue" and self._audits.state.tripped
@@ -157,7 +160,7 @@ class Relay:
             sampled = SampledExchange(
                 exchange, body, self._candidate, sample, self._editor, self._spool_memory
             )
-            await sampled.serve(self._hold if exchange.sampled else None)
+            await sampled.serve(self._hold if exchange.sampled else None, self._breaker)
         except Exception as error:
             sample.abandon(error)
             raise

@@ -10,6 +10,7 @@ from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Unauditable
 from driftgate.core.wire.jsontext import dump, parse_object
 from driftgate.serve.http.exchange import Exchange, refusal
+from driftgate.serve.http.headers import Fields
 from driftgate.serve.http.upstream import Answer, Upstream
 from driftgate.serve.http.websocket import is_websocket, open_tunnel
 from driftgate.serve.ipc import AuditClient
@@ -34,10 +35,15 @@ class Breaker:
         if self._audits.state.settings.on_fail != "reference":
             why = "The model server failed its audits, and is out of service until the breaker is reset."
             return refusal(503, "breaker_tripped", why)
+        return await self.from_reference(exchange, body)
+
+    async def from_reference(
+        self, exchange: Exchange, body: bytes | None, replaced: Fields | None = None
+    ) -> Answer:
         if body is None:
             answer = await open_tunnel(exchange, self.reference)
         else:
-            answer = await exchange.send(self.reference, self._renamed(body))
+            answer = await exchange.send(self.reference, self._renamed(body), replaced)
         answer.set(b"X-Driftgate-Served-By", b"reference")
         return answer
 

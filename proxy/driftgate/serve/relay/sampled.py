@@ -1,22 +1,25 @@
 """A sampled request: sent with the audit's fields, and answered as if it had not been."""
 
 import gzip
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 
 from driftgate.audit.collector import MAX_REQUEST_BYTES, Collector
 from driftgate.audit.reply_copier import ReplyCopier
+from driftgate.core.apis import APIS
 from driftgate.core.evidence import AuditError, Reason, Unauditable, Unavailable
 from driftgate.core.wire.encoding import INFLATABLE, Inflater, decoded_body
 from driftgate.core.wire.jsontext import dump, parse_object
 from driftgate.core.wire.reply import REFUSALS, error_body, error_status
 from driftgate.core.wire.sse import data_event
 from driftgate.serve.http.connection import UpstreamError, failed
-from driftgate.serve.http.exchange import Exchange
+from driftgate.serve.http.exchange import Exchange, chain
 from driftgate.serve.http.headers import identifier
 from driftgate.serve.http.upstream import Answer, Upstream
 from driftgate.serve.http.websocket import is_websocket, open_tunnel
 from driftgate.serve.ipc.editor import Editor
+from driftgate.serve.relay.breaker import Breaker
+from driftgate.serve.relay.held_stream import HeldStream
 from driftgate.serve.relay.hold import Hold
 from driftgate.serve.relay.sampled_stream import MAX_EDITED_BYTES, SampledStream
 from driftgate.serve.relay.spool import Spool, SpoolMemory
@@ -41,15 +44,18 @@ class SampledExchange:
         self._sample = sample
         self._editor = editor
         self._editing, self._held = Spool(memory), Spool(memory)
+        self._held_events: AsyncGenerator[bytes] | None = None
 
-    async def serve(self, hold: Hold | None) -> None:
+    async def serve(self, hold: Hold | None, breaker: Breaker) -> None:
         try:
-            await self._exchange.deliver(await self._answer(hold))
+            await self._exchange.deliver(await self._answer(hold, breaker))
         finally:
+            if self._held_events:
+                await self._held_events.aclose()
             self._editing.clear()
             self._held.clear()
 
-    async def _answer(self, hold: Hold | None) -> Answer:
+    async def _answer(self, hold: Hold | None, breaker: Breaker) -> Answer:
         sample = self._sample
         sample.record.traceparent = identifier(self._headers.get("traceparent"))
         sample.record.request_id = identifier(self._headers.get("X-Request-Id"))
@@ -65,12 +71,43 @@ class SampledExchange:
                     self._send_untouched() if edited is None else self._send_edited(edited, bool(hold))
                 )
                 if hold and hold.admit(sample):
-                    answer = await hold.wait(answer, sample, self._held)
-                    answer = hold.refusal(sample) or answer
+                    answer = await self._after_hold(answer, hold, breaker)
         except UpstreamError as error:
             self._broke(error)
             raise
         return answer
+
+    async def _after_hold(self, answer: Answer, hold: Hold, breaker: Breaker) -> Answer:
+        sample = self._sample
+        in_windows = hold.windows and answer.in_plain_events and sample.collecting
+        whole = not in_windows and await hold.read(answer, sample, self._held)
+        answer = replace(answer, body=self._held.pieces(then=answer.chunks()))
+        if whole:
+            await hold.settle(sample)
+            return await self._replacement(hold, breaker) or hold.refusal(sample) or answer
+
+        async def replaced() -> AsyncIterator[bytes] | None:
+            theirs = await self._replacement(hold, breaker)
+            if not (theirs and theirs.in_plain_events):
+                return None
+            lines = sample.api and APIS[sample.api].streams_lines
+            return chain([] if lines else [b": X-Driftgate-Served-By: reference\n\n"], theirs.chunks())
+
+        self._held_events = HeldStream(sample, hold, self._exchange.close, replaced).events(answer.chunks())
+        answer.set(b"Content-Length", None)
+        return replace(answer, body=self._held_events)
+
+    async def _replacement(self, hold: Hold, breaker: Breaker) -> Answer | None:
+        """The reference's answer, if it may take a convicted reply's place and is no error."""
+        if not hold.may_replace(self._sample):
+            return None
+        plain = [(b"Accept-Encoding", b"identity")] if "Accept-Encoding" in self._headers else None
+        try:
+            answer = await breaker.from_reference(self._exchange, self._body, plain)
+        except UpstreamError:
+            return None
+        answer.set(b"X-Driftgate-Audit", self._sample.record.id.encode())
+        return answer if answer.status == 200 else None
 
     def _edited(self) -> bytes | None:
         sample, headers = self._sample, {name.lower(): value for name, value in self._headers.items()}

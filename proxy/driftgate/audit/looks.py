@@ -1,0 +1,67 @@
+"""Judging the start of a stream while the candidate is still writing it, for `--hold window`.
+
+A look is an audit of all that has come so far, on a record that is then thrown away. Many looks must not
+convict more often than one audit would. So a look convicts only on a finding that the whole reply is sure to
+have too. Any other keeps the text held, until a later look or the last audit settles it.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from driftgate.core.checks.result import first_difference
+from driftgate.core.evidence import CANDIDATE_FAILURES, Cost, Finding, Reason, Record, Row, Served
+from driftgate.core.policy import Policy
+from driftgate.engines.base import fresh_salt
+
+_AT_ONE_POSITION = ("agreement", "drift", "prompt", "sampling")
+_NEVER_JUDGED = (
+    Reason.TOO_LONG,
+    Reason.MULTIMODAL,
+    Reason.STATEFUL,
+    Reason.UNSUPPORTED_OPTION,
+    Reason.OPTION_MATTERS,
+)
+"""The last audit would release such a reply unjudged, so nothing is gained by holding it."""
+
+
+class Advice(NamedTuple):
+    what: Literal["release", "hold", "convict", "unfinished"]
+    reason: str | None = None
+    detail: str | None = None
+
+
+@dataclass(slots=True)
+class Looks:
+    """What the looks at one stream leave for the next, and for its last audit."""
+
+    salt: str = field(default_factory=fresh_salt)
+    cost: Cost = field(default_factory=Cost)
+    convicted: Record | None = None
+    _probed: dict[int, tuple[list[int], dict[int, Row]]] = field(default_factory=dict)
+    """By choice: its prompt and tokens when it was last screened, and the reference's rows."""
+
+    def rows_for(self, served: Served) -> dict[int, Row]:
+        """Those that still fit. Text can be tokenised otherwise once more of it has come."""
+        ids, rows = self._probed.get(served.index, ([], {}))
+        same = first_difference(ids, served.prompt_ids + served.token_ids) - len(served.prompt_ids)
+        return {at: row for at, row in rows.items() if at < same}
+
+    def keep(self, served: Served, rows: dict[int, Row]) -> None:
+        self._probed[served.index] = served.prompt_ids + served.token_ids, rows
+
+
+def advice(record: Record, policy: Policy, may_convict: bool) -> Advice:
+    """`record` has the outcome of a look."""
+    if blocking := [each for each in record.findings if policy.action(each.check) == "block"]:
+        return Advice("convict" if may_convict and any(_lasts(each, policy) for each in blocking) else "hold")
+    if record.outcome == "error" and record.reason not in CANDIDATE_FAILURES:
+        return Advice("unfinished", record.reason, record.detail)
+    unjudgeable = record.reason in _NEVER_JUDGED and not record.flagged
+    return Advice("release" if record.outcome in ("clean", "violation") or unjudgeable else "hold")
+
+
+def _lasts(finding: Finding, policy: Policy) -> bool:
+    """Whether more tokens cannot undo it. They can dilute a mean, or add to the positions that are spared."""
+    spares = getattr(getattr(policy, finding.check), "spare_fraction", 0)
+    certain = finding.check in _AT_ONE_POSITION or (finding.check == "health" and finding.gross)
+    return certain and not (finding.pooled or spares)

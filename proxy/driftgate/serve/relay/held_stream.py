@@ -1,0 +1,169 @@
+"""A held stream whose headers have gone out. Keep-alives pass at once, and a refusal is an error event.
+
+With windows, text is also released as the auditor clears it. The rest, and every tool call, waits for the
+audit of the whole reply.
+"""
+
+import asyncio
+import re
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import NamedTuple
+
+from driftgate.audit.collector import PROGRESS, Collector
+from driftgate.audit.looks import Advice
+from driftgate.core.apis import APIS
+from driftgate.core.evidence import AuditError, Reason
+from driftgate.core.wire.sse import Event
+from driftgate.serve.http.exchange import chain
+from driftgate.serve.relay.hold import Hold
+
+FIRST_WINDOW, WINDOW = 20, 64
+"""In tokens. The first is short, so that the client sees text soon."""
+_MARGIN = 4
+"""The last tokens of a look wait for the next. Their text may be unfinished, and then is not judged."""
+_LONGEST_WAIT_SECONDS = 2
+"""A slow candidate's window is closed after this long, full or not."""
+
+_CALL = re.compile(rb'"tool_calls": ?\[ ?\{|"function_call": ?\{|"type": ?"(?:\w*tool_use|\w+_call)"')
+_TOKEN_IDS = re.compile(rb'"token_ids": ?\[([^\]]*)')
+
+Replace = Callable[[], Awaitable[AsyncIterator[bytes] | None]]
+
+
+class _Mark(NamedTuple):
+    """A point in the stream, by the payloads that the sample has kept, and the tokens in them."""
+
+    payloads: int = 0
+    tokens: int = 0
+
+
+def is_keepalive(event: Event) -> bool:
+    return event.raw.startswith(b":") if event.data is None else event.name == "ping"
+
+
+class HeldStream:
+    def __init__(
+        self, sample: Collector, hold: Hold, cancel: Callable[[], None], replacement: Replace
+    ) -> None:
+        """`cancel` ends the candidate's request. `replacement` gives the reference's stream, if it may."""
+        self._sample, self._hold, self._cancel, self._replacement = sample, hold, cancel, replacement
+        self._splitter = sample.splitter()
+        self._held: deque[tuple[_Mark, bytes]] = deque()
+        self._kept = self._looked = _Mark()
+        self._may_look = hold.windows
+        self._look: asyncio.Future[Advice] | None = None
+        self._looked_at = time.monotonic()
+        self._released = self._convicted = False
+        sample.on_payload = self._count
+
+    async def events(self, chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+        sample, hold = self._sample, self._hold
+        reading: asyncio.Future[bytes | None] | None = None
+        ended = asyncio.ensure_future(sample.ended.wait())
+        try:
+            while sample.collecting and hold.admit(sample):
+                reading = reading or asyncio.ensure_future(anext(chunks, None))
+                self._look_if_due()
+                waiting = [each for each in (reading, self._look, ended) if each]
+                await asyncio.wait(waiting, timeout=self._patience(), return_when=asyncio.FIRST_COMPLETED)
+                ready = self._heed_look()
+                if reading.done():
+                    chunk, reading = reading.result(), None
+                    if chunk is None:
+                        break
+                    ready += self._take(chunk)
+                if ready:
+                    yield ready
+            if self._convicted:
+                await _stopped(reading)
+                self._cancel()
+            await hold.settle(sample)
+            if why := hold.why_withheld(sample, self._convicted):
+                await _stopped(reading)
+                async for piece in await self._in_its_place(why.code, why.message):
+                    yield piece
+                return
+            yield self._release(None) + self._splitter.rest
+            if reading and (chunk := await reading):
+                yield chunk
+            async for chunk in chunks:
+                yield chunk
+        finally:
+            sample.on_payload = None
+            ended.cancel()
+            await _stopped(reading)
+
+    def _count(self, payload: bytes) -> None:
+        """An event is one token, unless its ids show more."""
+        tokens = sum(each.count(b",") + 1 for each in _TOKEN_IDS.findall(payload) if each)
+        self._kept = _Mark(
+            self._kept.payloads + 1, self._kept.tokens + (tokens or bool(PROGRESS.search(payload)))
+        )
+
+    def _take(self, chunk: bytes) -> bytes:
+        """Hold the chunk's events, and return its keep-alives."""
+        alive = b""
+        for event in self._splitter.feed(chunk):
+            if is_keepalive(event):
+                alive += event.raw
+            else:
+                self._may_look = self._may_look and not _CALL.search(event.raw)
+                self._held.append((self._kept if self._may_look else _Mark(1 << 62, 1 << 62), event.raw))
+        self._sample.charge(len(chunk) - len(alive))
+        return alive
+
+    def _look_if_due(self) -> None:
+        new, size = self._kept.tokens - self._looked.tokens, WINDOW if self._looked.tokens else FIRST_WINDOW
+        late = new > _MARGIN and time.monotonic() - self._looked_at >= _LONGEST_WAIT_SECONDS
+        if self._look or not (self._may_look and (new >= size or late)):
+            return
+        marks = [mark for mark, _ in self._held if mark > self._looked] or [self._kept]
+        self._looked = max(
+            (each for each in marks if each.tokens <= self._looked.tokens + size), default=marks[0]
+        )
+        self._look, self._looked_at = (
+            self._hold.audits.look(self._sample, self._looked.payloads),
+            time.monotonic(),
+        )
+
+    def _patience(self) -> float | None:
+        return max(0.0, self._looked_at + self._hold.seconds - time.monotonic()) if self._look else None
+
+    def _heed_look(self) -> bytes:
+        """Returns what may now be released."""
+        sample, look = self._sample, self._look
+        if look is None or not (look.done() or self._patience() == 0):
+            return b""
+        slow = Advice("unfinished", Reason.REFERENCE_TIMEOUT, "a window was not judged within --hold-seconds")
+        (what, reason, detail), self._look = look.result() if look.done() else slow, None
+        if what == "release":
+            return self._release(self._looked.tokens - _MARGIN)
+        if what == "convict" and sample.collecting:
+            self._convicted = True
+            sample.cut_short()
+        elif what == "unfinished" and self._hold.reject_unfinished:
+            sample.abandon(AuditError(Reason(reason or Reason.INTERNAL), detail or ""))
+        elif what == "unfinished" and sample.collecting:
+            sample.withholding = None  # the rest passes as it comes, and is audited afterwards
+        return b""
+
+    def _release(self, tokens: int | None) -> bytes:
+        """The held events up to so many tokens, or all of them."""
+        parts = []
+        while self._held and (tokens is None or self._held[0][0].tokens <= tokens):
+            parts.append(self._held.popleft()[1])
+        self._released |= bool(parts)
+        self._sample.charge(-sum(map(len, parts)))
+        return b"".join(parts)
+
+    async def _in_its_place(self, code: str, message: str) -> AsyncIterator[bytes]:
+        theirs = None if self._released else await self._replacement()
+        return theirs or chain([APIS[self._sample.api or "chat"].error_event(code, message)])
+
+
+async def _stopped(reading: "asyncio.Future[bytes | None] | None") -> None:
+    if reading:
+        reading.cancel()
+        await asyncio.gather(reading, return_exceptions=True)
