@@ -49,6 +49,7 @@ bench-detection: $(READY)
 
 soak: $(READY)
 	$(BIN)/python -m bench.soak
+	$(BIN)/python -m bench.soak 120 1 --mode block --hold window --hold-seconds 1
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("driftgate needs Python 3.11 or later. Try: make PYTHON=python3.11")'

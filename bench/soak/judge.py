@@ -12,6 +12,7 @@ from bench.soak.orders import BROKEN, MALFORMED, SOUND, Order
 from driftgate.core.evidence import CONTROL
 
 _LAST_EVENT = re.compile(rb"(?:^|(?<=\n\n)|(?<=\r\r))data: ?(\{\"error\".*)\n\n\Z")
+_COMMENT = b": \n\n"
 _BEFORE_ANY_REPLY = {"hangs_up": 502, "bad_status_line": 502, "silent": 504}
 
 
@@ -29,6 +30,8 @@ def _first_difference(one: bytes, other: bytes) -> int:
 def judge_reply(findings: Findings, order: Order, got: Got) -> None:
     subject = f"{order.nonce} ({order.fault}, {'sampled' if order.sampled else 'unsampled'})"
     body, due = bytes(got.body), b"".join(order.pieces())
+    if order.fault == "bad_sse":  # in a hold, its comment overtakes the events before it
+        body, due = (each.replace(_COMMENT, b"") for each in (body, due))
     refused = got.complete and got.status in (502, 504) and _is_own_error(body)
     answered = got.complete and not refused
     if got.status is not None and not refused:

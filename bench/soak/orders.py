@@ -60,6 +60,7 @@ class Order:
     @classmethod
     def draw(cls, rng: random.Random, name: str, faults: tuple[str, ...] = ("none",)) -> "Order":
         order = cls(f"{name}-{rng.getrandbits(48):012x}", rng.choice(faults), tokens=rng.randint(2, 24))
+        order.tokens *= rng.choice([1] * 9 + [5])  # some streams have several windows
         order.path = order.path if rng.random() < 0.85 else "/other"
         if order.fault not in ("status_503", "length_too_short"):
             order.streamed = order.fault == "bad_sse" or rng.random() < 0.6

@@ -100,8 +100,8 @@ class Soak:
         async with asyncio.TaskGroup() as group:
             for number, got in enumerate(streams):
                 group.create_task(self._client(proxy, f"{name}.{number}").held_stream(got))
-            opened = await eventually(lambda: all(got.body for got in streams), SILENCE_SECONDS / 2)
-            self.findings.expect(Check.EXERCISED, opened, name, "not every stream had its first event")
+            opened = await eventually(lambda: all(got.status for got in streams), SILENCE_SECONDS / 2)
+            self.findings.expect(Check.EXERCISED, opened, name, "not every stream had its headers")
             if proxy.process.returncode is None:
                 proxy.process.terminate()
             unready = await proxy.becomes(503, SILENCE_SECONDS / 2)

@@ -70,7 +70,7 @@ class SampledExchange:
                 answer = await (
                     self._send_untouched() if edited is None else self._send_edited(edited, bool(hold))
                 )
-                if hold and hold.admit(sample):
+                if hold and hold.admit(sample) and answer.status != 101:  # a tunnel cannot be held
                     answer = await self._after_hold(answer, hold, breaker)
         except UpstreamError as error:
             self._broke(error)
