@@ -17,6 +17,10 @@ class Pacing:
     """From this event on, the stream is that of another prompt."""
     pings: int = 0
     """How many keep-alive comments come first, a quarter of a second apart."""
+    pause_at: int | None = None
+    """Before this event, the stream waits for `go_on`."""
+    go_on: asyncio.Event = field(default_factory=asyncio.Event)
+    ends_at: int | None = None
     sent: list[int] = field(default_factory=list)
     """For each stream, how many events had been written when it ended."""
 
@@ -60,7 +64,9 @@ class Pacing:
 
         try:
             async for event in events:
-                if count == self.wrong_from:
+                if count == self.pause_at:
+                    await self.go_on.wait()
+                if count in (self.wrong_from, self.ends_at):
                     break
                 await write(event)
             await events.aclose()

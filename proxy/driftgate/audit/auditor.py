@@ -92,7 +92,8 @@ class Auditor:
         self._pipeline = Pipeline(self._examine, self._examined)
         self._conversations = Conversations()
         self._history = History()
-        self._looking = asyncio.Semaphore(settings.reference_concurrency)
+        self._turns = asyncio.Semaphore(settings.reference_concurrency)
+        """Looks and audits share the limit."""
         self._rng = random.SystemRandom()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -154,17 +155,16 @@ class Auditor:
     async def look(self, sample: Sample, part: Sample) -> Advice:
         """Judge `part`, a copy of the sample with the start of its stream."""
         looks = sample.looks = part.looks = sample.looks or Looks()
-        record, asked_for, why = part.record, part.record.evidence, None
+        record, why = part.record, None
         record.cost, part.is_look, part.course.client_left = looks.cost, True, True
         try:
-            async with self._looking:
+            async with self._turns:
                 await self._audit_start(part, await read_reply(part, self._history))
         except Exception as error:
             why = error
         close_record(record, why)
-        # A finding in the text is less sure than those of the last audit, if that will have the tokens.
-        given = advice(record, part.run.policy, may_convict=record.evidence == asked_for)
-        looks.convicted = record if given.what == "convict" else looks.convicted
+        given = advice(record, part.run.policy)
+        looks.convicted = record if given == "convict" else looks.convicted
         return given
 
     def end(self, sample: Sample, why: Exception | None = None) -> None:
@@ -263,7 +263,7 @@ class Auditor:
                     parse_object(sample.request) or {}
                 )
         if not sample.record.findings:
-            async with self._parse_limiter.reserve(sum(map(len, sample.payloads))):
+            async with self._turns, self._parse_limiter.reserve(sum(map(len, sample.payloads))):
                 await self._audit(sample)
         if sample.record.findings:  # the candidate may have been replaced, and the new build be to blame
             await self.candidate.identify(FIRST_TRY_SECONDS)
@@ -286,7 +286,7 @@ class Auditor:
             await Examination(sample, reply, self.scorer, self._conversations, self._rng).run()
             return
         # The part of a reply that a client got before it left can convict, but is no evidence for a pass.
-        with suppress(Unauditable, AuditError):
+        with suppress(Unauditable, *[AuditError] * (not sample.course.cut_by_proxy)):
             await self._audit_start(sample, reply)
         if not sample.record.findings:
             raise sample.course.why_unfinished

@@ -289,8 +289,8 @@ class Collector:
             self.abandon(self.course.why_unfinished)
 
     def cut_short(self) -> None:
-        """The relay ends a stream that a look has convicted. It is audited like one whose client left."""
-        self.course.client_left = True
+        """Block mode ends the stream. What has come is audited as if its client had left."""
+        self.course.client_left = self.course.cut_by_proxy = True
         self.submit()
 
     @property

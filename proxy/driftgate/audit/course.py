@@ -18,6 +18,8 @@ class Course:
     streamed: bool = False
     """If not, the payloads are the parts of one body."""
     client_left: bool = False
+    cut_by_proxy: bool = False
+    """It was block mode that ended the stream, on the client's behalf."""
     stalled_for: float | None = None
     """The candidate's silence when the client left, in seconds, if that was over the policy's limit."""
 
@@ -31,4 +33,6 @@ class Course:
     @property
     def why_unfinished(self) -> AuditError | Neutral:
         """For a reply whose client left before it had ended."""
+        if self.cut_by_proxy:
+            return AuditError(Reason.REFERENCE_TIMEOUT, "a window was not judged within --hold-seconds")
         return self.stall or Neutral(Reason.CLIENT_LEFT)

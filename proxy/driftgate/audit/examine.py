@@ -30,7 +30,7 @@ from driftgate.core.evidence import (
 )
 from driftgate.core.policy import Policy, run_checks
 from driftgate.core.wire.jsontext import dump
-from driftgate.core.wire.reply import cached_tokens, usage
+from driftgate.core.wire.reply import cached_tokens, count, usage
 from driftgate.engines import Engine
 from driftgate.engines.rows import NotLogprobs
 from driftgate.engines.threads import run_in_thread
@@ -227,8 +227,11 @@ class Examination:
             with candidate.connection.reading("the request", letting=NotLogprobs):
                 if self._from_text:
                     seen, session = self._reply.delivered, await self._session()
+                    prompt_count = count((chunks[-1].get("usage") or {}).get("prompt_tokens") or 0) * (
+                        len(seen) == 1
+                    )
                     told = await from_text(
-                        request, candidate, seen, usage(chunks), self._reply.whole, session
+                        request, candidate, seen, usage(chunks), self._reply.whole, session, prompt_count
                     )
                     return replace(told, cached_tokens=cached_tokens(chunks))
                 reply = await candidate.read(request, chunks)

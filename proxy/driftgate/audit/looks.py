@@ -6,7 +6,7 @@ have too. Any other keeps the text held, until a later look or the last audit se
 """
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from driftgate.core.checks.result import first_difference
 from driftgate.core.evidence import CANDIDATE_FAILURES, Cost, Finding, Reason, Record, Row, Served
@@ -20,14 +20,14 @@ _NEVER_JUDGED = (
     Reason.STATEFUL,
     Reason.UNSUPPORTED_OPTION,
     Reason.OPTION_MATTERS,
+    Reason.HIDDEN_TOKENS,
+    Reason.NO_CHECK_APPLIED,
 )
 """The last audit would release such a reply unjudged, so nothing is gained by holding it."""
 
 
-class Advice(NamedTuple):
-    what: Literal["release", "hold", "convict", "unfinished"]
-    reason: str | None = None
-    detail: str | None = None
+Advice = Literal["release", "hold", "suspect", "convict", "unfinished"]
+"""`suspect` is a `hold` for something that looks wrong."""
 
 
 @dataclass(slots=True)
@@ -50,14 +50,16 @@ class Looks:
         self._probed[served.index] = served.prompt_ids + served.token_ids, rows
 
 
-def advice(record: Record, policy: Policy, may_convict: bool) -> Advice:
-    """`record` has the outcome of a look."""
+def advice(record: Record, policy: Policy) -> Advice:
+    """`record` has the outcome of a look. Text alone never convicts early, as its usage comes last."""
     if blocking := [each for each in record.findings if policy.action(each.check) == "block"]:
-        return Advice("convict" if may_convict and any(_lasts(each, policy) for each in blocking) else "hold")
+        lasting = record.evidence != "text" and any(_lasts(each, policy) for each in blocking)
+        return "convict" if lasting else "suspect"
     if record.outcome == "error" and record.reason not in CANDIDATE_FAILURES:
-        return Advice("unfinished", record.reason, record.detail)
-    unjudgeable = record.reason in _NEVER_JUDGED and not record.flagged
-    return Advice("release" if record.outcome in ("clean", "violation") or unjudgeable else "hold")
+        return "unfinished"
+    if record.flagged:
+        return "suspect"
+    return "release" if record.outcome in ("clean", "violation") or record.reason in _NEVER_JUDGED else "hold"
 
 
 def _lasts(finding: Finding, policy: Policy) -> bool:

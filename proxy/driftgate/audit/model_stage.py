@@ -212,8 +212,9 @@ def _doubt(subject: Subject, served: Served, session: Session) -> Unauditable | 
         return Unauditable(Reason.MULTIMODAL, "a limit was passed, but a remote image may have changed")
     if request.outgrows_context(served.prompt_tokens + len(served.token_ids)):
         return Unauditable(Reason.TOO_LONG, "a limit was passed, but the reply outgrew its own num_ctx")
+    counted = served.prompt_count or not subject.from_text
     same_rendering = request.portable or (
-        (request.api == request.endpoint or candidate.dialect.quirks.habits.known)
+        (request.api == request.endpoint or (candidate.dialect.quirks.habits.known and counted))
         and candidate.same_engine_as(session.engine)
     )
     assumed = subject.from_text or not (served.prompt_ids and isinstance(session.engine, Prober))

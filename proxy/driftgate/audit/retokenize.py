@@ -40,7 +40,9 @@ async def from_text(
     usage: tuple[int, int] | None,
     whole: bool,
     session: Session,
+    prompt_count: int = 0,
 ) -> Reply:
+    """`prompt_count` is for a stream that has told that much of its usage, and has not ended."""
     wanted = asked(request)
     steered = candidate.dialect.decoding(request.without_grammar).steered
     if steered or (request.forces_grammar and not (wanted.must_call or wanted.schema is not None)):
@@ -50,7 +52,7 @@ async def from_text(
     if wanted.hides_reasoning:
         raise Unauditable(Reason.HIDDEN_TOKENS, "the text leaves out the reasoning")
     decoding = replace(candidate.dialect.decoding(request), steered=False)
-    prompt_count, generated = usage if usage and len(delivered) == 1 else (0, None)
+    prompt_count, generated = usage if usage and len(delivered) == 1 else (prompt_count, None)
     choices = []
     for index, seen in delivered.items():
         if seen.finish_reason == "length":  # it may end in part of a character

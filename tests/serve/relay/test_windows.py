@@ -102,13 +102,13 @@ async def test_no_token_after_a_gross_fault_is_released_and_the_candidate_is_can
     ("finding", "policy", "expected"),
     [
         (Finding("drift", "difference", 3, 9, 1.5), "default", "convict"),
-        (Finding("kl", "mean KL", 3, 9, 0.005, pooled=True, gross=True), "default", "hold"),
-        (Finding("agreement", "gap", 3, 99, 40), "moe", "hold"),
-        (Finding("text", "mismatches", 3, 1, 0), "default", "hold"),
+        (Finding("kl", "mean KL", 3, 9, 0.005, pooled=True, gross=True), "default", "suspect"),
+        (Finding("agreement", "gap", 3, 99, 40), "moe", "suspect"),
+        (Finding("text", "mismatches", 3, 1, 0), "default", "suspect"),
     ],
 )
 def test_a_look_convicts_only_on_what_the_whole_reply_must_have_too(finding, policy, expected):
-    assert advice(Record("violation", findings=[finding]), load_policy(policy), True).what == expected
+    assert advice(Record("violation", findings=[finding]), load_policy(policy)) == expected
 
 
 async def test_a_reference_that_is_probed_checks_every_position_and_each_once(start, start_lab, listen):
@@ -226,3 +226,42 @@ async def test_a_shared_fault_is_not_replaced(start_lab, start_proxy):
     pair = [await start_lab(alter_numbers=True) for _ in range(2)]
     proxy = await start_proxy(*pair, mode="block", on_violation="reference")
     assert (await proxy.post(chat(**reciting(hermes([("pay", {"amount": 7})]), 0)))).status == 502
+
+
+async def test_a_pause_closes_a_window(start, monkeypatch):
+    monkeypatch.setattr("driftgate.serve.relay.held_stream._LONGEST_WAIT_SECONDS", 0.3)
+    proxy = await start(pace={"pause_at": 14})
+    async with proxy.client.post(proxy.url + CHAT, json=LONG) as reply:
+        assert 0 < len(deltas(await asyncio.wait_for(reply.content.readany(), 20))) <= 14
+        proxy.pacing.go_on.set()
+        assert b"[DONE]" in await reply.read()
+
+
+async def test_a_violation_that_is_found_too_late_for_its_client_is_still_recorded(start):
+    proxy = await start({"weight_bits": 2}, hold_seconds=0.2, on_unfinished="reject")
+    opened = gate(proxy.reference)
+    assert data_of((await proxy.post(LONG)).data)[-1]["error"]["code"] == "audit_unfinished"
+    opened.set()
+    assert (await proxy.records(1))[0].outcome == "violation"
+
+
+async def test_text_that_looked_wrong_is_dropped_if_the_candidate_breaks_off(start):
+    proxy = await start({"drop_spaces": True}, pace={"pause_at": 60, "ends_at": 60})
+    posting = asyncio.create_task(proxy.post(LONG))
+    await until(lambda: len(proxy.reference.calls("prompt_logprobs")) > 1)
+    proxy.pacing.go_on.set()
+    assert [each["error"]["code"] for each in data_of((await posting).data)] == ["upstream_failed"]
+
+
+async def test_a_prompt_that_both_servers_render_otherwise_than_driftgate_convicts_nobody(start):
+    async def with_system(request, handler):
+        if request.path == vllm_apis.MESSAGES:
+            request._read_bytes = json.dumps(
+                await request.json() | {"system": "Speak of owls alone."}
+            ).encode()
+        return await handler(request)
+
+    proxy = await start()
+    proxy.lab.tamper = proxy.reference.tamper = with_system
+    assert await through_sdk(proxy.url, "messages") == await through_sdk(proxy.lab.url, "messages")
+    assert (await proxy.records(1))[0].reason == "prompt_unknown"

@@ -12,7 +12,7 @@ from typing import Any
 import structlog
 
 from driftgate.audit import Auditor, Sample
-from driftgate.audit.looks import Advice, Looks
+from driftgate.audit.looks import Looks
 from driftgate.core.evidence import AuditError, Reason, Record, Unauditable
 from driftgate.engines import Identity
 from driftgate.runs.run import Run
@@ -51,6 +51,8 @@ class _Link:
     reported: int = 0
     gauges: dict[str, int] = field(default_factory=dict)
     samples: dict[str, Sample] = field(default_factory=dict)
+    looks: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+    """The latest look at each stream that has not ended."""
 
 
 class AuditServer:
@@ -174,6 +176,8 @@ class AuditServer:
             await link.channel.close()
 
     def _hear(self, link: _Link, message: ToAuditor, blobs: list[bytes]) -> None:
+        if isinstance(message, Submitted | Ended) and (look := link.looks.pop(message.record.id, None)):
+            look.cancel()
         match message:
             case Opened(api, record):
                 link.samples[record.id] = self.auditor.open(api, record)
@@ -183,7 +187,7 @@ class AuditServer:
                 sample = link.samples[record.id]
                 part = Sample(sample.api, record, sample.run, sample.engine, sample.keep_content, course)
                 part.request, part.payloads = blobs[0], sample.payloads[:payloads]
-                self._spawn(self._look(link, sample, part, observed_as))
+                link.looks[record.id] = self._spawn(self._look(link, sample, part, observed_as))
             case Submitted(record, course, observed_as, withholding):
                 sample = link.samples[record.id]
                 sample.record, sample.course, sample.withholding = record, course, withholding
@@ -215,7 +219,7 @@ class AuditServer:
 
     async def _look(self, link: _Link, sample: Sample, part: Sample, observed_as: Identity | None) -> None:
         same_build = sample.engine is not None and sample.engine.identity == observed_as
-        advice = await self.auditor.look(sample, part) if same_build else Advice("hold")
+        advice = await self.auditor.look(sample, part) if same_build else "hold"
         link.channel.send(Looked(part.record.id, advice))
 
     async def _answer(self, link: _Link, sample: Sample, held: bool) -> None:
@@ -233,6 +237,7 @@ class AuditServer:
         self._tell(only_news=True)
         link.channel.send(Counted(audit_id))
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
+        return task

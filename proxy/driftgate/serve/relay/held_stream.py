@@ -14,10 +14,10 @@ from typing import NamedTuple
 from driftgate.audit.collector import PROGRESS, Collector
 from driftgate.audit.looks import Advice
 from driftgate.core.apis import APIS
-from driftgate.core.evidence import AuditError, Reason
+from driftgate.core.evidence import Reason
 from driftgate.core.wire.sse import Event
 from driftgate.serve.http.exchange import chain
-from driftgate.serve.relay.hold import Hold
+from driftgate.serve.relay.hold import Hold, Withheld
 
 FIRST_WINDOW, WINDOW = 20, 64
 """In tokens. The first is short, so that the client sees text soon."""
@@ -28,6 +28,8 @@ _LONGEST_WAIT_SECONDS = 2
 
 _CALL = re.compile(rb'"tool_calls": ?\[ ?\{|"function_call": ?\{|"type": ?"(?:\w*tool_use|\w+_call)"')
 _TOKEN_IDS = re.compile(rb'"token_ids": ?\[([^\]]*)')
+
+_BROKEN_OFF = (Reason.CANDIDATE_ERROR, Reason.CANDIDATE_BROKE_OFF)
 
 Replace = Callable[[], Awaitable[AsyncIterator[bytes] | None]]
 
@@ -52,10 +54,13 @@ class HeldStream:
         self._splitter = sample.splitter()
         self._held: deque[tuple[_Mark, bytes]] = deque()
         self._kept = self._looked = _Mark()
-        self._may_look = hold.windows
+        self._call_at: int | None = None
+        """The tokens up to the first tool call. No window releases anything from there on."""
         self._look: asyncio.Future[Advice] | None = None
         self._looked_at = time.monotonic()
-        self._released = self._convicted = False
+        self._released = False
+        self._advice: Advice | None = None
+        """That of the latest look."""
         sample.on_payload = self._count
 
     async def events(self, chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
@@ -76,11 +81,12 @@ class HeldStream:
                     ready += self._take(chunk)
                 if ready:
                     yield ready
-            if self._convicted:
+            if sample.course.cut_by_proxy:
                 await _stopped(reading)
                 self._cancel()
-            await hold.settle(sample)
-            if why := hold.why_withheld(sample, self._convicted):
+            if not (sample.withholding and sample.withholding.overdue):
+                await hold.settle(sample)
+            if why := hold.why_withheld(sample, self._advice == "convict") or self._unsettled():
                 await _stopped(reading)
                 async for piece in await self._in_its_place(why.code, why.message):
                     yield piece
@@ -103,51 +109,55 @@ class HeldStream:
         )
 
     def _take(self, chunk: bytes) -> bytes:
-        """Hold the chunk's events, and return its keep-alives."""
+        """Hold the chunk's events, and return its keep-alives. The sample's limits bound what is held."""
         alive = b""
         for event in self._splitter.feed(chunk):
             if is_keepalive(event):
                 alive += event.raw
-            else:
-                self._may_look = self._may_look and not _CALL.search(event.raw)
-                self._held.append((self._kept if self._may_look else _Mark(1 << 62, 1 << 62), event.raw))
-        self._sample.charge(len(chunk) - len(alive))
+                continue
+            if self._call_at is None and _CALL.search(event.raw):
+                self._call_at = self._kept.tokens
+            self._held.append((self._kept, event.raw))
         return alive
 
     def _look_if_due(self) -> None:
-        new, size = self._kept.tokens - self._looked.tokens, WINDOW if self._looked.tokens else FIRST_WINDOW
-        late = new > _MARGIN and time.monotonic() - self._looked_at >= _LONGEST_WAIT_SECONDS
-        if self._look or not (self._may_look and (new >= size or late)):
-            return
-        marks = [mark for mark, _ in self._held if mark > self._looked] or [self._kept]
-        self._looked = max(
-            (each for each in marks if each.tokens <= self._looked.tokens + size), default=marks[0]
-        )
-        self._look, self._looked_at = (
-            self._hold.audits.look(self._sample, self._looked.payloads),
-            time.monotonic(),
-        )
+        size = WINDOW if self._looked.tokens else FIRST_WINDOW
+        full = self._kept.tokens - self._looked.tokens >= size
+        if self._hold.windows and not self._look and (full or self._patience() == 0):
+            marks = [mark for mark, _ in self._held if mark > self._looked] or [self._kept]
+            fitting = (each for each in marks if each.tokens <= self._looked.tokens + size)
+            self._looked, self._looked_at = max(fitting, default=marks[0]), time.monotonic()
+            self._look = self._hold.audits.look(self._sample, self._looked.payloads)
 
     def _patience(self) -> float | None:
-        return max(0.0, self._looked_at + self._hold.seconds - time.monotonic()) if self._look else None
+        """The seconds until the look under way is overdue or, without one, until the next is due."""
+        has_text = self._hold.windows and self._kept.tokens - self._looked.tokens > _MARGIN
+        wait = self._hold.seconds if self._look else _LONGEST_WAIT_SECONDS if has_text else None
+        return wait and max(0.0, self._looked_at + wait - time.monotonic())
 
     def _heed_look(self) -> bytes:
         """Returns what may now be released."""
         sample, look = self._sample, self._look
-        if look is None or not (look.done() or self._patience() == 0):
+        if look is None or not (look.done() or self._patience() == 0) or not sample.collecting:
             return b""
-        slow = Advice("unfinished", Reason.REFERENCE_TIMEOUT, "a window was not judged within --hold-seconds")
-        (what, reason, detail), self._look = look.result() if look.done() else slow, None
-        if what == "release":
-            return self._release(self._looked.tokens - _MARGIN)
-        if what == "convict" and sample.collecting:
-            self._convicted = True
+        self._advice, self._look = look.result() if look.done() else "unfinished", None
+        if self._advice == "release":
+            cleared = self._looked.tokens - _MARGIN
+            return self._release(cleared if self._call_at is None else min(cleared, self._call_at - 1))
+        if self._advice == "unfinished":  # what has come is still audited, and may yet be a violation
+            rule = self._hold.rule(sample.policy)._replace(overdue=True)
+            sample.withholding = rule if rule.reject_unfinished else None
+        if sample.withholding and self._advice in ("convict", "unfinished"):
             sample.cut_short()
-        elif what == "unfinished" and self._hold.reject_unfinished:
-            sample.abandon(AuditError(Reason(reason or Reason.INTERNAL), detail or ""))
-        elif what == "unfinished" and sample.collecting:
-            sample.withholding = None  # the rest passes as it comes, and is audited afterwards
         return b""
+
+    def _unsettled(self) -> Withheld | None:
+        """A stream that the candidate broke off gets no last audit, so nothing clears what is in doubt."""
+        record = self._sample.record
+        broken = self._sample.ended.is_set() and record.reason in _BROKEN_OFF
+        if broken and (self._advice == "suspect" or self._call_at is not None):
+            return Withheld(502, "upstream_failed", f"The model server failed mid-reply. Audit {record.id}.")
+        return None
 
     def _release(self, tokens: int | None) -> bytes:
         """The held events up to so many tokens, or all of them."""
@@ -155,7 +165,6 @@ class HeldStream:
         while self._held and (tokens is None or self._held[0][0].tokens <= tokens):
             parts.append(self._held.popleft()[1])
         self._released |= bool(parts)
-        self._sample.charge(-sum(map(len, parts)))
         return b"".join(parts)
 
     async def _in_its_place(self, code: str, message: str) -> AsyncIterator[bytes]:
