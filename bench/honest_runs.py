@@ -6,6 +6,7 @@ APIs. 3% of the requests are bad ones, and 3% of the clients hang up. Nine reque
 leaves enough for the controls.
 
 With `--from-text`, all traffic is Messages and Responses at the default temperature, audited from its text.
+A pass then takes about 1,100 requests, so `--requests` can end each run sooner.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -94,7 +96,7 @@ async def send(client: aiohttp.ClientSession, url: str, request: Request) -> Non
                 reply.close()
 
 
-async def run(seed: int, ledger: str, from_text: bool) -> Result:
+async def run(seed: int, ledger: str, from_text: bool, most: int) -> Result:
     async with AsyncExitStack() as stack:
         candidate, reference = [
             await stack.enter_async_context(
@@ -109,7 +111,11 @@ async def run(seed: int, ledger: str, from_text: bool) -> Result:
             serving(ServeSettings(candidate=candidate, reference=reference, **where, **pace))
         )
         client = await stack.enter_async_context(aiohttp.ClientSession())
-        auditor, waiting, decided = service.auditor, (text_traffic if from_text else traffic)(seed), []
+        auditor, waiting, decided = (
+            service.auditor,
+            islice((text_traffic if from_text else traffic)(seed), most),
+            [],
+        )
         await auditor.identified.wait()
 
         async def one_client() -> None:
@@ -122,19 +128,20 @@ async def run(seed: int, ledger: str, from_text: bool) -> Result:
                     decided.append((stated, ended + len(auditor.recorder.run.open_audits)))
 
         await asyncio.gather(*(one_client() for _ in range(CLIENTS)))
-        stated, sampled = decided[0] if decided else (auditor.verdict(), MAX_REQUESTS)
+        await auditor.finish(60)
+        stated, sampled = decided[0] if decided else (auditor.verdict(), most)
     records = list(commands.stored_records(ledger, stated["run"]["id"]))
     outcomes = Counter(
         f"{'control ' * ('control' in each.traits.drawn)}{each.reason or each.outcome}" for each in records
     )
     problems = [each.message for record in records for each in record.findings]
-    problems += [each["message"] for each in stated["reasons"] if stated["verdict"] != "pass"]
+    problems += [each["message"] for each in stated["reasons"] if stated["verdict"] == "fail"]
     return Result(seed, stated["verdict"], sampled, outcomes, problems)
 
 
-def run_alone(seed: int, from_text: bool) -> Result:
+def run_alone(seed: int, from_text: bool, most: int) -> Result:
     with tempfile.TemporaryDirectory() as folder, logging_to_stderr("json", logging.CRITICAL):
-        return asyncio.run(run(seed, str(Path(folder, "ledger.db")), from_text))
+        return asyncio.run(run(seed, str(Path(folder, "ledger.db")), from_text, most))
 
 
 @click.command()
@@ -142,10 +149,13 @@ def run_alone(seed: int, from_text: bool) -> Result:
 @click.option("--first-seed", default=1000)
 @click.option("--processes", default=2)
 @click.option("--from-text", is_flag=True)
-def main(runs: int, first_seed: int, processes: int, from_text: bool) -> None:
+@click.option("--requests", "most", default=MAX_REQUESTS)
+def main(runs: int, first_seed: int, processes: int, from_text: bool, most: int) -> None:
     results = []
     with ProcessPoolExecutor(processes) as pool:
-        for result in pool.map(partial(run_alone, from_text=from_text), range(first_seed, first_seed + runs)):
+        for result in pool.map(
+            partial(run_alone, from_text=from_text, most=most), range(first_seed, first_seed + runs)
+        ):
             results.append(result)
             print(
                 f"seed {result.seed}: {result.verdict} after {result.sampled}", *result.problems, flush=True

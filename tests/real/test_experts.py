@@ -28,7 +28,9 @@ def test_honest_bfloat16_has_no_violation(tmp_path, vllm_granite_twin):
         _, records = through_proxy(
             tmp_path, candidate, vllm_granite_twin, "--policy", "moe", requests=requests(200)
         )
-    assert {record.outcome for record in records} == {"clean"}
+    capped = sorted(record.choices[0].measures["kl"]["capped"] for record in records)
+    print(f"capped KL: a median of {capped[len(capped) // 2]:.4f}, and at most {capped[-1]:.4f}")
+    assert [(each.outcome, each.findings) for each in records if each.outcome != "clean"] == []
 
 
 @pytest.mark.llamacpp

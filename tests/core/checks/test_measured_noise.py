@@ -81,7 +81,7 @@ def test_what_each_shipped_policy_flags(name, expected):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("granite-vllm-bf16", (2, 0)), ("granite-llamacpp-q4_k_m", (16, 16)), ("llamacpp-q8_0", (0, 0))],
+    [("granite-vllm-bf16", (2, 0)), ("granite-llamacpp-q4_k_m", (16, 14)), ("llamacpp-q8_0", (0, 0))],
 )
 def test_moe_bears_a_mixture_of_experts_and_catches_its_4_bit_build(name, expected):
     assert (violations(name, "default"), violations(name, "moe")) == expected

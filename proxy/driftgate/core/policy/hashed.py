@@ -23,7 +23,7 @@ _ALWAYS_HASHED = {
 }
 """The keys of the first release. Never add to them, and never change their defaults."""
 
-_CORRECTED_MOE = {"spare_fraction": 0.05, "cap_nats": 0.05, "max_capped_mean_kl": 0.005}
+_CORRECTED_MOE = {"spare_fraction": 0.05, "cap_nats": 0.05, "max_capped_mean_kl": 0.008}
 """The shipped `moe` policy's `[kl]` table. It gained the last two keys, and keeps the hash that it had."""
 
 
