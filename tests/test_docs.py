@@ -34,7 +34,7 @@ def test_every_command_parses():
     lines = re.findall(r"^driftgate .*", "".join(blocks("sh")).replace("\\\n", ""), re.MULTILINE)
     for line in lines:
         words = shlex.split(line, comments=True)
-        _, name, *arguments = takewhile(lambda word: word not in ("&", "|", ">", "2>"), words)
+        _, name, *arguments = takewhile(lambda word: word not in ("&", "|", "||", ">", "2>"), words)
         main.commands[name].make_context(name, arguments, parent=click.Context(main))
     assert len(lines) > 10
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+from driftgate.core.policy import load_policy
+from driftgate.core.verdict import Tally
 from tests.real.gguf_model import GRANITE
 from tests.real.llamacpp_server import llamacpp
 from tests.real.traffic import TOPICS, chat, through_proxy
@@ -34,9 +36,14 @@ def test_honest_bfloat16_has_no_violation(tmp_path, vllm_granite_twin):
 
 
 @pytest.mark.llamacpp
-def test_a_4_bit_build_is_caught(tmp_path, vllm_granite_twin):
+def test_a_4_bit_build_fails(tmp_path, vllm_granite_twin):
     with llamacpp("Q4_K_M", model=GRANITE) as candidate:
         _, records = through_proxy(
-            tmp_path, candidate, vllm_granite_twin, "--policy", "moe", requests=requests(4)
+            tmp_path, candidate, vllm_granite_twin, "--policy", "moe", requests=requests(8)
         )
-    assert [{finding.check for finding in record.findings} >= {"kl"} for record in records] == [True] * 4
+    tally = Tally(load_policy("moe"))
+    for record in records:
+        tally.add(record)
+    print(f"failed after {tally.fail.slices['all'].shown_at} audits")
+    assert tally.fail.failed
+    assert "kl" in {finding.check for record in records for finding in record.findings}

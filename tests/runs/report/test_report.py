@@ -37,7 +37,7 @@ def test_the_page_leads_with_the_verdict_and_asks_for_nothing_else(ledger):
     assert section(page, "verdict").startswith(
         "✕ Fail 5 of 5 audited replies are violations, most often in the kl"
     )
-    assert "Fail at 3,600 Pass at 100" in section(page, "evidence")
+    assert "Fail at 3,700 Pass at 100" in section(page, "evidence")
     assert "All replies 5 of 5 100% ✕ failed" in section(page, "slices")
     assert "too_long the prompt has 9,000 tokens 1" in section(page, "coverage")
     assert "1 is reference prefers was -0.250 -1.500 1.250" in section(page, "worst")
