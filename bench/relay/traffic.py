@@ -53,4 +53,5 @@ class Chat:
 
 
 SHORT = Chat(16)
+AGENT = Chat(16, words=100_000)
 STREAM = Chat(100, gap_ms=10)

@@ -270,8 +270,9 @@ class Auditor:
 
     def _examined(self, sample: Sample, why: Exception | None) -> None:
         self.scorer.throttle.audited(sample.record.cost.tokens)
-        builds = sample.run.binding.candidate, self._binding().candidate
-        sample.record.build_changed = sample.run is not self.recorder.run and not same_build(*builds)
+        sample.record.build_changed = sample.run is not self.recorder.run and not same_build(
+            sample.run.binding.candidate, self._binding().candidate
+        )
         self.end(sample, why)
 
     async def _audit(self, sample: Sample) -> None:

@@ -25,7 +25,7 @@ from driftgate.core.evidence import (
     fingerprint,
 )
 from driftgate.core.policy import Policy
-from driftgate.core.wire.jsontext import LARGE_BYTES, Json, dump, parse_for_editing, parse_object
+from driftgate.core.wire.jsontext import LARGE_BYTES, Json, dump_quickly, parse_for_editing, parse_object
 from driftgate.core.wire.reply import Refusal, error_status, failure
 from driftgate.core.wire.sse import DONE, Event, EventSplitter, LineSplitter
 from driftgate.engines import Dialect, Observation
@@ -195,7 +195,7 @@ class Collector:
             # Overwriting a badly typed field would turn an invalid request into a valid one.
             if type(fields.get(name, ours)) not in (type(ours), NoneType):
                 raise Unauditable(Reason.CLIENT_ERROR, f"{name} has the wrong type")
-        edited = dump(fields | observation.fields)
+        edited = dump_quickly(fields | observation.fields)
         self.record.evidence, self.observation = level, observation
         return edited
 

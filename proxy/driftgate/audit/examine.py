@@ -29,7 +29,7 @@ from driftgate.core.evidence import (
     fingerprint,
 )
 from driftgate.core.policy import Policy, run_checks
-from driftgate.core.wire.jsontext import dump
+from driftgate.core.wire.jsontext import dump_quickly
 from driftgate.core.wire.reply import cached_tokens, count, usage
 from driftgate.engines import Engine
 from driftgate.engines.rows import NotLogprobs
@@ -254,7 +254,7 @@ class Examination:
         traits.cache_hit = None if reply.cached_tokens is None else bool(reply.cached_tokens)
 
         def digest(*parts: object) -> str:
-            return fingerprint(dump([model, *parts]))
+            return fingerprint(dump_quickly([model, *parts]))
 
         bare = self._request.bare(None).body
         prompts = sorted({digest(each.prompt_ids or bare, *self._request.images) for each in reply.choices})
@@ -265,7 +265,7 @@ class Examination:
         record.prompt_fingerprint = digest(prompts)
         seed = self._request.body.get("seed")
         record.seed_fingerprint = (
-            fingerprint(dump(seed % 2**32)) if type(seed) is int and seed != -1 else None
+            fingerprint(dump_quickly(seed % 2**32)) if type(seed) is int and seed != -1 else None
         )
 
     async def _keep(self, choices: list[Choice], seen: dict[int, Delivered], ask: bool) -> None:

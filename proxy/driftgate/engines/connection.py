@@ -11,7 +11,7 @@ import aiohttp
 from driftgate.core.apis import PATHS
 from driftgate.core.evidence import AuditError, Reason
 from driftgate.core.evidence.reasons import Role
-from driftgate.core.wire.jsontext import LARGE_BYTES, Json, dump, parse_object
+from driftgate.core.wire.jsontext import LARGE_BYTES, Json, dump_quickly, parse_object
 from driftgate.core.wire.sse import EventSplitter
 from driftgate.engines.call_size import CallSize
 from driftgate.engines.threads import run_in_thread
@@ -88,7 +88,7 @@ class Connection:
         return (await self._call(path, body, logprobs))[0]
 
     async def _call(self, path: str, body: Json | None, logprobs: int) -> tuple[bytes, _Answered]:
-        sent, seconds = None if body is None else dump(body), self._timeout
+        sent, seconds = None if body is None else dump_quickly(body), self._timeout
         answered: _Answered = lambda answer: None  # noqa: E731
         if body and path in _RUN_THE_MODEL:
             size = CallSize.of(body, sent or b"")

@@ -1,12 +1,14 @@
 """The evidence in vLLM's replies, some of whose shapes Flare shares."""
 
+import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
 
 import msgspec
 
 from driftgate.core.evidence import Reason, Row, Served, Unauditable
-from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.jsontext import LARGE_BYTES, Json
 from driftgate.core.wire.reply import Part, cached_tokens
 from driftgate.engines.capabilities import Scoring
 from driftgate.engines.entries import ID_PREFIX, entries_in, served_from
@@ -88,21 +90,49 @@ class _Scored(msgspec.Struct):
 
 _SCORED = msgspec.json.Decoder(_Scored)
 _SCORES = msgspec.json.Decoder(dict[Annotated[int, msgspec.Meta(ge=0, lt=ID_LIMIT)], _Score] | None)
+_FIRST_ENTRY = re.compile(rb'"prompt_logprobs": ?\[')
+_BETWEEN_ENTRIES = re.compile(rb'\}, ?(?=\{"\d)')
+"""It cannot match inside a token's text, where a quote is escaped, or ends the text and precedes no digit."""
+_ROOM = 1.25
+"""Allows for a reply whose entries are longer than the prompt's."""
+_NOT_ALIGNED = "its scores are not aligned with the tokens"
 
 
 def scoring_of(reply_body: bytes, prompt: list[int], reply: list[int]) -> Scoring:
     """Read a scoring call's answer. The entries for the prompt, which are most of it, are not parsed."""
-    answer = _SCORED.decode(reply_body)
+    total = len(prompt) + len(reply)
+    if not (answer := _with_last_entries(reply_body, len(reply), total)):
+        answer = _SCORED.decode(reply_body)
+        if len(answer.choices[0].prompt_logprobs) != total:
+            return Scoring([], _NOT_ALIGNED)
     entries = answer.choices[0].prompt_logprobs
     rows = [
         sound_row(_scores(entry), served)
-        for entry, served in zip(entries[len(prompt) :], reply, strict=False)
+        for entry, served in zip(entries[len(entries) - len(reply) :], reply, strict=True)
     ]
-    if len(entries) != len(prompt) + len(reply) or not all(map(dict.__contains__, rows, reply)):
-        return Scoring(rows, "its scores are not aligned with the tokens")
+    if not all(map(dict.__contains__, rows, reply)):
+        return Scoring(rows, _NOT_ALIGNED)
     warm = cached_tokens([{"usage": answer.usage}])
     fault = "it read its cache despite a fresh salt" if warm else None
     return Scoring(rows, fault, fingerprint=answer.system_fingerprint)
+
+
+def _with_last_entries(body: bytes, wanted: int, total: int) -> _Scored | None:
+    """The answer with at least its last `wanted` entries. Even skipping the rest as JSON takes milliseconds.
+
+    The entries cannot be counted then, so the server's own count of the tokens must be `total`.
+    """
+    if len(body) < LARGE_BYTES or not (first := _FIRST_ENTRY.search(body)):
+        return None
+    tail_bytes = int(_ROOM * (wanted + 2) * len(body) / total)
+    if not (cut := _BETWEEN_ENTRIES.search(body, max(first.end(), len(body) - tail_bytes))):
+        return None
+    with suppress(msgspec.DecodeError):
+        answer = _SCORED.decode(body[: first.end()] + body[cut.end() :])
+        counted = (answer.usage or {}).get("prompt_tokens") == total
+        if counted and wanted <= len(answer.choices[0].prompt_logprobs) < total:
+            return answer
+    return None
 
 
 def _scores(entry: msgspec.Raw) -> Row:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from driftgate.core.wire.jsontext import parse_for_editing
+from driftgate.core.wire.jsontext import dump, dump_quickly, parse_for_editing
 
 TEXT = st.text(st.characters() | st.sampled_from("\ud800\u2028\0"), max_size=4)
 VALUES = st.recursive(
@@ -51,3 +51,8 @@ def test_a_large_reply_is_edited_around_its_logprobs(odd, indent):
     assert (bool(long["logprobs"]), short["logprobs"]) == (True, [])
     assert json.dumps(json.loads(written := write(value))) == json.dumps(reply)
     assert b"\n" not in written
+
+
+@pytest.mark.parametrize("odd", [float("nan"), float("inf"), None, "\ud83d", 10**30, 1e-7, "null", "é\u2028"])
+def test_the_quick_writer_keeps_every_value(odd):
+    assert dump(json.loads(dump_quickly({"b": [odd], "a": 1}))) == dump({"b": [odd], "a": 1})

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from driftgate.core.wire.jsontext import Json, dump, walk
+from driftgate.core.wire.jsontext import Json, dump_quickly, walk
 
 REMEMBERED = 50_000
 """How many conversations can be continued. The one that has been silent for longest is forgotten first."""
@@ -65,4 +65,4 @@ def _hashes(body: Json) -> Iterator[int]:
 
 def _words(turn: Any) -> bytes:
     values = (each.get(key) for each in walk(turn) if isinstance(each, dict) for key in _WORDS)
-    return dump([each for each in values if isinstance(each, str)])
+    return dump_quickly([each for each in values if isinstance(each, str)])

@@ -5,6 +5,7 @@ A Responses or Messages request is translated to the chat that it stands for.
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from driftgate.core.apis import APIS, Endpoint, Habits
@@ -27,7 +28,7 @@ _GRAMMARS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class GenerationRequest:
     endpoint: Endpoint
     body: Json
@@ -109,7 +110,7 @@ class GenerationRequest:
             else None,
         )
 
-    @property
+    @cached_property
     def _fields(self) -> dict[str, Field]:
         return {name: FIELDS.get(name, UNKNOWN) for name in self.body if self.sets(name)}
 

@@ -1,5 +1,6 @@
 """The shape of a policy. The values, and what each means, are in `policies/default.toml`."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, date, datetime
@@ -138,7 +139,7 @@ class Policy(_WithChecks):
 
     def wants(self, fact: Fact) -> bool:
         """Whether any check that is on needs or uses this fact."""
-        return any(fact in check.needs | check.uses and self.runs(check) for check in CHECKS.values())
+        return any(map(self.runs, _checks_that_want(fact)))
 
     def waived(self, build: Collection[str], now: float) -> tuple[str, ...]:
         """The checks that are waived at this time, for a build that goes by any of these names."""
@@ -148,7 +149,7 @@ class Policy(_WithChecks):
         return [each.model_dump(mode="json") | {"state": each.state(build, now)} for each in self.waivers]
 
     def without(self, checks: Collection[str]) -> Self:
-        return self.changed(**{check: {"action": "off"} for check in checks})
+        return self.changed(**{check: {"action": "off"} for check in checks}) if checks else self
 
     def changed(self, **tables: Mapping[str, object]) -> Self:
         """A copy with other values for some keys of some tables."""
@@ -161,6 +162,11 @@ class Policy(_WithChecks):
         """Changes with the rules, and not with comments, layout, the description or the measured noise."""
         rules = self.model_dump_json(exclude=unhashed_keys(self.model_dump()))
         return hashlib.sha256(rules.encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _checks_that_want(fact: Fact) -> list[Check[Any]]:
+    return [check for check in CHECKS.values() if fact in check.needs | check.uses]
 
 
 def run_checks(

@@ -8,6 +8,7 @@ times as fast and refuses what it would not keep, so it has the first go at anyt
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -81,6 +82,14 @@ def _parse(data: bytes, alone: bool = False) -> tuple[Json | None, Callable[[Jso
 
 def dump(value: object) -> bytes:
     return _ENCODER.encode(value).encode(errors="backslashreplace")
+
+
+def dump_quickly(value: object) -> bytes:
+    """The same values as `dump` writes, several times as fast. An exponent may be spelled otherwise."""
+    with suppress(ValueError, TypeError, OverflowError):
+        if b"null" not in (data := msgspec.json.encode(value)):  # msgspec writes NaN as null
+            return data
+    return dump(value)
 
 
 def walk(value: Any) -> Iterator[Any]:

@@ -110,8 +110,8 @@ def _delivered(choices: list[Json]) -> Delivered:
         for at, call in enumerate(message.get("tool_calls") or ()):
             calls[call.get("index", at)].append(call.get("function") or {})
 
-    def joined(parts: list[Json], *names: str) -> str:
-        return "".join(next(filter(None, map(part.get, names)), "") for part in parts)
+    def joined(parts: list[Json], name: str, other: str | None = None) -> str:
+        return "".join([part.get(name) or part.get(other or name) or "" for part in parts])
 
     return Delivered(
         content=joined(messages, "content", "text"),
