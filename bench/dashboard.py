@@ -26,6 +26,14 @@ REAL_AUDITS = 20
 VIOLATION_EVERY = 200
 BATCH = 5000
 LATER_LOADS = 30
+PAGES = {
+    "/runs": "",
+    "/audits": "",
+    "/audits?check=kl": "",
+    "/audits?replica=none": "",
+    "/audits?slice=tools": ", which no audit is in",
+    "/audits/req-500": "",
+}
 FLAGS = ("--keep-content", "violations")
 
 
@@ -40,7 +48,8 @@ def fill(folder, size, clean, violations):
     def copy(position):
         kind, key = clean if position % VIOLATION_EVERY else violations, uuid.uuid4().hex
         original = kind[(position + position // VIOLATION_EVERY) % len(kind)]
-        return replace(original, id=key, time=time.time(), fingerprint=key[:16], prompt_fingerprint=key[16:])
+        ids = {"id": key, "request_id": f"req-{position}", "reply_id": f"chatcmpl-{key[::-1]}"}
+        return replace(original, **ids, time=time.time(), fingerprint=key[:16], prompt_fingerprint=key[16:])
 
     with closing(Ledger(str(folder / "driftgate.db"))) as ledger:
         run, policy = ledger.latest_run("serve", "")
@@ -64,6 +73,17 @@ def load(url):
     return time.perf_counter() - start, len(page)
 
 
+def seconds_for(url):
+    """The median of five loads of a page."""
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        with urllib.request.urlopen(urllib.request.Request(url, headers={"Accept": "text/html"})) as reply:
+            reply.read()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
 def measure(folder, size, candidate, reference):
     start = time.perf_counter()
     with serve(folder, candidate, reference, *FLAGS) as proxy:
@@ -71,6 +91,7 @@ def measure(folder, size, candidate, reference):
         resumed, url = time.perf_counter() - start, proxy.admin + "/"
         first, length = load(url)
         later = [load(url)[0] for _ in range(LATER_LOADS)]
+        browsing = {f"`{path}`{note}, s": seconds_for(proxy.admin + path) for path, note in PAGES.items()}
     start = time.perf_counter()
     subprocess.run([*DRIFTGATE, "report"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
     return {
@@ -78,6 +99,7 @@ def measure(folder, size, candidate, reference):
         "First load of `/`, s": first,
         f"Median of {LATER_LOADS} later loads, s": statistics.median(later),
         "Slowest of them, s": max(later),
+        **browsing,
         "`driftgate report`, with Python's start, s": time.perf_counter() - start,
         "The page, kB": length / 1000,
     }

@@ -2,10 +2,11 @@ rule_files: [alerts.yml]
 evaluation_interval: 1m
 
 tests:
-  - name: only a fail fires
+  - name: only a fail fires, and once for a fleet
     interval: 1m
     input_series:
       - {series: 'driftgate_verdict{job="driftgate", instance="bad", verdict="fail"}', values: 0 0 1}
+      - {series: 'driftgate_verdict{job="driftgate", instance="also bad", pod="b", verdict="fail"}', values: 0 0 1}
       - {series: 'driftgate_verdict{job="driftgate", instance="good", verdict="undecided"}', values: 1 1 1}
       - {series: 'driftgate_verdict{job="driftgate", instance="good", verdict="fail"}', values: 0 0 0}
     alert_rule_test:
@@ -13,9 +14,9 @@ tests:
       - eval_time: 2m
         alertname: DriftgateVerdictFail
         exp_alerts:
-          - exp_labels: {severity: critical, job: driftgate, instance: bad, verdict: fail}
+          - exp_labels: {severity: critical, job: driftgate, verdict: fail}
             exp_annotations:
-              summary: The candidate behind bad has failed. /verdict says why.
+              summary: The candidate has failed, at 2 of the proxies. /verdict says why.
 
   - name: a reset clears the breaker's alert
     interval: 1m
@@ -26,9 +27,9 @@ tests:
       - eval_time: 1m
         alertname: DriftgateBreakerTripped
         exp_alerts:
-          - exp_labels: {severity: critical, job: driftgate, instance: bad}
+          - exp_labels: {severity: critical, job: driftgate}
             exp_annotations:
-              summary: The candidate behind bad gets no generation requests.
+              summary: Generation requests are kept from the candidate, at 1 of the proxies.
       - {eval_time: 2m, alertname: DriftgateBreakerTripped, exp_alerts: []}
 
   - name: a proxy that was never scraped fires, and another program does not
@@ -42,9 +43,9 @@ tests:
       - eval_time: 3m
         alertname: DriftgateDown
         exp_alerts:
-          - exp_labels: {severity: critical, job: driftgate, instance: bad}
+          - exp_labels: {severity: critical, job: driftgate}
             exp_annotations:
-              summary: The proxy at bad cannot be scraped.
+              summary: 1 of the proxies cannot be scraped.
 
   - name: a proxy under another job's name is known by its metrics
     interval: 1m
@@ -56,23 +57,24 @@ tests:
       - eval_time: 8m
         alertname: DriftgateDown
         exp_alerts:
-          - exp_labels: {severity: critical, job: pods, instance: bad}
+          - exp_labels: {severity: critical, job: pods}
             exp_annotations:
-              summary: The proxy at bad cannot be scraped.
+              summary: 1 of the proxies cannot be scraped.
 
-  - name: a restart is too short to fire
+  - name: a rolling restart is too short to fire
     interval: 1m
     input_series:
       - {series: 'driftgate_server_up{job="driftgate", instance="bad", role="reference"}', values: 0x9}
       - {series: 'driftgate_server_up{job="driftgate", instance="bad", role="candidate"}', values: 0 0 0 1x6}
+      - {series: 'driftgate_server_up{job="driftgate", instance="next", role="candidate"}', values: 1 1 1 0 0 0 0 1 1}
     alert_rule_test:
       - {eval_time: 4m, alertname: DriftgateServerDown, exp_alerts: []}
       - eval_time: 6m
         alertname: DriftgateServerDown
         exp_alerts:
-          - exp_labels: {severity: warning, job: driftgate, instance: bad, role: reference}
+          - exp_labels: {severity: warning, job: driftgate, role: reference}
             exp_annotations:
-              summary: The reference does not answer bad.
+              summary: The reference does not answer 1 of the proxies.
 
   - name: thin traffic and working audits do not fire
     interval: 1m
@@ -93,9 +95,9 @@ tests:
       - eval_time: 35m
         alertname: DriftgateNotAuditing
         exp_alerts:
-          - exp_labels: {severity: warning, job: driftgate, instance: bad}
+          - exp_labels: {severity: warning, job: driftgate}
             exp_annotations:
-              summary: Traffic passes bad, but no reply was judged in 30 minutes.
+              summary: Traffic passes 1 of the proxies, but they judged no reply in 30 minutes.
 
   - name: an idle proxy has no coverage, and does not fire
     interval: 1m
@@ -109,9 +111,9 @@ tests:
       - eval_time: 20m
         alertname: DriftgateLowCoverage
         exp_alerts:
-          - exp_labels: {severity: warning, job: driftgate, instance: bad}
+          - exp_labels: {severity: warning, job: driftgate}
             exp_annotations:
-              summary: Only 50% of the sample is checked at bad.
+              summary: Only 50% of the sample is checked.
 
   - name: one burst does not fire
     interval: 1m
@@ -123,9 +125,9 @@ tests:
       - eval_time: 20m
         alertname: DriftgateShedding
         exp_alerts:
-          - exp_labels: {severity: warning, job: driftgate, instance: bad, reason: queue_full}
+          - exp_labels: {severity: warning, job: driftgate, reason: queue_full}
             exp_annotations:
-              summary: The reference cannot keep up with the audits of bad.
+              summary: The reference cannot keep up with the audits of 1 of the proxies.
 
   - name: a reference that recovers clears its alert
     interval: 1m
@@ -136,9 +138,9 @@ tests:
       - eval_time: 11m
         alertname: DriftgateScoringDistrusted
         exp_alerts:
-          - exp_labels: {severity: warning, job: driftgate, instance: bad}
+          - exp_labels: {severity: warning, job: driftgate}
             exp_annotations:
-              summary: The reference of bad contradicts itself.
+              summary: The reference contradicts itself.
       - {eval_time: 13m, alertname: DriftgateScoringDistrusted, exp_alerts: []}
 
   - name: a cache that stays doubted raises an alert
@@ -150,9 +152,9 @@ tests:
       - eval_time: 31m
         alertname: DriftgateCacheDistrusted
         exp_alerts:
-          - exp_labels: {severity: warning, job: driftgate, instance: bad}
+          - exp_labels: {severity: warning, job: driftgate}
             exp_annotations:
-              summary: The prefix cache of the reference of bad gives wrong answers.
+              summary: The reference's prefix cache gives wrong answers.
 
   - name: a ledger that returns clears its alert
     interval: 1m
@@ -163,9 +165,9 @@ tests:
       - eval_time: 4m
         alertname: DriftgateLedgerDown
         exp_alerts:
-          - exp_labels: {severity: warning, job: driftgate, instance: bad}
+          - exp_labels: {severity: warning, job: driftgate}
             exp_annotations:
-              summary: The ledger of bad cannot be used, so nothing can pass.
+              summary: 1 of the proxies cannot use the ledger, and so pass nothing.
       - {eval_time: 5m, alertname: DriftgateLedgerDown, exp_alerts: []}
 
   - name: an old loss stops firing
@@ -177,9 +179,9 @@ tests:
       - eval_time: 3m
         alertname: DriftgateRecordsLost
         exp_alerts:
-          - exp_labels: {severity: warning, job: driftgate, instance: bad}
+          - exp_labels: {severity: warning, job: driftgate}
             exp_annotations:
-              summary: Audits of bad were lost while the ledger was away.
+              summary: 1 of the proxies lost audits while the ledger was away.
       - {eval_time: 20m, alertname: DriftgateRecordsLost, exp_alerts: []}
 
   - name: an old failure stops firing
@@ -191,7 +193,7 @@ tests:
       - eval_time: 3m
         alertname: DriftgateWebhookFailing
         exp_alerts:
-          - exp_labels: {severity: warning, job: driftgate, instance: bad}
+          - exp_labels: {severity: warning, job: driftgate}
             exp_annotations:
-              summary: A change of verdict at bad was not delivered.
+              summary: A change of verdict was not delivered.
       - {eval_time: 20m, alertname: DriftgateWebhookFailing, exp_alerts: []}

@@ -1,5 +1,6 @@
 """Every setting, once. Each is a flag, a `DRIFTGATE_*` variable and a key of the `--config` file."""
 
+import socket
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -88,6 +89,13 @@ def _key(value: SecretStr) -> SecretStr:
     return SecretStr(key)
 
 
+def _name(value: str) -> str:
+    if not (0 < len(value) <= 128 and value.isprintable()):
+        raise ValueError("should be 1 to 128 printable characters")
+    return value
+
+
+Name = Annotated[str, AfterValidator(_name)]
 ServerUrl = Annotated[str, AfterValidator(_server_root)]
 ReferenceUrl = Annotated[str, AfterValidator(_server_or_self)]
 Listener = Annotated[Address, NoDecode, BeforeValidator(parse_address)]
@@ -231,6 +239,15 @@ class ServeSettings(AuditSettings):
     on_fail: Literal["reject", "reference", "continue"] = Field(
         "reject", description="What block mode does with generation requests once the verdict is fail."
     )
+    breaker_scope: Literal["run", "replica", "model"] = Field(
+        "run", description="What a fail stops: everything, or only the replicas or models that it rests on."
+    )
+    replica: Name | None = Field(
+        None, description="Names this replica in its audits, if not the host's name."
+    )
+    fleet: Name | None = Field(
+        None, description="Proxies that give one name share a run, whatever their URLs."
+    )
     preflight: Literal["auto", "off"] = Field(
         "auto", description="auto compares tokenizers and templates in the background, on each new build."
     )
@@ -261,6 +278,10 @@ class ServeSettings(AuditSettings):
     )
     drain_seconds: Positive = Field(120, description="How long open requests get to finish after SIGTERM.")
     drain_audit_seconds: Positive = Field(5, description="How long queued audits get after that.")
+
+    @property
+    def replica_name(self) -> str:
+        return self.replica or socket.gethostname()
 
     @property
     def fails_over(self) -> bool:

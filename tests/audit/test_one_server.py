@@ -176,7 +176,7 @@ async def test_a_stored_run_does_not_pass_on_a_baseline_that_was_left_out(
     await proxy.auditor.baseline_checked()
     await audits(proxy, 12, model="renamed", max_tokens=8)
     with closing(Ledger(proxy.settings.ledger)) as ledger:
-        for stated in (proxy.auditor.verdict(), stored_view(ledger, "", 100).verdict):
+        for stated in (proxy.auditor.verdict(), stored_view(ledger, "").verdict):
             assert [(each["code"], "--model-map" in each["message"]) for each in stated["reasons"]] == [
                 ("baseline", True)
             ]

@@ -99,3 +99,7 @@ def lab(*flags, command=DRIFTGATE):
             yield process.stdout.readline().split()[-1]
         finally:
             process.terminate()
+
+
+def driftgate(*arguments, **options):
+    return subprocess.run([*DRIFTGATE, *arguments], capture_output=True, text=True, check=False, **options)

@@ -36,7 +36,7 @@ from driftgate.core.evidence import (
     Unauditable,
     fingerprint,
 )
-from driftgate.core.evidence.binding import SELF, WITH_BASELINE, same_build
+from driftgate.core.evidence.binding import FLEET, SELF, WITH_BASELINE, same_build
 from driftgate.core.policy import Policy
 from driftgate.core.verdict import Situation
 from driftgate.core.verdict.forecast import seconds_to_verdict
@@ -44,7 +44,7 @@ from driftgate.core.wire.jsontext import parse_object
 from driftgate.core.wire.reply import Refusal
 from driftgate.engines.server import FIRST_TRY_SECONDS
 from driftgate.runs.ledger import Ledger
-from driftgate.runs.recorder import Recorder
+from driftgate.runs.recorder import Recorder, Writer
 from driftgate.runs.run import Run
 from driftgate.settings import MIB, AuditSettings, ReplaySettings, ServeSettings
 
@@ -79,12 +79,14 @@ class Auditor:
         self.budget = Budget(int(settings.queue_mib * MIB), int(settings.max_reply_mib * MIB))
         self._parse_limiter = ParseLimiter(self.budget.size)
         self._command = command
+        live = settings if isinstance(settings, ServeSettings) else None
+        inputs = FLEET + live.fleet if live and live.fleet else inputs
         self._inputs = f"{WITH_BASELINE}{recording.digest[:16]} {inputs}" if recording else inputs
-        self.recorder = Recorder(ledger, policy, self._binding(), resume, _process_name(settings))
+        self.recorder = Recorder(ledger, policy, self._binding(), resume, _writer(settings))
         self.scorer = ReferenceServer(self.reference, settings, settings.reference_at == settings.candidate)
         self._baseline = None
         if recording:
-            own = Throttle(math.inf, shares_time=isinstance(settings, ServeSettings))
+            own = Throttle(math.inf, shares_time=live is not None)
             throttle = self.scorer.throttle if settings.audits_itself else own
             self._baseline = Baseline(
                 recording, settings, self.candidate, self.recorder, throttle, lambda: self.waived
@@ -180,7 +182,7 @@ class Auditor:
         run.open_audits.pop(record.id, None)
         record.by_itself = self.scorer.is_candidate
         record.oldest_open = next(iter(run.open_audits.values()), None)
-        record.outran = run.open_before(record.time) if record.findings else 0
+        record.outran = record.outran_in_replica = run.open_before(record.time) if record.findings else 0
         if record.traits.reply_tokens is not None:
             run.durations.append(time.time() - record.time)
         self.step_down.ended(record, time.time())
@@ -233,6 +235,7 @@ class Auditor:
             "stepped_down": list(stepped_down),
             "queue": self.queue,
             "servers": servers,
+            "reference_silent_seconds": round(self.reference.connection.silent_seconds),
         }
 
     def _overdue(self) -> int:
@@ -322,11 +325,13 @@ class Auditor:
         self._tasks.append(asyncio.create_task(work))
 
 
-def _process_name(settings: AuditSettings) -> str:
-    """This process's name in a shared run. A restart keeps it, so nobody waits for the audits it lost."""
+def _writer(settings: AuditSettings) -> Writer:
     if isinstance(settings, ServeSettings):
-        return fingerprint(f"{socket.gethostname()} {settings.admin}".encode())
-    return f"shard {settings.shard.number}" if isinstance(settings, ReplaySettings) and settings.shard else ""
+        replica, place = settings.replica_name, f"{socket.gethostname()} {settings.admin}"
+        urls = (settings.candidate, settings.reference) if settings.fleet else None
+        return Writer(f"{fingerprint(replica.encode())} {fingerprint(place.encode())}", replica, urls)
+    shard = settings.shard if isinstance(settings, ReplaySettings) else None
+    return Writer(f"shard {shard.number}" if shard else "")
 
 
 def _require_usable(settings: AuditSettings) -> None:

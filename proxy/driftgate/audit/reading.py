@@ -8,6 +8,7 @@ from driftgate.core.apis.asked import asked
 from driftgate.core.apis.history import History
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import AuditError, Delivered, Reason, Unauditable
+from driftgate.core.evidence.record import identifier
 from driftgate.core.wire.jsontext import LARGE_BYTES, Json, parse_object
 from driftgate.core.wire.reply import delivered, error_status, failure, parts_by_choice, usage
 from driftgate.engines.threads import run_in_thread
@@ -46,6 +47,7 @@ async def read_reply(sample: Sample, history: History) -> ReadReply:
         long, lambda: [each for each in map(parse_object, payloads) if each is not None]
     )
     sample.engine.notice(parsed)
+    sample.record.reply_id = _own_id(parsed)
     body = parse_object(sample.request) or {}
     if course.unjudgeable and (sample.api is None or any(map(body.get, _RESHAPE_THE_REPLY))):
         status = next(filter(None, map(error_status, parsed)), None)
@@ -88,6 +90,14 @@ async def read_reply(sample: Sample, history: History) -> ReadReply:
     ):
         raise AuditError(Reason.CANDIDATE_BAD_REPLY, f"the request is for {n} choices, and got {len(seen)}")
     return ReadReply(request, chunks, seen, long, whole, continued=spelled_out is not body)
+
+
+def _own_id(payloads: list[Json]) -> str | None:
+    """A stream of Responses or Messages has it one level down in its first event."""
+    holders = (holder for each in payloads for holder in (each, each.get("response"), each.get("message")))
+    return next(
+        filter(None, (identifier(each.get("id")) for each in holders if isinstance(each, dict))), None
+    )
 
 
 def _read(api: str, payloads: list[Json]) -> tuple[list[Json], dict[int, Delivered]]:

@@ -12,13 +12,28 @@ from driftgate.cli.lab import lab
 from driftgate.cli.recordings import compare, record
 from driftgate.cli.replay import replay
 from driftgate.cli.report import report
+from driftgate.cli.runs import runs
 from driftgate.cli.serve import serve
 from driftgate.cli.status import Commands
 
 
 @click.group(
     cls=Commands,
-    commands=[serve, drill, replay, calibrate, record, compare, doctor, report, explain, export, demo, lab],
+    commands=[
+        serve,
+        drill,
+        replay,
+        calibrate,
+        record,
+        compare,
+        doctor,
+        runs,
+        report,
+        explain,
+        export,
+        demo,
+        lab,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="driftgate")

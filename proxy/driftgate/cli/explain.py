@@ -24,12 +24,14 @@ from driftgate.settings import ExplainSettings
 @click.option("--reprobe", is_flag=True, help="Probe the candidate at the worst position, on a cold cache.")
 @with_settings(ExplainSettings)
 def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> None:
-    """Show one audit token by token. The start of its id is enough."""
+    """Show one audit token by token. Give the start of its id, its X-Request-Id or its reply's id."""
     with logging_to_stderr(settings.log_format, logging.CRITICAL):
         found = asyncio.run(find(settings, audit_id, reprobe))
     console, record = plain_console(), found.record
     console.print(f"Audit {record.id}: {record.outcome}" + (f" ({record.reason})" if record.reason else ""))
     lines = [f"candidate: {found.binding.candidate}", f"reference: {found.binding.reference}", record.detail]
+    told = {"replica": record.traits.replica, "request id": record.request_id, "reply id": record.reply_id}
+    lines[2:2] = [f"{name}: {value}" for name, value in told.items() if value]
     for line in filter(None, [*lines, *(finding.message for finding in record.findings)]):
         console.print(f"  {printable(line)}", soft_wrap=True)
     if not found.token_ids:

@@ -17,7 +17,7 @@ _METAVARS = {
     **dict.fromkeys(("candidate", "control", "reference", "server"), "URL"),
     **dict.fromkeys(("candidate_key", "control_key", "reference_key", "server_key", "body_field"), "KEY"),
     **dict.fromkeys(("capture", "junit", "ca_file", "baseline"), "FILE"),
-    **dict.fromkeys(("run", "model"), "NAME"),
+    **dict.fromkeys(("run", "model", "replica", "fleet"), "NAME"),
     "admin_token": "TOKEN",
     "model_map": "NAME=NAME",
     "policy": "NAME|FILE",

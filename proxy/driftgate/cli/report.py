@@ -7,9 +7,9 @@ import click
 
 from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import with_settings
-from driftgate.offline.replay.driver import GIVE_UP_AFTER
 from driftgate.runs.ledger.history import open_existing
 from driftgate.runs.report import View, require_page_path, stored_view, write_page
+from driftgate.runs.report.wording import when
 from driftgate.settings import LedgerSettings
 
 
@@ -25,10 +25,15 @@ from driftgate.settings import LedgerSettings
 @click.option("--no-content", is_flag=True, help="Leave out the prompts and replies that were kept.")
 @with_settings(LedgerSettings)
 def report(settings: LedgerSettings, output: Path, no_content: bool) -> None:
-    """Write the latest run's dashboard as one HTML file. --run picks another, by its name or its id."""
+    """Write the latest run's dashboard as one HTML file. --run picks another, by name or id."""
     with logging_to_stderr(settings.log_format, logging.WARNING):
         view = write_report(settings.ledger, settings.run, output, with_content=not no_content)
-    click.echo(f"Wrote {output}: run {view.verdict['run']['id']}, verdict {view.verdict['verdict']}.")
+    verdict = f"verdict {view.verdict['verdict']}"
+    if view.expired:
+        verdict = f"which passed as of {when(view.time)}. A gate needs a fresh pass"
+    click.echo(f"Wrote {output}: run {view.verdict['run']['id']}, {verdict}.")
+    if view.previous and not view.overview.audits:
+        click.echo(f"That run has no audits yet. For the one before it, give --run {view.previous.id}.")
     if view.holds_content:
         click.echo("It holds prompts and replies. To leave them out, give --no-content.")
 
@@ -37,7 +42,7 @@ def write_report(location: str, run: str, output: Path, with_content: bool = Tru
     with open_existing(location) as ledger:
         ledger_files = [f"{ledger.path}{end}" for end in ("", "-wal", "-shm") if ledger.path]
         require_page_path(output, spare=ledger_files)
-        view = stored_view(ledger, run, GIVE_UP_AFTER)
+        view = stored_view(ledger, run)
     view.show_content = with_content
     write_page(output, view)
     return view

@@ -29,7 +29,7 @@ from driftgate.settings import LogSettings
 
 T = TypeVar("T")
 
-_STYLES = {"pass": "bold green", "fail": "bold red", "undecided": "bold yellow"}
+VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "undecided": "bold yellow"}
 _WORST_SHOWN = 5
 _FITTING_SECONDS = 60
 
@@ -151,7 +151,7 @@ def _show_verdict(console: Console, verdict: dict[str, Any]) -> None:
     for waiver in verdict["waivers"]:
         about = f"{waiver['check']} on {waiver['build']}, until {waiver['expires']}: {waiver['reason']}"
         console.print(f"Waiver ({waiver['state']}): {printable(about)}")
-    console.print(Text.assemble("Verdict: ", (verdict["verdict"], _STYLES[verdict["verdict"]])))
+    console.print(Text.assemble("Verdict: ", (verdict["verdict"], VERDICT_STYLES[verdict["verdict"]])))
     messages = [reason["message"] for reason in verdict["reasons"]]
     other_blind_spots = [spot for spot in verdict.get("blind_spots", ()) if spot not in messages[0]]
     for message in filter(None, [*messages, verdict.get("suggestion"), *other_blind_spots]):

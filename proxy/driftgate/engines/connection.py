@@ -14,6 +14,7 @@ from driftgate.core.evidence.reasons import Role
 from driftgate.core.wire.jsontext import LARGE_BYTES, Json, dump_quickly, parse_object
 from driftgate.core.wire.sse import EventSplitter
 from driftgate.engines.call_size import CallSize
+from driftgate.engines.silence import Silence
 from driftgate.engines.threads import run_in_thread
 
 JSON = {"Content-Type": "application/json"}
@@ -55,6 +56,7 @@ class Connection:
         self.role = role
         self.url = url
         self._timeout = timeout
+        self._silence = Silence(timeout)
         self.session = aiohttp.ClientSession(
             # Engines drop idle connections after 5 s, and reusing one just then would fail the call.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1, ssl=tls),
@@ -63,6 +65,10 @@ class Connection:
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=timeout),
         )
+
+    @property
+    def silent_seconds(self) -> float:
+        return self._silence.seconds
 
     def meter_with(self, meter: _Meter) -> None:
         """From now on, each call of the current task that runs the model goes through `meter`."""
@@ -96,7 +102,7 @@ class Connection:
             if (metered := _METERED.get()) and metered[0] is self:
                 answered = await metered[1](body, size)
         limit = SMALL_REPLY_BYTES + 8 * len(sent or b"") + BYTES_PER_LOGPROB * logprobs
-        with self.reaching(path, seconds):
+        with self.reaching(path, seconds), self._silence.awaiting(path in _RUN_THE_MODEL):
             async with self.session.request(
                 "GET" if body is None else "POST",
                 self.url + path,

@@ -3,7 +3,7 @@
 import json
 import shlex
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from driftgate.audit.session import model_there
 from driftgate.core.checks.kl import bucketed_kl
@@ -11,11 +11,14 @@ from driftgate.core.config import ConfigError
 from driftgate.core.evidence import STAND_IN, AuditError, Binding, Reason, Record, Row, Unauditable, top
 from driftgate.core.evidence.binding import same_build
 from driftgate.engines import ENGINES, ModelTokenizer, Prober, Server
+from driftgate.runs.ledger import LedgerError, search
 from driftgate.runs.ledger.history import open_existing
 from driftgate.runs.report.delivery import DELIVERY_CHECKS, Delivery, delivery_of
 from driftgate.settings import ExplainSettings
 
 SHOWN_ALTERNATIVES = 5
+_TELLING_CHARACTERS = 6
+"""So much of an audit's id is not also the start of another kind of id by chance."""
 _VANISHED = 0.1
 """The share of a difference that may be left on a cold cache, for it to count as gone."""
 
@@ -99,13 +102,24 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
     return explanation
 
 
-def _find(location: str, audit_id: str) -> tuple[Record, Binding]:
+def _find(location: str, any_id: str) -> tuple[Record, Binding]:
     with open_existing(location) as ledger:
-        found = ledger.find(audit_id)
-    if len(found) != 1:
-        problem = "several audits whose ids start" if found else "no audit whose id starts"
-        raise ConfigError(f"{ledger.name} has {problem} with {audit_id!r}")
-    return found[0]
+        found = search.by_audit_id(ledger, any_id)
+        with suppress(*[LedgerError] * bool(found)):  # a ledger that is read-only may have no index
+            if not (len(found) == 1 and len(any_id) >= _TELLING_CHARACTERS):
+                search.catch_up(ledger)
+                found = search.by_any_id(ledger, any_id)
+    if not found:
+        raise ConfigError(f"{ledger.name} has no audit whose id starts with {any_id!r}. {search.NOT_FOUND}")
+    if len(found) > 1:
+        latest = ", ".join(each.record.id[:12] for each in found[:5])
+        raise ConfigError(
+            f"{ledger.name} has several audits whose ids start with {any_id!r}, such as {latest}"
+        )
+    record, binding = found[0].record, found[0].run.binding
+    if record.urls:
+        binding = replace(binding, candidate_url=record.urls[0], reference_url=record.urls[1])
+    return record, binding
 
 
 def _row(stored: dict[str, float]) -> Row:

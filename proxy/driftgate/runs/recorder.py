@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import structlog
 
@@ -33,11 +33,20 @@ _HEADLINES = {"mean_kl": ("kl", "mean"), "mean_drift": ("drift", "mean"), "max_g
 log = structlog.get_logger()
 
 
+class Writer(NamedTuple):
+    """Who adds to a run, which others may share."""
+
+    process: str = ""
+    """A restart keeps this name, so nobody waits for the audits it lost. One replica's share a first word."""
+    replica: str | None = None
+    urls: tuple[str, str] | None = None
+
+
 class Recorder:
     def __init__(
-        self, ledger: Ledger, policy: Policy, binding: Binding, resume: bool, process: str = ""
+        self, ledger: Ledger, policy: Policy, binding: Binding, resume: bool, me: Writer | None = None
     ) -> None:
-        self._process = process
+        self._me = me or Writer()
         self.ledger = ledger
         self.run = Run(binding, policy, resume)
         self.problem: str | None = None
@@ -85,6 +94,7 @@ class Recorder:
         self._request_sync(self.run)
 
     def add(self, run: Run, record: Record, recorded: asyncio.Event) -> None:
+        record.traits.replica, record.urls = self._me.replica, self._me.urls
         run.pending.append((record, recorded))
         self._request_sync(run)
 
@@ -156,7 +166,7 @@ class Recorder:
         pending, run.pending = run.pending, []
         records = [record for record, _ in pending]
         try:
-            await run.sync(self.ledger, records, self._process)
+            await run.sync(self.ledger, records, self._me.process)
         except Exception as error:
             if self.problem is None:
                 log.error("ledger unavailable", detail=str(error))
@@ -216,6 +226,7 @@ def log_audit(record: Record, run_id: str | None) -> None:
         "source": record.source,
         "traceparent": record.traceparent,
         "request_id": record.request_id,
+        "reply_id": record.reply_id,
         "id": record.id,
         "run": run_id,
     }

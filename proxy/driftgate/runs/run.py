@@ -34,6 +34,8 @@ class Run:
     revision: str | None = None
     stored: StoredRun | None = None
     """None until the ledger has found or created the run."""
+    since: float = field(default_factory=time.time)
+    """When this process began or resumed the run."""
     fold: Fold = field(init=False)
     loaded: bool = False
     """Whether the fold includes what the ledger held."""

@@ -13,7 +13,6 @@ from driftgate.core.evidence import SAMPLING_BETS, Binding, ChoiceResult, Findin
 from driftgate.core.policy import load_policy
 from driftgate.core.verdict import Fold, Situation, statement
 from driftgate.core.verdict.fold import _KEPT
-from driftgate.core.verdict.slices import MAX_MODELS
 from driftgate.runs.ledger import Ledger, LedgerError, history
 from tests.support.paths import DATA
 
@@ -81,13 +80,13 @@ def test_a_checkpoint_holds_all_that_the_policy_does_not_fix():
 
 
 def test_a_checkpoint_opens_in_a_release_with_more_slices_and_loses_no_model():
-    records = [Record("clean", traits=Traits(model=f"m{at}")) for at in range(MAX_MODELS)]
+    records = [Record("clean", traits=Traits(model=f"m{at}")) for at in range(30)]
     state = json.loads(folded(records).checkpoint())
     del state["tally"]["fail"]["slices"]["control"]
     resumed = Fold.resumed(POLICY, json.dumps(state).encode())
     resumed.add(Record("clean", traits=Traits(drawn=("control",))))
     slices = statement(resumed.tally, Situation(0))["slices"]
-    assert {slices[name]["audits"] for name in ("control", "model=m0", f"model=m{MAX_MODELS - 1}")} == {1}
+    assert {slices[name]["audits"] for name in ("control", "model=m0", "model=m29")} == {1}
 
 
 def test_pruning_deletes_old_records_and_leaves_the_verdict(location):

@@ -1,61 +1,20 @@
 """The page in headless Chromium."""
 
 import json
-import os
-import shutil
 
 import pytest
-from selenium import webdriver
 
+from tests.runs.report.browsing import show_as, texts
 from tests.runs.report.pages import audit, clean, content, report, store
 from tests.support.process import eventually, fetch, lab, serve
 from tests.support.servers import CHAT, chat
 
 pytestmark = pytest.mark.services
 
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync"
-)
 PROMPT = "</p></details><script>document.title = 'ran'</script><img src=x>"
 TOKEN = '"><img src=x onerror=alert(1)>'
 MODEL = "<marquee>lab</marquee>"
 INJECTED = "main :is(img, script, marquee)"
-
-
-@pytest.fixture(scope="module")
-def chromium(tmp_path_factory):
-    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (program and driver):
-        pytest.fail("these tests need chromium and chromedriver on PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    profile = f"--user-data-dir={tmp_path_factory.mktemp('profile')}"
-    for flag in [*FLAGS.split(), profile, *["--no-sandbox"] * (os.geteuid() == 0)]:
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
-        yield browser
-
-
-@pytest.fixture
-def browser(chromium):
-    chromium.get("about:blank")
-    chromium.get_log("browser")
-    show_as(chromium, 1100, "light")
-    return chromium
-
-
-def show_as(browser, width, scheme):
-    size = {"width": width, "height": 700, "deviceScaleFactor": 1, "mobile": False}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
-    features = [{"name": "prefers-color-scheme", "value": scheme}]
-    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
-
-
-def texts(browser, selector):
-    script = "return [...document.querySelectorAll(arguments[0])].map(each => each.innerText)"
-    return browser.execute_script(script, selector)
 
 
 def open_report(browser, folder, prompt=PROMPT, model=MODEL):
@@ -68,7 +27,7 @@ def open_report(browser, folder, prompt=PROMPT, model=MODEL):
 
 def test_html_in_a_prompt_a_token_and_a_model_name_shows_as_text(browser, tmp_path):
     open_report(browser, tmp_path)
-    assert texts(browser, ".prompt") == [f"user {PROMPT}"]
+    assert texts(browser, ".prompt") == [f"user\n{PROMPT}"]
     assert texts(browser, ".reply span") == [TOKEN] * 4
     assert texts(browser, ".model") == [MODEL]
     assert MODEL in texts(browser, "#slices")[0]
@@ -104,6 +63,7 @@ def test_the_live_page_refreshes_around_an_open_audit_and_says_when_the_proxy_is
             browser.get(proxy.admin)  # Chromium sends no remembered password to a URL that holds one
             browser.get_log("browser")
             browser.find_element("css selector", "summary").click()
+            browser.find_element("css selector", "[open] .more summary").click()
             browser.execute_script("document.querySelector('details[open]').scrollIntoView()")
             browser.execute_script("document.querySelector('.scroll').scrollTop = 40")
             before = browser.execute_script(top)
@@ -111,7 +71,7 @@ def test_the_live_page_refreshes_around_an_open_audit_and_says_when_the_proxy_is
                 fetch(proxy.url + CHAT, chat(f"{PROMPT} {number}", model=MODEL))
             eventually(lambda: len(texts(browser, ".prompt")) == 5)
             assert texts(browser, "h1") == ["✕ Fail"]
-            assert texts(browser, "details[open] :is(.model, .prompt)") == [MODEL, f"user {PROMPT}"]
+            assert texts(browser, "details[open] :is(.model, .prompt)") == [MODEL, f"user\n{PROMPT}"]
             assert browser.execute_script(top) == pytest.approx(before, abs=2)
             assert browser.execute_script("return document.querySelector('[open] .scroll').scrollTop") == 40
             assert (texts(browser, INJECTED), browser.get_log("browser")) == ([], [])

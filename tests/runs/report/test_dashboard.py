@@ -60,7 +60,7 @@ async def test_with_a_token_content_needs_it_and_the_link_asks_for_it(caught):
     for headers in ({}, {"Authorization": basic("wrong")}):
         page, challenge = (await get(proxy, **headers)).page, await get(proxy, "/unlock", **headers)
         assert (SECRET in page, "<table" in page.partition('id="worst"')[2]) == (False, False)
-        assert 'href="unlock"' in page
+        assert 'href="./unlock?then=%23open-' in page
         assert (challenge.status, challenge.headers["WWW-Authenticate"][:5]) == (401, "Basic")
     assert (await get(proxy, "/unlock", Authorization=basic("sesame"))).status == 303
 
@@ -94,7 +94,7 @@ async def test_a_ledger_that_hangs_and_then_fails_costs_one_thread_and_only_the_
 async def test_the_live_page_and_the_report_show_the_same(caught, tmp_path):
     live, written = (await get(await caught())).page, report(tmp_path / "ledger.db")
     for name in ("verdict", "evidence", "measures", "positions", "slices", "coverage", "worst"):
-        assert section(live, name) == section(written, name)
+        assert section(live, name).removesuffix(" This audit's own page") == section(written, name)
 
 
 def test_by_default_no_prompt_token_id_or_credential_is_left_anywhere(tmp_path):

@@ -62,22 +62,27 @@ def test_extreme_values_and_lifted_limits_can_be_drawn(ledger, name):
     assert 0 <= min(across) < max(across) <= 100
 
 
-def test_an_old_replay_keeps_its_pass_and_an_old_live_run_does_not(ledger):
+def test_a_run_that_passed_yesterday_says_so_and_that_it_is_no_fresh_pass(ledger):
     replay = store(ledger, clean(300, age=DAY), "replay")
     with closing(Ledger(str(ledger))) as opened:
         opened.finish_shard(replay, 0)
     store(ledger, clean(300, age=DAY), name="canary")
-    assert "Undecided The last clean audit is" in section(report(ledger), "verdict")
-    assert re.match("✓ Pass .* as of its last audit", section(report(ledger, "--run", replay), "verdict"))
-    assert "Undecided" in section(report(ledger, "--run", "canary"), "verdict")
+    assert re.match("✓ Pass .* as of its last audit", section(report(ledger, "--run", replay[:6]), "verdict"))
+    page = report(ledger, "--run", "canary")
+    assert re.match("✓ Passed That was as of .* A gate needs a fresh pass", section(page, "verdict"))
+    assert "verdict pass" not in run_report(ledger).output
 
 
-def test_a_run_that_was_replaced_is_no_pass_and_says_by_which(ledger):
+def test_an_empty_new_run_is_reported_and_names_the_one_before(ledger):
     old = store(ledger, clean(300))
-    assert section(report(ledger), "verdict").startswith("✓ Pass")
+    assert section(report(ledger), "verdict").startswith("✓ Pass Among")
     with closing(Ledger(str(ledger))) as opened:
         new = opened.start_successor(old, opened.run(old).binding, load_policy("default"), "second").id
-    assert f"Undecided Run {new} has replaced this run" in section(report(ledger), "verdict")
+    printed = run_report(ledger).output
+    assert (f"run {new}, verdict undecided" in printed, f"give --run {old}" in printed) == (True, True)
+    assert "The build changed" in section(report(ledger), "verdict")
+    assert f"Run {new} has replaced this run" in section(report(ledger, "--run", old), "verdict")
+    assert "A gate needs a fresh pass" in run_report(ledger, "--run", old).output
 
 
 def test_the_latest_run_is_not_one_that_was_replaced_and_got_a_late_audit(ledger):
@@ -182,7 +187,7 @@ def test_huge_content_is_cut_around_the_worst_position(ledger):
     huge = content(request="x" * 500_000, token="y" * 100, length=2000)
     store(ledger, [audit(0.02, content=huge) for _ in range(12)])
     page = report(ledger)
-    assert (page.count("<details"), page.count("positions 0 to 127 of 2,000")) == (10, 10)
+    assert (page.count("<details id"), page.count("positions 0 to 127 of 2,000")) == (10, 10)
     assert len(page) < 600_000
 
 

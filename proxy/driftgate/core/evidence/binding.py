@@ -14,6 +14,9 @@ SELF = "self"
 WITH_BASELINE = "baseline "
 """Starts the `inputs` of a run that has one."""
 
+FLEET = "fleet "
+"""In the `inputs` of a live run, starts the name of its fleet."""
+
 BEFORE_DETAIL = " | "
 BETWEEN_BUILDS = " + "
 """Separates the builds in a detail, where several answer at one URL."""
@@ -37,12 +40,23 @@ class Binding:
     def reference_at(self) -> str:
         return self.candidate_url if self.reference_url == SELF else self.reference_url
 
+    @property
+    def fleet(self) -> str | None:
+        return self.inputs.partition(FLEET)[2] or None if self.command == "serve" else None
+
+    @property
+    def place(self) -> str:
+        """What stays the same while one build follows another."""
+        return self.fleet or self.candidate_url
+
     def merged(self, other: "Binding", any_reference: bool = False) -> Self | None:
         """Combine what both bindings know, or return None if they belong to different runs.
 
         A run that tripped the breaker passes `any_reference`, so that upgrading the reference does not reset
         the breaker. Such a run also goes on while any of its candidate's builds still answers.
         """
+        if self.fleet and (self.reference_url == SELF) == (other.reference_url == SELF):
+            other = replace(other, candidate_url=self.candidate_url, reference_url=self.reference_url)
         if any_reference:
             other = replace(other, reference=None)
             if _builds(self.candidate) & _builds(other.candidate):

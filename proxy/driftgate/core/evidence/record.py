@@ -1,13 +1,14 @@
 """What an audit leaves behind. Records are stored, so a change here must keep old ones readable."""
 
 import hashlib
+import re
 import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, get_args
 
-from driftgate.core.evidence.reasons import AuditError, Neutral, Unauditable, Unavailable
+from driftgate.core.evidence.reasons import AuditError, Neutral, Reason, Unauditable, Unavailable
 
 Outcome = Literal["clean", "violation", "reference_fault", "skipped", "error"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
@@ -40,6 +41,13 @@ DRILL = "drill"
 
 LARGE_REQUEST_BYTES = 4096
 """About 1,000 tokens of English. Unlike its tokens, a request's size is known when it is sampled."""
+
+_IDENTIFIER = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+
+
+def identifier(value: object) -> str | None:
+    """The value, if it looks like an id. Anything else could be private text, and is not stored."""
+    return value if isinstance(value, str) and _IDENTIFIER.fullmatch(value) else None
 
 
 def fingerprint(data: bytes) -> str:
@@ -127,6 +135,8 @@ class Traits:
     """The known fields that the request sets. Unknown names are left out, as they are a client's own text."""
     model: str | None = None
     """Only ever a name that the candidate lists, so never a client's own text."""
+    replica: str | None = None
+    """The `--replica` of the proxy that relayed it."""
     prompt_tokens: int | None = None
     reply_tokens: int | None = None
     cache_hit: bool | None = None
@@ -161,6 +171,10 @@ class Record:
     traceparent: str | None = None
     request_id: str | None = None
     """The request's `X-Request-Id`, or else the reply's."""
+    reply_id: str | None = None
+    """The id that the reply gives itself."""
+    urls: tuple[str, str] | None = None
+    """In a fleet, this replica's candidate and reference. The run has only the first replica's."""
     traits: Traits = field(default_factory=Traits)
     findings: list[Finding] = field(default_factory=list)
     choices: list[ChoiceResult] = field(default_factory=list)
@@ -200,9 +214,18 @@ class Record:
     """When this one was stored: the arrival of the run's oldest request whose audit had not ended."""
     outran: int = 0
     """For a violation: how many of those open audits are of requests that arrived before this one."""
+    outran_in_replica: int | None = None
+    """The same, among the requests of its own replica."""
     cost: Cost = field(default_factory=Cost)
     content: dict[str, Any] | None = None
     """The request, the reply and its rows. Kept only under `--keep-content`."""
+
+    @property
+    def work_done(self) -> Cost:
+        """`cost`, unless the reference never answered what was asked."""
+        return (
+            Cost() if self.reason in (Reason.REFERENCE_TIMEOUT, Reason.REFERENCE_UNREACHABLE) else self.cost
+        )
 
     def end_with(self, why: Unauditable | AuditError) -> None:
         self.outcome = "skipped" if isinstance(why, Unauditable) else "error"

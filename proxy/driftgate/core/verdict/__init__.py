@@ -14,9 +14,10 @@ The guarantee. However often the verdict is read, and for however long:
 Why it holds. Each test is a bet against the claim that it would refute, at odds that are fair or worse if
 that claim is true. The bet's wealth (a likelihood ratio) is then a non-negative supermartingale that starts
 at 1, and by Ville's inequality the chance that it ever reaches 1/a is at most a. The tests that can fail a
-run share `alpha` equally. They count whole requests, since the tokens and choices of one are dependent.
+run share `alpha`. They count whole requests, since the tokens and choices of one are dependent.
 
 bets          the statistical tests
+fail_tests    those that can fail a run; `culprits` traces a failure to replicas or models
 slices        parts of the traffic that can fail a run on their own
 kinds         parts of the traffic that block a pass if they go unjudged; `coverage` applies that rule
 passing       the evidence for a pass, and how a pass lapses

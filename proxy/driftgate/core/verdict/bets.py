@@ -59,8 +59,9 @@ class OverBudget:
         return sum(held * factor**clean for held, factor in zip(self._wealth, self._factors[0], strict=True))
 
     @property
-    def wealth(self) -> float:
-        return sum(self._wealth) / _HIGHER_RATES
+    def progress(self) -> float:
+        """The wealth, as a share of what the bet needs to win."""
+        return sum(self._wealth) / self._threshold
 
     @property
     def rate(self) -> float:

@@ -15,6 +15,7 @@ _BY_SLICE = {
     ),
     "request_bytes>=4096": "a length threshold, such as RoPE scaling, since it shows on large requests",
     "reply_tokens>=256": "a length threshold or decode state, since it shows in long replies",
+    "replica": "one replica's hardware or set-up, since the others do not show it",
     "model": "adapter routing, since it shows on one model",
 }
 _EVERYWHERE = (
@@ -27,7 +28,7 @@ _WHILE_DECODING = (
 
 def suggestion(check: str, slices: list[str], first_token_sound: bool) -> str:
     """`slices` are those in which the violations are concentrated, the most telling first."""
-    by_slice = (_BY_SLICE.get("model" if name.startswith("model=") else name) for name in slices)
+    by_slice = (_BY_SLICE.get(name) or _BY_SLICE.get(name.partition("=")[0]) for name in slices)
     by_check = CHECKS[check].suggests if check in CHECKS else None
     kind = by_check or next(filter(None, by_slice), None)
     return (

@@ -15,11 +15,13 @@ from pydantic import TypeAdapter
 from driftgate.core.evidence import Record
 from driftgate.core.policy import Policy
 from driftgate.core.verdict.bets import OverBudget, WrongSampler
+from driftgate.core.verdict.culprits import Culprits
+from driftgate.core.verdict.fail_tests import FailTests
 from driftgate.core.verdict.kinds import SampledRequest, Traffic
 from driftgate.core.verdict.overview import Overview
 from driftgate.core.verdict.passing import ArrivalOrder, Contribution, PassEvidence, UnderBudget
 from driftgate.core.verdict.surprise import Surprise
-from driftgate.core.verdict.tally import FailTests, Fingerprints, Tally
+from driftgate.core.verdict.tally import Fingerprints, Tally
 from driftgate.core.verdict.upgrade import from_version_1
 
 VERSION = 2
@@ -27,10 +29,11 @@ VERSION = 2
 _KEPT: dict[type, str] = {
     Tally: "outcomes unaudited applied repeats fail enforced as_audited as_arrived order neutral controls "
     "unverified tokens_scored since_gross last_clean waived scoring_fault sampler levels first_token_kl "
-    "surprise _surprise_gains cache_fault shared steps_over_share "
+    "surprise _surprise_gains cache_fault shared steps_over_share culprits "
     "baseline baseline_rounds since_contradiction audited_itself drilled "
     "_seeds _sampled _replies _violating_replies _violating_prompts _later_steps",
     FailTests: "gross slices failed",
+    Culprits: "named everybody _rest _behind",
     OverBudget: "_wealth audits violations checks shown_at",
     WrongSampler: "_wealth _total replies shown",
     Surprise: "_wealth _within replies tokens excess _squares shown supporting",
@@ -51,6 +54,7 @@ _IF_ABSENT: dict[str, Any] = {
     "audited_itself": False,
     "drilled": False,
     "steps_over_share": 0,
+    "culprits": {},
     "_later_steps": [],
 }
 """The attributes of a tally that older checkpoints lack."""
@@ -93,6 +97,9 @@ class Fold:
             _restored(
                 fold.tally, _IF_ABSENT | (from_version_1(state["tally"]) if version == 1 else state["tally"])
             )
+            if "culprits" not in state["tally"]:
+                for culprits in fold.tally.culprits.values():
+                    culprits.everybody = fold.tally.enforced.failed
             fold.overview = _OVERVIEW.validate_python(state["overview"])
         except (LookupError, TypeError) as error:
             raise ValueError("it is incomplete") from error
@@ -122,7 +129,7 @@ def _restored(fresh: Any, state: Any, attribute: str = "") -> Any:
             return Counter(dict(state))
     if isinstance(fresh, FailTests):
         for name in state["slices"]:
-            fresh.test_for(name)  # creates the slices of models, which an empty tally lacks
+            fresh.test_for(name)  # creates the slices of models and replicas, which an empty tally lacks
     if names := _KEPT.get(type(fresh)):
         for name in names.split():
             setattr(fresh, name, _restored(getattr(fresh, name), state[name], name))

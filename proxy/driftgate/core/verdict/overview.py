@@ -5,11 +5,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from driftgate.core.evidence import Cost, Reason, Record
+from driftgate.core.evidence import SAMPLING_BETS, Cost, Reason, Record
 from driftgate.core.verdict.tally import Tally
 
 MAX_MOMENTS = 400
 MAX_WORST = 20
+MAX_EXAMPLES = 3
 PACE_AUDITS = 100
 BINS_PER_DECADE = 4
 LEAST_BIN = -9 * BINS_PER_DECADE
@@ -34,6 +35,17 @@ class WorstAudit(NamedTuple):
     time: float
     message: str
     has_content: bool
+    has_limit: bool = True
+    """False if the finding is of something that must never happen, so that `severity` is no multiple."""
+
+
+class Example(NamedTuple):
+    """A reply that told much in a test over many replies."""
+
+    nats: float
+    """For a sampler, the log of its likelihood ratio. For surprise, its excess in the example's direction."""
+    id: str
+    tokens: int
 
 
 @dataclass(slots=True)
@@ -69,6 +81,10 @@ class Overview:
     largest_by_position: dict[int, float] = field(default_factory=dict)
     """For each of those spans, the largest of the choices' means."""
     worst: list[WorstAudit] = field(default_factory=list)
+    examples: dict[str, list[Example]] = field(default_factory=dict)
+    """The most telling replies for each of `SAMPLING_BETS`, and for a `higher` or `lower` surprise."""
+    failed_at: float | None = None
+    """When the request arrived whose audit failed the run."""
     details: dict[str, str] = field(default_factory=dict)
     """For each reason code of a skip or an error, the latest record's `detail`."""
     cost: Cost = field(default_factory=Cost)
@@ -92,10 +108,13 @@ class Overview:
             self.moments.append(Moment(self.audits, self.latest, *tally.wealth))
         if len(self.moments) == MAX_MOMENTS:
             self.moments, self.stride = self.moments[1::2], 2 * self.stride
-        self.cost.scoring_calls += record.cost.scoring_calls
-        self.cost.probes += record.cost.probes
-        self.cost.tokens += record.cost.tokens
-        self.cost.cached_tokens += record.cost.cached_tokens
+        if tally.fail.failed and self.failed_at is None:
+            self.failed_at = record.time
+        work = record.work_done
+        self.cost.scoring_calls += work.scoring_calls
+        self.cost.probes += work.probes
+        self.cost.tokens += work.tokens
+        self.cost.cached_tokens += work.cached_tokens
         failed = record.outcome == "error" or record.reason == Reason.ENGINE_UNKNOWN
         self.failures_in_a_row = self.failures_in_a_row + 1 if failed else 0
         if record.detail:
@@ -103,6 +122,7 @@ class Overview:
         if not record.build_changed:
             self._add_measures(record)
             self._keep_if_worst(record)
+            self._keep_if_telling(record)
 
     def _add_measures(self, record: Record) -> None:
         for choice in record.choices:
@@ -125,9 +145,26 @@ class Overview:
         if record.findings:
             finding = max(record.findings, key=lambda each: each.severity)
             entry = WorstAudit(
-                finding.severity, record.id, record.time, finding.message, bool(record.content)
+                finding.severity,
+                record.id,
+                record.time,
+                finding.message,
+                bool(record.content),
+                bool(finding.limit),
             )
             self.worst = sorted([*self.worst, entry], reverse=True)[:MAX_WORST]
+
+    def _keep_if_telling(self, record: Record) -> None:
+        measures = record.choices[0].measures if record.choices else {}
+        drawn, surprise = measures.get("sampling", {}), measures.get("surprise", {})
+        told = [(way, drawn[way], drawn) for way in SAMPLING_BETS if way in drawn]
+        if excess := surprise.get("excess"):
+            told.append(("higher" if excess > 0 else "lower", abs(excess), surprise))
+        for way, nats, of in told:
+            kept = self.examples.get(way, [])
+            if 0 < nats < math.inf and (len(kept) < MAX_EXAMPLES or nats > kept[-1].nats):
+                example = Example(nats, record.id, int(of.get("positions", 0)))
+                self.examples[way] = sorted([*kept, example], reverse=True)[:MAX_EXAMPLES]
 
 
 def _bin(value: float) -> int:

@@ -34,12 +34,41 @@ DESCRIPTIONS = {
     BASELINE: "replies to the baseline's prompts",
 }
 
-MAX_MODELS = 8
-"""`alpha` is divided among a fixed number of tests, so only the first models to appear get a slice."""
+REPLICA = "replica="
+SCOPES = {"replica": REPLICA, "model": MODEL}
+"""Each value of these traits is a slice, whose name starts so."""
+
+_LABELS = {
+    **{name: f"prompts of {least:,} tokens or more" for least, name in DEPTHS.items()},
+    "256<=prompt_tokens<1024": "prompts of 256 to 1,023 tokens",
+    "prompt_tokens<256": "prompts under 256 tokens",
+    LARGE: "large requests",
+    "reply_tokens>=256": "long replies",
+    "reply_tokens<32": "short replies",
+    "cache_hit": "cache hits",
+    "cache_miss": "cache misses",
+    "load>=16": "heavy load",
+    "1<=load<16": "light load",
+    "tools": "requests with tools",
+    "sampled": "sampled replies",
+    ALL: "all replies",
+}
 
 
 def words(name: str) -> str:
-    return DESCRIPTIONS.get(name) or f"replies from the model {name.removeprefix(MODEL)!r}"
+    kind, _, member = name.partition("=")
+    return DESCRIPTIONS.get(name) or f"replies from the {kind} {member!r}"
+
+
+def label(name: str) -> str:
+    """Like `words`, but short enough for a list."""
+    return _LABELS.get(name) or words(name)
+
+
+def listing(names: list[str]) -> str:
+    """Slices in words. Of the slices by depth, the shallowest stands for those within it."""
+    deeper = [name for name in names if name in DEPTHS.values()][1:]
+    return "; ".join(label(name) for name in names if name not in deeper)
 
 
 def slices_of(traits: Traits) -> list[str]:
@@ -75,6 +104,8 @@ def slices_of(traits: Traits) -> list[str]:
         names.append("cache_hit" if traits.cache_hit else "cache_miss")
     if traits.model is not None:
         names.append(MODEL + traits.model)
+    if traits.replica is not None:
+        names.append(REPLICA + traits.replica)
     return names
 
 

@@ -13,7 +13,7 @@ from driftgate.core.verdict.coverage import Coverage
 from driftgate.core.verdict.diagnosis import suggestion
 from driftgate.core.verdict.obstacles import clean_audits_needed, obstacles
 from driftgate.core.verdict.situation import ReasonEntry, Situation, percent, reason
-from driftgate.core.verdict.slices import ALL, DEPTHS, REPEATED, words
+from driftgate.core.verdict.slices import ALL, DEPTHS, REPEATED, listing, words
 from driftgate.core.verdict.surprise import WAYS, group_words
 from driftgate.core.verdict.tally import Tally
 
@@ -112,6 +112,8 @@ def _failures(tally: Tally) -> Iterator[ReasonEntry]:
         yield _failure("over_budget", failed[name], name, "violations")
     if gross.shown_at is not None:
         yield _failure("gross", gross, ALL, "gross violations")
+    for name in [name for name in _blamed(tally) if name not in names][:MAX_SLICES_NAMED]:
+        yield _culprit(tally.fail.slices[name], name)
     if way := tally.sampler.shown:
         message = f"Over {tally.sampler.replies:,} sampled replies, tokens were drawn {SAMPLING_BETS[way]}."
         yield reason("sampler", message, "sampling", "sampled")
@@ -123,6 +125,15 @@ def _failures(tally: Tally) -> Iterator[ReasonEntry]:
             yield reason(
                 "surprise", f"{found} {size}", "surprise", CONTROL if group == CONTROL else "sampled"
             )
+
+
+def _blamed(tally: Tally) -> Iterator[str]:
+    """The slices of the replicas and models that a failure was traced to, if they differ from the rest."""
+    slices = tally.fail.slices
+    for culprits in tally.culprits.values():
+        for name in culprits.named if not culprits.everybody else ():
+            if name in slices and slices[name].violations and _concentrated(slices[name], slices[ALL]):
+                yield name
 
 
 def _suggestion(tally: Tally, first: ReasonEntry) -> str:
@@ -162,6 +173,13 @@ def _failure(code: str, test: OverBudget, name: str, what: str) -> ReasonEntry:
     return reason(code, f"{counts}, most often in the {check} check. {meaning}", check, name)
 
 
+def _culprit(test: OverBudget, name: str) -> ReasonEntry:
+    counts = f"{test.violations:,} of {test.audits:,} audited {words(name)} are violations"
+    return reason(
+        "culprit", f"{counts}, and the failure rests on them.", test.checks.most_common(1)[0][0], name
+    )
+
+
 def _claim(tally: Tally, coverage: Coverage, caveats: list[str], unseen: dict[str, list[str]]) -> ReasonEntry:
     """The reason for a pass. A rollout tool may show only this message, so it includes every caveat."""
     rules, requests = tally.policy.verdict, tally.as_audited.requests
@@ -182,7 +200,8 @@ def _claim(tally: Tally, coverage: Coverage, caveats: list[str], unseen: dict[st
             f"({percent(scored / tokens)}), and the rate is that of faults which show there."
         )
     sentences += ["No rate is claimed for any one slice.", *caveats]
-    sentences += [f"{kind.title()} not seen: {', '.join(names)}." for kind, names in unseen.items() if names]
+    lists = {"Slices": listing(unseen["slices"]), "Checks": ", ".join(unseen["checks"])}
+    sentences += [f"{kind} not seen: {names}." for kind, names in lists.items() if names]
     return reason("within_budget", " ".join(sentences))
 
 

@@ -1,20 +1,18 @@
 """Counts each record toward the verdict. A doubtful audit counts against a pass, and never toward a fail."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
 from dataclasses import replace
 
 from driftgate.core.checks.surprise import CHECK as SURPRISE
-from driftgate.core.evidence import BASELINE, CANDIDATE_FAILURES, CONTROL, DRILL, OUTCOMES, Finding, Record
+from driftgate.core.evidence import BASELINE, CANDIDATE_FAILURES, CONTROL, DRILL, OUTCOMES, Record
 from driftgate.core.policy import CHECK_NAMES, Policy
-from driftgate.core.verdict.bets import OverBudget, WrongSampler, fewest_to_pass, wealth_under_budget
+from driftgate.core.verdict.bets import WrongSampler, fewest_to_pass, wealth_under_budget
+from driftgate.core.verdict.culprits import Culprits
+from driftgate.core.verdict.fail_tests import TESTS, FailTests
 from driftgate.core.verdict.kinds import SampledRequest, kinds_of
 from driftgate.core.verdict.passing import ArrivalOrder, Contribution, PassEvidence
-from driftgate.core.verdict.slices import DESCRIPTIONS, MAX_MODELS, REPEATED, slices_of
+from driftgate.core.verdict.slices import REPEATED, SCOPES, slices_of
 from driftgate.core.verdict.surprise import GROUPS, MAX_GAIN, Surprise
-
-TESTS = len(DESCRIPTIONS) + MAX_MODELS + 3
-"""How many tests can fail a run: one for each slice, and those of gross violations, sampler and surprise."""
 
 SHARED = "shared"
 
@@ -29,31 +27,6 @@ WARY_ODDS = 10
 
 CONVERSATION_SHARE = 0.05
 """The most of a pass's evidence that one conversation may give, since its steps are alike."""
-
-
-class FailTests:
-    """The tests of the violation rate: one for each slice, and one for gross violations."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._rules = policy.verdict
-        self._threshold = TESTS / self._rules.alpha
-        self.gross = OverBudget(self._rules.gross_budget, self._threshold)
-        self.slices = {name: OverBudget(self._rules.budget, self._threshold) for name in DESCRIPTIONS}
-        self.failed = False
-
-    def add(self, names: list[str], findings: Sequence[Finding], base: bool, outran: int) -> None:
-        check = findings[0].check if findings else None
-        for name in names:
-            if (test := self.test_for(name)) and test.add(check, outran):
-                self.failed = True
-        gross = next((each.check for each in findings if each.gross), None) if check else None
-        if base and self.gross.add(gross, outran):
-            self.failed = True
-
-    def test_for(self, name: str) -> OverBudget | None:
-        if name not in self.slices and len(self.slices) < len(DESCRIPTIONS) + MAX_MODELS:
-            self.slices[name] = OverBudget(self._rules.budget, self._threshold)
-        return self.slices.get(name)
 
 
 class Fingerprints(OrderedDict[str | None, int]):
@@ -82,6 +55,8 @@ class Tally:
         logged = any(policy.action(check) == "log" for check in CHECK_NAMES)
         self.enforced = FailTests(policy) if logged else self.fail
         """Like `fail`, but without the checks whose action is `log`. These tests trip the breaker."""
+        self.culprits = {scope: Culprits(policy, prefix) for scope, prefix in SCOPES.items()}
+        """The replicas, and the models, on which a failure of `enforced` rests."""
         self.as_audited = PassEvidence(policy.verdict)
         """The evidence from every finished audit, so that a bad one can withdraw a pass at once."""
         self.as_arrived = PassEvidence(policy.verdict)
@@ -161,12 +136,9 @@ class Tally:
     @property
     def wealth(self) -> tuple[float, float]:
         """The wealth of the best bet on fail (wins at TESTS / alpha) and the bet on pass (at 1 / alpha)."""
-        tests: list[OverBudget | Surprise] = [
-            *self.fail.slices.values(),
-            self.fail.gross,
-            *self.surprise.values(),
-        ]
-        against = max(self.sampler.wealth, *(test.wealth for test in tests))
+        against = max(
+            self.fail.wealth, self.sampler.wealth, *(test.wealth for test in self.surprise.values())
+        )
         rates, budget = (self.as_arrived.replies, self.as_arrived.requests), self.policy.verdict.budget
         return against, min(wealth_under_budget(each.audits, each.against, budget) for each in rates)
 
@@ -316,8 +288,7 @@ class Tally:
         if ratios and record.seed_fingerprint not in self._seeds:
             self._seeds.note(record.seed_fingerprint, self._sampled)
             if self.sampler.add(ratios):
-                self.fail.failed = True
-                self.enforced.failed |= self.policy.action("sampling") == "block"
+                self._fail_as_a_whole("sampling")
 
     def _test_surprise(self, record: Record, group: str) -> Surprise | None:
         """Returns the test, if the reply is one that it judges. As for the sampler, a seed counts once."""
@@ -333,9 +304,16 @@ class Tally:
             if before < 1000 * MAX_GAIN and (gain > 0 or before):
                 self._surprise_gains.note(key, max(0, before + round(1000 * gain)))
             if test.shown:
-                self.fail.failed = True
-                self.enforced.failed |= self.policy.action("surprise") == "block"
+                self._fail_as_a_whole("surprise")
         return test
+
+    def _fail_as_a_whole(self, check: str) -> None:
+        """For a test that adds up evidence over replies, and so has no violations to trace to anybody."""
+        self.fail.failed = True
+        if self.policy.action(check) == "block":
+            self.enforced.failed = True
+            for culprits in self.culprits.values():
+                culprits.everybody = True
 
     def _toward_fail(self, record: Record, names: list[str], base: bool) -> None:
         # Count one choice only. Otherwise a client could raise the chance of a false alarm by raising `n`.
@@ -354,7 +332,9 @@ class Tally:
             seen.note(record.conversation, self._sampled)
         elif record.conversation in self._violating_prompts:
             names = []  # its violations no longer count, so its clean steps must not water the rate down
-        self.fail.add(names, findings, base, record.outran)
+        self.fail.add(names, findings, base, record)
         if self.enforced is not self.fail:
-            blocking = [finding for finding in findings if self.policy.action(finding.check) == "block"]
-            self.enforced.add(names, blocking, base, record.outran)
+            findings = [finding for finding in findings if self.policy.action(finding.check) == "block"]
+            self.enforced.add(names, findings, base, record)
+        for scope, culprits in self.culprits.items():
+            culprits.add(getattr(record.traits, scope), names, findings, base, record, self.enforced)

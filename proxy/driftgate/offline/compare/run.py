@@ -180,7 +180,10 @@ class _Comparison:
             await pipeline.finish()
         finally:
             await pipeline.stop()
-        return result.statement([caveat for each in recordings if (caveat := each.origin.caveat)]) | {
+        stated = result.statement([caveat for each in recordings if (caveat := each.origin.caveat)])
+        if stated["verdict"] == "pass":  # the records alone do not show that none is missing
+            ledger.finish_shard(run.id, 0)
+        return stated | {
             "job": self._plan.name,
             "policy": self._policy.description,
             "recordings": [

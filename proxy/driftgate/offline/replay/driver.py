@@ -17,10 +17,8 @@ from driftgate.core.wire.jsontext import dump
 from driftgate.offline.logs import Entry, Inputs
 from driftgate.offline.replay.generate import send
 from driftgate.offline.replay.shards import WHOLE, finish, reopen, wait_for_other_shards
+from driftgate.runs.conclusion import GIVE_UP_AFTER
 from driftgate.settings import ReplaySettings
-
-GIVE_UP_AFTER = 100
-"""The replay stops after this many audits in a row end in errors, since the rest would too."""
 
 PACED_CONCURRENCY = 256
 """Recorded pacing sets the load itself, so unless a limit is given, only this one applies."""

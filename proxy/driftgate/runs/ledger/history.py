@@ -12,6 +12,7 @@ import structlog
 from driftgate.core.config import ConfigError
 from driftgate.core.policy import Policy
 from driftgate.core.verdict import Fold
+from driftgate.runs.ledger import index
 from driftgate.runs.ledger.database import LedgerError
 from driftgate.runs.ledger.migrations import holds_ledger
 from driftgate.runs.ledger.runs import by_id
@@ -81,7 +82,7 @@ def prune(ledger: Ledger, before: float) -> Iterator[int]:
     Offline runs keep their records, which are needed to resume them.
     """
     for run, policy in ledger.runs("serve"):
-        old = sql.select(audits.c.seq).where(audits.c.run == run.id, audits.c.time < before)
+        old = sql.select(audits.c.position).where(audits.c.run == run.id, audits.c.time < before)
         with ledger.database.reading() as db:
             if db.scalar(old.limit(1)) is None:
                 continue
@@ -93,9 +94,12 @@ def prune(ledger: Ledger, before: float) -> Iterator[int]:
             log.warning("not pruned", run=run.id, detail=str(error))
             continue  # one damaged run must not stop the pruning of the others
         save(ledger, run.id, fold, min_gap=0)
+        ledger.create_side_tables()
         batch = old.where(audits.c.position <= fold.size).limit(_PRUNE_BATCH)
         deleted = _PRUNE_BATCH
         while deleted == _PRUNE_BATCH:
             with ledger.database.writing() as db:
-                deleted = db.execute(audits.delete().where(audits.c.seq.in_(batch))).rowcount
+                deleted = len(positions := db.scalars(batch).all())
+                for table in (audits, index.table):
+                    db.execute(table.delete().where(table.c.run == run.id, table.c.position.in_(positions)))
             yield deleted

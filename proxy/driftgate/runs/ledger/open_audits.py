@@ -51,12 +51,15 @@ class OpenAudits(NamedTuple):
         return min(self.total, sampled * (self.total // _MAX_ARRIVALS + 1))
 
 
-def add_to_record(others: Sequence[OpenAudits], record: Record) -> None:
-    """Update the record's account of open audits, which covers its own process, to cover the `others` too."""
+def add_to_record(others: Sequence[OpenAudits], process: str, record: Record) -> None:
+    """Update the record's account of open audits, which covers its own `process`, to cover the others too."""
     if others:
         oldest = min(each.arrivals[0] for each in others)
         record.oldest_open = oldest if record.oldest_open is None else min(oldest, record.oldest_open)
-        record.outran += sum(each.before(record.time) for each in others) if record.findings else 0
+    for each in others if record.findings else ():
+        record.outran += (count := each.before(record.time))
+        if record.outran_in_replica is not None and each.process.split()[:1] == process.split()[:1]:
+            record.outran_in_replica += count
 
 
 def exchange(db: sql.Connection, run_id: str, mine: OpenAudits) -> list[OpenAudits]:

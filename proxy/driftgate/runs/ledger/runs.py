@@ -7,7 +7,9 @@ from typing import Any
 
 import sqlalchemy as sql
 
+from driftgate.core.config import ConfigError
 from driftgate.core.evidence import Binding
+from driftgate.core.evidence.record import identifier
 from driftgate.core.policy import Policy
 from driftgate.runs.ledger.schema import runs
 
@@ -47,6 +49,23 @@ def by_id(db: sql.Connection, run_id: str, lock: bool = False) -> StoredRun:
     if row is None:
         raise RunGone
     return from_row(row)
+
+
+def starts_with(column: sql.ColumnElement[str], start: str) -> sql.ColumnElement[bool]:
+    """For a column of ids. The range lets the search use an index, whatever the database's collation."""
+    if not identifier(start):
+        return sql.false()
+    return column.between(start, start + "z" * 32) & (sql.func.substr(column, 1, len(start)) == start)
+
+
+def named(db: sql.Connection, name: str) -> sql.ColumnElement[bool]:
+    """Selects the runs with this name or, if there are none, the one run whose id starts with it."""
+    if name.isprintable() and db.scalar(sql.select(runs.c.id).filter_by(name=name).limit(1)):
+        return runs.c.name == name
+    ids = db.scalars(sql.select(runs.c.id).where(starts_with(runs.c.id, name)).limit(4)).all()
+    if len(ids) > 1:
+        raise ConfigError(f"several runs have an id that starts with {name!r}, such as {', '.join(ids)}")
+    return runs.c.id.in_(ids)
 
 
 def matching(db: sql.Connection, binding: Binding) -> StoredRun | None:

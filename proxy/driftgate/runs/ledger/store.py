@@ -1,5 +1,6 @@
 """`Ledger`: reading and writing runs and their audit records."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from driftgate.core.evidence import Binding, Reason, Record
 from driftgate.core.policy import Policy, stored_policy
-from driftgate.runs.ledger import open_audits
+from driftgate.runs.ledger import index, open_audits
 from driftgate.runs.ledger import runs as run_rows
 from driftgate.runs.ledger.database import Database
 from driftgate.runs.ledger.migrations import migrate
@@ -21,6 +22,8 @@ from driftgate.runs.ledger.runs import OtherBuild, StoredRun
 from driftgate.runs.ledger.schema import audits, finished_shards, runs
 
 PAGE = 200
+_LATE_SECONDS = 300
+"""How long after a new run began its predecessor may still get audits, and yet count as replaced."""
 
 _RECORD = TypeAdapter(Record)
 _FINISHED = sql.select(finished_shards.c.shard).where(finished_shards.c.run == sql.bindparam("run"))
@@ -36,7 +39,7 @@ class Ledger:
         """`location` is a file's path, or a `sqlite:///` or `postgresql://` URL."""
         self.database = Database(location)
         self.path, self.name = self.database.path, self.database.name
-        self._prepared = self._has_open_audits = False
+        self._prepared = self._has_side_tables = False
 
     @property
     def missing(self) -> bool:
@@ -47,6 +50,16 @@ class Ledger:
         if not self._prepared:
             migrate(self.database)
             self._prepared = True
+
+    def create_side_tables(self) -> None:
+        """These are not part of the format, so a ledger from an older release lacks them."""
+        for table in (open_audits.table, index.table) if not self._has_side_tables else ():
+            with self.database.reading() as db:
+                exists = sql.inspect(db).has_table(table.name)
+            if not exists:
+                with self.database.writing(exclusive=True) as db:
+                    table.create(db, checkfirst=True)
+        self._has_side_tables = True
 
     def open_run(self, binding: Binding, policy: Policy, resume: bool) -> StoredRun:
         """If `resume`, return the most recently used run that fits `binding`. Otherwise create a run.
@@ -81,12 +94,12 @@ class Ledger:
             return run_rows.by_id(db, run_id)
 
     def latest_run(self, command: str | None, name: str) -> tuple[StoredRun, Policy] | None:
-        """The most recently used run that has audits, with its policy. `name` is a run's name or id.
+        """The most recently used run that has audits, with its policy. `name` is as for `runs`.
 
         A slow audit can be stored in a run that was already replaced. The successor still counts as later.
         """
         found = next(self.runs(command, name), None)
-        if found and found[0].id != name:
+        if found and not (name and found[0].id.startswith(name)):
             run = found[0]
             while run.successor:
                 run = self.run(run.successor)
@@ -94,16 +107,35 @@ class Ledger:
         return found
 
     def runs(self, command: str | None = None, name: str = "") -> Iterator[tuple[StoredRun, Policy]]:
-        """The runs that have audits, the most recently used first."""
-        self.prepare()
+        """The runs that have audits, the most recently used first. `name` is theirs, or starts an id."""
         query = runs.select().where(runs.c.size > 0).order_by(runs.c.resumed.desc())
-        if command:
-            query = query.where(runs.c.command == command)
-        if name:
-            query = query.where((runs.c.name == name) | (runs.c.id == name))
+        return self._runs(query.filter_by(command=command) if command else query, name)
+
+    def newest_runs(self, name: str = "", before: float = math.inf) -> Iterator[tuple[StoredRun, Policy]]:
+        """Like `runs`, but by when they started, and with those that have no audits."""
+        return self._runs(runs.select().where(runs.c.started < before).order_by(runs.c.started.desc()), name)
+
+    def run_before(self, run_id: str, binding: Binding, since: float) -> StoredRun | None:
+        """The last live run of the same candidate's URL or fleet, among those that began before `since`."""
+        earlier = runs.select().where(runs.c.id != run_id, runs.c.size > 0, runs.c.started < since)
+        rows = self._rows(earlier.filter_by(command="serve").order_by(runs.c.started.desc()))
+        found = (each for each in map(run_rows.from_row, rows) if each.binding.place == binding.place)
+        return next(found, None) if binding.command == "serve" else None
+
+    def empty_run_after(self, run: StoredRun) -> tuple[StoredRun, Policy] | None:
+        """The newest run that has taken the place of `run`, and has no audits yet."""
+        query = runs.select().filter_by(size=0, command=run.binding.command).order_by(runs.c.started.desc())
+        since = run.started if run.successor else max(run.started, run.resumed - _LATE_SECONDS)
+        later = self._runs(query.where(runs.c.started > since))
+        return next((each for each in later if each[0].binding.place == run.binding.place), None)
+
+    def _runs(self, query: sql.Select[Any], name: str = "") -> Iterator[tuple[StoredRun, Policy]]:
+        return ((run_rows.from_row(row), stored_policy(row.policy)) for row in self._rows(query, name))
+
+    def _rows(self, query: sql.Select[Any], name: str = "") -> Sequence[sql.Row[Any]]:
+        self.prepare()
         with self.database.reading() as db:
-            rows = db.execute(query).all()
-        return ((run_rows.from_row(row), stored_policy(row.policy)) for row in rows)
+            return db.execute(query.where(run_rows.named(db, name)) if name else query).all()
 
     def append(
         self, run: StoredRun, records: Sequence[Record], still_open: OpenAudits | None = None
@@ -113,11 +145,8 @@ class Ledger:
         A record that is already stored is skipped, so a call that may have failed is safe to repeat.
         `still_open` is this process's open audits, to share with the run's other processes (`open_audits`).
         """
-        # After any failure, check again that the table of open audits exists: a restored backup may lack it.
-        has_table, self._has_open_audits = self._has_open_audits, False
-        if still_open and not has_table:
-            with self.database.writing(exclusive=True) as db:
-                open_audits.table.create(db, checkfirst=True)
+        self.create_side_tables()
+        self._has_side_tables = False  # after a failure, check again: a restored backup may lack them
         with self.database.writing() as db:
             was = run_rows.by_id(db, run.id, lock=True)
             tripped = was.tripped or run.tripped
@@ -126,28 +155,30 @@ class Ledger:
                 raise OtherBuild
             others = open_audits.exchange(db, run.id, still_open) if still_open else []
             for record in records:
-                open_audits.add_to_record(others, record)
+                open_audits.add_to_record(others, still_open.process if still_open else "", record)
             known = set(db.scalars(_KNOWN, {"ids": [each.id for each in records]}))
-            new = [each for each in records if each.id not in known]
-            rows = [_row(run.id, position, each) for position, each in enumerate(new, was.size + 1)]
+            new = list(enumerate((each for each in records if each.id not in known), was.size + 1))
             changed: dict[str, Any] = {
                 "tripped": tripped,
                 "resumed": time.time(),
                 "size": was.size + len(new),
             }
             db.execute(_UPDATE_RUN, {"run": run.id, **changed, **asdict(binding)})
-            if rows:
-                db.execute(_INSERT, rows)
-        self._has_open_audits = has_table or still_open is not None
+            if new:
+                db.execute(_INSERT, [_row(run.id, *each) for each in new])
+                self.extend_index(db, run.id, new)
+        self._has_side_tables = True
         return replace(was, binding=binding, **changed), len(new)
+
+    def extend_index(self, db: sql.Connection, run_id: str, new: Sequence[tuple[int, Record]] = ()) -> None:
+        """Index the `new` records or, if the index is further behind, the next page of stored ones."""
+        last = index.last_position(db, run_id)
+        index.add(db, run_id, new if new and new[0][0] == last + 1 else _page(db, run_id, last))
 
     def page(self, run_id: str, after: int) -> list[tuple[int, Record]]:
         """Up to `PAGE` records that follow position `after`, each with its position. Positions start at 1."""
-        query = sql.select(audits.c.position, audits.c.id, audits.c.record).order_by(audits.c.position)
-        query = query.where(audits.c.run == run_id, audits.c.position > after).limit(PAGE)
         with self.database.reading() as db:
-            rows = db.execute(query).all()
-        return [(position, _record(audit_id, text)) for position, audit_id, text in rows]
+            return _page(db, run_id, after)
 
     def with_positions(self, run_id: str, after: int = 0) -> Iterator[tuple[int, Record]]:
         self.prepare()
@@ -162,13 +193,11 @@ class Ledger:
     def find(self, id_prefix: str) -> list[tuple[Record, Binding]]:
         """Up to two audits whose id starts with `id_prefix`, each with its run's binding."""
         self.prepare()
-        if not id_prefix.isalnum():
-            return []
         query = sql.select(runs, audits.c.id.label("audit"), audits.c.record).join(audits)
-        starts = audits.c.id.between(id_prefix, id_prefix + "z" * 32)
+        starts = run_rows.starts_with(audits.c.id, id_prefix)
         with self.database.reading() as db:
             rows = db.execute(query.where(starts).limit(2)).all()
-        return [(_record(row.audit, row.record), run_rows.from_row(row).binding) for row in rows]
+        return [(record_from(row.audit, row.record), run_rows.from_row(row).binding) for row in rows]
 
     def announce(self, run_id: str, verdict: str) -> bool:
         """Whether the caller should send the webhook. Only the first proxy to see a new verdict gets True."""
@@ -202,12 +231,18 @@ class Ledger:
         self.database.close()
 
 
+def _page(db: sql.Connection, run_id: str, after: int) -> list[tuple[int, Record]]:
+    query = sql.select(audits.c.position, audits.c.id, audits.c.record).order_by(audits.c.position)
+    rows = db.execute(query.where(audits.c.run == run_id, audits.c.position > after).limit(PAGE)).all()
+    return [(position, record_from(audit_id, text)) for position, audit_id, text in rows]
+
+
 def _row(run_id: str, position: int, record: Record) -> dict[str, Any]:
     columns = {"id": record.id, "time": record.time, "outcome": record.outcome, "reason": record.reason}
     return columns | {"run": run_id, "position": position, "record": msgspec.json.encode(record).decode()}
 
 
-def _record(audit_id: str, text: str) -> Record:
+def record_from(audit_id: str, text: str) -> Record:
     try:
         return _RECORD.validate_json(text)
     except ValidationError:  # the damaged record may have been a violation, so it counts against a pass

@@ -1,16 +1,15 @@
-"""Loads the worst audits for a page, cut to a bounded size however large their records are."""
+"""Audits as they are shown. For a page they are cut to a bounded size, however large their records are."""
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
-
-import msgspec
 
 from driftgate.core.evidence import Record, Row, top
 from driftgate.core.wire.credentials import without_credentials
-from driftgate.runs.ledger import Ledger
+from driftgate.runs.ledger import Ledger, StoredRun
 from driftgate.runs.report.delivery import DELIVERY_CHECKS, Delivery, delivery_of
+from driftgate.runs.report.turns import MALFORMED, Passage, delivered_passages, prompt_turns
 
 SHOWN_TOKENS = 128
 SHOWN_TURNS = 4
@@ -18,8 +17,7 @@ SHOWN_CHARACTERS = 1200
 SHOWN_FINDINGS = 8
 SHOWN_ALTERNATIVES = 5
 _NAME_CHARACTERS = 48
-_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
-"""What reading malformed content can raise. The ledger does not validate the content that it stores."""
+_NEAREST_TOKENS = 11
 
 
 class Token(NamedTuple):
@@ -49,9 +47,10 @@ class Content:
     """All that comes from a prompt or a reply. It is private, so a page shows it only if allowed."""
 
     model: str
-    turns: list[tuple[str, str]]
+    turns: list[Passage]
     """The end of the prompt: each turn's role and text."""
     earlier_turns: int
+    delivered: list[Passage]
     tokens: list[Token]
     """The reply's tokens around the `worst` position."""
     length: int
@@ -61,36 +60,54 @@ class Content:
     delivery: Delivery | None = None
     """Only for a finding about the text, the reasoning or the calls."""
 
+    @property
+    def nearest(self) -> list[Token]:
+        """The few tokens around the `worst` position."""
+        return self.tokens[_around(self.worst - self.tokens[0].position, _NEAREST_TOKENS, len(self.tokens))]
+
 
 @dataclass(frozen=True, slots=True)
 class Audit:
     record: Record
-    """The record without its content and choices, and with its worst finding first."""
+    """The record without its content, with only the choice that is shown, and its worst finding first."""
     content: Content | None
+    has_content: bool
+
+
+def exported(record: Record, run: StoredRun, position: int, with_content: bool) -> dict[str, Any]:
+    """An audit for JSON. The first release stored requests with their credentials, so those are removed."""
+    content = record.content if with_content else None
+    content = content and content | {"request": without_credentials(str(content.get("request")))}
+    about = {"id": run.id, "revision": run.revision, **asdict(run.binding)}
+    return {"run": about, "position": position, "audit": replace(record, content=content)}
 
 
 def look_up(ledger: Ledger, ids: Iterable[str]) -> dict[str, Audit]:
     """Load audits by id, leaving out deleted and damaged ones. This blocks, and may raise `LedgerError`."""
     found = (record for each in ids for record, _ in ledger.find(each) if record.id == each)
-    return {record.id: _audit(record) for record in found if record.findings}
+    return {record.id: audit_of(record) for record in found if record.findings}
 
 
-def _audit(record: Record) -> Audit:
+def audit_of(record: Record) -> Audit:
     findings = sorted(record.findings, key=lambda each: -each.severity)[:SHOWN_FINDINGS]
-    bare, content = replace(record, content=None, choices=[], findings=findings), None
+    choices = [each for each in record.choices if not findings or each.index == findings[0].choice][:1]
+    bare, content = replace(record, content=None, choices=choices, findings=findings), None
     if record.content:
-        with suppress(*_MALFORMED):
+        with suppress(*MALFORMED):
             content = _content(record.content, bare)
-    return Audit(bare, content)
+    return Audit(bare, content, bool(record.content))
 
 
 def _content(stored: dict[str, Any], record: Record) -> Content:
-    finding, turns = record.findings[0], _turns(without_credentials(stored["request"]))
-    kept: dict[str, Any] = next((each for each in stored["choices"] if each["index"] == finding.choice), {})
+    finding = next(iter(record.findings), None)
+    turns = prompt_turns(record.traits.endpoint, without_credentials(stored["request"]))
+    kept: dict[str, Any] = next(
+        (each for each in stored["choices"] if not finding or each["index"] == finding.choice), {}
+    )
     ids, pieces, names = kept.get("token_ids", []), kept.get("pieces", []), kept.get("names", {})
-    of_tokens = finding.check not in ("prompt", *DELIVERY_CHECKS)  # the others count other positions
+    of_tokens = finding and finding.check not in ("prompt", *DELIVERY_CHECKS)  # those count other positions
     delivery = delivery_of(kept) if any(each.check in DELIVERY_CHECKS for each in record.findings) else None
-    worst = 0 if not of_tokens else max(0, min(finding.position, len(ids) - 1))
+    worst = max(0, min(finding.position, len(ids) - 1)) if finding and of_tokens else 0
 
     def name(token: int) -> str:
         return str(names.get(str(token), f"#{token}"))[:_NAME_CHARACTERS]
@@ -99,9 +116,8 @@ def _content(stored: dict[str, Any], record: Record) -> Content:
         candidate = kept["rows"][at] if at < len(kept["rows"]) else {}
         return parse_row(candidate), parse_row(kept["reference_rows"].get(str(at), {}))
 
-    start = max(0, min(worst - SHOWN_TOKENS // 2, len(ids) - SHOWN_TOKENS))
-    tokens = []
-    for at, token in enumerate(ids[start : start + SHOWN_TOKENS], start):
+    tokens, window = [], _around(worst, SHOWN_TOKENS, len(ids))
+    for at, token in enumerate(ids[window], window.start):
         candidate, reference = rows(at)
         best = max(reference, key=reference.__getitem__, default=token)
         differs = record.traits.greedy and reference.get(best) != reference.get(token)
@@ -116,8 +132,14 @@ def _content(stored: dict[str, Any], record: Record) -> Content:
             for token in tokens_to_compare(reference, candidate, ids[worst])
         ]
     shown = [(role[:_NAME_CHARACTERS], _shorten(text)) for role, text in turns[-SHOWN_TURNS:]]
-    model = _shorten(stored["model"])
-    return Content(model, shown, len(turns) - len(shown), tokens, len(ids), worst, alternatives, delivery)
+    got = [(label, _shorten(text)) for label, text in delivered_passages(stored, kept)[:SHOWN_FINDINGS]]
+    model, earlier = _shorten(stored["model"]), len(turns) - len(shown)
+    return Content(model, shown, earlier, got, tokens, len(ids), worst, alternatives, delivery)
+
+
+def _around(position: int, size: int, length: int) -> slice:
+    start = max(0, min(position - size // 2, length - size))
+    return slice(start, start + size)
 
 
 def tokens_to_compare(reference: Row, candidate: Row, served: int) -> list[int]:
@@ -125,20 +147,6 @@ def tokens_to_compare(reference: Row, candidate: Row, served: int) -> list[int]:
     return list(
         dict.fromkeys([*top(reference, SHOWN_ALTERNATIVES), *top(candidate, SHOWN_ALTERNATIVES), served])
     )
-
-
-def _turns(request: str) -> list[tuple[str, str]]:
-    """A chat's messages, a completion's prompt, or else the whole request, as (role, text) pairs."""
-    with suppress(*_MALFORMED):
-        body = msgspec.json.decode(request)
-        if "messages" in body:
-            return [(str(each["role"]), _text(each.get("content") or each)) for each in body["messages"]]
-        return [("prompt", _text(body["prompt"]))]
-    return [("request", request)]
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 def _shorten(text: str) -> str:

@@ -11,8 +11,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from driftgate.core.policy import Policy, Spread
+from driftgate.core.verdict.fail_tests import TESTS
 from driftgate.core.verdict.overview import BINS_PER_DECADE, LEAST_BIN, Overview, Totals
-from driftgate.core.verdict.tally import TESTS
 
 THRESHOLD_HEIGHT = 38
 """How far from the middle of the evidence chart each threshold lies."""

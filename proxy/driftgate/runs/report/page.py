@@ -1,46 +1,54 @@
-"""Renders a `View` as one self-contained HTML page, and writes it to a file."""
+"""Renders self-contained HTML pages, and writes a run's page to a file."""
 
 import functools
 import hashlib
-import math
 import os
+import shlex
 import uuid
 from base64 import b64encode
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from importlib.resources import files
 from pathlib import Path
 
 import jinja2
 
 from driftgate.core.config import ConfigError, require_writable
-from driftgate.core.verdict.slices import words
-from driftgate.runs.report import charts
+from driftgate.core.policy.traffic import kind_words
+from driftgate.core.verdict.slices import listing, words
+from driftgate.runs.report import charts, wording
 from driftgate.runs.report.view import View
 
 
-def render(view: View) -> bytes:
-    page = _environment().get_template("page.html")
-    html = page.render(
+def render(view: View, root: str | None = None) -> bytes:
+    """`root` is the way from the page to the admin port's top. A report has none, and so has no links."""
+    return render_template(
+        "page.html",
+        root,
         view=view,
         verdict=view.verdict,
+        run=view.verdict["run"],
+        rules=view.policy.verdict,
+        overview=view.overview,
+        ledger=view.ledger,
+        show_content=view.show_content,
         evidence=charts.evidence(view.overview, view.policy),
         histograms=charts.histograms(view.overview, view.policy),
         spans=charts.by_position(view.overview),
-        csp=content_security_policy(view.live),
-        style=_asset("style.css"),
         script=_asset("refresh.js"),
     )
-    return html.encode(errors="replace")
 
 
-def content_security_policy(live: bool) -> str:
-    """Allows only the page's own stylesheet and, on the live dashboard, its refresh script."""
-    rules = ["default-src 'none'", "base-uri 'none'", "form-action 'none'", "img-src data:"]
-    rules.append(f"style-src {_csp_hash('style.css')}")
-    if live:
+def render_template(name: str, root: str | None, **values: object) -> bytes:
+    shared = {"root": root, "csp": content_security_policy(root is not None), "style": _asset("style.css")}
+    return _environment().get_template(name).render(shared | values).encode(errors="replace")
+
+
+def content_security_policy(served: bool) -> str:
+    """Allows only the page's own stylesheet and, on the admin port, its refresh script and its forms."""
+    rules = ["default-src 'none'", "base-uri 'none'", "img-src data:", f"style-src {_csp_hash('style.css')}"]
+    if served:
         rules += [f"script-src {_csp_hash('refresh.js')}", "connect-src 'self'"]
-    return "; ".join(rules)
+    return "; ".join([*rules, "form-action 'self'" if served else "form-action 'none'"])
 
 
 def require_page_path(path: Path, spare: Iterable[str | Path | None] = ()) -> None:
@@ -81,14 +89,16 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(
         whole="{:,.0f}".format,
         at="{:.2f}%".format,
-        percent=lambda share: f"{100 * share:.3g}%",
         logprob=lambda value: "" if value is None else f"{value:.3f}",
         sentence=lambda text: text[:1].upper() + text[1:],
-        when=lambda time: f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC",
-        duration=_duration,
-        figure=_figure,
-        legible=_legible,
-        words=words,
+        quoted=shlex.quote,
+        slice_listing=listing,
+        slice_words=words,
+        kind_words=kind_words,
+        **{
+            name: getattr(wording, name)
+            for name in ("percent", "when", "duration", "figure", "legible", "prose")
+        },
     )
     return environment
 
@@ -100,24 +110,3 @@ def _asset(name: str) -> str:
 
 def _csp_hash(name: str) -> str:
     return f"'sha256-{b64encode(hashlib.sha256(_asset(name).encode()).digest()).decode()}'"
-
-
-def _figure(value: float) -> str:
-    """Two significant digits, or a whole number."""
-    if not math.isfinite(value) or not value:
-        return f"{value:g}"
-    if 10 <= abs(value) < 1e6:
-        return f"{value:,.0f}"
-    digits, _, power = f"{value:.2g}".partition("e")
-    return f"{digits}e{int(power)}" if power else digits
-
-
-def _duration(seconds: float) -> str:
-    units = {"days": 86_400, "hours": 3600, "minutes": 60}
-    name, size = next(((name, size) for name, size in units.items() if seconds >= 2 * size), ("s", 1))
-    return f"{seconds / size:,.0f} {name}"
-
-
-def _legible(text: str, keep: str = "") -> str:
-    """Escapes the characters that are invisible or reorder nearby text, unless they are in `keep`."""
-    return "".join(each if each.isprintable() or each in keep else repr(each)[1:-1] for each in text)

@@ -26,8 +26,12 @@ def may_see_content(request: web.Request, settings: ServeSettings) -> bool:
     if settings.admin_token:
         return _is_token(_token_in_header(request), settings)
     # Check the Host header against DNS rebinding: another site can point its own name at loopback.
-    host = request.host.rpartition(":")[0] if request.host.rpartition(":")[2].isdecimal() else request.host
-    return _is_loopback(settings.admin.host) and _is_loopback(host.strip("[]"))
+    return _is_loopback(settings.admin.host) and _is_loopback(host_of(request))
+
+
+def host_of(request: web.Request) -> str:
+    host, _, port = request.host.rpartition(":")
+    return (host if port.isdecimal() else request.host).strip("[]")
 
 
 def _token_in_header(request: web.Request) -> str:

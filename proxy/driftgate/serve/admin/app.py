@@ -3,7 +3,7 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from driftgate.serve.admin import control, dashboard, flagger
+from driftgate.serve.admin import browse, control, dashboard, flagger
 from driftgate.serve.admin.metrics import exposition
 from driftgate.serve.admin.proxy import Proxy
 
@@ -44,6 +44,6 @@ def admin_app(proxy: Proxy) -> web.Application:
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[sync_relays_after_changes])
     app.on_response_prepare.extend([security_headers, close_connection])
     app.add_routes(web.get(f"/{each.__name__}", each) for each in (healthz, readyz, verdict, metrics))
-    for part in (control, dashboard, flagger):
+    for part in (browse, control, dashboard, flagger):
         app.add_routes(part.routes(proxy))
     return app

@@ -1,71 +1,96 @@
 """The live dashboard. It is rendered from the run's fold, so its cost does not grow with the run."""
 
 import asyncio
+import re
 import time
 
 from aiohttp import web
 
-from driftgate.runs.ledger import Ledger, LedgerError
+from driftgate.runs.ledger import Ledger, LedgerError, StoredRun
 from driftgate.runs.report import Audit, View, content_security_policy, look_up, render
-from driftgate.serve.admin.access import may_see_content
+from driftgate.runs.run import Run
+from driftgate.serve.admin.access import host_of, may_see_content
 from driftgate.serve.admin.proxy import Proxy
+from driftgate.settings import Address
 
 LEDGER_SECONDS = 0.5
 """How long a page waits for the worst audits' records, before it is shown without them."""
 REREAD_SECONDS = 60
 """How long those records are cached, and so how long a pruned one may still be shown."""
+_RETURN_TO = re.compile(r"(runs/\w+)?#open-\w+|audits/\w+", re.ASCII)
+"""Where signing in may lead. A browser opens an audit to show a target inside it."""
 
 
-class _WorstAudits:
-    """Caches the worst audits' records. At most one thread reads them, even if the ledger hangs."""
+class _FromLedger:
+    """Caches the worst audits' records, and the run before. A ledger that hangs takes up one thread."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._known: dict[str, Audit] = {}
+        self._previous: dict[Run, StoredRun | None] = {}
         self._since = time.monotonic()
         self._reading: asyncio.Task[bool] | None = None
 
-    async def fill(self, view: View) -> None:
+    async def fill(self, view: View, run: Run) -> None:
         ids = [each.id for each in view.worst]
         if time.monotonic() - self._since > REREAD_SECONDS:
             self._known, self._since = {}, time.monotonic()
-        if not self._known.keys() >= set(ids):
+        if not self._known.keys() >= set(ids) or (run.id and run not in self._previous):
             if self._reading is None or self._reading.done():
-                self._reading = asyncio.create_task(self._read(ids))
+                self._reading = asyncio.create_task(self._read(ids, run))
             done, _ = await asyncio.wait([self._reading], timeout=LEDGER_SECONDS)
             view.ledger_answered = any(task.result() for task in done)
-        view.audits = self._known
+        view.audits, view.previous, view.ledger = self._known, self._previous.get(run), self._ledger.name
 
-    async def _read(self, ids: list[str]) -> bool:
+    async def _read(self, ids: list[str], run: Run) -> bool:
         known = {each: self._known[each] for each in ids if each in self._known}
         try:
+            if run.id and run not in self._previous:
+                self._previous = {
+                    run: await asyncio.to_thread(self._ledger.run_before, run.id, run.binding, run.since)
+                }
             self._known = known | await asyncio.to_thread(look_up, self._ledger, set(ids) - known.keys())
         except LedgerError:
             return False
         return True
 
 
+def _for_visitor(traffic: Address, request: web.Request) -> str:
+    """A port that listens on every address is reached at the one by which this page was."""
+    everywhere = traffic.host in ("0.0.0.0", "::")
+    return f"http://{traffic._replace(host=host_of(request)) if everywhere else traffic}"
+
+
+def page_response(html: bytes, status: int = 200) -> web.Response:
+    headers = {
+        "Content-Security-Policy": f"{content_security_policy(served=True)}; frame-ancestors 'none'",
+        "X-Frame-Options": "DENY",
+        "Referrer-Policy": "no-referrer",
+    }
+    return web.Response(status=status, body=html, content_type="text/html", charset="utf-8", headers=headers)
+
+
 def routes(proxy: Proxy) -> list[web.RouteDef]:
-    worst, rendering = _WorstAudits(proxy.auditor.recorder.ledger), asyncio.Lock()
+    stored, rendering = _FromLedger(proxy.auditor.recorder.ledger), asyncio.Lock()
 
     async def page(request: web.Request) -> web.Response:
-        view = View.of(proxy.auditor.recorder.run.fold, proxy.verdict(), time.time())
+        run = proxy.auditor.recorder.run
+        view = View.of(run.fold, proxy.verdict(), time.time())
+        view.started = run.stored.started if run.stored else run.since
+        view.traffic_url = _for_visitor(proxy.settings.listen, request)
         view.policy = proxy.auditor.policy  # the run's rules, with the noise as last reloaded
         view.live, view.show_content = True, may_see_content(request, proxy.settings)
-        await worst.fill(view)
+        await stored.fill(view, run)
         async with rendering:  # one page at a time, to leave a thread for the ledger's writer
-            html = await asyncio.to_thread(render, view)
-        headers = {
-            "Content-Security-Policy": f"{content_security_policy(live=True)}; frame-ancestors 'none'",
-            "X-Frame-Options": "DENY",
-            "Referrer-Policy": "no-referrer",
-        }
-        return web.Response(body=html, content_type="text/html", charset="utf-8", headers=headers)
+            html = await asyncio.to_thread(render, view, "./")
+        return page_response(html)
 
     async def unlock(request: web.Request) -> web.Response:
         """Makes a browser ask for the token, which it then sends for the page too."""
         if may_see_content(request, proxy.settings):
-            return web.Response(status=303, headers={"Location": "./#worst"})
+            then = request.query.get("then", "")
+            where = then if _RETURN_TO.fullmatch(then) else "#worst"
+            return web.Response(status=303, headers={"Location": f"./{where}"})
         if proxy.settings.admin_token:
             challenge = {"WWW-Authenticate": 'Basic realm="driftgate", charset="UTF-8"'}
             text = "Give the admin token as the password. Any user name will do.\n"

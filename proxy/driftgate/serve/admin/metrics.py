@@ -1,4 +1,4 @@
-"""Prometheus metrics. Every label's values come from a fixed set of driftgate's own words."""
+"""Prometheus metrics. No label holds a client's text, and few have values that are not driftgate's own."""
 
 import math
 import time
@@ -13,11 +13,15 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from driftgate.core.apis import PATHS
+from driftgate.core.config import printable
 from driftgate.core.evidence import OUTCOMES, Reason, Record
 from driftgate.core.policy import CHECK_NAMES
 from driftgate.runs.recorder import headline_measures
 from driftgate.serve.meter import NATS, SECONDS, Meter
 
+MAX_MODELS = 100
+_LABELLED = "labelled_model"
+"""Starts the keys by which the meter remembers those models. They are not exported."""
 VERDICTS = ("pass", "fail", "undecided")
 
 
@@ -38,6 +42,15 @@ FAMILIES = {
         SECONDS, "Time that the proxy added before a reply began.", {"sampled": ("false", "true")}
     ),
     "audits": Family("counter", "Sampled requests, by how their audit ended.", {"outcome": OUTCOMES}),
+    "model_audits": Family(
+        "counter",
+        "The same, by API and by the model that the candidate lists.",
+        {"api": ("chat",), "model": ("",), "outcome": OUTCOMES},
+    ),
+    "run_info": Family(
+        "gauge", "1 for the present run, and this proxy's name in it.", {"run": (), "replica": ()}
+    ),
+    "slice_failed": Family("gauge", "1 for each slice that the verdict blames.", {"slice": ("all",)}),
     "unaudited": Family("counter", "Skips and errors.", {"reason": (Reason.QUEUE_FULL, Reason.THROTTLED)}),
     "violations": Family("counter", "Audits in which a check failed.", {"check": CHECK_NAMES}),
     "shared_faults": Family("counter", "Audits with a fault that the reference has too."),
@@ -76,20 +89,32 @@ FAMILIES = {
 
 def count_audit(meter: Meter, record: Record) -> None:
     meter["audits", record.outcome] += 1
+    meter["model_audits", record.traits.endpoint, _model_label(meter, record), record.outcome] += 1
     if record.reason:
         meter["unaudited", record.reason] += 1
     for check in {finding.check for finding in record.findings if not finding.shared}:
         meter["violations", check] += 1
     meter["shared_faults",] += any(finding.shared for finding in record.findings)
     meter["withheld",] += record.withheld
-    meter["reference_tokens",] += record.cost.tokens
-    meter["reference_cached_tokens",] += record.cost.cached_tokens
-    meter["reference_calls", "scoring"] += record.cost.scoring_calls
-    meter["reference_calls", "probe"] += record.cost.probes
+    work = record.work_done
+    meter["reference_tokens",] += work.tokens
+    meter["reference_cached_tokens",] += work.cached_tokens
+    meter["reference_calls", "scoring"] += work.scoring_calls
+    meter["reference_calls", "probe"] += work.probes
     meter.observe(("audit_seconds",), time.time() - record.time, SECONDS)
     for name, value in headline_measures(record).items():
         if name in FAMILIES:
             meter.observe((name,), value, NATS)
+
+
+def _model_label(meter: Meter, record: Record) -> str:
+    """Adapters may come and go for ever, so only the first models get series of their own."""
+    model = printable(record.traits.model or "")
+    if (_LABELLED, model) not in meter:
+        if sum(key[0] == _LABELLED for key in meter) >= MAX_MODELS:
+            return "other"
+        meter[_LABELLED, model] = 1
+    return model
 
 
 def exposition(meter: Meter, verdict: dict[str, Any]) -> bytes:
@@ -100,7 +125,10 @@ def exposition(meter: Meter, verdict: dict[str, Any]) -> bytes:
     meter["cache_trusted",] = verdict["cache"]["trusted"]
     meter["seconds_to_verdict",] = math.inf if (left := verdict["seconds_to_verdict"]) is None else left
     meter["admitted_ratio",] = verdict["queue"]["admitted_share"]
-    meter["breaker_tripped",] = verdict["breaker"]["tripped"]
+    meter["breaker_tripped",] = verdict["breaker"]["tripped"] or bool(verdict["breaker"]["models"])
+    meter["run_info", verdict["run"]["id"] or "", verdict["replica"]] = 1
+    for reason in verdict["reasons"] if verdict["verdict"] == "fail" else ():
+        meter["slice_failed", printable(reason["slice"])] = 1
     meter["sample_rate",] = verdict["settings"]["sample_rate"]
     meter["ledger_up",] = verdict["ledger"]["problem"] is None
     for role, problem in verdict["servers"].items():

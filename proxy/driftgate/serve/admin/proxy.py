@@ -33,7 +33,7 @@ class Proxy:
         """`extras` gives further keys of the verdict object."""
         self.audit_server = audit_server
         self.auditor = audit_server.auditor
-        self.draining = False
+        self.draining = self._was_ready = False
         self._extras = extras
         self.auditor.recorder.on_record = lambda record: count_audit(audit_server.meter, record)
 
@@ -47,7 +47,11 @@ class Proxy:
 
     def not_ready(self) -> str | None:
         """Why the proxy should get no traffic, or None if it is ready."""
+        recorder = self.auditor.recorder
         started = self.auditor.identified.is_set() and self.audit_server.relays
+        if self.settings.breaker_scope != "run" and recorder.run.tripped and not self._was_ready:
+            started = started and (recorder.run.loaded or bool(recorder.problem))  # it may not be to blame
+        self._was_ready |= bool(started)
         return "draining" if self.draining else None if started else "starting"
 
     async def verdict_for_gate(self, name: str | None = None) -> dict[str, Any]:
@@ -73,12 +77,15 @@ class Proxy:
             "breaker": {
                 "tripped": action != "continue" and self.audit_server.tripped,
                 "on_fail": action,
+                "scope": settings.breaker_scope,
+                "models": list(self.audit_server.stopped_models) if action != "continue" else [],
             },
             "relay": {
                 "workers": self.audit_server.relays,
                 "requests": gauges["requests_in_flight"],
                 "tasks": gauges["tasks"],
             },
+            "replica": settings.replica_name,
             "settings": self.adjustable,
             **self._extras(),
         }

@@ -1,6 +1,5 @@
 """Which headers cross the proxy. They are passed on as bytes, never decoded."""
 
-import re
 from collections.abc import Iterable
 
 Fields = list[tuple[bytes, bytes]]
@@ -9,8 +8,6 @@ HOP_BY_HOP = frozenset(b"connection keep-alive proxy-connection te trailer trans
 
 MAX_HEADER_BYTES = 64 << 10
 """aiohttp's own limit of 8 KiB is less than some bearer tokens."""
-
-_IDENTIFIER = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 
 
 def hop_by_hop(connection: Iterable[bytes]) -> frozenset[bytes]:
@@ -32,8 +29,3 @@ def end_to_end(fields: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes])
 
 def head(first_line: bytes, fields: Fields) -> bytes:
     return b"\r\n".join([first_line, *map(b": ".join, fields), b"\r\n"])
-
-
-def identifier(value: str | None) -> str | None:
-    """A header's value, if it looks like an id. Anything else could be private text, and is not stored."""
-    return value if value and _IDENTIFIER.fullmatch(value) else None

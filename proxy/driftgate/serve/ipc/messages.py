@@ -26,6 +26,8 @@ class RelayState(NamedTuple):
     """Why the candidate is not identified."""
     allowance: Allowance = Allowance()
     admitted_share: float = 1
+    stopped_models: tuple[str, ...] = ()
+    """Under `--breaker-scope model`, the breaker is tripped for these even if `tripped` is false."""
 
 
 class Sync(NamedTuple):

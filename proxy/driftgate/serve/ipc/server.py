@@ -14,6 +14,8 @@ import structlog
 from driftgate.audit import Auditor, Sample
 from driftgate.audit.looks import Looks
 from driftgate.core.evidence import AuditError, Reason, Record, Unauditable
+from driftgate.core.policy.traffic import MODEL
+from driftgate.core.verdict.culprits import Culprits
 from driftgate.engines import Identity
 from driftgate.runs.run import Run
 from driftgate.serve.ipc.channel import Channel
@@ -85,7 +87,24 @@ class AuditServer:
         run, engine, before = self.auditor.recorder.run, self.auditor.candidate.engine, self._inherited
         if before and before.tripped and run is self._first_run and run.stored is None:
             return run.tripped or engine is None or before.candidate in (None, engine.identity)
+        if run.tripped and (culprits := self._culprits):
+            by_replica = self.settings.breaker_scope == "replica"
+            return culprits.blames(self.settings.replica_name) if by_replica else culprits.everybody
         return run.tripped
+
+    @property
+    def stopped_models(self) -> tuple[str, ...]:
+        run, before = self.auditor.recorder.run, self._inherited
+        if before and run is self._first_run and run.stored is None:
+            return before.stopped_models
+        culprits = self._culprits if self.settings.breaker_scope == "model" else None
+        return tuple(name.removeprefix(MODEL) for name in culprits.named) if culprits else ()
+
+    @property
+    def _culprits(self) -> Culprits | None:
+        """Whom a scoped breaker stops. None if it has no scope, or the failing audits are not read yet."""
+        tally = self.auditor.recorder.run.tally
+        return tally.culprits.get(self.settings.breaker_scope) if tally.enforced.failed else None
 
     @property
     def relays(self) -> int:
@@ -142,6 +161,7 @@ class AuditServer:
             unknown,
             allowance,
             auditor.admitted_share,
+            self.stopped_models,
         )
 
     def _tell(self, only_news: bool = False) -> int:

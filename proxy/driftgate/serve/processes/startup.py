@@ -47,6 +47,11 @@ def url_of(listening: socket.socket) -> str:
     return f"http://{Address(*listening.getsockname()[:2])}"
 
 
+def with_bound_port(settings: ServeSettings, traffic: socket.socket) -> ServeSettings:
+    """With a port of 0 the system chooses one, which the page has to tell."""
+    return settings.model_copy(update={"listen": settings.listen._replace(port=traffic.getsockname()[1])})
+
+
 @asynccontextmanager
 async def relaying(
     settings: ServeSettings,
@@ -129,6 +134,7 @@ async def serving(settings: ServeSettings) -> AsyncIterator[Service]:
     """Run the relay and the auditor in the caller's event loop, with no other process."""
     policy, never = load_policy(settings.policy), asyncio.Event()
     with listener(settings.listen, "--listen") as traffic, listener(settings.admin, "--admin") as admin:
+        settings = with_bound_port(settings, traffic)
         async with auditing(settings, policy, admin, int, never) as proxy:
 
             def to_auditor() -> socket.socket:

@@ -29,7 +29,7 @@ from driftgate.serve.processes.crash import CRASHED, report_crash
 from driftgate.serve.processes.heartbeat import Heartbeat
 from driftgate.serve.processes.shared_state import SharedState
 from driftgate.serve.processes.socket_broker import SocketBroker
-from driftgate.serve.processes.startup import listener, url_of
+from driftgate.serve.processes.startup import listener, url_of, with_bound_port
 from driftgate.settings import ServeSettings
 
 RESTART_SECONDS = 1
@@ -77,7 +77,6 @@ class _Child:
 
 class Supervisor:
     def __init__(self, settings: ServeSettings, logging: Logging) -> None:
-        self._settings = settings
         self._logging = logging
         self._policy = load_policy(settings.policy)
         tls_context(settings.ca_file)
@@ -85,6 +84,7 @@ class Supervisor:
             listener(settings.listen, "--listen"),
             listener(settings.admin, "--admin"),
         )
+        self._settings = with_bound_port(settings, self._traffic)
         self._urls = {"url": url_of(self._traffic), "admin": url_of(self._admin)}
         self._to_auditor, self._to_editor = SocketBroker(), SocketBroker()
         self._signals, self._wakeup = socket.socketpair()

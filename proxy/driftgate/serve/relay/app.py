@@ -57,9 +57,8 @@ class Relay:
         )
         self._hold = hold if settings.mode == "block" else None
         self._sampler.settings = settings
-        self._tripped = (
-            settings.mode == "block" and settings.on_fail != "continue" and self._audits.state.tripped
-        )
+        state, enforces = self._audits.state, settings.mode == "block" and settings.on_fail != "continue"
+        self._tripped = enforces and (state.tripped or bool(state.stopped_models))
         engine = self._audits.candidate
         self._candidate.reuses_after_stream = engine is not None and engine.quirks.keeps_alive_after_stream
 
@@ -145,7 +144,7 @@ class Relay:
         exchange.begin()
         if api and self._settings.capture:
             self._audits.capture(api, body, request.headers.get("Content-Encoding", "identity"))
-        if diverted:
+        if diverted and self._breaker.stops(body):
             return await self._breaker.serve(exchange, body)
         if (api or generates(request)) and (drawn := self._sampler.draw(body, readable=bool(api))):
             await self._audit(exchange, api, body, drawn)

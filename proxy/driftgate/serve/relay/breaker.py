@@ -30,6 +30,14 @@ class Breaker:
         self._audits = audits
         self.reference = Upstream(audits.state.settings.reference_at, audits.state.settings)
 
+    def stops(self, body: bytes) -> bool:
+        """Tripped for some models, it lets through only a request that plainly names another listed one."""
+        state, candidate = self._audits.state, self._audits.candidate
+        if state.tripped or candidate is None or (fields := parse_object(body)) is None:
+            return True
+        model = candidate.served_model(GenerationRequest("chat", fields).model)
+        return model in state.stopped_models or model not in candidate.identity.models
+
     async def serve(self, exchange: Exchange, body: bytes | None) -> Answer:
         """The request goes with the client's credentials, never the audit's key. A WebSocket has no body."""
         if self._audits.state.settings.on_fail != "reference":

@@ -8,13 +8,13 @@ from driftgate.audit.collector import MAX_REQUEST_BYTES, Collector
 from driftgate.audit.reply_copier import ReplyCopier
 from driftgate.core.apis import APIS
 from driftgate.core.evidence import AuditError, Reason, Unauditable, Unavailable
+from driftgate.core.evidence.record import identifier
 from driftgate.core.wire.encoding import INFLATABLE, Inflater, decoded_body
 from driftgate.core.wire.jsontext import dump, parse_object
 from driftgate.core.wire.reply import REFUSALS, error_body, error_status
 from driftgate.core.wire.sse import data_event
 from driftgate.serve.http.connection import UpstreamError, failed
 from driftgate.serve.http.exchange import Exchange, chain
-from driftgate.serve.http.headers import identifier
 from driftgate.serve.http.upstream import Answer, Upstream
 from driftgate.serve.http.websocket import is_websocket, open_tunnel
 from driftgate.serve.ipc.editor import Editor

@@ -1,5 +1,6 @@
 "use strict";
-// Fetches the page again and swaps in what changed. An audit that is being read is left untouched.
+// Fetches the page again and swaps in what changed. An audit that is being read is left untouched,
+// unless the run has changed.
 const PERIOD_MS = 3000;
 const PATIENCE_MS = 10000;
 
@@ -27,12 +28,15 @@ function swap(page) {
   const anchor = scrollY > 0 && (first("details[open]") || first("section"));
   const before = anchor && anchor.getBoundingClientRect().top;
   document.title = page.title;
+  const runOf = (shown) => shown.getElementById("top").dataset.run;
+  if (runOf(page) !== runOf(document)) document.getElementById("audits").replaceChildren();
   for (const part of document.querySelectorAll("[data-part]")) {
     const fresh = page.getElementById(part.id);
     if (fresh && !fresh.isEqualNode(part)) part.replaceWith(fresh);
   }
   swapAudits(document.getElementById("audits"), page.getElementById("audits"));
-  if (anchor) scrollBy(0, document.getElementById(anchor.id).getBoundingClientRect().top - before);
+  const moved = anchor && document.getElementById(anchor.id);
+  if (moved) scrollBy(0, moved.getBoundingClientRect().top - before);
 }
 
 async function refresh() {
@@ -44,7 +48,10 @@ async function refresh() {
     swap(new DOMParser().parseFromString(await reply.text(), "text/html"));
     lost.hidden = true;
   } catch {
+    lost.firstElementChild.textContent = document.querySelector("#top time").textContent;
     lost.hidden = false;
+    document.title = "No contact · driftgate";
+    document.querySelector("#top .now").textContent = "As";
   } finally {
     setTimeout(refresh, PERIOD_MS);
   }

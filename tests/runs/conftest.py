@@ -3,7 +3,7 @@ import pytest
 from tests.support.postgres import postgres
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def database():
     with postgres() as server:
         yield server

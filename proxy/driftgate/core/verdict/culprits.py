@@ -1,0 +1,74 @@
+"""Which replicas, or which models, a failure rests on. Each of them is a *member* here.
+
+One bad member can fail a test of all the traffic before it fails its own slice. So the other tests are kept
+a second time, for the members that are not blamed. When one of them wins, the members that gave it most of
+its violations are blamed, and the tests start again without them. If those violations are spread over many
+members, the fault is everybody's.
+
+A member is blamed only once some test has won. This can narrow a tripped breaker, and never widens one.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from driftgate.core.evidence import Finding, Record
+from driftgate.core.policy import Policy
+from driftgate.core.verdict.fail_tests import FailTests
+
+_TELLING_SHARE = 1 / 3
+"""A member is blamed for this share of the violations behind a win, if that is more than one."""
+_SPREAD = 8
+"""Violations from this many members, or from most of them, are everybody's."""
+
+
+class Culprits:
+    def __init__(self, policy: Policy, prefix: str) -> None:
+        """`prefix` starts the names of the members' slices."""
+        self._policy, self._prefix = policy, prefix
+        self.named: list[str] = []
+        """The slices of the blamed members."""
+        self.everybody = False
+        self._rest = FailTests(policy)
+        self._behind: Counter[str] = Counter()
+        """Each member's violations since the evidence in `_rest` began to rise. An unknown member is ""."""
+
+    def blames(self, member: str) -> bool:
+        return self.everybody or self._prefix + member in self.named
+
+    def add(
+        self,
+        member: str | None,
+        names: list[str],
+        findings: Sequence[Finding],
+        base: bool,
+        record: Record,
+        whole: FailTests,
+    ) -> None:
+        """Count an audit as `whole`, the tests of the whole run, just did."""
+        name = "" if member is None else self._prefix + member
+        if self.everybody or name in self.named:
+            return
+        self._rest.add([each for each in names if each != name], findings, base, record)
+        if not findings:
+            return
+        if name in whole.slices and whole.slices[name].shown_at is not None:
+            self._blame([name])
+        elif self._rest.failed or self._rest.wealth >= 1:
+            self._behind[name] += 1
+            if self._rest.failed and whole.failed:
+                self._attribute(sum(each.startswith(self._prefix) for each in whole.slices) - len(self.named))
+        else:
+            self._behind.clear()
+
+    def _attribute(self, members: int) -> None:
+        """If nobody stands out yet and the violations are not widely spread, later ones will tell."""
+        least = max(2, _TELLING_SHARE * self._behind.total())
+        if telling := [name for name, count in self._behind.items() if count >= least]:
+            self._blame(telling)
+        elif len(self._behind) >= min(_SPREAD, members // 2 + 1):
+            self.everybody = True
+
+    def _blame(self, names: list[str]) -> None:
+        self.everybody = "" in names
+        self.named += filter(None, names)
+        self._rest, self._behind = FailTests(self._policy), Counter()
