@@ -27,14 +27,35 @@ WIDE_POLICY = "[verdict]\nbudget = 0.5\n"
 
 
 def tool(name):
-    return installed("deploy-linters-1", _install) / "bin" / name
+    return installed("deploy-linters-1", _install_linters) / "bin" / name
 
 
-def _install(prefix):
+def cluster_tool(name):
+    """helm, kubectl, kube-apiserver or etcd."""
+    packages = "kubernetes-helm=4", "kubernetes-client=1.34", "kubernetes-server=1.34", "etcd=3"
+    return installed("deploy-cluster-1", lambda prefix: _from_conda_forge(prefix, *packages)) / "bin" / name
+
+
+def _from_conda_forge(prefix, *packages):
     conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
-    assert conda, "Compose and Kustomize come from conda-forge: put micromamba, mamba or conda on PATH."
-    channel = ["--override-channels", "--channel", "conda-forge"]
-    run([conda, "create", "--yes", "--prefix", prefix, *channel, "docker-compose=5", "kustomize=5"])
+    assert conda, f"{', '.join(packages)} come from conda-forge: put micromamba, mamba or conda on PATH."
+    run(
+        [
+            conda,
+            "create",
+            "--yes",
+            "--prefix",
+            prefix,
+            "--override-channels",
+            "--channel",
+            "conda-forge",
+            *packages,
+        ]
+    )
+
+
+def _install_linters(prefix):
+    _from_conda_forge(prefix, "docker-compose=5", "kustomize=5")
     run([sys.executable, "-m", "venv", prefix / "venv"])
     run([prefix / "venv/bin/pip", "install", "kubernetes-validate==1.37.0"])
     (prefix / "bin/kubernetes-validate").symlink_to(prefix / "venv/bin/kubernetes-validate")
