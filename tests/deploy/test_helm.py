@@ -407,6 +407,7 @@ def test_each_analysis_judges_only_its_own_build_on_every_replica(release, audit
         eventually(lambda: gates(release, other, "first") == PROMOTES)
 
     with lab("--listen", address, "--fault", "weight-bits=4"):
+        eventually(lambda: verdict(other)["verdict"] == "pass")  # the first build's, until it is told
         assert measure(release, other, "verdict", "faulty") == "Inconclusive"
         begin("faulty")
         drive(told, "fail")
