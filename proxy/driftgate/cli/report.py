@@ -28,10 +28,10 @@ def report(settings: LedgerSettings, output: Path, no_content: bool) -> None:
     """Write the latest run's dashboard as one HTML file. --run picks another, by name or id."""
     with logging_to_stderr(settings.log_format, logging.WARNING):
         view = write_report(settings.ledger, settings.run, output, with_content=not no_content)
-    verdict = f"verdict {view.verdict['verdict']}"
+    verdict = "undecided" if view.expired else view.verdict["verdict"]  # a script may gate on this line
+    click.echo(f"Wrote {output}: run {view.verdict['run']['id']}, verdict {verdict}.")
     if view.expired:
-        verdict = f"which passed as of {when(view.time)}. A gate needs a fresh pass"
-    click.echo(f"Wrote {output}: run {view.verdict['run']['id']}, {verdict}.")
+        click.echo(f"It passed as of {when(view.time)}, as the page says. A gate needs a fresh pass.")
     if view.previous and not view.overview.audits:
         click.echo(f"That run has no audits yet. For the one before it, give --run {view.previous.id}.")
     if view.holds_content:

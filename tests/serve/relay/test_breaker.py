@@ -37,7 +37,12 @@ async def test_a_fail_rejects_generation_and_nothing_else(start_lab, start_proxy
     assert len(candidate.seen) == served
     assert (await proxy.post({"prompt": "a"}, "/tokenize")).status == 200
     assert (await admin(proxy, "GET", "/readyz"))[0] == 200
-    assert (await admin(proxy, "GET", "/verdict"))[1]["breaker"] == {"tripped": True, "on_fail": "reject"}
+    assert (await admin(proxy, "GET", "/verdict"))[1]["breaker"] == {
+        "tripped": True,
+        "on_fail": "reject",
+        "scope": "run",
+        "models": [],
+    }
 
 
 @pytest.mark.parametrize("options", [{"mode": "log"}, {"mode": "block", "on_fail": "continue"}])
