@@ -18,12 +18,21 @@ TURN = {"role": "user", "content": 'List the parts of a "butt" hinge [brass], �
 BODY = json.dumps({"model": "demo", "messages": [TURN] * 4, "temperature": 0.7, "max_tokens": 256})
 CALL = {"method": "POST", "url": "http://engine.example/v1/chat/completions", "postData": {"text": BODY}}
 ENTRY = json.dumps({"startedDateTime": "2026-03-02T09:00:00Z", "request": CALL})
+PARTS = [{"role": "user", "parts": [{"type": "text", "content": TURN["content"]}]}] * 4
+SPAN = {"attributes": [{"key": "gen_ai.input.messages", "value": {"stringValue": json.dumps(PARTS)}}]}
+BATCH = json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [SPAN]}]}]})
+OBSERVATION = json.dumps({"trace_id": "a", "type": "GENERATION", "input": json.dumps([TURN] * 4)})
+PAYLOAD = f"1 {'ab' * 12} 1772442000000000000\nPOST /v1/chat/completions HTTP/1.1\r\n\r\n{BODY}\n🐵🙈🙉\n"
 
 # The start, a record, what is between records, the end, and the share of MEGABYTES to write.
 LAYOUTS = {
     "JSON Lines": ("", BODY, "\n", "\n", 1),
     "array on one line": ("[", BODY, ",", "]", 0.3),
     "HAR on one line": ('{"log": {"entries": [', ENTRY, ",", "]}}", 0.3),
+    "access log": ("", json.dumps({"uri": "/v1/chat/completions", "request_body": BODY}), "\n", "\n", 0.1),
+    "OTLP JSON": ("", BATCH, "\n", "\n", 0.1),
+    "Langfuse": ("", OBSERVATION, "\n", "\n", 0.1),
+    "GoReplay": ("", PAYLOAD, "", "", 0.1),
 }
 
 
@@ -39,7 +48,7 @@ def measure(layout: str, megabytes: float) -> tuple[float, float]:
     count = max(1, round(megabytes * 1e6 / len(record + between)))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "log"
-        with path.open("w") as file:
+        with path.open("w", encoding="utf-8") as file:
             file.write(start + record)
             file.writelines(between + record for _ in range(count - 1))
             file.write(end)

@@ -101,6 +101,45 @@ def test_the_error_for_a_wrong_body_field_suggests_the_right_one(read):
         read([{"http": {"sent": json.dumps(CHAT)}}], body_field="body")
 
 
+def test_the_only_field_that_holds_requests_is_taken_whatever_comes_before_it(outcomes):
+    log = [
+        {"method": "GET", "uri": "/health"},
+        {"method": "POST", "uri": "/v1/chat/completions", "body": "-"},
+        {"labels": {"prompt": "welcome-v2"}, "http": {"sent": json.dumps(CHAT)}, "response": CHAT},
+        {"http": {"sent": ""}},
+    ]
+    assert outcomes(log) == [(1, "not_generation"), (2, "no_body"), (3, CHAT), (4, "no_body")]
+
+
+@pytest.mark.parametrize("log", [[{"a": CHAT, "b c": CHAT}], [{"a": CHAT}, {"b c": CHAT}]])
+def test_several_fields_that_hold_requests_are_named(read, log):
+    with pytest.raises(ConfigError, match=r"several fields.*--body-field a or --body-field 'b c'$"):
+        read(log)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"messages": [{"role": "user", "parts": [{"type": "text", "content": "a"}]}]},
+        {"messages": 3},
+        {"prompt": 12},
+        {"prompt": "welcome-v2"},
+    ],
+)
+def test_a_field_that_holds_no_request_is_neither_taken_nor_advised(outcomes, value):
+    assert outcomes([{"sent": value}]) == [(1, "malformed")]
+    assert outcomes([{"sent": value}], body_field="other") == [(1, "no_body")]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "endpoint"),
+    [("/v1/messages", CHAT, "messages"), ("/v1/responses", {"input": "a"}, "responses")],
+)
+def test_an_access_log_gives_requests_to_every_audited_route(read, path, body, endpoint):
+    [item] = read([{"uri": path, "request_body": json.dumps(body)}])
+    assert (item.endpoint, item.body) == (endpoint, body)
+
+
 def test_the_error_for_default_nginx_escaping_names_the_setting_to_change(read):
     [item] = read([r'{"body": "{\x22prompt\x22: \x22a\x22}"}'], body_field="body")
     assert "escape=json" in item.detail

@@ -166,6 +166,7 @@ def test_a_wrong_gzip_checksum_is_reported(outcomes):
         (b'{"prompt": "a"}\r{"prompt": "b"}\r', "carriage return"),
         (b"[2026-03-02 09:00:00] Receive: obj=GenerateReqInput()\n", "log-requests-format json"),
         (b'{"log": "INFO\\n", "stream": "stdout"}', "docker logs"),
+        (b'"id","traceId","type","input"\n', "Langfuse's CSV.*JSONL"),
         (b'{"driftgate_capture": 2}', "version 2.*Upgrade"),
     ],
 )

@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 from contextlib import suppress
 
 import pytest
@@ -47,21 +48,31 @@ EXPECTED = {
     "nginx-access.jsonl": [(1, "chat", HINGE, TIME), (2, "no_body")],
     "envoy-access.jsonl": [(1, "chat", HINGE, TIME)],
     "helicone.jsonl": [(1, "chat", HINGE, TIME)],
+    "langfuse-observations.jsonl": [(1, "chat", HINGE, TIME)],
+    "otel-genai.jsonl": [(1, "chat", HINGE, TIME)],
+    "otel-span-attributes.jsonl": [
+        (
+            line,
+            "chat",
+            {"model": "toy", "messages": [{"role": "user", "content": text}], "temperature": 0.5},
+            None,
+        )
+        for line, text in ((1, "How deep is the pond?"), (2, "How wide is the gate?"))
+    ],
+    "goreplay.gor": [(1, "chat", HINGE, TIME)],
 }
-NEEDS_FIELD = ("nginx-access.jsonl", "envoy-access.jsonl", "helicone.jsonl")
+ACCESS_LOGS = ("nginx-access.jsonl", "envoy-access.jsonl", "helicone.jsonl")
 SAVED = {
     "as it is": lambda data: data,
     "with a byte order mark": lambda data: b"\xef\xbb\xbf" + data,
     "with CRLF": lambda data: data.replace(b"\n", b"\r\n"),
+    "with CRLF, changed only where it was LF": lambda data: re.sub(rb"\r?\n", b"\r\n", data),
+    "with LF": lambda data: data.replace(b"\r\n", b"\n"),
     "with blanks at the end": lambda data: data + b"\n \n",
     "after copy and truncate": lambda data: bytes(100) + data,
     "as gzip": gzip.compress,
     "as two gzip members": lambda data: gzip.compress(data[:99]) + gzip.compress(data[99:]),
 }
-
-
-def options(name):
-    return {"body_field": "request_body"} if name in NEEDS_FIELD else {}
 
 
 def brief(item):
@@ -73,7 +84,7 @@ def brief(item):
 @pytest.mark.parametrize("saved", SAVED)
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_sample_gives_its_requests_with_their_keys_in_order(read, name, saved):
-    items = read(SAVED[saved]((SAMPLES / name).read_bytes()), **options(name))
+    items = read(SAVED[saved]((SAMPLES / name).read_bytes()))
     assert [brief(item) for item in items] == EXPECTED[name]
     assert [list(item.body) for item in items if isinstance(item, LoggedRequest)] == [
         list(each[2]) for each in EXPECTED[name] if len(each) == 4
@@ -84,30 +95,32 @@ def test_a_sample_gives_its_requests_with_their_keys_in_order(read, name, saved)
 @pytest.mark.parametrize("name", [name for name in EXPECTED if name.endswith(".jsonl")])
 def test_a_sample_gives_the_same_requests_as_one_array(read, name, indent):
     records = [json.loads(line) for line in (SAMPLES / name).read_bytes().splitlines()]
-    items = read(json.dumps(records, indent=indent), **options(name))
+    items = read(json.dumps(records, indent=indent))
     assert [brief(item)[1:] for item in items] == [each[1:] for each in EXPECTED[name]]
 
 
-@pytest.mark.parametrize(
-    ("name", "advice"),
-    [
-        ("openai-batch-output.jsonl", "Batch output.*input file"),
-        ("langfuse-observations.jsonl", "Langfuse.*Convert"),
-        ("otel-genai.jsonl", "OpenTelemetry.*Convert"),
-        ("goreplay.gor", "GoReplay.*Convert"),
-        *((name, "Add --body-field request_body") for name in NEEDS_FIELD),
-    ],
-)
-def test_a_sample_that_cannot_be_read_is_named_with_advice(name, advice):
-    with pytest.raises(ConfigError, match=f"{name}: .*{advice}"):
-        list(read_log(SAMPLES / name))
+@pytest.mark.parametrize("name", [name for name in EXPECTED if name.endswith((".jsonl", ".gor"))])
+def test_blank_lines_and_a_missing_last_line_ending_change_only_the_line_numbers(read, name):
+    end = "🙉\n".encode() if name.endswith(".gor") else b"\n"
+    items = read(b"\n" + (SAMPLES / name).read_bytes().replace(end, end + b"\n \r\n").rstrip())
+    assert [brief(item)[1:] for item in items] == [each[1:] for each in EXPECTED[name]]
+
+
+@pytest.mark.parametrize("name", ACCESS_LOGS)
+def test_naming_the_body_field_gives_the_same_as_leaving_it_to_be_found(name):
+    assert [brief(item) for item in read_log(SAMPLES / name, body_field="request_body")] == EXPECTED[name]
+
+
+def test_batch_output_is_refused_with_advice():
+    with pytest.raises(ConfigError, match=r"output\.jsonl: .*Batch output.*input file"):
+        list(read_log(SAMPLES / "openai-batch-output.jsonl"))
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=200)
 @given(st.sampled_from(list(EXPECTED)), st.integers(1, 1700))
 def test_a_log_cut_anywhere_gives_no_request_that_it_did_not_hold(read, name, size):
     with suppress(ConfigError):
-        for item in read((SAMPLES / name).read_bytes()[:size], **options(name)):
+        for item in read((SAMPLES / name).read_bytes()[:size]):
             assert not isinstance(item, LoggedRequest) or brief(item) in EXPECTED[name]
 
 
@@ -121,5 +134,5 @@ def test_a_log_cut_anywhere_gives_no_request_that_it_did_not_hold(read, name, si
 def test_damage_is_explained_without_quoting_the_log(read, name, at, lost, noise):
     data = (SAMPLES / name).read_bytes()
     with suppress(ConfigError):
-        for item in read(data[:at] + bytes(noise) + data[at + lost :], **options(name)):
+        for item in read(data[:at] + bytes(noise) + data[at + lost :]):
             assert isinstance(item, LoggedRequest) or "hinge" not in item.detail

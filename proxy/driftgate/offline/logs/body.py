@@ -12,6 +12,11 @@ NOT_GENERATION = (Problem.NOT_GENERATION, "The record is not a request for gener
 UNRECOGNISED = (Problem.MALFORMED, "The record is not a request in any layout that driftgate knows.")
 NO_BODY = (Problem.NO_BODY, "The logger did not keep the request's body.")
 
+_PARTS_FOR_CONTENT = (
+    Problem.MALFORMED,
+    "The messages have parts in place of content, so a server would see no text. "
+    "For OpenTelemetry spans, leave out --body-field.",
+)
 _RESPONSES_API_FIELDS = frozenset(
     "instructions max_output_tokens previous_response_id reasoning tools temperature stream".split()  # noqa: SIM905
 )
@@ -33,6 +38,8 @@ def request(body: Any, arrival: float | None = None, endpoint: str | None = None
     if endpoint in ("chat", "messages", "ollama_chat"):
         if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
             raise RecordError(Problem.MALFORMED, "The request has no list of messages with roles.")
+        if any("parts" in message and not message.get("content") for message in messages):
+            raise RecordError(*_PARTS_FOR_CONTENT)
     elif not isinstance(body.get("input") if endpoint == "responses" else prompt, str | list):
         raise RecordError(Problem.MALFORMED, "The request has no prompt.")
     if links_to_media(body):
@@ -65,11 +72,17 @@ def endpoint_of(method: Any, url: Any) -> str | None:
     if not isinstance(url, str) or not url:
         return None
     path = "/" + path_of(url)
+    if (endpoint := endpoint_at(path)) is None:
+        raise RecordError(*NOT_GENERATION)
+    return endpoint
+
+
+def endpoint_at(path: str) -> str | None:
     for api in ("responses", "messages", "ollama_chat", "ollama_generate"):
         if path.endswith(PATHS[api]):
             return api
     if not path.endswith("/completions"):
-        raise RecordError(*NOT_GENERATION)
+        return None
     return "chat" if path.endswith("/chat/completions") else "completions"
 
 

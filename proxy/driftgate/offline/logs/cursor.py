@@ -77,6 +77,21 @@ class Cursor:
         self.skip(len(data))
         return data
 
+    def take_through(self, marker: bytes) -> bytes | None:
+        """Take the bytes up to the end of `marker`, or of the input. None if they are over the size limit."""
+        searched, too_large = 0, False
+        while (found := self._buffer.find(marker, searched)) < 0:
+            searched = max(0, len(self._buffer) - len(marker))
+            if too_large or searched > MAX_RECORD_BYTES:
+                self.skip(searched)
+                searched, too_large = 0, True
+            if not self._fill():
+                break
+        size, end = (found, found + len(marker)) if found >= 0 else (len(self._buffer), len(self._buffer))
+        data = None if too_large or size > MAX_RECORD_BYTES else self.peek(end)
+        self.skip(end)
+        return data
+
     def take_value(self) -> bytes:
         """Take the JSON value that starts here. The cursor always advances, even if this raises."""
         if self.peek(1) not in b'{["':

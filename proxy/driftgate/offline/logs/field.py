@@ -1,23 +1,27 @@
-"""Access logs (nginx, Envoy, Helicone) that hold the request body in the field that --body-field names."""
+"""Access logs (nginx, Envoy, Helicone), which hold the request body in a field that their operator named."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from driftgate.core.wire.jsontext import Json
-from driftgate.offline.logs.body import NOT_GENERATION, endpoint_of, is_body, path_of, request
+from driftgate.offline.logs.body import NOT_GENERATION, endpoint_at, endpoint_of, is_body, path_of, request
 from driftgate.offline.logs.parsing import arrival_in, embedded
-from driftgate.offline.logs.record import LoggedRequest, RecordError
+from driftgate.offline.logs.record import LoggedRequest, Problem, RecordError
 
 _URL_FIELDS = ("request_path", "request_uri", "uri", "path", "url", "request")
 # A gateway may serve chat under any path, so only these are rejected: their bodies look like chat requests.
 _OTHER_APIS = tuple(
     """
-    /api/chat /api/generate /apply-template /classify /count_tokens /embeddings /generations /pooling /render
-    /responses /tokenize /v1/messages
+    /apply-template /classify /count_tokens /embeddings /generations /pooling /render /tokenize
     """.split()  # noqa: SIM905
 )
 _SEARCH_DEPTH = 4
+_LONGEST_NAME = 200
+_BODY_NAME = re.compile(r"(?:^|\.)(?:req(?:uest)?[_-]?)?body$", re.IGNORECASE)
+_REPLY_NAME = re.compile(r"(?:^|[._-])(?:resp|output|reply)", re.IGNORECASE)
+_BESIDE_A_PROMPT = ("model", "max_tokens", "temperature", "stream")
 
 
 def read(record: Json, field: str) -> Iterator[LoggedRequest]:
@@ -32,17 +36,46 @@ def exists(record: Json, field: str) -> bool:
         return True
 
 
-def find(record: Json, depth: int = _SEARCH_DEPTH) -> str | None:
-    """The field of `record` that seems to hold the request body."""
+def that_fit(record: Json) -> list[str]:
+    """The fields of `record` that hold a request which passes the checks on every body."""
+    return [name for name, value in _fields(record) if is_body(value) and _is_request(name, value)]
+
+
+def named_as_body(record: Json) -> str | None:
+    """A field with a name like `request_body`, whose value may be missing, cut or for another route."""
+    return next((name for name, _ in _fields(record) if _BODY_NAME.search(name)), None)
+
+
+def is_other_call(record: Json) -> bool:
+    """Whether the record has a path, and that or its method shows that it is no generation request."""
+    try:
+        _endpoint(record)
+    except RecordError:
+        return any(name in record for name in _URL_FIELDS)
+    return False
+
+
+def _fields(record: Json, prefix: str = "", depth: int = _SEARCH_DEPTH) -> Iterator[tuple[str, Any]]:
+    """The dotted path and the value of each field, other than those of a response or inside a body."""
     for name, value in record.items():
-        if isinstance(value, str) and value.startswith("{"):
+        if len(name) > _LONGEST_NAME or _REPLY_NAME.search(name):
+            continue
+        if isinstance(value, str) and value.lstrip().startswith("{"):
             with suppress(RecordError):
                 value = embedded(value)
-        if is_body(value):
-            return name
-        if depth > 1 and isinstance(value, dict) and (inner := find(value, depth - 1)):
-            return f"{name}.{inner}"
-    return "request_body" if "request_body" in record else None
+        yield prefix + name, value
+        if depth > 1 and isinstance(value, dict) and not is_body(value):
+            yield from _fields(value, f"{prefix}{name}.", depth - 1)
+
+
+def _is_request(name: str, body: Json) -> bool:
+    try:
+        endpoint = request(body).endpoint
+    except RecordError as error:
+        return error.reason == Problem.REMOTE_MEDIA
+    # Labels such as {"prompt": "welcome-v2"} are common, so a prompt alone does not make a request.
+    is_named_so = name == "request" or "body" in name.lower()
+    return endpoint != "completions" or is_named_so or not body.keys().isdisjoint(_BESIDE_A_PROMPT)
 
 
 def _look_up(value: Any, field: str) -> Any:
@@ -63,4 +96,4 @@ def _endpoint(record: Json) -> str | None:
     path = "" if url.startswith("{") else path_of(url)
     if path.endswith(_OTHER_APIS):
         raise RecordError(*NOT_GENERATION)
-    return endpoint_of(method, path if path.endswith("/completions") else None)
+    return endpoint_of(method, path if endpoint_at(path) else None)

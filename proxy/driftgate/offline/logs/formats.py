@@ -11,10 +11,14 @@ from driftgate.offline.logs import (
     batch,
     capture,
     field,
+    goreplay,
     har,
+    langfuse,
     litellm,
+    otlp,
     sglang,
     sharegpt,
+    spans,
     unsupported,
     vllm,
 )
@@ -23,12 +27,17 @@ from driftgate.offline.logs.framing import Text, Value
 from driftgate.offline.logs.parsing import decode, parse
 from driftgate.offline.logs.record import FileError, LoggedRequest, RecordError, Unusable
 
+_MAX_FIELDS_NAMED = 8
+
 
 class Format(Protocol):
-    """A module or object that recognises one layout of JSON record, and finds the requests in it."""
+    """A module or object that recognises one layout of JSON record, and finds the requests in it.
+
+    `read` raises an error that ends its record, and yields one that spoils only one request of several.
+    """
 
     def matches(self, record: Json) -> bool: ...
-    def read(self, record: Json) -> Iterator[LoggedRequest]: ...
+    def read(self, record: Json) -> Iterator[LoggedRequest | RecordError]: ...
 
 
 class Formats:
@@ -38,21 +47,38 @@ class Formats:
         self._body_field = body_field
         self._sglang, self.vllm = sglang.Reader(), vllm.Reader()
         self._recognised = False  # whether any record so far was in a known format
-        # The first match wins. `bare` is last, because other formats' records also have `messages`.
-        self._table: list[Format] = [capture, batch, litellm, sharegpt, self._sglang, har, bare]
+        self._found_field: str | None = None  # where the bodies are, if --body-field does not say
+        # The first match wins. `bare` comes after the other formats whose records have `messages`.
+        self._table: list[Format] = [
+            capture,
+            batch,
+            litellm,
+            sharegpt,
+            self._sglang,
+            har,
+            bare,
+            otlp.Reader(),
+            langfuse,
+            spans,
+        ]
 
     @property
     def server_log(self) -> bool:
         """Whether this is a server's own output, in which most lines are not about requests."""
         return self.vllm.seen or self._sglang.seen
 
-    def read(self, record: Value | Text | Unusable) -> Iterator[LoggedRequest | Unusable | None]:
+    def read(
+        self, record: Value | Text | goreplay.Payload | Unusable
+    ) -> Iterator[LoggedRequest | Unusable | None]:
         """The requests in one record. None stands for a line of text that is not about a request."""
         try:
             if isinstance(record, Unusable):
                 yield record
+            elif isinstance(record, goreplay.Payload):
+                yield goreplay.read(record)
             elif isinstance(record := self._unwrap(record), Value):
-                yield from self._read_value(record.value)
+                for item in self._read_value(record.value):
+                    yield item.at(record.line) if isinstance(item, RecordError) else item
             elif vllm.matches(record.data):
                 self._recognised = True
                 yield from self.vllm.read(record.line, record.data)
@@ -72,7 +98,7 @@ class Formats:
         data = vllm.line_in_json(record.value) if isinstance(record.value, dict) else None
         return record if data is None or self._body_field else Text(record.line, data)
 
-    def _read_value(self, record: Any) -> Iterator[LoggedRequest]:
+    def _read_value(self, record: Any) -> Iterator[LoggedRequest | RecordError]:
         if bare.is_pair(record):
             self._recognised = True
             return bare.read(record)
@@ -86,21 +112,33 @@ class Formats:
                 return layout.read(record)
         if not self._recognised:
             unsupported.check_record(record)
-            if found := field.find(record):
-                raise FileError(f"the requests seem to be inside a field. Add {_flag_for(found)}")
+        if (self._found_field or not self._recognised) and (name := self._find_field(record)):
+            return field.read(record, name)
         # A replay ignores NOT_GENERATION records in its coverage, so use that reason only when it is certain.
         other = self.server_log or is_for_another_route(record) or is_for_another_route(record.get("request"))
-        raise RecordError(*(NOT_GENERATION if other else UNRECOGNISED))
+        raise RecordError(*(NOT_GENERATION if other or field.is_other_call(record) else UNRECOGNISED))
+
+    def _find_field(self, record: Json) -> str | None:
+        """The one field that has held a request so far. Until one has, a field that is named like a body."""
+        fitting = field.that_fit(record)
+        if self._found_field and self._found_field not in fitting:
+            fitting.insert(0, self._found_field)
+        if len(fitting) > 1:
+            raise FileError(f"several fields hold requests. Choose one: {_flags_for(fitting)}")
+        if fitting:
+            self._found_field, self._recognised = fitting[0], True
+        return self._found_field or field.named_as_body(record)
 
     def _read_field(self, record: Json, name: str) -> Iterator[LoggedRequest]:
         self._recognised = self._recognised or field.exists(record, name)
         if not self._recognised:
             if any(layout.matches(record) for layout in self._table):
                 raise FileError(f"has no field {printable(name)}, and needs none. Leave out --body-field.")
-            if (found := field.find(record)) not in (None, name):
-                raise FileError(f"has no field {printable(name)}. Try {_flag_for(str(found))}")
+            if fitting := field.that_fit(record):
+                raise FileError(f"has no field {printable(name)}. Try {_flags_for(fitting)}")
         return field.read(record, name)
 
 
-def _flag_for(name: str) -> str:
-    return f"--body-field {printable(shlex.quote(name[:200]))}"
+def _flags_for(names: list[str]) -> str:
+    flags = [f"--body-field {printable(shlex.quote(name))}" for name in names[:_MAX_FIELDS_NAMED]]
+    return " or ".join(flags) + (f", or one of {len(names) - len(flags)} more" if names[len(flags) :] else "")

@@ -1,4 +1,4 @@
-"""Splitting a log into records: one per line, or the values of a JSON document that spans many lines."""
+"""Splitting a log into records: one per line, the values of a JSON document, or GoReplay's payloads."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from driftgate.offline.logs import bare, unsupported
+from driftgate.offline.logs import bare, goreplay, unsupported
 from driftgate.offline.logs.cursor import Cursor
 from driftgate.offline.logs.parsing import decode, parse
 from driftgate.offline.logs.record import FileError, Problem, RecordError, Unusable
@@ -31,11 +31,14 @@ class Text(NamedTuple):
     data: bytes  # with its line ending, if it has one
 
 
-def records(cursor: Cursor) -> Iterator[Value | Text | Unusable]:
+def records(cursor: Cursor) -> Iterator[Value | Text | goreplay.Payload | Unusable]:
     while cursor.skip_blank() in (b"#", b"/", b"`") and _COMMENT.fullmatch(comment := cursor.peek_line(1024)):
         yield Text(cursor.line, comment)
         cursor.skip(len(comment))
     first = cursor.peek_line(_SNIFF_BYTES)
+    if goreplay.FIRST_LINE.match(first):
+        yield from goreplay.payloads(cursor)
+        return
     unsupported.check_bytes(first if _JSON_START.match(first) else cursor.peek(512))
     if not first.endswith(b"\n") and _LONE_CARRIAGE_RETURN.search(first):
         raise FileError("its lines end with a carriage return alone. Save it with LF or CRLF line endings.")

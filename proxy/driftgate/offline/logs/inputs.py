@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from driftgate.core.config import ConfigError
+import structlog
+
 from driftgate.offline.logs.read import display_name, read_log
-from driftgate.offline.logs.record import LoggedRequest, Problem, Unusable
+from driftgate.offline.logs.record import LoggedRequest, NoRequestsError, Problem
+from driftgate.offline.logs.tally import FileTally
+
+log = structlog.get_logger()
 
 EXAMPLES_PER_REASON = 5
 
-_MAY_HIDE_MORE = (Problem.CUT_OFF, Problem.NOT_JSON, Problem.TOO_DEEP, Problem.TOO_LARGE)
+_SKIPPED_FILE = "skipped_file"  # is counted and shown with the reasons why records were not replayed
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +30,9 @@ class Inputs:
     def __init__(
         self, paths: Sequence[str | Path], body_field: str | None = None, limit: int | None = None
     ) -> None:
-        """Reads each file up to its first request, so that an unusable file is refused before work starts."""
+        """Reads each file up to its first request, so that bad input is refused before work starts."""
+        self.doubt: str | None = None
+        """Why a pass is ruled out: a file was skipped that may hold any number of requests."""
         self.requests = 0
         self.unusable: Counter[str] = Counter()
         self._hidden = 0
@@ -36,20 +42,24 @@ class Inputs:
         self.names = ", ".join(display_name(p if p == "-" else Path(p).resolve()) for p in self._paths)
         self._body_field = body_field
         self._limit = limit
-        for path in self._paths:
-            if path != "-" and not Path(path).is_fifo():
-                next(self._requests_in(path, count=False))
+        empty = {path: error for path in self._paths if (error := self._why_empty(path))}
+        if empty and empty.keys() == set(self._paths):
+            raise empty[self._paths[0]]
+        # Files with no request go first, so that a replay that stops early has still accounted for them.
+        self._paths.sort(key=lambda path: path not in empty)
 
     def __iter__(self) -> Iterator[Entry]:
         for done, path in enumerate(self._paths):
-            for request in self._requests_in(path, count=True):
-                self.requests += 1
-                progress = None if request.progress is None else (done + request.progress) / len(self._paths)
-                if self._limit:
-                    progress = max(progress or 0, self.requests / self._limit)
-                yield Entry(f"{display_name(path)}:{request.line}", request, progress)
-                if self.requests == self._limit:
-                    return
+            tally = FileTally()
+            try:
+                for request in self._requests_in(path, tally, count=True):
+                    yield self._entry(path, request, done)
+                    if self.requests == self._limit:
+                        return
+            except NoRequestsError as error:
+                if done == len(self._paths) - 1 and not self.requests:
+                    raise
+                self._skip(path, error, tally)
 
     def account(self) -> dict[str, Any]:
         return {"requests": self.requests, "unusable": dict(self.unusable), "examples": self.examples}
@@ -58,32 +68,56 @@ class Inputs:
     def unread(self) -> dict[str, int]:
         """The generation requests that could not be replayed so far, by kind of traffic."""
         images = self.unusable[Problem.REMOTE_MEDIA]
-        unreadable = self.unusable.total() - self.unusable[Problem.NOT_GENERATION] - images + self._hidden
+        no_requests = self.unusable[Problem.NOT_GENERATION] + self.unusable[_SKIPPED_FILE]
+        unreadable = self.unusable.total() - no_requests - images + self._hidden
         return {kind: count for kind, count in (("unreadable", unreadable), ("images", images)) if count}
 
-    def _requests_in(self, path: str, count: bool) -> Iterator[LoggedRequest]:
-        first_problem, usable, progress = None, 0, None
-        last_reasons: list[Problem] = []
-        for entry in read_log(path, body_field=self._body_field):
-            if isinstance(entry, LoggedRequest):
-                usable, progress, last_reasons = usable + 1, entry.progress, []
-                yield entry
-            else:
-                first_problem, last_reasons = first_problem or entry, [*last_reasons[-1:], entry.reason]
-                if count:
-                    self._count(path, entry)
-        # A missing bracket or damaged gzip data is reported as one record, but hides the rest of the file.
-        # Estimate how many requests that was, from the share of the file that had been read.
-        damaged = Problem.DAMAGED in last_reasons[-1:]
-        if count and usable and (damaged or (len(last_reasons) == 1 and last_reasons[0] in _MAY_HIDE_MORE)):
-            remaining = round(usable * (1 - progress) / progress) if progress else 0
-            self._hidden += max(remaining - 1, usable if damaged else 0)
-        if not usable:
-            why = f" Line {first_problem.line}: {first_problem.detail}" if first_problem else ""
-            raise ConfigError(f"{display_name(path)}: holds no usable request.{why}")
+    def _entry(self, path: str, request: LoggedRequest, files_done: int) -> Entry:
+        self.requests += 1
+        progress = None if request.progress is None else (files_done + request.progress) / len(self._paths)
+        if self._limit:
+            progress = max(progress or 0, self.requests / self._limit)
+        return Entry(f"{display_name(path)}:{request.line}", request, progress)
 
-    def _count(self, path: str, entry: Unusable) -> None:
-        source, reason = f"{display_name(path)}:{entry.line}", entry.reason.value
+    def _why_empty(self, path: str) -> NoRequestsError | None:
+        """None if the file has a request, or is a pipe, which can be read only once."""
+        try:
+            if path != "-" and not Path(path).is_fifo():
+                next(self._requests_in(path, FileTally(), count=False))
+        except NoRequestsError as error:
+            return error
+        return None
+
+    def _requests_in(self, path: str, tally: FileTally, count: bool) -> Iterator[LoggedRequest]:
+        for item in read_log(path, body_field=self._body_field):
+            tally.add(item)
+            if isinstance(item, LoggedRequest):
+                yield item
+            elif count:
+                self._count(f"{display_name(path)}:{item.line}", item.reason.value, item.detail)
+        tally.read_to_end = True
+        if not tally.requests:
+            problem = tally.main_problem
+            why = f" Line {problem.line}: {problem.detail}" if problem else ""
+            raise NoRequestsError(f"{display_name(path)}: holds no usable request.{why}")
+        if count:
+            self._hidden += tally.hidden_requests
+            if tally.newest_first:
+                log.warning(
+                    "the log lists its newest requests first; sort it by time", file=display_name(path)
+                )
+
+    def _skip(self, path: str, error: NoRequestsError, tally: FileTally) -> None:
+        name = display_name(path)
+        why = str(error).removeprefix(f"{name}: ")
+        log.warning("skipped a log", file=name, reason=why)
+        self._count(name, _SKIPPED_FILE, f"Warning: this file was skipped: {why}")
+        if not tally.understood:
+            self.doubt = (
+                f"{name} could not be read, and may hold any number of requests. Fix it or leave it out."
+            )
+
+    def _count(self, source: str, reason: str, detail: str) -> None:
         self.unusable[reason] += 1
         if self.unusable[reason] <= EXAMPLES_PER_REASON:
-            self.examples.append({"source": source, "reason": reason, "detail": entry.detail})
+            self.examples.append({"source": source, "reason": reason, "detail": detail})

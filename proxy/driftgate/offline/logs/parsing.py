@@ -20,6 +20,7 @@ CUT_BY_LOGGER = (Problem.TRUNCATED, "The logger kept only the start of the reque
 
 _TIME_FIELDS = (
     "start_time",
+    "startTime",
     "request_created_at",
     "msec",
     "time",

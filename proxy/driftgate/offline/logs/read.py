@@ -13,7 +13,7 @@ from driftgate.core.config import ConfigError, printable
 from driftgate.offline.logs.cursor import Cursor
 from driftgate.offline.logs.formats import Formats
 from driftgate.offline.logs.framing import records
-from driftgate.offline.logs.record import FileError, LoggedRequest, Problem, Unusable
+from driftgate.offline.logs.record import FileError, LoggedRequest, NoRequestsError, Problem, Unusable
 from driftgate.offline.logs.source import Source
 
 MAX_LINES_BEFORE_FIRST_RECORD = 1_000_000
@@ -36,6 +36,8 @@ def read_log(path: str | Path, *, body_field: str | None = None) -> Iterator[Log
             yield from _read(Source(cast(BufferedReader, stream)), body_field)
     except OSError as error:
         raise ConfigError(f"{display_name(path)}: cannot be read: {error.strerror}") from error
+    except NoRequestsError as error:
+        raise NoRequestsError(f"{display_name(path)}: {error}") from None
     except FileError as error:
         raise ConfigError(f"{display_name(path)}: {error}") from None
 
@@ -56,7 +58,7 @@ def _read(source: Source, body_field: str | None) -> Iterator[LoggedRequest | Un
                     yield from (Unusable(line, *_NOT_JSON) for line in text_lines)
                 del text_lines[:]
             if len(text_lines) > MAX_LINES_BEFORE_FIRST_RECORD:
-                raise FileError(_NOT_A_LOG)
+                raise NoRequestsError(_NOT_A_LOG)
             if isinstance(item, LoggedRequest):
                 item = replace(item, line=item.line or record.line, progress=cursor.progress)
             if item is not None:
@@ -68,7 +70,7 @@ def _read(source: Source, body_field: str | None) -> Iterator[LoggedRequest | Un
     if source.error and (source.error.reason != Problem.CUT_OFF or not cut_reported):
         yield source.error.at(cursor.line)
     elif text_lines and not formats.server_log:
-        raise FileError(_NOT_A_LOG)
+        raise NoRequestsError(_NOT_A_LOG)
 
 
 def display_name(path: str | Path) -> str:

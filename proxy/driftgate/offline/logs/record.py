@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
+from driftgate.core.config import ConfigError
 from driftgate.core.wire.jsontext import Json
 
 
@@ -31,6 +32,7 @@ class LoggedRequest:
     body: Json
     arrival: float | None  # seconds since the epoch
     progress: float | None = None  # share of the input read so far; None for a pipe
+    batch_size: int = 1  # how many requests its record holds, in a format that writes them in batches
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,3 +55,7 @@ class RecordError(Exception):
 
 class FileError(Exception):
     """The whole log cannot be used. `read_log` puts the file's name before the message."""
+
+
+class NoRequestsError(ConfigError):
+    """A log gave no request to replay. That ends a replay only if no other log gives one."""

@@ -3,9 +3,9 @@
 import re
 
 from driftgate.core.wire.jsontext import Json
-from driftgate.offline.logs.record import FileError
+from driftgate.offline.logs.record import FileError, NoRequestsError
 
-CONVERT = "Convert it to JSON Lines with one request body per line."
+_CONVERT = "Convert it to JSON Lines with one request body per line."
 _UNPACK = "Unpack it first, or pipe it to standard input. Only gzip is read directly."
 
 _BY_FIRST_BYTES = {
@@ -14,13 +14,13 @@ _BY_FIRST_BYTES = {
         "Convert it to JSON Lines with the program that wrote it."
     ),
     rb"\xff\xfe|\xfe\xff|(?:[\t-~]\x00){2}|[\[{]\x00": "UTF-16 or UTF-32 text. Save it as UTF-8.",
-    rb"PAR1": f"a Parquet file. {CONVERT}",
-    rb"SQLite format 3": f"an SQLite database. {CONVERT}",
+    rb"PAR1": f"a Parquet file. {_CONVERT}",
+    rb"SQLite format 3": f"an SQLite database. {_CONVERT}",
     rb"PK\x03\x04": f"a zip archive. {_UNPACK}",
     rb"\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY|\x04\x22\x4d\x18": f"zstd, xz, bzip2 or LZ4 data. {_UNPACK}",
     rb"\x1f\x8b": "gzip data inside gzip data. Unpack it once.",
     rb"(?s:.{257})ustar": "a tar archive. Unpack it, and give the log inside it.",
-    rb"[123] [0-9a-f]{16,} \d+[ \d-]*\r?\n": f"a GoReplay recording, which is not supported. {CONVERT}",
+    rb'"?id"?[,;](?:"?\w+"?[,;])*?"?trace(?:_id|Id)\b': "Langfuse's CSV. Export it as JSON or JSONL.",
     rb"\d+:\d+:[a-z_]+;": "a mitmproxy flow file. Save it as HAR: mitmdump -nr FILE --set hardump=FILE.har",
 }
 
@@ -37,11 +37,7 @@ def check_bytes(start: bytes) -> None:
 
 def check_record(record: Json) -> None:
     if "custom_id" in record and "response" in record:
-        raise FileError("OpenAI Batch output, which holds no requests. Give the batch's input file.")
-    if "input" in record and record.keys() & {"trace_id", "traceId"}:
-        raise FileError(f"a Langfuse export, which does not keep the original requests. {CONVERT}")
-    if record.keys() & {"resourceLogs", "resourceSpans"}:
-        raise FileError(f"OpenTelemetry data, which does not keep the original requests. {CONVERT}")
+        raise NoRequestsError("OpenAI Batch output, which holds no requests. Give the batch's input file.")
     if isinstance(record.get("log"), str) and record.get("stream") in ("stdout", "stderr"):
         raise FileError("Docker's own log file. Give the output of `docker logs CONTAINER 2>&1`.")
 

@@ -79,7 +79,7 @@ class Replay:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
         account = self._inputs.account() | {"resumed": self._resumed, "stopped": self._stopped}
-        doubt = f"The replay gave up: {self._stopped}" if self._gave_up else None
+        doubt = f"The replay gave up: {self._stopped}" if self._gave_up else self._inputs.doubt
         if done.total() > self._resumed:
             doubt = "Most of the resumed run's requests are not in these logs. Replay them without --resume."
         # The ledger knows nothing of unread records, so a run that they hold back is not noted as finished.
@@ -129,7 +129,8 @@ class Replay:
         tally = self._auditor.recorder.run.tally
         if not (tally.fail.failed or tally.proves_budget()):
             return False
-        return bool(self._auditor.verdict(unread=self._inputs.unread)["verdict"] != "undecided")
+        verdict = self._auditor.verdict(self._inputs.doubt, unread=self._inputs.unread)
+        return bool(verdict["verdict"] != "undecided")
 
     async def _replay(self, entry: Entry, item: str, report: Callable[[Progress], None]) -> None:
         async with self._in_turn(entry):
