@@ -21,6 +21,8 @@ _RESPONSES_API_FIELDS = frozenset(
     "instructions max_output_tokens previous_response_id reasoning tools temperature stream".split()  # noqa: SIM905
 )
 _OTHER_ROUTE_FIELDS = frozenset({"input", "documents", "text_1", "tokens"})
+# A trace of a generation has an `input` too, and must not be passed over as a request for embeddings.
+_TRACE_FIELDS = frozenset({"output", "trace_id", "traceId"})
 
 
 def request(body: Any, arrival: float | None = None, endpoint: str | None = None) -> LoggedRequest:
@@ -53,7 +55,9 @@ def is_body(value: Any) -> bool:
 
 def is_for_another_route(value: Any) -> bool:
     """Whether the value is the body of a request for embeddings, scores or tokenization."""
-    return isinstance(value, dict) and not is_body(value) and not _OTHER_ROUTE_FIELDS.isdisjoint(value)
+    if not isinstance(value, dict) or is_body(value) or not _TRACE_FIELDS.isdisjoint(value):
+        return False
+    return not _OTHER_ROUTE_FIELDS.isdisjoint(value)
 
 
 def _is_responses(body: Json) -> bool:

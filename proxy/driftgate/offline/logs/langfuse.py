@@ -42,14 +42,14 @@ def _is_row(row: Any) -> bool:
     """Whether it is an observation, or one of the traces and scores that are exported beside them."""
     if not isinstance(row, dict):
         return False
-    if row.get("type") in _TYPES and _column(row, "trace_id", "traceId") is not None:
+    if _type(row) in _TYPES and _column(row, "trace_id", "traceId") is not None:
         return True
     is_trace_or_score = not row.keys().isdisjoint(("bookmarked", "data_type", "dataType"))
     return is_trace_or_score and {"id", "timestamp"} <= row.keys() and "type" not in row
 
 
 def _request(row: Json) -> LoggedRequest:
-    if row.get("type") != "GENERATION":
+    if _type(row) != "GENERATION":
         raise RecordError(
             Problem.NOT_GENERATION, "The Langfuse row is not an observation of type GENERATION."
         )
@@ -85,6 +85,10 @@ def _call(logged: Any) -> Json:
 def _tools_column(row: Json) -> list[Json]:
     tools = structured_object(_column(row, "tool_definitions", "toolDefinitions"))
     return [{"name": name} | structured_object(definition) for name, definition in tools.items()]
+
+
+def _type(row: Json) -> str:
+    return str(row.get("type")).strip().upper()
 
 
 def _column(row: Json, *spellings: str) -> Any:
