@@ -25,7 +25,7 @@ test-install: $(READY)
 	$(BIN)/pytest -q -m install
 
 test-services: $(READY)
-	$(BIN)/pytest -q -m services
+	$(BIN)/pytest -q -n 2 -m services
 
 test-smoke: $(READY)
 	$(BIN)/pytest -v -s -m llamacpp tests/real/test_llamacpp.py -k f32_against_f32

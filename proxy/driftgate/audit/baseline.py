@@ -22,7 +22,7 @@ from driftgate.engines.server import FIRST_TRY_SECONDS
 from driftgate.runs.recorder import Recorder
 from driftgate.runs.recordings import Item, Recording, open_recording
 from driftgate.runs.run import Run
-from driftgate.settings import AuditSettings
+from driftgate.settings import AuditSettings, ServeSettings
 
 PROMPTS_PER_ROUND = 8
 PROMPTS_AFTER_FINDING = 64
@@ -47,6 +47,7 @@ class Baseline:
         """`throttle` keeps the rounds to their share of the candidate's time."""
         self._recording, self._settings, self._waived = recording, settings, waived
         self._candidate, self._recorder, self._throttle = candidate, recorder, throttle
+        self._scope = settings.breaker_scope if isinstance(settings, ServeSettings) else "run"
         self._kinds: dict[str, list[str]] = defaultdict(list)
         """The prompts of each kind, by the names that their records have: KIND/KEY."""
         for key in recording:
@@ -79,10 +80,15 @@ class Baseline:
         run, candidate = self._recorder.run, self._candidate
         return run if candidate.engine and not candidate.problem and run.loaded else None
 
+    def _is_settled(self, run: Run) -> bool:
+        """After a fail, a scoped breaker lets some traffic go on, so the build still needs comparing."""
+        culprits = run.tally.culprits.get(self._scope)
+        return run.tally.fail.failed and (culprits is None or culprits.everybody)
+
     async def _round(self, run: Run) -> int:
         """Returns how many requests the candidate failed."""
         waiting, followed_up, errors = self._drawn(run), set[str](), 0
-        while waiting and errors < _MAX_ERRORS and not run.tally.fail.failed:
+        while waiting and errors < _MAX_ERRORS and not self._is_settled(run):
             await asyncio.sleep(self._throttle.delay(0, time.monotonic()))
             if self._ready_run() is not run:
                 break

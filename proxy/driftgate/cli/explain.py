@@ -35,7 +35,8 @@ def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> None:
     for line in filter(None, [*lines, *(finding.message for finding in record.findings)]):
         console.print(f"  {printable(line)}", soft_wrap=True)
     if not found.token_ids:
-        console.print("\nIts tokens were not stored. To see them next time, use --keep-content violations.")
+        keep = "violations" if record.findings else "all"
+        console.print(f"\nIts tokens were not stored. To see them next time, use --keep-content {keep}.")
         return
     console.print()
     if found.delivery:

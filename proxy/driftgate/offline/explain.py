@@ -17,8 +17,6 @@ from driftgate.runs.report.delivery import DELIVERY_CHECKS, Delivery, delivery_o
 from driftgate.settings import ExplainSettings
 
 SHOWN_ALTERNATIVES = 5
-_TELLING_CHARACTERS = 6
-"""So much of an audit's id is not also the start of another kind of id by chance."""
 _VANISHED = 0.1
 """The share of a difference that may be left on a cold cache, for it to count as gone."""
 
@@ -106,9 +104,9 @@ def _find(location: str, any_id: str) -> tuple[Record, Binding]:
     with open_existing(location) as ledger:
         found = search.by_audit_id(ledger, any_id)
         with suppress(*[LedgerError] * bool(found)):  # a ledger that is read-only may have no index
-            if not (len(found) == 1 and len(any_id) >= _TELLING_CHARACTERS):
+            if not (len(found) == 1 and len(any_id) >= search.TELLING_CHARACTERS):
                 search.catch_up(ledger)
-                found = search.by_any_id(ledger, any_id)
+                found = search.by_any_id(ledger, any_id) or found
     if not found:
         raise ConfigError(f"{ledger.name} has no audit whose id starts with {any_id!r}. {search.NOT_FOUND}")
     if len(found) > 1:

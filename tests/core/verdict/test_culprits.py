@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from driftgate.core.evidence import SAMPLING_BETS
+from driftgate.core.evidence import BASELINE, SAMPLING_BETS
 from driftgate.core.policy import load_policy
 from driftgate.core.verdict import Fold, Situation, statement
 from driftgate.core.verdict.fail_tests import TESTS, named_share
@@ -95,3 +95,38 @@ def test_blame_survives_a_checkpoint_and_an_older_one_that_failed_blames_everybo
     ]
     del state["tally"]["culprits"]
     assert Fold.resumed(DEFAULT, json.dumps(state).encode()).tally.culprits["replica"].blames("gpu1")
+
+
+def test_a_failed_baseline_stops_every_replica_whichever_sent_its_prompts():
+    traits = [{"replica": f"gpu{number}", "drawn": (BASELINE,)} for number in range(3)]
+    tally = fold([record("violation", item=str(each), traits=each) for each in traits])
+    assert (tally.fail.failed, tally.culprits["replica"].blames("gpu9")) == (True, True)
+
+
+def test_replicas_that_are_wrong_on_the_same_few_prompts_are_all_stopped():
+    tally = fold([])
+    for turn in range(80):
+        traits, key = {"replica": f"gpu{turn % 20}", "greedy": True}, str(turn % 3)
+        tally.add(record("violation", fingerprint=key, prompt_fingerprint=key, traits=traits))
+    assert all(map(tally.culprits["replica"].blames, fleet(20)))
+
+
+def test_a_busy_model_within_its_budget_is_not_named_for_its_many_violations():
+    for seed in range(20):
+        tally, rng = fold([]), random.Random(seed)
+        for _ in range(600):
+            model, rate = ("base", 0.015) if rng.random() < 0.9 else (f"tuned{rng.randrange(10)}", 0.5)
+            tally.add(record("violation" if rng.random() < rate else "clean", traits={"model": model}))
+        assert "model=base" not in tally.culprits["model"].named
+
+
+def test_a_replica_that_is_never_judged_holds_a_pass_back():
+    def fleet_verdict(policy):
+        audits = [record(traits={"replica": f"gpu{at % 20}"}) for at in range(600)]
+        audits[::20] = [record("error", reason="reference_unreachable", traits={"replica": "gpu0"})] * 30
+        return statement(fold(audits, policy), Situation(0))
+
+    held = fleet_verdict(DEFAULT)
+    assert (held["verdict"], held["reasons"][0]["slice"]) == ("undecided", "replica=gpu0")
+    waived = fleet_verdict(load_policy("default", {"verdict": {"waived_traffic": ["replica=gpu0"]}}))
+    assert (waived["verdict"], "'gpu0'" in waived["reasons"][0]["message"]) == ("pass", True)

@@ -73,6 +73,8 @@ async def test_a_breaker_for_one_model_stops_whatever_may_be_for_it(start_lab, s
 
     statuses = [(await status("lab", number), await status("tuned", number)) for number in range(10)]
     assert ({base for base, _ in statuses}, statuses[-1][1], await status("unlisted")) == ({200}, 503, 503)
+    for fields in ({"lora_path": "tuned"}, {"model": None}):
+        assert (await proxy.post(chat(**fields))).status == 503
     packed = gzip.compress(json.dumps(chat(model="tuned")).encode())
     async with proxy.client.post(
         proxy.url + CHAT, data=packed, headers={"Content-Encoding": "gzip"}
@@ -84,3 +86,24 @@ async def test_a_breaker_for_one_model_stops_whatever_may_be_for_it(start_lab, s
         metrics = await reply.text()
     assert 'driftgate_slice_failed{slice="model=tuned"} 1' in metrics
     assert 'driftgate_model_audits_total{api="chat",model="lab",outcome="clean"} 10' in metrics
+
+
+async def test_an_honest_replica_serves_on_while_it_reads_why_the_breaker_tripped(start_lab, start_proxy):
+    reference, shared = await start_lab(), {"fleet": "canary", "mode": "block", "breaker_scope": "replica"}
+    honest = await start_proxy(await start_lab(), reference, replica="honest", **shared)
+    wrong = await start_proxy(await start_lab(weight_bits=3), reference, replica="wrong", **shared)
+    ledger, tripped = honest.auditor.recorder.ledger, []
+    page = ledger.page
+
+    def watched(*where):
+        tripped.append((honest.auditor.recorder.run.tripped, honest.service.proxy.audit_server.tripped))
+        return page(*where)
+
+    ledger.page = watched
+    run, ledger.run = ledger.run, lambda _: honest.auditor.recorder.run.stored  # it hears of nothing yet
+    for number in range(6):
+        await wrong.post(chat(f"Question {number}", max_tokens=6))
+    await until(lambda: wrong.auditor.recorder.run.stored.tripped)
+    ledger.run = run
+    await until(lambda: honest.auditor.verdict()["slices"])
+    assert set(tripped) == {(True, False)}

@@ -23,7 +23,7 @@ def mixed():
     records = [audit(0.02 if at % 40 == 0 else 0.001, model=ODD if at % 3 else "lab") for at in range(240)]
     for at, each in enumerate(records):
         each.traits.replica, each.traits.cache_hit = f"gpu{at % 4}", at % 5 == 0
-        each.request_id, each.reply_id = f"req-{at}", f"chatcmpl-{at:04}"
+        each.request_id, each.reply_id = f"req-{at}", f"chatcmpl-{at:04}-a6888ede"
     return [*records, Record("skipped", "too_long", traits=Traits(replica="gpu0"))]
 
 
@@ -89,6 +89,7 @@ def test_an_audit_is_found_by_any_of_its_ids_or_their_start(location):
 
         assert [found(text) for text in (wanted.id[:10], "req-12", "chatcmpl-0012")] == [{wanted.id}] * 3
         assert found("chatcmpl-001") == {each.id for each in records[10:20]}
+        assert [found(text) for text in ("req-1000", "req-", "chatcmpl-0012-a688")] == [set()] * 3
         assert [found(text) for text in ("", "%", "req_12", "\0", "req-12 ", "x" * 9000)] == [set()] * 6
 
 

@@ -26,7 +26,7 @@ async def test_a_complaint_is_traced_by_either_id_and_content_needs_the_token(st
             record.id,
             "gpu-1",
         )
-        assert "kraken" not in str(found)
+        assert ("kraken" in str(found), record.prompt_fingerprint in str(found)) == (False, False)
         assert SECRET in str(await get(proxy, path, Authorization="Bearer sesame"))
     for path in ("audits", "audits?id=ticket/41", "audits?replica=gpu-1&outcome=violation"):
         _, listed = await get(proxy, path, Authorization="Bearer sesame")

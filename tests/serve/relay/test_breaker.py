@@ -4,6 +4,7 @@ import asyncio
 import json
 import sqlite3
 from contextlib import AsyncExitStack, closing
+from unittest.mock import ANY
 
 import pytest
 from aiohttp import web
@@ -41,6 +42,7 @@ async def test_a_fail_rejects_generation_and_nothing_else(start_lab, start_proxy
         "tripped": True,
         "on_fail": "reject",
         "scope": "run",
+        "blamed": ANY,
         "models": [],
     }
 

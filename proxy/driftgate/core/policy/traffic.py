@@ -4,6 +4,7 @@ from driftgate.core.config import printable
 from driftgate.core.evidence import Reason
 
 MODEL = "model="
+REPLICA = "replica="
 
 UNCHECKED_REFUSAL = Reason.REFUSAL_UNCHECKED
 
@@ -42,15 +43,17 @@ KINDS = {
     "streamed": "streamed requests",
     "unstreamed": "unstreamed requests",
 }
-"""The most specific first. Each model that the candidate lists is a kind too, as `model=NAME`."""
+"""The most specific first. Each listed model is a kind too, as `model=NAME`, and so is each replica."""
 
 
 def kind_words(name: str) -> str:
+    if name.startswith(REPLICA):
+        return f"requests to the replica {name.removeprefix(REPLICA)!r}"
     return KINDS.get(name) or f"requests for the model {name.removeprefix(MODEL)!r}"
 
 
 def known_kind(name: str) -> str:
-    if name not in KINDS and not (name.startswith(MODEL) and name != MODEL):
-        choices = ", ".join([*KINDS, f"{MODEL}NAME"])
+    if name not in KINDS and not (name.startswith((MODEL, REPLICA)) and name not in (MODEL, REPLICA)):
+        choices = ", ".join([*KINDS, f"{MODEL}NAME", f"{REPLICA}NAME"])
         raise ValueError(f"{printable(name):.60} is no kind of traffic. Use one of: {choices}.")
     return name

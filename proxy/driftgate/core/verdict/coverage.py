@@ -7,7 +7,7 @@ from functools import partial
 
 from driftgate.core.evidence import Reason
 from driftgate.core.policy import VerdictRules
-from driftgate.core.policy.traffic import KINDS, MODEL, UNCHECKED_REFUSAL, kind_words
+from driftgate.core.policy.traffic import KINDS, MODEL, REPLICA, UNCHECKED_REFUSAL, kind_words
 from driftgate.core.verdict.kinds import Counts, SampledRequest, Traffic
 from driftgate.core.verdict.situation import ReasonEntry, Situation, percent, reason
 
@@ -77,7 +77,12 @@ class Coverage:
             for kind in request.kinds:
                 by_kind.setdefault(kind, Counts()).add(request, count)
         in_order = sorted(by_kind, key=lambda kind: (_ORDER.get(kind, _ORDER["tools"] - 0.5), kind))
-        self.kinds = {kind: by_kind[kind] for kind in in_order}
+        alone = [
+            kind
+            for kind in by_kind
+            if kind.startswith(REPLICA) and by_kind[kind].requests == self.overall.requests
+        ]
+        self.kinds = {kind: by_kind[kind] for kind in in_order if kind not in alone}
         self.mostly_unjudged = [
             kind
             for kind, counts in self.kinds.items()

@@ -8,6 +8,7 @@ members, the fault is everybody's.
 A member is blamed only once some test has won. This can narrow a tripped breaker, and never widens one.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -17,6 +18,8 @@ from driftgate.core.verdict.fail_tests import FailTests
 
 _TELLING_SHARE = 1 / 3
 """A member is blamed for this share of the violations behind a win, if that is more than one."""
+_BY_CHANCE = 0.005
+"""They must also be less likely than this for a member that is within the budget."""
 _SPREAD = 8
 """Violations from this many members, or from most of them, are everybody's."""
 
@@ -31,6 +34,9 @@ class Culprits:
         self._rest = FailTests(policy)
         self._behind: Counter[str] = Counter()
         """Each member's violations since the evidence in `_rest` began to rise. An unknown member is ""."""
+        self._audits: Counter[str] = Counter()
+        self._gross: Counter[str] = Counter()
+        """Its audits and its gross violations in that time."""
 
     def blames(self, member: str) -> bool:
         return self.everybody or self._prefix + member in self.named
@@ -49,26 +55,50 @@ class Culprits:
         if self.everybody or name in self.named:
             return
         self._rest.add([each for each in names if each != name], findings, base, record)
+        self._audits[name] += 1
         if not findings:
             return
         if name in whole.slices and whole.slices[name].shown_at is not None:
             self._blame([name])
         elif self._rest.failed or self._rest.wealth >= 1:
             self._behind[name] += 1
+            self._gross[name] += any(each.gross for each in findings)
             if self._rest.failed and whole.failed:
                 self._attribute(sum(each.startswith(self._prefix) for each in whole.slices) - len(self.named))
         else:
-            self._behind.clear()
+            self._forget()
 
     def _attribute(self, members: int) -> None:
         """If nobody stands out yet and the violations are not widely spread, later ones will tell."""
         least = max(2, _TELLING_SHARE * self._behind.total())
-        if telling := [name for name, count in self._behind.items() if count >= least]:
+        if telling := [
+            name for name, count in self._behind.items() if count >= least and self._stands_out(name)
+        ]:
             self._blame(telling)
-        elif len(self._behind) >= min(_SPREAD, members // 2 + 1):
+        elif sum(map(self._over_budget, self._behind)) >= min(_SPREAD, members // 2 + 1):
             self.everybody = True
+
+    def _counts(self, name: str) -> list[tuple[int, float]]:
+        """Its violations, and its gross ones, each with as many as the budget allows."""
+        rules, audits = self._policy.verdict, self._audits[name]
+        return [(self._behind[name], rules.budget * audits), (self._gross[name], rules.gross_budget * audits)]
+
+    def _over_budget(self, name: str) -> bool:
+        return any(count > allowed for count, allowed in self._counts(name))
+
+    def _stands_out(self, name: str) -> bool:
+        """A busy member has many violations even if it is honest. This is a Chernoff bound on that chance."""
+        return any(
+            count > allowed and count - allowed - count * math.log(count / allowed) < math.log(_BY_CHANCE)
+            for count, allowed in self._counts(name)
+        )
+
+    def _forget(self) -> None:
+        for counts in (self._behind, self._audits, self._gross):
+            counts.clear()
 
     def _blame(self, names: list[str]) -> None:
         self.everybody = "" in names
         self.named += filter(None, names)
-        self._rest, self._behind = FailTests(self._policy), Counter()
+        self._rest = FailTests(self._policy)
+        self._forget()

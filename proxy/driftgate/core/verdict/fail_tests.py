@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from driftgate.core.evidence import Finding, Record
 from driftgate.core.policy import Policy
+from driftgate.core.policy.traffic import REPLICA
 from driftgate.core.verdict.bets import OverBudget
-from driftgate.core.verdict.slices import DESCRIPTIONS, REPLICA
+from driftgate.core.verdict.slices import DESCRIPTIONS
 
 _NAMED_SHARES = 8
 """The shares of `alpha` for the slices of models and replicas, however many of those there are."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from driftgate.core.evidence import CANDIDATE_FAILURES, Record
-from driftgate.core.policy.traffic import KINDS_BY_SKIP, MODEL, PROMPT_LENGTHS, REPLY_LENGTHS
+from driftgate.core.policy.traffic import KINDS_BY_SKIP, MODEL, PROMPT_LENGTHS, REPLICA, REPLY_LENGTHS
 
 
 class SampledRequest(NamedTuple):
@@ -29,6 +29,7 @@ def kinds_of(record: Record) -> tuple[str, ...]:
         traits.endpoint,
         record.reason if record.reason in KINDS_BY_SKIP else None,
         traits.model,
+        traits.replica,
         (traits.media, traits.tools, traits.greedy, traits.streamed),
         bisect(PROMPT_LENGTHS, traits.prompt_tokens or 0),
         bisect(REPLY_LENGTHS, traits.reply_tokens or 0),
@@ -40,6 +41,7 @@ def _kinds(
     api: str,
     skip: str | None,
     model: str | None,
+    replica: str | None,
     flags: tuple[bool | None, ...],
     prompt_steps: int,
     reply_steps: int,
@@ -49,6 +51,7 @@ def _kinds(
         f"api={api}",
         skip,
         None if model is None else MODEL + model,
+        None if replica is None else REPLICA + replica,
         "images" if media else None,
         "tools" if tools else None,
         None if greedy is None else "greedy" if greedy else "sampled",

@@ -1,7 +1,7 @@
 """Slices: parts of the traffic that are tested separately, so that a fault in rare traffic still shows."""
 
 from driftgate.core.evidence import BASELINE, CONTROL, LARGE_REQUEST_BYTES, Traits
-from driftgate.core.policy.traffic import MODEL
+from driftgate.core.policy.traffic import MODEL, REPLICA
 
 ALL = "all"
 LARGE = f"request_bytes>={LARGE_REQUEST_BYTES}"
@@ -34,7 +34,6 @@ DESCRIPTIONS = {
     BASELINE: "replies to the baseline's prompts",
 }
 
-REPLICA = "replica="
 SCOPES = {"replica": REPLICA, "model": MODEL}
 """Each value of these traits is a slice, whose name starts so."""
 

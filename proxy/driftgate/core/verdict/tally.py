@@ -6,6 +6,7 @@ from dataclasses import replace
 from driftgate.core.checks.surprise import CHECK as SURPRISE
 from driftgate.core.evidence import BASELINE, CANDIDATE_FAILURES, CONTROL, DRILL, OUTCOMES, Record
 from driftgate.core.policy import CHECK_NAMES, Policy
+from driftgate.core.policy.traffic import REPLICA
 from driftgate.core.verdict.bets import WrongSampler, fewest_to_pass, wealth_under_budget
 from driftgate.core.verdict.culprits import Culprits
 from driftgate.core.verdict.fail_tests import TESTS, FailTests
@@ -111,6 +112,8 @@ class Tally:
         contribution = None
         if any(finding.shared for finding in record.findings):
             record = self._without_shared(record)
+        if self.enforced.failed and BASELINE not in record.traits.drawn:
+            record = self._with_repeats_by_replica(record)
         if BASELINE in record.traits.drawn:
             self._add_baseline(record)
         elif not record.build_changed:
@@ -154,6 +157,17 @@ class Tally:
         if own := [each for each in record.findings if not each.shared]:
             return replace(record, findings=own)
         return replace(record, outcome="skipped", reason=SHARED, neutral=True, findings=[])
+
+    def _with_repeats_by_replica(self, record: Record) -> Record:
+        """Once a fleet has failed, what matters is which replicas are wrong, even on the same few prompts."""
+        own = f"{REPLICA}{record.traits.replica}"
+        if not any(name.startswith(REPLICA) and name != own for name in self.fail.slices):
+            return record
+        reply, prompt, conversation = (
+            key and f"{record.traits.replica} {key}"
+            for key in (record.fingerprint, record.prompt_fingerprint, record.conversation)
+        )
+        return replace(record, fingerprint=reply, prompt_fingerprint=prompt, conversation=conversation)
 
     def _add_sampled(self, record: Record) -> Contribution | None:
         outcome, base = record.outcome, "base" in record.traits.drawn
@@ -245,6 +259,8 @@ class Tally:
             state = "same_prompt"
         if record.findings or (checked and record.item not in self.baseline):
             self._toward_fail(record, [BASELINE], base=False)
+        if self.enforced.slices[BASELINE].shown_at is not None:  # any replica may be the one to send a prompt
+            self._blame_everybody()
         self.baseline[record.item] = state
 
     def _update_totals(self, record: Record) -> None:
@@ -312,8 +328,11 @@ class Tally:
         self.fail.failed = True
         if self.policy.action(check) == "block":
             self.enforced.failed = True
-            for culprits in self.culprits.values():
-                culprits.everybody = True
+            self._blame_everybody()
+
+    def _blame_everybody(self) -> None:
+        for culprits in self.culprits.values():
+            culprits.everybody = True
 
     def _toward_fail(self, record: Record, names: list[str], base: bool) -> None:
         # Count one choice only. Otherwise a client could raise the chance of a false alarm by raising `n`.

@@ -16,6 +16,8 @@ from driftgate.runs.ledger.store import Ledger, record_from
 
 PAGE = 50
 NOT_FOUND = "No request or reply has such an id either. Only a sample of the requests is audited."
+TELLING_CHARACTERS = 6
+"""Two ids seldom share so many characters by chance."""
 _MAX_NAMES = 200
 _SAME_AUDIT = (audits.c.run == index.table.c.run) & (audits.c.position == index.table.c.position)
 
@@ -73,13 +75,20 @@ def by_audit_id(ledger: Ledger, start: str) -> list[Found]:
 
 
 def by_any_id(ledger: Ledger, text: str) -> list[Found]:
-    """Audits with this whole `X-Request-Id` or reply's id, or else those with any id that starts so."""
+    """Audits with this whole `X-Request-Id` or reply's id, or else those with any id that starts so.
+
+    Most requests have no audit, so `ticket-41` must not find `ticket-412`. A start must lack more than that.
+    """
     names = index.table.c.request_id, index.table.c.reply_id
     indexed, name = index.table.join(audits, _SAME_AUDIT), index.stored_name(text)
-    if exact := _found(ledger, indexed, sql.or_(*(each == name for each in names))):
+    exact = _found(ledger, indexed, sql.or_(*(each == name for each in names)))
+    if exact or len(text) < TELLING_CHARACTERS:
         return exact
-    begun = [each for column in names for each in _found(ledger, indexed, run_rows.starts_with(column, text))]
-    return list({each.record.id: each for each in [*by_audit_id(ledger, text), *begun]}.values())[:PAGE]
+    begun = by_audit_id(ledger, text)
+    for column in names:
+        much_longer = sql.func.length(column) > len(text) + TELLING_CHARACTERS
+        begun += _found(ledger, indexed, run_rows.starts_with(column, text) & much_longer)
+    return list({each.record.id: each for each in begun}.values())[:PAGE]
 
 
 def _found(ledger: Ledger, source: sql.FromClause, condition: sql.ColumnElement[bool]) -> list[Found]:

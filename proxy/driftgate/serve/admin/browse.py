@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Callable
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -118,7 +118,7 @@ class _Reader:
             )
         found = search.by_audit_id(self._ledger, answer.data["audits"][0]["audit"].id)
         return answer._replace(
-            data=exported(*found[0], self._show_content) if found else answer.data["audits"][0]
+            data=_as_json(found[0], self._show_content) if found else answer.data["audits"][0]
         )
 
     def _sought(self, text: str) -> _Answer:
@@ -161,9 +161,16 @@ class _Reader:
         return value
 
 
+def _as_json(found: search.Found, with_content: bool) -> Json:
+    """The hashes of a prompt and a reply go with the content, since they would confirm a guess at it."""
+    bare = replace(found.record, fingerprint=None, prompt_fingerprint=None, seed_fingerprint=None, item=None)
+    record = found.record if with_content else bare
+    return exported(record, found.run, found.position, with_content)
+
+
 def _entries(found: list[search.Found], complete: bool) -> Json:
     """A list never holds content."""
-    entries = [exported(*each, with_content=False) for each in found]
+    entries = [_as_json(each, False) for each in found]
     return {"audits": entries[: search.PAGE], "complete": complete}
 
 

@@ -78,6 +78,9 @@ class Proxy:
                 "tripped": action != "continue" and self.audit_server.tripped,
                 "on_fail": action,
                 "scope": settings.breaker_scope,
+                "blamed": [
+                    name for each in self.auditor.recorder.run.tally.culprits.values() for name in each.named
+                ],
                 "models": list(self.audit_server.stopped_models) if action != "continue" else [],
             },
             "relay": {

@@ -102,9 +102,13 @@ class AuditServer:
 
     @property
     def _culprits(self) -> Culprits | None:
-        """Whom a scoped breaker stops. None if it has no scope, or the failing audits are not read yet."""
-        tally = self.auditor.recorder.run.tally
-        return tally.culprits.get(self.settings.breaker_scope) if tally.enforced.failed else None
+        """Whom a scoped breaker stops. None if it has no scope, or if the failing audits cannot be read."""
+        run = self.auditor.recorder.run
+        catching_up = run.loaded and run.stored is not None and run.fold.size < run.stored.size
+        known = (
+            run.tally.enforced.failed or catching_up
+        )  # the ledger tells of a trip before its audits are read
+        return run.tally.culprits.get(self.settings.breaker_scope) if known else None
 
     @property
     def relays(self) -> int:

@@ -19,6 +19,7 @@ _GENERATION = re.compile(
     r"/(completions?(/batch)?|responses|messages|generate|infill|invocations|realtime|chat)/*$"
 )
 """Every route of any engine that makes the model write, audited or not."""
+_CHOOSE_AN_ADAPTER = ("lora_path", "lora")
 
 
 def generates(request: web.BaseRequest) -> bool:
@@ -35,7 +36,9 @@ class Breaker:
         state, candidate = self._audits.state, self._audits.candidate
         if state.tripped or candidate is None or (fields := parse_object(body)) is None:
             return True
-        model = candidate.served_model(GenerationRequest("chat", fields).model)
+        if not (asked := GenerationRequest("chat", fields).model) or any(map(fields.get, _CHOOSE_AN_ADAPTER)):
+            return True
+        model = candidate.served_model(asked)
         return model in state.stopped_models or model not in candidate.identity.models
 
     async def serve(self, exchange: Exchange, body: bytes | None) -> Answer:
