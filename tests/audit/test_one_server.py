@@ -110,6 +110,8 @@ async def baseline(start_lab, recordings, tmp_path_factory):
         ({"flatten_schemas": True}, "prompt"),
         ({"rope_base": 10_000, "rope_from": 1024}, "kl"),
         ({"wrong_adapter": True}, "kl"),
+        ({"ignore_eos_token": True}, "stop"),
+        ({"ignore_schema": True}, "structure"),
     ],
     ids=str,
 )

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from driftgate.audit.baseline_item import ItemComparison
+from driftgate.audit.baseline_item import ItemComparison, ends_by_itself, opens_json
 from driftgate.audit.outcome import close_record
 from driftgate.audit.throttle import Throttle
 from driftgate.core.config import ConfigError, printable
@@ -144,4 +144,5 @@ def _kind(item: Item) -> str:
     """Prompts of one kind are likely to show the same faults. Lengths differ in kind by a factor of 4."""
     depth = ((len(item.prompt_ids) // 256).bit_length() + 1) // 2
     traits = item.model, item.endpoint, item.decoding.steered, bool(item.request.get("tools")), depth
-    return fingerprint(repr(traits).encode(errors="replace"))
+    checks = ends_by_itself(item), opens_json(item)
+    return fingerprint(repr((traits, checks)).encode(errors="replace"))

@@ -11,6 +11,7 @@ from driftgate.audit.conclude import Choice, conclude
 from driftgate.audit.references import judge_against
 from driftgate.audit.references.recorded import RecordedReference
 from driftgate.audit.session import model_there
+from driftgate.core.apis.asked import asked
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks import CheckResult, health, prompt
 from driftgate.core.checks.markup import SPECIAL
@@ -24,6 +25,21 @@ from driftgate.runs.recordings import Item, Origin
 POSITIONS = 32
 _MAX_CALLS = 4
 _NOT_SENT = ("max_completion_tokens", "min_tokens", "stop")
+
+
+def ends_by_itself(item: Item) -> bool:
+    """Whether the recorded reply ended on an end token, before its limit."""
+    limit = item.request.get("max_completion_tokens") or item.request.get("max_tokens") or 0
+    early = item.text_is == "whole" and len(item.rows) < limit and not item.request.get("stop_token_ids")
+    return early and bool(SPECIAL.fullmatch(item.rows[-1].piece))
+
+
+def opens_json(item: Item) -> bool:
+    """Whether the request demands a JSON object, and the recorded reply began one at once."""
+    request = GenerationRequest(item.endpoint, item.request)
+    schema = asked(request).schema
+    wants_object = isinstance(schema, dict) and schema.get("type") == "object" and not request.tools
+    return wants_object and item.rows[0].piece.lstrip().startswith("{")
 
 
 class ItemComparison:
@@ -67,36 +83,45 @@ class ItemComparison:
         length = 1 if item.decoding.steered else min(len(item.rows), POSITIONS)
         body = {name: value for name, value in item.request.items() if name not in _NOT_SENT}
         request = GenerationRequest(item.endpoint, body)
-        served = await self._ask(request, length + self._ends_here(length))
+        served = await self._ask(request, length)
         choice = Choice(served, run_checks({"health": health.check}, Transcript(served), self._policy))
         if self._same_engine or request.portable:
             choice.own |= await self._prompt_results(served)
+        if not choice.suspect and self._same_engine and opens_json(item):
+            choice.own |= await self._grammar_results(served)
         if choice.suspect or item.decoding.steered:
             return choice
-        if (
-            self._ends_here(length)
-            and served.token_ids[:-1] == recorded.token_ids
-            and self._policy.action("stop") != "off"
-        ):
-            why = "the reply goes on past the token with which the recorded one ended"
-            choice.own["stop"] = CheckResult(
-                findings=[Finding.counted("stop", "ignored end tokens", length, why)]
-            )
+        if ends_by_itself(item):
+            choice.own |= await self._end_results(request)
         choice.served = picks = await self._along_recording(served, length)
         rows = {at: recorded.rows[at] for at in range(len(picks.token_ids))}
         await judge_against(RecordedReference(rows, picks, item.decoding, self._policy, choice.judgement))
         return choice
 
-    def _ends_here(self, length: int) -> bool:
-        """Whether the recorded reply has so many tokens, and ended on an end token before its limit."""
-        item = self._item
-        limit = item.request.get("max_completion_tokens") or item.request.get("max_tokens") or 0
-        by_itself = item.text_is == "whole" and len(item.rows) == length < limit
-        return (
-            by_itself
-            and bool(SPECIAL.fullmatch(item.rows[-1].piece))
-            and not item.request.get("stop_token_ids")
-        )
+    async def _end_results(self, request: GenerationRequest) -> dict[str, CheckResult]:
+        """Have it write the recorded reply's last token, with room for one more."""
+        *before, end = self._recorded.token_ids
+        prefix, context = self._recorded.prompt_ids + before, self._engine.identity.context
+        if self._policy.action("stop") == "off" or (context and len(prefix) + POSITIONS > context):
+            return {}
+        reply = await self._ask(GenerationRequest("completions", {"prompt": prefix, "temperature": 0}), 2)
+        if reply.token_ids[:-1] != [end]:
+            return {}
+        whole = await self._ask(request, len(before) + POSITIONS)  # a chat may have end tokens of its own
+        if end not in whole.token_ids[:-1]:
+            return {}
+        why = "the reply goes on past the token with which the recorded one ended"
+        return {
+            "stop": CheckResult(findings=[Finding.counted("stop", "ignored end tokens", len(before), why)])
+        }
+
+    async def _grammar_results(self, served: Served) -> dict[str, CheckResult]:
+        """A schema's grammar lets a reply begin with a bracket, white space or a thought's marker."""
+        start = (await self._tokenizer.decode(served.token_ids[: served.certain])).lstrip()
+        if self._policy.action("structure") == "off" or not start or start.startswith(("{", "[", "<")):
+            return {}
+        why = "the reply does not begin as JSON, which its request demands and the recorded one did"
+        return {"structure": CheckResult(findings=[Finding.counted("structure", "ignored schemas", 0, why)])}
 
     async def _prompt_results(self, served: Served) -> dict[str, CheckResult]:
         ours, theirs = served.prompt_ids, self._recorded.prompt_ids
