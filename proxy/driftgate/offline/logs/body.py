@@ -40,7 +40,7 @@ def request(body: Any, arrival: float | None = None, endpoint: str | None = None
     if endpoint in ("chat", "messages", "ollama_chat"):
         if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
             raise RecordError(Problem.MALFORMED, "The request has no list of messages with roles.")
-        if any("parts" in message and not message.get("content") for message in messages):
+        if any(message.get("parts") and not message.get("content") for message in messages):
             raise RecordError(*_PARTS_FOR_CONTENT)
     elif not isinstance(body.get("input") if endpoint == "responses" else prompt, str | list):
         raise RecordError(Problem.MALFORMED, "The request has no prompt.")

@@ -25,7 +25,8 @@ _BESIDE_A_PROMPT = ("model", "max_tokens", "temperature", "stream")
 
 
 def read(record: Json, field: str) -> Iterator[LoggedRequest]:
-    endpoint = _endpoint(record)
+    beside = _look_up(record, field.rpartition(".")[0])  # a nested body may have its path next to it
+    endpoint = _endpoint(record) or (_endpoint(beside) if isinstance(beside, dict) else None)
     yield request(_look_up(record, field), arrival_in(record), endpoint)
 
 
@@ -93,6 +94,11 @@ def _endpoint(record: Json) -> str | None:
     url = next((record[name] for name in _URL_FIELDS if isinstance(record.get(name), str)), "")
     if url.rpartition(" ")[2].startswith("HTTP/"):
         method, _, url = url.rpartition(" ")[0].partition(" ")
+    return endpoint_behind_gateway(method, url)
+
+
+def endpoint_behind_gateway(method: Any, url: str) -> str | None:
+    """None for a path that driftgate does not know, where the body has to tell."""
     path = "" if url.startswith("{") else path_of(url)
     if path.endswith(_OTHER_APIS):
         raise RecordError(*NOT_GENERATION)

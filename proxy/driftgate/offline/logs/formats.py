@@ -56,9 +56,9 @@ class Formats:
             sharegpt,
             self._sglang,
             har,
+            langfuse,
             bare,
             otlp.Reader(),
-            langfuse,
             spans,
         ]
 

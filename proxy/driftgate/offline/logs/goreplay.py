@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import httptools
 
-from driftgate.offline.logs.body import endpoint_of, request
+from driftgate.offline.logs.body import NOT_GENERATION, request
 from driftgate.offline.logs.cursor import Cursor
+from driftgate.offline.logs.field import endpoint_behind_gateway
 from driftgate.offline.logs.parsing import CUT_BY_LOGGER, CUT_OFF, MAX_RECORD_BYTES, TOO_LARGE, decode, epoch
 from driftgate.offline.logs.record import LoggedRequest, Problem, RecordError, Unusable
 
@@ -24,6 +25,8 @@ _END_OF_HEAD = re.compile(rb"\n\r*\n")
 # The separator ends the body. Its length is not used, since an editor that changes line endings makes it
 # wrong. An offer to upgrade the protocol would stop the parser before the body.
 _IGNORED_HEADERS = (b"content-length:", b"upgrade:")
+_NAMES_A_PROMPT = re.compile(rb'"(messages|prompt)"\s*:')
+_REQUEST_START = re.compile(rb"\n1 [0-9a-f]{16,64} \d{1,20}[ \t\d-]*\r*\n[A-Z]{3,7} ")
 _NOT_HTTP = (Problem.MALFORMED, "The record is not a valid HTTP/1 request.")
 
 
@@ -39,6 +42,10 @@ def payloads(cursor: Cursor) -> Iterator[Payload | Unusable]:
     while cursor.skip_blank():
         line, first = cursor.line, FIRST_LINE.match(cursor.peek_line(256))
         data = cursor.take_through(_SEPARATOR)
+        for _ in _REQUEST_START.finditer(data or b""):
+            yield Unusable(
+                line, Problem.MALFORMED, "A request follows with no separator. Was the file recoded?"
+            )
         if first is None:
             yield Unusable(
                 line, Problem.MALFORMED, "The record does not start with GoReplay's type, id and time."
@@ -53,7 +60,9 @@ def payloads(cursor: Cursor) -> Iterator[Payload | Unusable]:
 def read(payload: Payload) -> LoggedRequest:
     try:
         message = _Request(payload.http)
-        endpoint = endpoint_of(message.method, message.url.decode("latin-1"))
+        endpoint = endpoint_behind_gateway(message.method, message.url.decode("latin-1"))
+        if endpoint is None and not _NAMES_A_PROMPT.search(message.body()):
+            raise RecordError(*NOT_GENERATION)
         return request(decode(message.body()), payload.arrival, endpoint)
     except RecordError as error:
         if not payload.is_whole and error.reason in (Problem.MALFORMED, Problem.NO_BODY, Problem.TRUNCATED):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from driftgate.core.wire.jsontext import Json, walk
+from driftgate.offline.logs import field
 from driftgate.offline.logs.genai_messages import chat_messages
 from driftgate.offline.logs.parsing import arrival_in
 from driftgate.offline.logs.rebuild import (
@@ -45,7 +46,8 @@ def _is_row(row: Any) -> bool:
     if _type(row) in _TYPES and _column(row, "trace_id", "traceId") is not None:
         return True
     is_trace_or_score = not row.keys().isdisjoint(("bookmarked", "data_type", "dataType"))
-    return is_trace_or_score and {"id", "timestamp"} <= row.keys() and "type" not in row
+    has_their_keys = {"id", "timestamp"} <= row.keys() and "type" not in row
+    return is_trace_or_score and has_their_keys and not field.named_as_body(row | {"input": None})
 
 
 def _request(row: Json) -> LoggedRequest:
@@ -61,6 +63,10 @@ def _request(row: Json) -> LoggedRequest:
     settings.setdefault("response_format", metadata.get("response_format"))
     if not (settings.get("tools") or settings.get("functions")):
         settings["tools"] = attributes.get("gen_ai.tool.definitions") or _tools_column(row)
+        if not settings["tools"] and object_if_any(row.get("output")).get("tool_calls"):
+            raise RecordError(
+                Problem.TRUNCATED, "The model called a tool, but the row has no tool definitions."
+            )
     instructions = settings.pop("system", None) or attributes.get("gen_ai.system_instructions")
     return rebuilt_request(settings, chat_messages(call["messages"], instructions), arrival_in(row))
 

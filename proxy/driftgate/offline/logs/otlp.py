@@ -69,6 +69,7 @@ def _request(item: Json) -> LoggedRequest:
     for event in _objects(item, "events"):
         if event.get("name") == _DETAILS_EVENT:
             attributes |= _pairs(event, "attributes")
+    attributes.setdefault("body", _plain(item.get("body") or {}))  # an event may hold a whole request there
     return spans.request_in(attributes, _time(item), item.get("droppedAttributesCount") not in (None, 0, "0"))
 
 

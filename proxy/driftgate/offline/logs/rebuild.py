@@ -9,6 +9,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from driftgate.core.wire.credentials import cleaned
 from driftgate.core.wire.jsontext import Json, walk
 from driftgate.offline.logs.body import request
 from driftgate.offline.logs.parsing import embedded, parse
@@ -28,10 +29,11 @@ _WHOLE_NUMBERS = ("max_tokens", "max_completion_tokens", "n", "seed", "top_k", "
 _NUMBERS = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
 _MAY_BE_JSON_TEXT = ("stop", "stream", "logprobs", "logit_bias", "response_format", "tool_choice")
 _JSON_TEXT = re.compile(r'[\[{]\s*".*[\]}]|\[\]|true|false', re.DOTALL)
+_OF_OTHER_APIS = ("text", "previous_response_id", "conversation", "output_config", "output_format")
 _NO_LIMIT = (math.inf, "inf", "Infinity")
 # Tracers log the arguments of the client's call, and some of those were never part of the request's body.
 _CLIENT_OPTION = re.compile(
-    r"api_?key|secret|password|credential|header|api_base|_url$|(^|_)token$"
+    r"api_?key|secret|password|credential|header|api_base|_url$|endpoint$|(^|_)token$"
     r"|^(_type|extra_body|extra_query|max_retries|metadata|timeout)$"
 )
 
@@ -123,6 +125,8 @@ def _body_fields(settings: Json) -> Json:
             or (name == "max_tokens" and value in _NO_LIMIT)
         ):
             continue
+        if name in _OF_OTHER_APIS or (name == "tool_choice" and _is_foreign_choice(value)):
+            raise RecordError(Problem.UNSUPPORTED, "The request has a setting that chat requests lack.")
         if name in _WHOLE_NUMBERS or name in _NUMBERS:
             fields[name] = _number(name, value)
         elif name == "tools":
@@ -130,8 +134,14 @@ def _body_fields(settings: Json) -> Json:
         elif name in _MAY_BE_JSON_TEXT and isinstance(value, str):
             fields[name] = structured(value) if _JSON_TEXT.fullmatch(value) else value
         elif name not in ("messages", "prompt"):
-            fields[name] = value
+            fields |= cleaned({name: value})
     return fields
+
+
+def _is_foreign_choice(choice: Any) -> bool:
+    """Messages and Responses give a forced call in other shapes than a chat's."""
+    choice = object_if_any(choice)
+    return bool(choice) and choice.keys().isdisjoint(("function", "allowed_tools"))
 
 
 def _number(name: str, value: Any) -> int | float:
