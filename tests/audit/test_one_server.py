@@ -128,6 +128,9 @@ async def test_a_baseline_fails_what_self_cannot_see_with_no_traffic(
 async def test_a_baseline_is_no_evidence_for_a_pass_and_is_tried_again(
     start_lab, start_proxy, baseline, write_policy, monkeypatch
 ):
+    monkeypatch.setattr(
+        "driftgate.audit.throttle.OWN_SHARE", 1
+    )  # or each prompt would be followed by a pause
     lab = await start_lab(dtype="bfloat16")
     proxy = await start_proxy(lab, SELF, baseline=baseline, policy=write_policy(QUICK_PASS))
     assert "baseline" in {each["code"] for each in proxy.auditor.verdict()["reasons"]}
