@@ -35,6 +35,7 @@ events {{ worker_connections 8192; }}
 http {{
     access_log off;
     client_body_temp_path body;
+    client_body_buffer_size 1m;
     proxy_temp_path proxy;
     fastcgi_temp_path fastcgi;
     uwsgi_temp_path uwsgi;
