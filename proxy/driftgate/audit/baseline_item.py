@@ -99,7 +99,7 @@ class ItemComparison:
         return choice
 
     async def _end_results(self, request: GenerationRequest) -> dict[str, CheckResult]:
-        """Have it write the recorded reply's last token, with room for one more."""
+        """Does the candidate stop at the end token with which the recorded reply ended?"""
         *before, end = self._recorded.token_ids
         prefix, context = self._recorded.prompt_ids + before, self._engine.identity.context
         if self._policy.action("stop") == "off" or (context and len(prefix) + POSITIONS > context):

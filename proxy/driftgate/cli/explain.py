@@ -16,6 +16,7 @@ from driftgate.offline.explain import Explanation
 from driftgate.offline.explain import explain as find
 from driftgate.runs.report.audits import tokens_to_compare
 from driftgate.runs.report.delivery import DELIVERY_CHECKS, Delivery
+from driftgate.runs.report.wording import legible
 from driftgate.settings import ExplainSettings
 
 
@@ -59,19 +60,15 @@ def _show_delivery(console: Console, delivery: Delivery) -> None:
     for part in delivery.parts:
         if not part.differs:
             console.print(
-                Text(f"\n{part.label}, as expected: {_escaped(part.delivered.before)}"), soft_wrap=True
+                Text(f"\n{part.label}, as expected: {legible(part.delivered.before)}"), soft_wrap=True
             )
             continue
         console.print(f"\n{part.label} differs, between « and »:")
         for name, (before, differing, after) in (("expected ", part.expected), ("delivered", part.delivered)):
-            marked = (f"«{_escaped(differing)}»", "bold red")
+            marked = (f"«{legible(differing)}»", "bold red")
             console.print(
-                Text.assemble(f"  {name}  {_escaped(before)}", marked, _escaped(after)), soft_wrap=True
+                Text.assemble(f"  {name}  {legible(before)}", marked, legible(after)), soft_wrap=True
             )
-
-
-def _escaped(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def _name(found: Explanation, token: int) -> str:

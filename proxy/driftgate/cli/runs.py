@@ -12,10 +12,11 @@ from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import with_settings
 from driftgate.cli.results import VERDICT_STYLES, plain_console, table_of
 from driftgate.core.config import ConfigError, printable
+from driftgate.core.verdict.situation import percent
 from driftgate.core.wire.jsontext import Json
 from driftgate.runs.conclusion import summary
 from driftgate.runs.ledger.history import open_existing
-from driftgate.runs.report.wording import figure, percent, when
+from driftgate.runs.report.wording import figure, when
 from driftgate.settings import LedgerSettings
 
 

@@ -13,6 +13,7 @@ from driftgate.core.evidence.binding import same_build
 from driftgate.engines import ENGINES, ModelTokenizer, Prober, Server
 from driftgate.runs.ledger import LedgerError, search
 from driftgate.runs.ledger.history import open_existing
+from driftgate.runs.report.audits import parse_row
 from driftgate.runs.report.delivery import DELIVERY_CHECKS, Delivery, delivery_of
 from driftgate.settings import ExplainSettings
 
@@ -56,8 +57,8 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
     ):
         explanation.delivery = delivery_of(kept)
     explanation.token_ids = kept["token_ids"]
-    explanation.candidate = [_row(row) for row in kept["rows"]]
-    explanation.reference = {int(at): _row(row) for at, row in kept["reference_rows"].items()}
+    explanation.candidate = [parse_row(row) for row in kept["rows"]]
+    explanation.reference = {int(at): parse_row(row) for at, row in kept["reference_rows"].items()}
     explanation.worst = at = max(
         explanation.reference, key=lambda each: _distance(explanation, each), default=None
     )
@@ -103,10 +104,13 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
 def _find(location: str, any_id: str) -> tuple[Record, Binding]:
     with open_existing(location) as ledger:
         found = search.by_audit_id(ledger, any_id)
-        with suppress(*[LedgerError] * bool(found)):  # a ledger that is read-only may have no index
-            if not (len(found) == 1 and len(any_id) >= search.TELLING_CHARACTERS):
+        if len(found) != 1 or len(any_id) < search.TELLING_CHARACTERS:
+            try:
                 search.catch_up(ledger)
                 found = search.by_any_id(ledger, any_id) or found
+            except LedgerError:  # a read-only ledger may have no index, and audits' own ids need none
+                if not found:
+                    raise
     if not found:
         raise ConfigError(f"{ledger.name} has no audit whose id starts with {any_id!r}. {search.NOT_FOUND}")
     if len(found) > 1:
@@ -118,10 +122,6 @@ def _find(location: str, any_id: str) -> tuple[Record, Binding]:
     if record.urls:
         binding = replace(binding, candidate_url=record.urls[0], reference_url=record.urls[1])
     return record, binding
-
-
-def _row(stored: dict[str, float]) -> Row:
-    return {int(token): logprob for token, logprob in stored.items()}
 
 
 def _distance(explanation: Explanation, at: int) -> float:

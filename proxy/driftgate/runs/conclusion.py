@@ -1,7 +1,7 @@
 """What a stored run concluded, from the ledger alone: as of its last audit, however long ago that was."""
 
 import re
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from driftgate.core.evidence.binding import WITH_BASELINE, without_detail
@@ -33,9 +33,7 @@ def concluded(run: StoredRun, fold: Fold, finished: int, now: float | None = Non
     situation = replace(
         situation, unread={} if offline else None, has_baseline=binding.inputs.startswith(WITH_BASELINE)
     )
-    return statement(fold.tally, situation) | {
-        "run": {"id": run.id, "revision": run.revision, **asdict(binding)}
-    }
+    return statement(fold.tally, situation) | {"run": run.as_json}
 
 
 def summary(ledger: Ledger, run: StoredRun, policy: Policy) -> Json:
@@ -51,8 +49,7 @@ def summary(ledger: Ledger, run: StoredRun, policy: Policy) -> Json:
             results = _results(run, Fold(policy), 0) | {"reason": f"Its audits cannot be read: {error}"}
         else:
             summaries.keep(ledger.database, run.id, stamp, results)
-    about = {"id": run.id, "revision": run.revision, **asdict(run.binding)}
-    return about | {"started": run.started, "successor": run.successor, **results}
+    return run.as_json | {"started": run.started, "successor": run.successor, **results}
 
 
 def _results(run: StoredRun, fold: Fold, finished: int) -> Json:

@@ -34,19 +34,23 @@ log = structlog.get_logger()
 
 
 class Writer(NamedTuple):
-    """Who adds to a run, which others may share."""
+    """Identifies the process that adds records to a run, which other processes may share."""
 
     process: str = ""
-    """A restart keeps this name, so nobody waits for the audits it lost. One replica's share a first word."""
+    """Its name among the run's processes. Those of one replica have the same first word.
+
+    A restart keeps the name, so nobody waits for the audits that it lost.
+    """
     replica: str | None = None
     urls: tuple[str, str] | None = None
+    """Its candidate and its reference, if it is in a fleet."""
 
 
 class Recorder:
     def __init__(
-        self, ledger: Ledger, policy: Policy, binding: Binding, resume: bool, me: Writer | None = None
+        self, ledger: Ledger, policy: Policy, binding: Binding, resume: bool, writer: Writer | None = None
     ) -> None:
-        self._me = me or Writer()
+        self._own = writer or Writer()
         self.ledger = ledger
         self.run = Run(binding, policy, resume)
         self.problem: str | None = None
@@ -94,7 +98,7 @@ class Recorder:
         self._request_sync(self.run)
 
     def add(self, run: Run, record: Record, recorded: asyncio.Event) -> None:
-        record.traits.replica, record.urls = self._me.replica, self._me.urls
+        record.traits.replica, record.urls = self._own.replica, self._own.urls
         run.pending.append((record, recorded))
         self._request_sync(run)
 
@@ -166,7 +170,7 @@ class Recorder:
         pending, run.pending = run.pending, []
         records = [record for record, _ in pending]
         try:
-            await run.sync(self.ledger, records, self._me.process)
+            await run.sync(self.ledger, records, self._own.process)
         except Exception as error:
             if self.problem is None:
                 log.error("ledger unavailable", detail=str(error))

@@ -7,7 +7,7 @@ import pytest
 
 from driftgate.core.evidence import Binding, Finding, Record
 from driftgate.core.policy import load_policy
-from driftgate.runs.ledger import Ledger, LedgerError, OtherBuild
+from driftgate.runs.ledger import Ledger, LedgerError, OtherBuild, search
 
 POLICY = load_policy("default")
 BINDING = Binding("serve", "", POLICY.hash, "http://c", "http://r", "vllm 1", "vllm 0")
@@ -62,7 +62,7 @@ def test_a_record_that_is_sent_twice_is_stored_once(ledger):
     now, new = ledger.append(run, records)
     assert (now.size, new) == (3, 1)
     assert list(ledger.with_positions(run.id)) == list(enumerate(records, 1))
-    assert [record for record, _ in ledger.find(records[0].id[:12])] == records[:1]
+    assert [each.record for each in search.by_audit_id(ledger, records[0].id[:12])] == records[:1]
 
 
 def test_proxies_that_start_and_write_at_once_share_one_run(location):

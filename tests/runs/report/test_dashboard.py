@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from driftgate.runs.ledger import Ledger, LedgerError
+from driftgate.runs.ledger import LedgerError, search
 from tests.runs.report.pages import audit, content, report, section, store
 from tests.support.process import DRIFTGATE, lab, serve
 from tests.support.servers import CHAT, chat
@@ -76,13 +76,13 @@ async def test_without_a_token_content_is_for_loopback_names_only(caught):
 async def test_a_ledger_that_hangs_and_then_fails_costs_one_thread_and_only_the_tokens(caught, monkeypatch):
     proxy, release, calls = await caught(), threading.Event(), []
 
-    def find(self, audit_id):
+    def find(ledger, audit_id):
         calls.append(audit_id)
         release.wait(30)
         raise LedgerError("gone")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Ledger, "find", find)
+        patch.setattr(search, "by_audit_id", find)
         pages = [(await get(proxy)).page for _ in range(2)]
         assert len(calls) == 1
         release.set()

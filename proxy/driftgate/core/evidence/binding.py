@@ -45,8 +45,8 @@ class Binding:
         return self.inputs.partition(FLEET)[2] or None if self.command == "serve" else None
 
     @property
-    def place(self) -> str:
-        """What stays the same while one build follows another."""
+    def fleet_or_url(self) -> str:
+        """Where the candidate runs, which stays the same while one build follows another."""
         return self.fleet or self.candidate_url
 
     def merged(self, other: "Binding", any_reference: bool = False) -> Self | None:

@@ -32,7 +32,7 @@ class Culprits:
         """The slices of the blamed members."""
         self.everybody = False
         self._rest = FailTests(policy)
-        self._behind: Counter[str] = Counter()
+        self._violations: Counter[str] = Counter()
         """Each member's violations since the evidence in `_rest` began to rise. An unknown member is ""."""
         self._audits: Counter[str] = Counter()
         self._gross: Counter[str] = Counter()
@@ -61,7 +61,7 @@ class Culprits:
         if name in whole.slices and whole.slices[name].shown_at is not None:
             self._blame([name])
         elif self._rest.failed or self._rest.wealth >= 1:
-            self._behind[name] += 1
+            self._violations[name] += 1
             self._gross[name] += any(each.gross for each in findings)
             if self._rest.failed and whole.failed:
                 self._attribute(sum(each.startswith(self._prefix) for each in whole.slices) - len(self.named))
@@ -70,18 +70,21 @@ class Culprits:
 
     def _attribute(self, members: int) -> None:
         """If nobody stands out yet and the violations are not widely spread, later ones will tell."""
-        least = max(2, _TELLING_SHARE * self._behind.total())
+        least = max(2, _TELLING_SHARE * self._violations.total())
         if telling := [
-            name for name, count in self._behind.items() if count >= least and self._stands_out(name)
+            name for name, count in self._violations.items() if count >= least and self._stands_out(name)
         ]:
             self._blame(telling)
-        elif sum(map(self._over_budget, self._behind)) >= min(_SPREAD, members // 2 + 1):
+        elif sum(map(self._over_budget, self._violations)) >= min(_SPREAD, members // 2 + 1):
             self.everybody = True
 
     def _counts(self, name: str) -> list[tuple[int, float]]:
         """Its violations, and its gross ones, each with as many as the budget allows."""
         rules, audits = self._policy.verdict, self._audits[name]
-        return [(self._behind[name], rules.budget * audits), (self._gross[name], rules.gross_budget * audits)]
+        return [
+            (self._violations[name], rules.budget * audits),
+            (self._gross[name], rules.gross_budget * audits),
+        ]
 
     def _over_budget(self, name: str) -> bool:
         return any(count > allowed for count, allowed in self._counts(name))
@@ -94,7 +97,7 @@ class Culprits:
         )
 
     def _forget(self) -> None:
-        for counts in (self._behind, self._audits, self._gross):
+        for counts in (self._violations, self._audits, self._gross):
             counts.clear()
 
     def _blame(self, names: list[str]) -> None:

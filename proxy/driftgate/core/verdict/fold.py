@@ -33,7 +33,7 @@ _KEPT: dict[type, str] = {
     "baseline baseline_rounds since_contradiction audited_itself drilled "
     "_seeds _sampled _replies _violating_replies _violating_prompts _later_steps",
     FailTests: "gross slices failed",
-    Culprits: "named everybody _rest _behind _audits _gross",
+    Culprits: "named everybody _rest _violations _audits _gross",
     OverBudget: "_wealth audits violations checks shown_at",
     WrongSampler: "_wealth _total replies shown",
     Surprise: "_wealth _within replies tokens excess _squares shown supporting",

@@ -35,7 +35,7 @@ DESCRIPTIONS = {
 }
 
 SCOPES = {"replica": REPLICA, "model": MODEL}
-"""Each value of these traits is a slice, whose name starts so."""
+"""The traits of which each value is a slice, and the prefix of those slices' names."""
 
 _LABELS = {
     **{name: f"prompts of {least:,} tokens or more" for least, name in DEPTHS.items()},

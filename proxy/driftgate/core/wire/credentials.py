@@ -29,19 +29,19 @@ def without_credentials(request: str | bytes) -> str:
     body = parse_object(request.encode(errors="replace") if isinstance(request, str) else request)
     with suppress(RecursionError):
         if body is not None:
-            return dump(cleaned(body)).decode()
+            return dump(without_credential_fields(body)).decode()
     return ""
 
 
-def cleaned(value: Any, name: str = "") -> Any:
+def without_credential_fields(value: Any, name: str = "") -> Any:
     if isinstance(value, dict) and name not in _FOR_THE_MODEL:
         return {
-            key: cleaned(each, key)
+            key: without_credential_fields(each, key)
             for key, each in value.items()
             if not _CREDENTIAL.search(key.lower().replace("-", "_"))
         }
     if isinstance(value, list):
-        return [cleaned(each) for each in value]
+        return [without_credential_fields(each) for each in value]
     if isinstance(value, str) and name.endswith("url") and (link := _LINK.match(value)):
         return link[1] + link[2]  # without the user, and the query that signs it
     return value

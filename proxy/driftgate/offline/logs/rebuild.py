@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from driftgate.core.wire.credentials import cleaned
+from driftgate.core.wire.credentials import without_credential_fields
 from driftgate.core.wire.jsontext import Json, walk
 from driftgate.offline.logs.body import request
 from driftgate.offline.logs.parsing import embedded, parse
@@ -134,7 +134,7 @@ def _body_fields(settings: Json) -> Json:
         elif name in _MAY_BE_JSON_TEXT and isinstance(value, str):
             fields[name] = structured(value) if _JSON_TEXT.fullmatch(value) else value
         elif name not in ("messages", "prompt"):
-            fields |= cleaned({name: value})
+            fields |= without_credential_fields({name: value})
     return fields
 
 

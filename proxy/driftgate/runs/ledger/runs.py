@@ -37,6 +37,11 @@ class StoredRun:
     started: float = field(default_factory=time.time)
     announced: str | None = None  # the last verdict that was sent to the webhook
 
+    @property
+    def as_json(self) -> dict[str, Any]:
+        """The `run` of a verdict object, an export or a list."""
+        return {"id": self.id, "revision": self.revision, **asdict(self.binding)}
+
 
 def from_row(row: sql.Row[Any]) -> StoredRun:
     binding = Binding(**{each.name: getattr(row, each.name) for each in fields(Binding)})

@@ -117,17 +117,23 @@ class Ledger:
 
     def run_before(self, run_id: str, binding: Binding, since: float) -> StoredRun | None:
         """The last live run of the same candidate's URL or fleet, among those that began before `since`."""
+        if binding.command != "serve":
+            return None
         earlier = runs.select().where(runs.c.id != run_id, runs.c.size > 0, runs.c.started < since)
         rows = self._rows(earlier.filter_by(command="serve").order_by(runs.c.started.desc()))
-        found = (each for each in map(run_rows.from_row, rows) if each.binding.place == binding.place)
-        return next(found, None) if binding.command == "serve" else None
+        found = (
+            each for each in map(run_rows.from_row, rows) if each.binding.fleet_or_url == binding.fleet_or_url
+        )
+        return next(found, None)
 
     def empty_run_after(self, run: StoredRun) -> tuple[StoredRun, Policy] | None:
         """The newest run that has taken the place of `run`, and has no audits yet."""
         query = runs.select().filter_by(size=0, command=run.binding.command).order_by(runs.c.started.desc())
         since = run.started if run.successor else max(run.started, run.resumed - _LATE_SECONDS)
         later = self._runs(query.where(runs.c.started > since))
-        return next((each for each in later if each[0].binding.place == run.binding.place), None)
+        return next(
+            (each for each in later if each[0].binding.fleet_or_url == run.binding.fleet_or_url), None
+        )
 
     def _runs(self, query: sql.Select[Any], name: str = "") -> Iterator[tuple[StoredRun, Policy]]:
         return ((run_rows.from_row(row), stored_policy(row.policy)) for row in self._rows(query, name))
@@ -189,15 +195,6 @@ class Ledger:
     def records(self, run_id: str) -> Iterator[Record]:
         """A run's records that were not pruned, in order."""
         return (record for _, record in self.with_positions(run_id))
-
-    def find(self, id_prefix: str) -> list[tuple[Record, Binding]]:
-        """Up to two audits whose id starts with `id_prefix`, each with its run's binding."""
-        self.prepare()
-        query = sql.select(runs, audits.c.id.label("audit"), audits.c.record).join(audits)
-        starts = run_rows.starts_with(audits.c.id, id_prefix)
-        with self.database.reading() as db:
-            rows = db.execute(query.where(starts).limit(2)).all()
-        return [(record_from(row.audit, row.record), run_rows.from_row(row).binding) for row in rows]
 
     def announce(self, run_id: str, verdict: str) -> bool:
         """Whether the caller should send the webhook. Only the first proxy to see a new verdict gets True."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from driftgate.core.evidence import Record, Row, top
 from driftgate.core.wire.credentials import without_credentials
-from driftgate.runs.ledger import Ledger, StoredRun
+from driftgate.runs.ledger import Ledger, StoredRun, search
 from driftgate.runs.report.delivery import DELIVERY_CHECKS, Delivery, delivery_of
 from driftgate.runs.report.turns import MALFORMED, Passage, delivered_passages, prompt_turns
 
@@ -78,13 +78,12 @@ def exported(record: Record, run: StoredRun, position: int, with_content: bool) 
     """An audit for JSON. The first release stored requests with their credentials, so those are removed."""
     content = record.content if with_content else None
     content = content and content | {"request": without_credentials(str(content.get("request")))}
-    about = {"id": run.id, "revision": run.revision, **asdict(run.binding)}
-    return {"run": about, "position": position, "audit": replace(record, content=content)}
+    return {"run": run.as_json, "position": position, "audit": replace(record, content=content)}
 
 
 def look_up(ledger: Ledger, ids: Iterable[str]) -> dict[str, Audit]:
     """Load audits by id, leaving out deleted and damaged ones. This blocks, and may raise `LedgerError`."""
-    found = (record for each in ids for record, _ in ledger.find(each) if record.id == each)
+    found = (one.record for each in ids for one in search.by_audit_id(ledger, each) if one.record.id == each)
     return {record.id: audit_of(record) for record in found if record.findings}
 
 

@@ -14,6 +14,7 @@ import jinja2
 
 from driftgate.core.config import ConfigError, require_writable
 from driftgate.core.policy.traffic import kind_words
+from driftgate.core.verdict.situation import percent
 from driftgate.core.verdict.slices import listing, words
 from driftgate.runs.report import charts, wording
 from driftgate.runs.report.view import View
@@ -91,14 +92,12 @@ def _environment() -> jinja2.Environment:
         at="{:.2f}%".format,
         logprob=lambda value: "" if value is None else f"{value:.3f}",
         sentence=lambda text: text[:1].upper() + text[1:],
+        percent=percent,
         quoted=shlex.quote,
         slice_listing=listing,
         slice_words=words,
         kind_words=kind_words,
-        **{
-            name: getattr(wording, name)
-            for name in ("percent", "when", "duration", "figure", "legible", "prose")
-        },
+        **{name: getattr(wording, name) for name in ("when", "duration", "figure", "legible", "prose")},
     )
     return environment
 

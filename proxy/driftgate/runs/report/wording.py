@@ -20,10 +20,6 @@ def figure(value: float) -> str:
     return f"{digits}e{int(power)}" if power else digits
 
 
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
-
-
 def when(time: float) -> str:
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC"
 

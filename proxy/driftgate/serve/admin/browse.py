@@ -49,7 +49,7 @@ class _NotFound(Exception):
 
 
 class _Reader:
-    """Its methods block, so they run in a thread."""
+    """Answers one request from the ledger. Its methods block, so they run in a thread."""
 
     def __init__(self, proxy: Proxy, request: web.Request) -> None:
         self.root = "../" * (request.path.count("/") - 1) or "./"
@@ -82,7 +82,7 @@ class _Reader:
     def audits(self) -> _Answer:
         if "id" in self._query:
             self._allow("id")
-            return self._sought(self._query["id"].strip())
+            return self._search(self._query["id"].strip())[1]
         self._allow("run", "before", *_FILTERS)
         wanted = index.Filter(**{name: self._query.get(name, "") for name in _FILTERS})
         for name, choices in _FIXED_CHOICES.items():
@@ -109,26 +109,27 @@ class _Reader:
         return _Answer(_entries(found, complete) | {"next": more or None}, page)
 
     def audit(self) -> _Answer:
-        answer = self._sought(self._id)
-        if not answer.data["audits"]:
+        found, answer = self._search(self._id)
+        if not found:
             raise _NotFound(f"No audit has that id. {search.NOT_FOUND}")
-        if len(answer.data["audits"]) > 1:
-            return answer._replace(
-                data=answer.data | {"error": "Several audits have such an id."}, status=409
-            )
-        found = search.by_audit_id(self._ledger, answer.data["audits"][0]["audit"].id)
-        return answer._replace(
-            data=_as_json(found[0], self._show_content) if found else answer.data["audits"][0]
-        )
+        if len(found) > 1:
+            return _Answer(answer.data | {"error": "Several audits have such an id."}, answer.page, 409)
+        return _Answer(_as_json(found[0], self._show_content), answer.page)
 
-    def _sought(self, text: str) -> _Answer:
+    def _search(self, any_id: str) -> tuple[list[search.Found], _Answer]:
+        """The audits with this id, and their list. The page of a list of one is that audit's own."""
         complete = search.catch_up(self._ledger, None, _INDEXING_SECONDS)
-        found = search.by_any_id(self._ledger, text)
-        page = self._list(found, complete, run=None, next=None, sought=text, not_found=search.NOT_FOUND)
-        if len(found) == 1:
+        found = search.by_any_id(self._ledger, any_id)
+
+        def page() -> bytes:
+            if len(found) != 1:
+                return self._list(
+                    found, complete, run=None, next=None, sought=any_id, not_found=search.NOT_FOUND
+                )()
             about = {"run": found[0].run, "ledger": self._ledger.name, "show_content": self._show_content}
-            page = self._page("one_audit.html", audit=audit_of(found[0].record), **about)
-        return _Answer(_entries(found, complete) | {"next": None}, page)
+            return self._page("one_audit.html", audit=audit_of(found[0].record), **about)()
+
+        return found, _Answer(_entries(found, complete) | {"next": None}, page)
 
     def _one_run(self, name: str) -> tuple[StoredRun, Policy]:
         if not (name and (found := next(self._ledger.newest_runs(name), None))):

@@ -21,7 +21,7 @@ _RETURN_TO = re.compile(r"(runs/\w+)?#open-\w+|audits/\w+", re.ASCII)
 """Where signing in may lead. A browser opens an audit to show a target inside it."""
 
 
-class _FromLedger:
+class _LedgerCache:
     """Caches the worst audits' records, and the run before. A ledger that hangs takes up one thread."""
 
     def __init__(self, ledger: Ledger) -> None:
@@ -55,8 +55,8 @@ class _FromLedger:
         return True
 
 
-def _for_visitor(traffic: Address, request: web.Request) -> str:
-    """A port that listens on every address is reached at the one by which this page was."""
+def _traffic_url(traffic: Address, request: web.Request) -> str:
+    """The URL for clients. If the proxy listens on every address, use the host that this visitor used."""
     everywhere = traffic.host in ("0.0.0.0", "::")
     return f"http://{traffic._replace(host=host_of(request)) if everywhere else traffic}"
 
@@ -71,13 +71,13 @@ def page_response(html: bytes, status: int = 200) -> web.Response:
 
 
 def routes(proxy: Proxy) -> list[web.RouteDef]:
-    stored, rendering = _FromLedger(proxy.auditor.recorder.ledger), asyncio.Lock()
+    stored, rendering = _LedgerCache(proxy.auditor.recorder.ledger), asyncio.Lock()
 
     async def page(request: web.Request) -> web.Response:
         run = proxy.auditor.recorder.run
         view = View.of(run.fold, proxy.verdict(), time.time())
         view.started = run.stored.started if run.stored else run.since
-        view.traffic_url = _for_visitor(proxy.settings.listen, request)
+        view.traffic_url = _traffic_url(proxy.settings.listen, request)
         view.policy = proxy.auditor.policy  # the run's rules, with the noise as last reloaded
         view.live, view.show_content = True, may_see_content(request, proxy.settings)
         await stored.fill(view, run)

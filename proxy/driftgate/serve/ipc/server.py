@@ -104,10 +104,9 @@ class AuditServer:
     def _culprits(self) -> Culprits | None:
         """Whom a scoped breaker stops. None if it has no scope, or if the failing audits cannot be read."""
         run = self.auditor.recorder.run
+        # The ledger tells of a trip before the audits that caused it have been read.
         catching_up = run.loaded and run.stored is not None and run.fold.size < run.stored.size
-        known = (
-            run.tally.enforced.failed or catching_up
-        )  # the ledger tells of a trip before its audits are read
+        known = run.tally.enforced.failed or catching_up
         return run.tally.culprits.get(self.settings.breaker_scope) if known else None
 
     @property
