@@ -13,8 +13,9 @@ from aiohttp import web
 from yarl import URL
 
 from driftgate.audit.collector import Collector
-from driftgate.serve.http import upstream
+from driftgate.serve.http import client, upstream
 from driftgate.serve.http.exchange import Exchange
+from driftgate.serve.relay.sampler import Sampler
 from driftgate.settings import ServeSettings
 from tests.support.servers import CHAT, Backend, chat, open_stream, until
 
@@ -123,7 +124,7 @@ async def test_a_reader_that_stops_is_dropped_after_the_candidate_broke_off(
         request.transport.abort()
         return response
 
-    monkeypatch.setattr(Exchange, "begin", lambda exchange: clients.append(exchange.request.transport))
+    monkeypatch.setattr(Exchange, "begin", lambda exchange: clients.append(exchange.client.transport))
     proxy = await start_proxy(await start_mock(candidate), sample_rate=rate, candidate_timeout=1)
     await send(proxy, posted(chat(stream=True)))
     await until(lambda: clients and clients[0].is_closing())
@@ -158,6 +159,53 @@ async def test_a_refusal_ahead_of_the_body_closes_the_connection(start_keeping, 
     asking = b"POST /x HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: 99\r\n\r\n"
     head = await (await send(proxy, asking))[0].readuntil(b"\r\n\r\n")
     assert (head[9:12], b"Connection: close" in head) == (b"503", True)
+
+
+async def test_a_client_that_sends_all_before_it_reads_gets_its_refusal(start_keeping, start_proxy, send):
+    proxy = await start_proxy(await start_keeping(), max_body_mib=1)
+    reader, writer = await send(proxy, POST + b"Content-Length: %d\r\n\r\n" % (32 << 20) + bytes(32 << 20))
+    await writer.drain()
+    assert b"request_too_large" in await reader.read()
+
+
+async def test_what_is_not_http_is_refused_in_its_turn(start_keeping, start_proxy, send):
+    reader, _ = await send(await start_proxy(await start_keeping()), POST + SIZED + b"\x16\x03\x01" + GET)
+    first, second = (await reader.read()).split(b"HTTP/1.1 400 ")
+    assert bodies(first) == [b"one"]
+    assert json.loads(second.partition(b"\r\n\r\n")[2])["error"]["code"] == "bad_request"
+
+
+async def test_a_bug_before_the_reply_gives_500(start_keeping, start_proxy, send, monkeypatch):
+    monkeypatch.setattr(Sampler, "draw", lambda *_, **__: {}["bug"])
+    reader, _ = await send(await start_proxy(await start_keeping()), posted(chat()))
+    assert (await reader.read()).startswith(b"HTTP/1.1 500 ")
+
+
+async def test_a_long_pipeline_waits_in_the_client_and_is_answered_whole(start_mock, start_proxy, send):
+    go, count = asyncio.Event(), 32
+
+    async def candidate(request):
+        await go.wait()
+        return web.Response(body=b"hi")
+
+    upload = POST + b"Content-Length: 900000\r\n\r\n" + bytes(900_000)
+    reader, writer = await send(await start_proxy(await start_mock(candidate)), upload * count + LAST_GET)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(writer.drain(), 0.3)
+    go.set()
+    assert bodies(await reader.read()) == [b"hi"] * (count + 1)
+
+
+async def test_only_a_connection_with_no_request_under_way_is_closed_as_idle(
+    start_keeping, start_proxy, send, monkeypatch
+):
+    monkeypatch.setattr(client, "IDLE_SECONDS", 0.3)
+    proxy = await start_proxy(await start_keeping(BEGUN))
+    streaming, _ = await send(proxy, GET)
+    await streaming.readuntil(b"hi\r\n")
+    answered, half_a_head = [(await send(proxy, each))[0] for each in (POST + SIZED, POST)]
+    assert (bodies(await answered.read()), await half_a_head.read()) == ([b"one"], b"")
+    assert not streaming.at_eof()
 
 
 async def test_every_member_of_a_gzip_reply_arrives(start_mock, start_proxy):

@@ -1,7 +1,7 @@
 """One client's request: its calls to a server, and the writing of its reply.
 
-aiohttp parses the request, and keeps the connection. The reply goes straight to the transport, since it must
-not gain or lose a header, and since each layer between two sockets is paid for with every token.
+The reply goes straight to the transport, since it must not gain or lose a header, and since each layer
+between two sockets is paid for with every token.
 """
 
 import asyncio
@@ -12,14 +12,13 @@ import time
 from collections.abc import AsyncIterator, Iterable
 from email.utils import formatdate
 from http import HTTPStatus
-from typing import cast
-
-from aiohttp import HttpVersion11, web
 
 from driftgate.core.wire.reply import error_body
 from driftgate.core.wire.sse import data_event
+from driftgate.serve.http.client import ClientConnection
 from driftgate.serve.http.connection import ServerConnection, UpstreamError, failed
 from driftgate.serve.http.headers import Fields, head
+from driftgate.serve.http.request import Request
 from driftgate.serve.http.upstream import Answer, Upstream
 
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n", b"\r\r")
@@ -31,7 +30,6 @@ class Exchange:
         "_answer",
         "_begun",
         "_chunked",
-        "_client",
         "_client_timeout",
         "_connection",
         "_head",
@@ -40,14 +38,16 @@ class Exchange:
         "_transport",
         "_upstream",
         "added_seconds",
+        "client",
         "keep_alive",
         "request",
         "sampled",
         "status",
     )
 
-    def __init__(self, request: web.BaseRequest, client_timeout: float) -> None:
+    def __init__(self, client: ClientConnection, request: Request, client_timeout: float) -> None:
         """A client that reads nothing for `client_timeout` seconds is dropped."""
+        self.client = client
         self.request = request
         self.keep_alive = request.keep_alive
         self.sampled = False
@@ -57,8 +57,7 @@ class Exchange:
         """From the request's last byte to the reply's first, less the wait for the server."""
         self._begun: float | None = None
         self._client_timeout = client_timeout
-        self._client = request.protocol
-        self._transport = cast(asyncio.Transport, request.transport)
+        self._transport = client.transport
         self._upstream: Upstream | None = None
         self._connection: ServerConnection | None = None
         self._answer: Answer | None = None
@@ -77,7 +76,7 @@ class Exchange:
         self._connection = connection = upstream.reuse() or await upstream.connect()
         request_head = upstream.request_head(request, len(body), replaced)
         sent = time.monotonic()
-        await connection.exchange(request_head, body, request.method == "HEAD")
+        await connection.exchange(request_head, body, request.method == b"HEAD")
         if connection.status == 101 and (b"Upgrade", b"websocket") not in (replaced or ()):
             raise failed()
         self._begun = (self._begun or sent) + time.monotonic() - sent
@@ -93,7 +92,6 @@ class Exchange:
         """Pass each part on as it comes. A slow client slows the reading, so nothing piles up here."""
         if self._transport.is_closing():
             return
-        self._transport.set_write_buffer_limits(0)  # so that draining waits until the kernel has every byte
         self._head = self._head_for(answer)
         try:
             try:
@@ -110,7 +108,7 @@ class Exchange:
             self.keep_alive = False
             self._transport.abort()
         except Exception:
-            self._transport.abort()  # or aiohttp would write its 500 into this reply
+            self._transport.abort()  # the reply must not look complete
             raise
 
     async def _pass_on(self, answer: Answer) -> bytes:
@@ -126,7 +124,7 @@ class Exchange:
             return body.take()
         if answer.streamed:
             self.write(b"")
-        async for chunk in body if self.request.method != "HEAD" else chain(()):
+        async for chunk in body if self.request.method != b"HEAD" else chain(()):
             if self.write(chunk):
                 await self._drained()
         return b""
@@ -145,10 +143,10 @@ class Exchange:
 
     def _head_for(self, answer: Answer) -> bytes:
         request, named, status = self.request, answer.named, answer.status
-        added, modern = [], request.version >= HttpVersion11
+        added, modern = [], request.http_1_1
         if b"date" not in named:
             added.append((b"Date", _date(int(time.time()))))
-        if b"content-length" not in named and status not in _BODILESS and request.method != "HEAD":
+        if b"content-length" not in named and status not in _BODILESS and request.method != b"HEAD":
             self._chunked = modern
             self.keep_alive = self.keep_alive and modern
             if modern:
@@ -176,7 +174,7 @@ class Exchange:
     @property
     def behind(self) -> bool:
         """Whether the client has yet to read what it was sent, or is gone."""
-        return self._client.writing_paused or self._transport.is_closing()
+        return self.client.writing_paused or self._transport.is_closing()
 
     def write(self, body: bytes, ending: bytes = b"") -> bool:
         """Send the next part of the reply. Returns whether the client is now `behind`."""
@@ -190,31 +188,14 @@ class Exchange:
         if self._head or ending:
             body, self._head = b"".join((self._head, body, ending)), b""
         transport.write(body)
-        return self._client.writing_paused
+        return self.client.writing_paused
 
     async def _drained(self) -> None:
         if self._transport.is_closing():
             raise ConnectionResetError
         async with asyncio.timeout(self._client_timeout):
-            await self.request.writer.drain()
-
-
-class AlreadyWritten(web.StreamResponse):
-    """Tells aiohttp that the reply has been written, and whether to keep the connection."""
-
-    def __init__(self, keep_alive: bool) -> None:
-        super().__init__()
-        self._keep = keep_alive
-
-    @property
-    def keep_alive(self) -> bool:
-        return self._keep
-
-    async def prepare(self, request: web.BaseRequest) -> None:
-        pass
-
-    async def write_eof(self, data: bytes = b"") -> None:
-        pass
+            while self.client.writing_paused:
+                await self.client.changed()
 
 
 def refusal(status: int, code: str, message: str, fields: Fields | None = None) -> Answer:

@@ -7,7 +7,7 @@ Fields = list[tuple[bytes, bytes]]
 HOP_BY_HOP = frozenset(b"connection keep-alive proxy-connection te trailer transfer-encoding upgrade".split())
 
 MAX_HEADER_BYTES = 64 << 10
-"""aiohttp's own limit of 8 KiB is less than some bearer tokens."""
+"""The usual limit of 8 KiB is less than some bearer tokens."""
 
 
 def hop_by_hop(connection: Iterable[bytes]) -> frozenset[bytes]:

@@ -5,18 +5,19 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from aiohttp import web
 from yarl import URL
 
 from driftgate.core.config import tls_context
 from driftgate.core.wire.sse import STREAM_TYPES
 from driftgate.serve.http.connection import ServerConnection, failed, silent
 from driftgate.serve.http.headers import HOP_BY_HOP, Fields, end_to_end, head
+from driftgate.serve.http.request import Request
 from driftgate.settings import ServeSettings
 
 _CONNECT_SECONDS = 10
 _LONGEST_TICK_SECONDS = 0.5
 _REWRITTEN = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
+_METHODS_WITH_A_BODY = (b"POST", b"PUT", b"PATCH", b"DELETE", b"TRACE")
 
 _STREAM_TYPES = tuple(each.encode() for each in STREAM_TYPES)
 
@@ -113,17 +114,12 @@ class Upstream:
         elif not connection.transport.is_closing():
             connection.transport.abort()
 
-    def request_head(self, request: web.BaseRequest, size: int, replaced: Fields | None) -> bytes:
-        """The target is exactly as the client quoted it, on this server and no other."""
-        target = request.raw_path
-        if target[:1] != "/":
-            target = "/" + request.rel_url.raw_path_qs.removeprefix("/")
+    def request_head(self, request: Request, size: int, replaced: Fields | None) -> bytes:
         dropped = _REWRITTEN.union(name.lower() for name, _ in replaced) if replaced else _REWRITTEN
-        fields = [self._host, *end_to_end(request.raw_headers, dropped), *(replaced or ())]
-        if size or request.method in request.POST_METHODS:
+        fields = [self._host, *end_to_end(request.fields, dropped), *(replaced or ())]
+        if size or request.method in _METHODS_WITH_A_BODY:
             fields.append((b"Content-Length", b"%d" % size))
-        parts = request.method.encode(), self._prefix, target.encode(errors="surrogateescape")
-        return head(b"%b %b%b HTTP/1.1" % parts, fields)
+        return head(b"%b %b%b HTTP/1.1" % (request.method, self._prefix, request.target), fields)
 
     def answer(self, connection: ServerConnection) -> Answer:
         fields = end_to_end(connection.fields, HOP_BY_HOP)

@@ -67,15 +67,15 @@ async def relaying(
         audits = AuditClient(inherited or RelayState(settings, policy), to_auditor)
         stack.push_async_callback(audits.close, _HAND_OVER_SECONDS)
         relay = Relay(audits, Editor(to_editor))
-        stack.callback(relay.close)
+        stack.push_async_callback(relay.close)
         await _wait_unless_hurried(
             hurry, audits.informed.wait(), _INHERITED_STATE_SECONDS if inherited else _FIRST_STATE_SECONDS
         )
-        site = await _site(stack, relay.runner(), traffic)
+        accepting = await relay.clients.accept(traffic, BACKLOG)
         try:
             yield
         finally:
-            await site.stop()
+            accepting.close()
             await _wait_unless_hurried(hurry, relay.drain(settings.drain_seconds))
             await relay.drain(0)  # marks the requests that are cut off next as ended by the shutdown
 
@@ -111,7 +111,10 @@ async def auditing(
             _in_background(stack, announce_changes(proxy, settings.webhook.get_secret_value()))
         if settings.keep_days:
             _in_background(stack, prune_hourly(auditor.recorder.ledger, settings.keep_days))
-        await _site(stack, web.AppRunner(admin_app(proxy), access_log=None, shutdown_timeout=1), admin)
+        runner = web.AppRunner(admin_app(proxy), access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, admin, backlog=BACKLOG).start()
         yield proxy
         proxy.draining = True
         await audit_server.relays_gone(_HAND_OVER_SECONDS)
@@ -158,14 +161,6 @@ async def _wait_unless_hurried(
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-
-
-async def _site(stack: AsyncExitStack, runner: web.BaseRunner, listening: socket.socket) -> web.SockSite:
-    await runner.setup()
-    stack.push_async_callback(runner.cleanup)
-    site = web.SockSite(runner, listening, backlog=BACKLOG)
-    await site.start()
-    return site
 
 
 def _in_background(stack: AsyncExitStack, work: Coroutine[Any, Any, None]) -> None:

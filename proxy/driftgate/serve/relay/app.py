@@ -4,16 +4,17 @@ import asyncio
 import math
 from contextlib import suppress
 
-from aiohttp import HttpVersion11, web
-from aiohttp.http import HttpProcessingError
+import structlog
 
 from driftgate.core.apis import API_AT
 from driftgate.core.evidence import CONTROL, Reason, Traits, Unauditable
+from driftgate.serve.http.client import ClientConnection, Clients
 from driftgate.serve.http.connection import UpstreamError
-from driftgate.serve.http.exchange import AlreadyWritten, Exchange, refusal
+from driftgate.serve.http.exchange import Exchange, refusal
 from driftgate.serve.http.headers import MAX_HEADER_BYTES
+from driftgate.serve.http.request import MAX_HEADERS, Request
 from driftgate.serve.http.upstream import Answer, Upstream
-from driftgate.serve.http.websocket import is_websocket, open_tunnel
+from driftgate.serve.http.websocket import open_tunnel
 from driftgate.serve.ipc import AuditClient
 from driftgate.serve.ipc.editor import Editor, joined
 from driftgate.serve.meter import SECONDS
@@ -27,6 +28,12 @@ from driftgate.settings import MIB
 UPLOAD_SILENCE_SECONDS = 60
 
 _STATUS_CLASSES = {hundreds: f"{hundreds}xx" for hundreds in range(1, 6)}
+_MALFORMED = (
+    f"The request is not valid HTTP, or is over the proxy's limit of {MAX_HEADERS} headers "
+    f"of {MAX_HEADER_BYTES >> 10} KiB each."
+)
+
+log = structlog.get_logger()
 
 
 class Relay:
@@ -40,7 +47,7 @@ class Relay:
         self._candidate = Upstream(settings.candidate, settings)
         self._breaker = Breaker(audits)
         self._sampler = Sampler(settings)
-        self._written = AlreadyWritten(False), AlreadyWritten(True)
+        self.clients = Clients(self._handle, self._max_body)
         self._draining = self._drained = False
         self._open: set[Exchange] = set()
         self._idle = asyncio.Event()
@@ -62,17 +69,6 @@ class Relay:
         engine = self._audits.candidate
         self._candidate.reuses_after_stream = engine is not None and engine.quirks.keeps_alive_after_stream
 
-    def runner(self) -> web.BaseRunner:
-        server = web.Server(
-            self._handle,
-            access_log=None,
-            handler_cancellation=True,  # so that a client's leaving closes the connection to the candidate
-            auto_decompress=False,
-            max_line_size=MAX_HEADER_BYTES,
-            max_field_size=MAX_HEADER_BYTES,
-        )
-        return web.ServerRunner(server, shutdown_timeout=0.1)  # `drain` has done the waiting
-
     async def drain(self, seconds: float) -> None:
         """Wait for the requests in flight, for at most `seconds`."""
         self._draining = True
@@ -85,34 +81,40 @@ class Relay:
                     await self._idle.wait()
         self._drained = True
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        await self.clients.close()
         self._candidate.close()
         self._breaker.reference.close()
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        if request.transport is None:
-            return self._written[False]
-        exchange = Exchange(request, self._settings.candidate_timeout)
-        api = API_AT.get(request.raw_path) or API_AT.get(request.path)  # decoding the path is slower
+    async def _handle(self, client: ClientConnection, request: Request) -> bool:
+        if client.transport.is_closing():
+            return False
+        exchange = Exchange(client, request, self._settings.candidate_timeout)
+        api = API_AT.get(request.path)
         if self._draining:
             exchange.keep_alive = False
         self._open.add(exchange)
         try:
             try:
-                answer = await self._route(exchange, api if request.method == "POST" else None)
+                answer = await self._route(exchange, api if request.method == b"POST" else None)
             except UpstreamError as error:
                 answer = refusal(error.status, error.code, str(error))
             if answer is not None:
-                if not request.content.is_eof():  # the next request would be read as this one's body
+                if not request.ended:  # the next request would be read as this one's body
                     exchange.keep_alive = False
                 await exchange.deliver(answer)
-            return self._written[exchange.keep_alive]
+        except Exception as error:
+            log.error("request failed", error=type(error).__name__)  # its message could quote a prompt
+            exchange.keep_alive = False
+            if not exchange.status:
+                await exchange.deliver(refusal(500, "internal_error", "The proxy failed on this request."))
         finally:
             exchange.close()
             self._open.remove(exchange)
             self._count(exchange, api)
             if self._draining:
                 self._idle.set()
+        return exchange.keep_alive
 
     def _count(self, exchange: Exchange, api: str | None) -> None:
         meter = self._audits.meter
@@ -129,21 +131,20 @@ class Relay:
             message = f"The proxy is at its limit of {self._settings.max_requests} requests in flight."
             return refusal(503, "too_many_requests", message, [(b"Retry-After", b"1")])
         diverted = self._tripped and generates(request)
-        if is_websocket(request):
+        if request.is_websocket:
             if diverted:
                 return await self._breaker.serve(exchange, None)
             if generates(request) and (drawn := self._sampler.draw(b"", readable=False)):
                 await self._audit(exchange, None, b"", drawn)
                 return None
             return await open_tunnel(exchange, self._candidate)
-        content = request.content
-        small = content.is_eof() and content.total_bytes <= self._max_body
-        body = content.read_nowait() if small else await self._upload(exchange)
+        small = request.ended and len(request.parts) <= 1 and request.size <= self._max_body
+        body = b"".join(request.parts) if small else await self._upload(exchange)
         if isinstance(body, Answer):
             return body
         exchange.begin()
         if api and self._settings.capture:
-            self._audits.capture(api, body, request.headers.get("Content-Encoding", "identity"))
+            self._audits.capture(api, body, request.header(b"content-encoding", "identity"))
         if diverted and self._breaker.stops(body):
             return await self._breaker.serve(exchange, body)
         if (api or generates(request)) and (drawn := self._sampler.draw(body, readable=bool(api))):
@@ -170,24 +171,21 @@ class Relay:
 
     async def _upload(self, exchange: Exchange) -> bytes | Answer:
         """Read the whole request body, or return the error to answer with."""
-        request, parts, size = exchange.request, [], 0
-        try:
-            if (request.content_length or 0) <= self._max_body:
-                if (
-                    request.version >= HttpVersion11
-                    and request.headers.get("Expect", "").lower() == "100-continue"
-                ):
-                    await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-                while size <= self._max_body:
-                    async with asyncio.timeout(UPLOAD_SILENCE_SECONDS):
-                        parts.append(await request.content.readany())
-                    if not parts[-1]:
-                        return await joined(parts)
-                    size += len(parts[-1])
-            limit = f"{self._settings.max_body_mib:g} MiB"
-            refused = 413, "request_too_large", f"The request body is over the proxy's limit of {limit}."
-        except TimeoutError:
-            refused = 408, "request_timeout", f"The request body stopped for {UPLOAD_SILENCE_SECONDS} s."
-        except (HttpProcessingError, web.RequestPayloadError):
-            refused = 400, "bad_request", "The request body is not valid HTTP."
-        return refusal(*refused)
+        request, client = exchange.request, exchange.client
+        too_large = int(request.header(b"content-length").lstrip("0") or 0) > self._max_body
+        if request.http_1_1 and request.header(b"expect").lower() == "100-continue" and not too_large:
+            client.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        while not (too_large or request.size > self._max_body):
+            if request.ended:
+                return await joined(request.parts)
+            if request.malformed:
+                return refusal(400, "bad_request", _MALFORMED)
+            try:
+                async with asyncio.timeout(UPLOAD_SILENCE_SECONDS):
+                    await client.changed()
+            except TimeoutError:
+                return refusal(
+                    408, "request_timeout", f"The request body stopped for {UPLOAD_SILENCE_SECONDS} s."
+                )
+        limit = f"{self._settings.max_body_mib:g} MiB"
+        return refusal(413, "request_too_large", f"The request body is over the proxy's limit of {limit}.")

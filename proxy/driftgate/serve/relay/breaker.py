@@ -3,16 +3,15 @@
 import re
 from contextlib import suppress
 
-from aiohttp import web
-
 from driftgate.audit.session import model_there
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Unauditable
 from driftgate.core.wire.jsontext import dump, parse_object
 from driftgate.serve.http.exchange import Exchange, refusal
 from driftgate.serve.http.headers import Fields
+from driftgate.serve.http.request import Request
 from driftgate.serve.http.upstream import Answer, Upstream
-from driftgate.serve.http.websocket import is_websocket, open_tunnel
+from driftgate.serve.http.websocket import open_tunnel
 from driftgate.serve.ipc import AuditClient
 
 _GENERATION = re.compile(
@@ -22,8 +21,8 @@ _GENERATION = re.compile(
 _CHOOSE_AN_ADAPTER = ("lora_path", "lora")
 
 
-def generates(request: web.BaseRequest) -> bool:
-    return (request.method == "POST" or is_websocket(request)) and bool(_GENERATION.search(request.path))
+def generates(request: Request) -> bool:
+    return (request.method == b"POST" or request.is_websocket) and bool(_GENERATION.search(request.path))
 
 
 class Breaker:

@@ -16,7 +16,7 @@ from driftgate.core.wire.sse import data_event
 from driftgate.serve.http.connection import UpstreamError, failed
 from driftgate.serve.http.exchange import Exchange, chain
 from driftgate.serve.http.upstream import Answer, Upstream
-from driftgate.serve.http.websocket import is_websocket, open_tunnel
+from driftgate.serve.http.websocket import open_tunnel
 from driftgate.serve.ipc.editor import Editor
 from driftgate.serve.relay.breaker import Breaker
 from driftgate.serve.relay.held_stream import HeldStream
@@ -38,7 +38,9 @@ class SampledExchange:
         memory: SpoolMemory,
     ) -> None:
         self._exchange = exchange
-        self._headers = exchange.request.headers
+        self._request = exchange.request
+        self._uncompressed = [(b"Accept-Encoding", b"identity")] * (b"accept-encoding" in self._request.named)
+        """The header that keeps a server from compressing its reply, if the client would allow that."""
         self._body = self._decoded = body
         self._upstream = upstream
         self._sample = sample
@@ -57,8 +59,8 @@ class SampledExchange:
 
     async def _answer(self, hold: Hold | None, breaker: Breaker) -> Answer:
         sample = self._sample
-        sample.record.traceparent = identifier(self._headers.get("traceparent"))
-        sample.record.request_id = identifier(self._headers.get("X-Request-Id"))
+        sample.record.traceparent = identifier(self._request.header(b"traceparent"))
+        sample.record.request_id = identifier(self._request.header(b"x-request-id"))
         if hold:
             sample.withholding = rule = hold.rule(sample.policy)
             sample.record.withheld = sample.ended.is_set() and rule.withholds(sample.record)
@@ -101,18 +103,18 @@ class SampledExchange:
         """The reference's answer, if it may take a convicted reply's place and is no error."""
         if not hold.may_replace(self._sample):
             return None
-        plain = [(b"Accept-Encoding", b"identity")] if "Accept-Encoding" in self._headers else None
         try:
-            answer = await breaker.from_reference(self._exchange, self._body, plain)
+            answer = await breaker.from_reference(self._exchange, self._body, self._uncompressed)
         except UpstreamError:
             return None
         answer.set(b"X-Driftgate-Audit", self._sample.record.id.encode())
         return answer if answer.status == 200 else None
 
     def _edited(self) -> bytes | None:
-        sample, headers = self._sample, {name.lower(): value for name, value in self._headers.items()}
+        sample, request = self._sample, self._request
+        headers = {name.decode(): request.header(name) for name in request.named}
         if sample.api:
-            sample.course.path = self._exchange.request.path
+            sample.course.path = request.path
         encoding = headers.get("content-encoding", "identity").lower()
         try:
             self._decoded = decoded_body(self._body, encoding, MAX_REQUEST_BYTES + 1)
@@ -122,9 +124,7 @@ class SampledExchange:
         return gzip.compress(edited, compresslevel=1) if edited and encoding != "identity" else edited
 
     async def _send(self, body: bytes, decoded: bool = False) -> Answer:
-        plain = (
-            [(b"Accept-Encoding", b"identity")] if decoded and "Accept-Encoding" in self._headers else None
-        )
+        plain = self._uncompressed if decoded else None
         answer, record = await self._exchange.send(self._upstream, body, plain), self._sample.record
         record.request_id = record.request_id or identifier(
             answer.named.get(b"x-request-id", b"").decode("latin-1")
@@ -136,7 +136,7 @@ class SampledExchange:
         return answer
 
     async def _send_untouched(self) -> Answer:
-        tunnel = is_websocket(self._exchange.request)
+        tunnel = self._request.is_websocket
         answer = await (open_tunnel(self._exchange, self._upstream) if tunnel else self._send(self._body))
         self._sample.answered(answer.status, answer.streamed)
         return self._tapped(answer)
