@@ -13,6 +13,7 @@ from driftgate.core.evidence.binding import SELF
 from driftgate.core.evidence.reasons import Role
 from driftgate.engines import ENGINES, Server
 from driftgate.engines.connection import Connection
+from driftgate.engines.http.upstream import Upstream
 
 MIB = 1 << 20
 
@@ -282,6 +283,11 @@ class ServeSettings(AuditSettings):
     @property
     def replica_name(self) -> str:
         return self.replica or socket.gethostname()
+
+    def upstream(self, url: str) -> Upstream:
+        """A pool for the clients' requests to the server at `url`."""
+        tls = tls_context(self.ca_file) if url.startswith("https") else None
+        return Upstream(url, tls, self.candidate_keepalive, self.candidate_timeout)
 
     @property
     def fails_over(self) -> bool:

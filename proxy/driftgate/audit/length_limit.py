@@ -4,6 +4,7 @@ An honest server may have a cap of its own, so the reference is asked whether it
 for every request, or only for those that state no limit, and it may differ between chat and completions.
 """
 
+import asyncio
 from collections import defaultdict
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -11,12 +12,12 @@ from weakref import WeakKeyDictionary
 from driftgate.audit.session import Session
 from driftgate.core.apis import PATHS, Endpoint
 from driftgate.core.evidence import Reason, Transcript, Unauditable
-from driftgate.core.wire.jsontext import Json, parse_object
+from driftgate.core.wire.jsontext import Json, dump, parse_object
 from driftgate.core.wire.reply import usage
 from driftgate.core.wire.sse import EventSplitter
 from driftgate.engines import Engine
 from driftgate.engines.call_size import CallSize
-from driftgate.engines.connection import Refused
+from driftgate.engines.connection import JSON, Refused
 from driftgate.engines.learned import Learned
 
 _CONTEXT_RESERVE = 8
@@ -30,7 +31,7 @@ _SHORTEST_TRIAL = 32
 _TOKENLESS_EVENTS = 8
 """A stream's events for the role, the finish reason and the usage, with some to spare."""
 
-_CLOSE = {"Connection": "close"}
+
 """llama.cpp drops a connection after a stream without saying so, which would fail the next call on it."""
 
 _Trial = tuple[str | None, Endpoint, bool, int]
@@ -80,11 +81,10 @@ async def _cap_below(length: int, session: Session, endpoint: Endpoint, limited:
     chunks: list[Json] = []
     splitter = EventSplitter()
     with connection.reaching(path), connection.reading("a trial of its cap on a reply's length"):
-        url = connection.url + path
-        async with connection.session.post(url, json=body, headers=_CLOSE, allow_redirects=False) as reply:
+        async with asyncio.timeout(connection.timeout), connection.request(path, dump(body), JSON) as reply:
             if reply.status == 429 or reply.status >= 500:
                 raise Refused(connection.role, path, reply.status)
-            async for data in reply.content.iter_any():
+            async for data in reply.chunks():
                 chunks += filter(None, (parse_object(each.data or b"") for each in splitter.feed(data)))
                 if len(chunks) > length + _TOKENLESS_EVENTS:
                     return None

@@ -95,12 +95,7 @@ async def _status(connection: Connection, path: str, headers: dict[str, str], bo
     """A stream is dropped at its first event, which stops the generation."""
     if headers.get("content-encoding", "identity").lower() != "identity":
         body = gzip.compress(body, compresslevel=1)
+    fields = [(name.encode(), value.encode(errors="surrogateescape")) for name, value in headers.items()]
     with connection.reaching(path):
-        async with connection.session.post(
-            connection.url + path,
-            data=body,
-            headers=headers | {"connection": "close"},
-            skip_auto_headers=["Content-Type"],
-            allow_redirects=False,
-        ) as reply:
-            return await Opening.status_of(reply.status, reply.content_type, reply.content.iter_any())
+        async with asyncio.timeout(connection.timeout), connection.request(path, body, fields) as reply:
+            return await Opening.status_of(reply.status, reply.content_type, reply.chunks())

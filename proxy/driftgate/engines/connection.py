@@ -1,12 +1,10 @@
 """driftgate's own JSON calls to one server. They share no connection and no API key with any client."""
 
-import io
+import asyncio
 import ssl
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
-
-import aiohttp
 
 from driftgate.core.apis import PATHS
 from driftgate.core.evidence import AuditError, Reason
@@ -14,10 +12,13 @@ from driftgate.core.evidence.reasons import Role
 from driftgate.core.wire.jsontext import LARGE_BYTES, Json, dump_quickly, parse_object
 from driftgate.core.wire.sse import EventSplitter
 from driftgate.engines.call_size import CallSize
+from driftgate.engines.http.connection import UpstreamError
+from driftgate.engines.http.headers import Fields
+from driftgate.engines.http.upstream import Answer, Upstream
 from driftgate.engines.silence import Silence
 from driftgate.engines.threads import run_in_thread
 
-JSON = {"Content-Type": "application/json"}
+JSON: Fields = [(b"Content-Type", b"application/json")]
 
 SMALL_REPLY_BYTES = 2 << 20
 BYTES_PER_LOGPROB = 256
@@ -25,8 +26,8 @@ BYTES_PER_LOGPROB = 256
 _LOGPROBS_PER_EVENT = 32
 """Room for one token's event, as a number of logprobs."""
 
-_CLOSE = {"Connection": "close"}
-"""llama.cpp drops a connection after a stream without saying so."""
+_KEEPALIVE_SECONDS = 1
+"""Engines drop idle connections after 5 s, and reusing one just then would fail the call."""
 
 _RUN_THE_MODEL = {*PATHS.values(), "/completion", "/generate", "/v1/score", "/inference/v1/generate"}
 
@@ -55,16 +56,15 @@ class Connection:
     def __init__(self, role: Role, url: str, key: str | None, timeout: float, tls: ssl.SSLContext) -> None:
         self.role = role
         self.url = url
-        self._timeout = timeout
+        self.timeout = timeout
         self._silence = Silence(timeout)
-        self.session = aiohttp.ClientSession(
-            # Engines drop idle connections after 5 s, and reusing one just then would fail the call.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1, ssl=tls),
-            headers={"Authorization": f"Bearer {key}"} if key else None,
-            read_bufsize=1 << 20,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=timeout),
-        )
+        self._pool = Upstream(url, tls, _KEEPALIVE_SECONDS)
+        self._fields = [(b"User-Agent", b"driftgate"), (b"Accept", b"*/*"), (b"Accept-Encoding", b"gzip")]
+        if key:
+            self._fields.append((b"Authorization", f"Bearer {key}".encode()))
+
+    def close(self) -> None:
+        self._pool.close()
 
     @property
     def silent_seconds(self) -> float:
@@ -94,7 +94,7 @@ class Connection:
         return (await self._call(path, body, logprobs))[0]
 
     async def _call(self, path: str, body: Json | None, logprobs: int) -> tuple[bytes, _Answered]:
-        sent, seconds = None if body is None else dump_quickly(body), self._timeout
+        sent, seconds = None if body is None else dump_quickly(body), self.timeout
         answered: _Answered = lambda answer: None  # noqa: E731
         if body and path in _RUN_THE_MODEL:
             size = CallSize.of(body, sent or b"")
@@ -103,24 +103,40 @@ class Connection:
                 answered = await metered[1](body, size)
         limit = SMALL_REPLY_BYTES + 8 * len(sent or b"") + BYTES_PER_LOGPROB * logprobs
         with self.reaching(path, seconds), self._silence.awaiting(path in _RUN_THE_MODEL):
-            async with self.session.request(
-                "GET" if body is None else "POST",
-                self.url + path,
-                data=io.BytesIO(sent) if sent and len(sent) > LARGE_BYTES else sent,
-                headers=JSON | _CLOSE if body and body.get("stream") else JSON if sent else None,
-                allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(total=seconds),
-            ) as reply:
+            reuse = not (body and body.get("stream"))
+            async with (
+                asyncio.timeout(seconds),
+                self.request(path, sent, JSON if sent else [], reuse) as reply,
+            ):
                 if reply.status != 200:
                     if reply.status < 500:
                         answered(None)
                     raise Refused(self.role, path, reply.status)
-                parts = []
-                async for chunk, _ in reply.content.iter_chunks():
-                    parts.append(chunk)
-                    if reply.content.total_bytes > limit:
-                        raise self.bad_reply(f"its reply to {path} is far larger than what was asked for")
-        return b"".join(parts), answered
+                whole = await reply.read(limit)
+                if len(whole) > limit:
+                    raise self.bad_reply(f"its reply to {path} is far larger than what was asked for")
+        return whole, answered
+
+    @asynccontextmanager
+    async def request(
+        self, path: str, body: bytes | None, fields: Fields, reuse: bool = False
+    ) -> AsyncIterator[Answer]:
+        """GET `path`, or POST `body` to it, with no timeout. Leaving the block early stops the generation.
+
+        The connection is kept only with `reuse`, since llama.cpp drops it after a stream without saying so.
+        """
+        pool, method = self._pool, b"GET" if body is None else b"POST"
+        if not reuse:
+            fields = [*fields, (b"Connection", b"close")]
+        connection = pool.reuse() or await pool.connect()
+        try:
+            head = pool.request_head(method, path.encode(), self._fields + fields, len(body or b""))
+            await connection.exchange(head, body or b"", bodiless=False)
+            answer = pool.answer(connection)
+            answer.decompress()
+            yield answer
+        finally:
+            pool.release(connection, streamed=not reuse)
 
     async def call_if_offered(self, path: str, or_else: bool = False) -> Json:
         """Like `call`, but gives {} if the route is missing or forbidden. `or_else` forgives any error."""
@@ -137,13 +153,12 @@ class Connection:
         try:
             yield
         except TimeoutError as error:
-            detail = f"the {self.role} did not answer {path} within {seconds or self._timeout:g} s"
+            detail = f"the {self.role} did not answer {path} within {seconds or self.timeout:g} s"
             raise AuditError(Reason.of_call(self.role, "timeout"), detail) from error
-        except aiohttp.ClientConnectorCertificateError as error:
-            detail = f"the certificate of the {self.role} at {self.url} is not trusted. See --ca-file"
-            raise AuditError(Reason.of_call(self.role, "unreachable"), detail) from error
-        except aiohttp.ClientError as error:
-            detail = f"the {self.role} at {self.url} did not answer {path} ({type(error).__name__})"
+        except UpstreamError as error:
+            detail = f"the {self.role} at {self.url} did not answer {path} ({error.cause})"
+            if isinstance(error.__cause__, ssl.SSLCertVerificationError):
+                detail = f"the certificate of the {self.role} at {self.url} is not trusted. See --ca-file"
             raise AuditError(Reason.of_call(self.role, "unreachable"), detail) from error
 
     @contextmanager

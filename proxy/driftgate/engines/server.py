@@ -101,7 +101,7 @@ class Server:
             await self.identify()
 
     async def close(self) -> None:
-        await self.connection.session.close()
+        self.connection.close()
 
     async def _ask(self) -> Identity:
         listing = await self.connection.call_if_offered("/v1/models")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from driftgate.serve.http.headers import MAX_HEADER_BYTES
+from driftgate.engines.http.headers import MAX_HEADER_BYTES
 from driftgate.serve.http.request import MAX_HEADERS, RequestParser
 
 GET = b"GET /x HTTP/1.1\r\nHost: x\r\n\r\n"

@@ -13,10 +13,10 @@ from aiohttp import web
 from yarl import URL
 
 from driftgate.audit.collector import Collector
-from driftgate.serve.http import client, upstream
+from driftgate.engines.http import upstream
+from driftgate.serve.http import client
 from driftgate.serve.http.exchange import Exchange
 from driftgate.serve.relay.sampler import Sampler
-from driftgate.settings import ServeSettings
 from tests.support.servers import CHAT, Backend, chat, open_stream, until
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -220,7 +220,7 @@ async def test_every_member_of_a_gzip_reply_arrives(start_mock, start_proxy):
 async def answered(start_keeping, stack):
     """A pool, and a connection of its that has had a whole reply."""
     url = (await start_keeping(HI)).url
-    pool = upstream.Upstream(url, ServeSettings(candidate=url, reference=url, candidate_keepalive=60))
+    pool = upstream.Upstream(url, None, keepalive=60)
     stack.callback(pool.close)
     connection = await pool.connect()
     await connection.exchange(GET, b"", bodiless=False)

@@ -1,11 +1,10 @@
 """Having the candidate answer one logged request, for a sample."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-
-import aiohttp
 
 from driftgate.audit import Auditor, Sample
 from driftgate.audit.collector import Collector
@@ -20,8 +19,9 @@ from driftgate.core.evidence import (
     Unavailable,
 )
 from driftgate.core.wire.reply import REFUSALS, Opening
-from driftgate.core.wire.sse import STREAM_TYPES
 from driftgate.engines.connection import JSON, Connection
+from driftgate.engines.http.connection import UpstreamError
+from driftgate.engines.http.upstream import Answer
 
 _REFUSAL_BYTES = 1 << 20
 """A longer first event is taken for the start of a reply, and counts against the queue."""
@@ -70,7 +70,7 @@ async def send(auditor: Auditor, record: Record, body: bytes) -> tuple[Sample, C
 
 async def _generate(connection: Connection, sample: Collector, body: bytes, silence_seconds: float) -> None:
     """Leaves the sample submitted or ended."""
-    edited = sample.observe(body, {name.lower(): value for name, value in JSON.items()})
+    edited = sample.observe(body, {"content-type": "application/json"})
     # Images are sent, to see whether the candidate fails on them. The rest may need state or run tools.
     if (why := sample.course.unjudgeable) and why[0] != Reason.MULTIMODAL:
         sample.abandon(Unauditable(*why))
@@ -81,52 +81,53 @@ async def _generate(connection: Connection, sample: Collector, body: bytes, sile
         if edited is not None:
             async with _post(connection, sample, edited, silence_seconds) as reply:
                 if reply.status in REFUSALS:
-                    refusal = await reply.content.read(1 << 16)
+                    refusal = await reply.read(_REFUSAL_BYTES)
                 else:
-                    sample.answered(reply.status, _streamed(reply))
+                    sample.answered(reply.status, reply.streamed)
                     if (refusal := await _collect(reply, sample, may_retry=True)) is None:
                         return
         async with _post(connection, sample, body, silence_seconds) as reply:
             if refusal is None:
-                sample.answered(reply.status, _streamed(reply))
+                sample.answered(reply.status, reply.streamed)
             else:
-                sample.retried(refusal, reply.status, _streamed(reply))
+                sample.retried(refusal, reply.status, reply.streamed)
             await _collect(reply, sample, may_retry=False)
-    except (aiohttp.ClientError, TimeoutError) as error:
-        kind = Unavailable if isinstance(error, aiohttp.ClientConnectorError) else AuditError
+    except UpstreamError as error:
+        kind = Unavailable if error.never_connected else AuditError
+        detail = f"the connection to the candidate failed ({error.cause})"
+        sample.abandon(kind(Reason.CANDIDATE_BROKE_OFF, detail))
+    except TimeoutError:
         sample.abandon(
-            kind(
-                Reason.CANDIDATE_BROKE_OFF, f"the connection to the candidate failed ({type(error).__name__})"
-            )
+            AuditError(Reason.CANDIDATE_BROKE_OFF, f"the candidate was silent for {silence_seconds:g} s")
         )
 
 
 @asynccontextmanager
 async def _post(
     connection: Connection, sample: Collector, body: bytes, silence_seconds: float
-) -> AsyncIterator[aiohttp.ClientResponse]:
-    async with connection.session.post(
-        connection.url + sample.course.path,
-        data=body,
-        headers=JSON | {"Connection": "close"},  # llama.cpp hangs up after a stream without saying so
-        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=silence_seconds),
-        allow_redirects=False,
-    ) as reply:
+) -> AsyncIterator[Answer]:
+    async def in_time(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        async for chunk in chunks:
+            deadline.reschedule(asyncio.get_running_loop().time() + silence_seconds)
+            yield chunk
+
+    async with (
+        asyncio.timeout(silence_seconds) as deadline,
+        connection.request(sample.course.path, body, JSON) as reply,
+    ):
+        deadline.reschedule(asyncio.get_running_loop().time() + silence_seconds)
+        reply.body = in_time(reply.chunks())
         yield reply
 
 
-def _streamed(reply: aiohttp.ClientResponse) -> bool:
-    return reply.content_type in STREAM_TYPES
-
-
-async def _collect(reply: aiohttp.ClientResponse, sample: Collector, may_retry: bool) -> bytes | None:
+async def _collect(reply: Answer, sample: Collector, may_retry: bool) -> bytes | None:
     """Give the reply to the sample. If `may_retry`, a stream's opening refusal is returned instead."""
     opening, start = Opening(), b""
     while (
         may_retry
         and reply.content_type == "text/event-stream"
         and len(start) < _REFUSAL_BYTES
-        and (chunk := await reply.content.readany())
+        and (chunk := await anext(reply.chunks(), None))
     ):
         start += chunk
         if opening.feed(chunk):
@@ -136,9 +137,9 @@ async def _collect(reply: aiohttp.ClientResponse, sample: Collector, may_retry: 
 
     async def chunks() -> AsyncIterator[bytes]:
         yield start
-        while sample.collecting and (chunk := await reply.content.readany()):
+        while sample.collecting and (chunk := await anext(reply.chunks(), None)):
             yield chunk
 
-    async for _ in ReplyCopier(sample, _streamed(reply)).copying(chunks()):
+    async for _ in ReplyCopier(sample, reply.streamed).copying(chunks()):
         pass
     return None

@@ -1,1 +1,1 @@
-"""HTTP between the clients and a model server. Nothing here knows about audits."""
+"""HTTP between the clients and the proxy. Nothing here knows about audits."""

@@ -15,14 +15,15 @@ from http import HTTPStatus
 
 from driftgate.core.wire.reply import error_body
 from driftgate.core.wire.sse import data_event
+from driftgate.engines.http.connection import ServerConnection, UpstreamError, failed
+from driftgate.engines.http.headers import HOP_BY_HOP, Fields, end_to_end, head
+from driftgate.engines.http.upstream import Answer, Upstream
 from driftgate.serve.http.client import ClientConnection
-from driftgate.serve.http.connection import ServerConnection, UpstreamError, failed
-from driftgate.serve.http.headers import Fields, head
 from driftgate.serve.http.request import Request
-from driftgate.serve.http.upstream import Answer, Upstream
 
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n", b"\r\r")
 _BODILESS = (101, 204, 304)
+_REWRITTEN = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
 
 
 class Exchange:
@@ -74,7 +75,9 @@ class Exchange:
         request = self.request
         self._upstream = upstream
         self._connection = connection = upstream.reuse() or await upstream.connect()
-        request_head = upstream.request_head(request, len(body), replaced)
+        dropped = _REWRITTEN.union(name.lower() for name, _ in replaced) if replaced else _REWRITTEN
+        fields = end_to_end(request.fields, dropped) + (replaced or [])
+        request_head = upstream.request_head(request.method, request.target, fields, len(body))
         sent = time.monotonic()
         await connection.exchange(request_head, body, request.method == b"HEAD")
         if connection.status == 101 and (b"Upgrade", b"websocket") not in (replaced or ()):

@@ -5,7 +5,7 @@ from urllib.parse import unquote
 
 import httptools
 
-from driftgate.serve.http.headers import MAX_HEADER_BYTES, Fields, head
+from driftgate.engines.http.headers import MAX_HEADER_BYTES, Fields, head
 
 MAX_HEADERS = 128
 
@@ -47,7 +47,7 @@ class Request:
 
     def header(self, name: bytes, default: str = "") -> str:
         """`name` is in lower case."""
-        return self.named[name].rstrip().decode(errors="replace") if name in self.named else default
+        return self.named[name].rstrip().decode(errors="surrogateescape") if name in self.named else default
 
     @property
     def is_websocket(self) -> bool:

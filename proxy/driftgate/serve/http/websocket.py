@@ -1,8 +1,8 @@
 """A WebSocket is a tunnel: once the server has agreed, bytes pass both ways unread, and are not audited."""
 
-from driftgate.serve.http.connection import ServerConnection
+from driftgate.engines.http.connection import ServerConnection
+from driftgate.engines.http.upstream import Answer, Upstream
 from driftgate.serve.http.exchange import Exchange
-from driftgate.serve.http.upstream import Answer, Upstream
 
 _UPGRADE = [(b"Upgrade", b"websocket"), (b"Connection", b"Upgrade")]
 

@@ -8,12 +8,12 @@ import structlog
 
 from driftgate.core.apis import API_AT
 from driftgate.core.evidence import CONTROL, Reason, Traits, Unauditable
+from driftgate.engines.http.connection import UpstreamError
+from driftgate.engines.http.headers import MAX_HEADER_BYTES
+from driftgate.engines.http.upstream import Answer
 from driftgate.serve.http.client import ClientConnection, Clients
-from driftgate.serve.http.connection import UpstreamError
 from driftgate.serve.http.exchange import Exchange, refusal
-from driftgate.serve.http.headers import MAX_HEADER_BYTES
 from driftgate.serve.http.request import MAX_HEADERS, Request
-from driftgate.serve.http.upstream import Answer, Upstream
 from driftgate.serve.http.websocket import open_tunnel
 from driftgate.serve.ipc import AuditClient
 from driftgate.serve.ipc.editor import Editor, joined
@@ -44,7 +44,7 @@ class Relay:
         self._spool_memory = SpoolMemory(audits.budget.size // 2)
         self._max_body = int(settings.max_body_mib * MIB)
         self._max_requests = math.ceil(settings.max_requests / settings.workers)
-        self._candidate = Upstream(settings.candidate, settings)
+        self._candidate = settings.upstream(settings.candidate)
         self._breaker = Breaker(audits)
         self._sampler = Sampler(settings)
         self.clients = Clients(self._handle, self._max_body)

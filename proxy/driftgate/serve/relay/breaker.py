@@ -7,10 +7,10 @@ from driftgate.audit.session import model_there
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Unauditable
 from driftgate.core.wire.jsontext import dump, parse_object
+from driftgate.engines.http.headers import Fields
+from driftgate.engines.http.upstream import Answer
 from driftgate.serve.http.exchange import Exchange, refusal
-from driftgate.serve.http.headers import Fields
 from driftgate.serve.http.request import Request
-from driftgate.serve.http.upstream import Answer, Upstream
 from driftgate.serve.http.websocket import open_tunnel
 from driftgate.serve.ipc import AuditClient
 
@@ -28,7 +28,7 @@ def generates(request: Request) -> bool:
 class Breaker:
     def __init__(self, audits: AuditClient) -> None:
         self._audits = audits
-        self.reference = Upstream(audits.state.settings.reference_at, audits.state.settings)
+        self.reference = audits.state.settings.upstream(audits.state.settings.reference_at)
 
     def stops(self, body: bytes) -> bool:
         """Tripped for some models, it lets through only a request that plainly names another listed one."""

@@ -11,8 +11,8 @@ from driftgate.audit.collector import Collector
 from driftgate.audit.outcome import SKIPS_DUE_TO_THE_REQUEST, Withholding
 from driftgate.core.evidence import Unauditable
 from driftgate.core.policy import CHECK_NAMES, Policy
+from driftgate.engines.http.upstream import Answer
 from driftgate.serve.http.exchange import refusal
-from driftgate.serve.http.upstream import Answer
 from driftgate.serve.ipc import AuditClient
 from driftgate.serve.relay.spool import Spool
 

@@ -9,13 +9,13 @@ from driftgate.audit.reply_copier import ReplyCopier
 from driftgate.core.apis import APIS
 from driftgate.core.evidence import AuditError, Reason, Unauditable, Unavailable
 from driftgate.core.evidence.record import identifier
-from driftgate.core.wire.encoding import INFLATABLE, Inflater, decoded_body
+from driftgate.core.wire.encoding import INFLATABLE, decoded_body
 from driftgate.core.wire.jsontext import dump, parse_object
 from driftgate.core.wire.reply import REFUSALS, error_body, error_status
 from driftgate.core.wire.sse import data_event
-from driftgate.serve.http.connection import UpstreamError, failed
+from driftgate.engines.http.connection import UpstreamError
+from driftgate.engines.http.upstream import Answer, Upstream
 from driftgate.serve.http.exchange import Exchange, chain
-from driftgate.serve.http.upstream import Answer, Upstream
 from driftgate.serve.http.websocket import open_tunnel
 from driftgate.serve.ipc.editor import Editor
 from driftgate.serve.relay.breaker import Breaker
@@ -129,10 +129,8 @@ class SampledExchange:
         record.request_id = record.request_id or identifier(
             answer.named.get(b"x-request-id", b"").decode("latin-1")
         )
-        if decoded and answer.encoding in INFLATABLE:
-            answer.set(b"Content-Encoding", None)
-            answer.set(b"Content-Length", None)
-            answer.body = _inflated(answer.chunks())
+        if decoded:
+            answer.decompress()
         return answer
 
     async def _send_untouched(self) -> Answer:
@@ -155,7 +153,7 @@ class SampledExchange:
     async def _send_edited(self, edited: bytes, held: bool) -> Answer:
         answer = await self._send(edited, decoded=True)
         if answer.status in REFUSALS:
-            return await self._without_fields(await _error_in(answer))
+            return await self._without_fields(await answer.read(_ERROR_BYTES))
         self._sample.answered(answer.status, answer.streamed)
         if answer.status != 200 or answer.encoding != b"identity":
             return self._tapped(answer)
@@ -203,7 +201,7 @@ class SampledExchange:
             async for chunk in answer.chunks():
                 yield chunk
         else:
-            error = parse_object(await _error_in(answer))
+            error = parse_object(await answer.read(_ERROR_BYTES))
             message = f"The model server answered {answer.status}."
             yield data_event(
                 dump(error) if error and error_status(error) else error_body("upstream_failed", message)
@@ -212,22 +210,3 @@ class SampledExchange:
     def _broke(self, error: UpstreamError) -> None:
         kind = AuditError if self._exchange.connected else Unavailable
         self._sample.abandon(kind(Reason.CANDIDATE_BROKE_OFF, str(error)))
-
-
-async def _error_in(answer: Answer) -> bytes:
-    body = bytearray()
-    while len(body) < _ERROR_BYTES and (chunk := await anext(answer.chunks(), None)) is not None:
-        body += chunk
-    return bytes(body)
-
-
-async def _inflated(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    inflater = Inflater()
-    try:
-        async for chunk in chunks:
-            for part in inflater.feed(chunk):
-                yield part
-    except ValueError as error:
-        raise failed() from error
-    if not inflater.ended:
-        raise failed()

@@ -1,30 +1,28 @@
-"""The pool of connections to a model server, for clients' requests. No request is ever sent twice."""
+"""A pool of connections to a model server. No request is ever sent twice."""
 
 import asyncio
+import math
+import ssl
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from yarl import URL
 
-from driftgate.core.config import tls_context
+from driftgate.core.wire.encoding import INFLATABLE, Inflater
 from driftgate.core.wire.sse import STREAM_TYPES
-from driftgate.serve.http.connection import ServerConnection, failed, silent
-from driftgate.serve.http.headers import HOP_BY_HOP, Fields, end_to_end, head
-from driftgate.serve.http.request import Request
-from driftgate.settings import ServeSettings
+from driftgate.engines.http.connection import ServerConnection, failed, silent
+from driftgate.engines.http.headers import HOP_BY_HOP, Fields, end_to_end, head
 
 _CONNECT_SECONDS = 10
 _LONGEST_TICK_SECONDS = 0.5
-_REWRITTEN = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
 _METHODS_WITH_A_BODY = (b"POST", b"PUT", b"PATCH", b"DELETE", b"TRACE")
-
 _STREAM_TYPES = tuple(each.encode() for each in STREAM_TYPES)
 
 
 @dataclass(slots=True)
 class Answer:
-    """A reply on its way to the client. Its body has not been read yet."""
+    """A reply whose body has not been read yet."""
 
     status: int
     reason: bytes
@@ -37,6 +35,10 @@ class Answer:
     @property
     def streamed(self) -> bool:
         return self.named.get(b"content-type", b"").lower().startswith(_STREAM_TYPES)
+
+    @property
+    def content_type(self) -> str:
+        return self.named.get(b"content-type", b"").partition(b";")[0].strip().lower().decode("latin-1")
 
     @property
     def in_plain_events(self) -> bool:
@@ -52,6 +54,33 @@ class Answer:
             self.body = self.body.chunks(shortcut)
         return self.body
 
+    async def read(self, enough: int) -> bytes:
+        """The whole body, or its start once that is longer than `enough`."""
+        parts, size, body = [], 0, self.body
+
+        def keep(part: bytes) -> bool:
+            nonlocal size
+            parts.append(part)
+            size += len(part)
+            return size > enough
+
+        if isinstance(body, ServerConnection):
+            while not body.ended and size <= enough:
+                await body.push(keep)
+            keep(body.take())
+        else:
+            async for part in body:
+                if keep(part):
+                    break
+        return b"".join(parts)
+
+    def decompress(self) -> None:
+        """Have the body unpacked as it is read, if it is gzip or deflate."""
+        if self.encoding in INFLATABLE:
+            self.set(b"Content-Encoding", None)
+            self.set(b"Content-Length", None)
+            self.body = _inflated(self.chunks())
+
     def set(self, name: bytes, value: bytes | None) -> None:
         key = name.lower()
         if self.named.pop(key, None) is not None:
@@ -61,8 +90,23 @@ class Answer:
             self.named[key] = value
 
 
+async def _inflated(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    inflater = Inflater()
+    try:
+        async for chunk in chunks:
+            for part in inflater.feed(chunk):
+                yield part
+    except ValueError as error:
+        raise failed() from error
+    if not inflater.ended:
+        raise failed()
+
+
 class Upstream:
-    def __init__(self, root: str, settings: ServeSettings) -> None:
+    def __init__(
+        self, root: str, tls: ssl.SSLContext | None, keepalive: float, silence: float = math.inf
+    ) -> None:
+        """An idle connection is reused for `keepalive` seconds. A server may be silent for `silence`."""
         url = URL(root)
         self.reuses_after_stream = False
         """llama.cpp hangs up after a stream without saying that it will."""
@@ -70,8 +114,8 @@ class Upstream:
         self._address = url.raw_host, url.port
         self._host = b"Host", (url.host_port_subcomponent or "").encode()
         self._prefix = url.raw_path.rstrip("/").encode()
-        self._tls = tls_context(settings.ca_file) if url.scheme == "https" else None
-        self._silence, self._keepalive = settings.candidate_timeout, settings.candidate_keepalive
+        self._tls = tls if url.scheme == "https" else None
+        self._silence, self._keepalive = silence, keepalive
         self._tick = min(self._silence / 4, _LONGEST_TICK_SECONDS)
         self._loop = asyncio.get_running_loop()
         self._all: set[ServerConnection] = set()
@@ -114,12 +158,11 @@ class Upstream:
         elif not connection.transport.is_closing():
             connection.transport.abort()
 
-    def request_head(self, request: Request, size: int, replaced: Fields | None) -> bytes:
-        dropped = _REWRITTEN.union(name.lower() for name, _ in replaced) if replaced else _REWRITTEN
-        fields = [self._host, *end_to_end(request.fields, dropped), *(replaced or ())]
-        if size or request.method in _METHODS_WITH_A_BODY:
+    def request_head(self, method: bytes, target: bytes, fields: Fields, size: int) -> bytes:
+        fields = [self._host, *fields]
+        if size or method in _METHODS_WITH_A_BODY:
             fields.append((b"Content-Length", b"%d" % size))
-        return head(b"%b %b%b HTTP/1.1" % (request.method, self._prefix, request.target), fields)
+        return head(b"%b %b%b HTTP/1.1" % (method, self._prefix, target), fields)
 
     def answer(self, connection: ServerConnection) -> Answer:
         fields = end_to_end(connection.fields, HOP_BY_HOP)

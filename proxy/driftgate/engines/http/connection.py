@@ -11,7 +11,7 @@ from typing import cast
 
 import httptools
 
-from driftgate.serve.http.headers import MAX_HEADER_BYTES, Fields
+from driftgate.engines.http.headers import MAX_HEADER_BYTES, Fields
 
 _MAX_HEAD_BYTES = 4 * MAX_HEADER_BYTES
 _READ_AHEAD_BYTES = 32 << 10
@@ -26,6 +26,17 @@ class UpstreamError(Exception):
         super().__init__(message)
         self.status = status
         self.code = code
+
+    @property
+    def never_connected(self) -> bool:
+        return isinstance(self.__cause__, OSError)
+
+    @property
+    def cause(self) -> str:
+        """For an operator. A client is told only the message."""
+        return (
+            type(self.__cause__).__name__ if self.never_connected else "it hung up, or its reply was damaged"
+        )
 
 
 def failed() -> UpstreamError:
