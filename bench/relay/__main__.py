@@ -12,13 +12,14 @@ import traceback
 import click
 import uvloop
 
-from bench.relay import BenchError, churn, cpu, first_token, large, memory, stall
+from bench.relay import BenchError, churn, cpu, first_token, large, memory, profile, stall
 from bench.relay.relays import ROUTER_VARIABLE, TITLES
 from bench.relay.rig import Rig, mock
 from bench.relay.tables import Target, show
 
 PARTS = {
     "cpu": cpu.run,
+    "profile": profile.run,
     "first-token": first_token.run,
     "stall": stall.run,
     "streams": memory.many_streams,

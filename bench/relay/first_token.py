@@ -7,13 +7,16 @@ fewer reads and writes, and it then seems to cope.
 """
 
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from statistics import quantiles
 from typing import NamedTuple
 
 from bench.relay import audits, tree
 from bench.relay.load import arrivals, open_loop
 from bench.relay.relays import ALL_SAMPLED, ROUTER, SAMPLED, Relay
-from bench.relay.rig import Rig
+from bench.relay.rig import Rig, mock
 from bench.relay.tables import Target, at_most, cell, show
 from bench.relay.traffic import STREAM
 
@@ -27,7 +30,8 @@ class Saturation(NamedTuple):
 
 async def run(rig: Rig) -> list[Target]:
     rounds, seconds = rig.size((4, 8), (1, 2))
-    async with rig.all_relays() as relays:
+    async with rig.all_relays() as relays, _out_of_the_way(rig) as more:
+        relays += more
         judged = [each for each in relays if each.name in (ROUTER, SAMPLED)] or relays[:1]
         saturation = min([await _saturation(rig, each) for each in judged])
         rate = saturation.per_second / 2
@@ -65,6 +69,23 @@ async def run(rig: Rig) -> list[Target]:
     if theirs <= 0:
         return [Target(2, what, "none: noise hid what vllm-router adds", "2", met=False)]
     return [at_most(2, what, ours / theirs, 2, audits.sound(outcomes[SAMPLED]))]
+
+
+@asynccontextmanager
+async def _out_of_the_way(rig: Rig) -> AsyncIterator[list[Relay]]:
+    """A second driftgate at 5%, whose auditor and mock reference give way to every other process.
+
+    It tells how much of the added time comes from sharing the cores with those two. No target uses it.
+    """
+    if SAMPLED not in rig.names:
+        yield []
+        return
+    with mock() as reference:
+        async with replace(rig, reference=reference).relay(SAMPLED) as relay:
+            tree.run_last(reference.pid)
+            tree.run_last(tree.auditor(relay.pid))
+            relay.name = f"{relay.title}, with its auditor and reference giving way"
+            yield [relay]
 
 
 async def _offer(port: int, rate: float, seconds: float, seed: int) -> list[float]:

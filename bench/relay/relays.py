@@ -17,6 +17,7 @@ NGINX, ROUTER, BARE = "nginx", "vllm-router", "aiohttp"
 UNSAMPLED, SAMPLED, ALL_SAMPLED = "driftgate-0", "driftgate-5", "driftgate-100"
 RATES = {UNSAMPLED: 0, SAMPLED: 0.05, ALL_SAMPLED: 1}
 
+PROGRAM = sys.executable, "-m", "driftgate"
 ROUTER_VERSION = "0.1.17"
 ROUTER_VARIABLE = "DRIFTGATE_BENCH_ROUTER"
 
@@ -67,7 +68,7 @@ class Relay:
 
     @property
     def title(self) -> str:
-        return TITLES[self.name]
+        return TITLES.get(self.name, self.name)
 
 
 @contextmanager
@@ -116,11 +117,13 @@ OTHERS = {NGINX: nginx, ROUTER: router, BARE: bare}
 
 
 @contextmanager
-def driftgate(name: str, candidate: str, reference: str, flags: Sequence[str] = ()) -> Iterator[Relay]:
+def driftgate(
+    name: str, candidate: str, reference: str, flags: Sequence[str] = (), program: Sequence[str] = PROGRAM
+) -> Iterator[Relay]:
     port, admin = free_ports(2)
     with tempfile.TemporaryDirectory() as folder:
         command = [
-            *(sys.executable, "-m", "driftgate", "serve", "--candidate", candidate, "--reference", reference),
+            *(*program, "serve", "--candidate", candidate, "--reference", reference),
             *("--listen", f"{HOST}:{port}", "--admin", f"{HOST}:{admin}", "--ledger", f"{folder}/bench.db"),
             *("--sample-rate", str(RATES[name]), "--reference-tokens-per-second", "1000000000"),
             *("--preflight", "off", *flags),

@@ -10,7 +10,7 @@ from bench.relay import audits, relays, tree
 from bench.relay.client import get
 from bench.relay.load import CONNECTIONS, closed_loop
 from bench.relay.processes import free_ports, module, running, url
-from bench.relay.relays import ALL_SAMPLED, Relay
+from bench.relay.relays import ALL_SAMPLED, PROGRAM, Relay
 from bench.relay.traffic import Chat
 
 Size = TypeVar("Size")
@@ -54,16 +54,16 @@ class Rig:
         return quick if self.quick else full
 
     @asynccontextmanager
-    async def relay(self, name: str, *flags: str) -> AsyncIterator[Relay]:
+    async def relay(self, name: str, *flags: str, program: Sequence[str] = PROGRAM) -> AsyncIterator[Relay]:
         """A new one, warmed up."""
-        with self._start(name, flags) as relay:
+        with self._start(name, flags, program) as relay:
             await self._warm_up(relay)
             yield relay
 
     @asynccontextmanager
     async def all_relays(self) -> AsyncIterator[list[Relay]]:
         with ExitStack() as stack:
-            started = [stack.enter_context(self._start(name, ())) for name in self.names]
+            started = [stack.enter_context(self._start(name, (), PROGRAM)) for name in self.names]
             for relay in started:
                 await self._warm_up(relay)
             yield started
@@ -77,16 +77,19 @@ class Rig:
         return count
 
     async def settle(self, relay: Relay) -> int:
-        """Like `audited`, and then wait for what follows them, such as the ledger's writes."""
+        """Like `audited`, but it asks only once the relay is idle, since asking costs the auditor CPU."""
+        await until_idle(relay, 0.1, at_most=10)
         count = await self.audited(relay)
         await until_idle(relay, 0.1, at_most=2)
         return count
 
-    def _start(self, name: str, flags: Sequence[str]) -> AbstractContextManager[Relay]:
+    def _start(
+        self, name: str, flags: Sequence[str], program: Sequence[str]
+    ) -> AbstractContextManager[Relay]:
         if name in relays.OTHERS:
             return relays.OTHERS[name](self.candidate.port)
         urls = url(self.candidate.port), url(self.reference.port)
-        return relays.driftgate(name, *urls, [*self.flags, *flags])
+        return relays.driftgate(name, *urls, [*self.flags, *flags], program)
 
     async def _warm_up(self, relay: Relay) -> None:
         few = relay.name == ALL_SAMPLED

@@ -1,12 +1,13 @@
 """What a process and all its descendants use, from Linux's clocks and /proc."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-RELAY_NAME = "dg-relay"
+RELAY_NAME, AUDITOR_NAME = "dg-relay", "dg-audit"
 _PROC = Path("/proc")
 
 
@@ -34,6 +35,16 @@ def members(pid: int) -> list[int]:
     return found
 
 
+def auditor(pid: int) -> int:
+    return next(each for each in members(pid) if _name(each) == AUDITOR_NAME)
+
+
+def run_last(pid: int) -> None:
+    """Let its threads run only on a core that nothing else wants. This cannot be undone."""
+    for thread in (_PROC / f"{pid}/task").iterdir():
+        os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+
+
 def process_seconds(pid: int) -> float:
     """Of all its threads, live or ended. The clock's id is the one that clock_getcpuclockid(3) gives."""
     return time.clock_gettime_ns(~pid << 3 | 2) / 1e9
@@ -59,5 +70,9 @@ def descriptors(pid: int) -> Amount:
 
 def _total(pid: int, measure: Callable[[int], float]) -> Amount:
     values = {each: measure(each) for each in members(pid)}
-    relays = [each for each in values if (_PROC / f"{each}/comm").read_text().strip() == RELAY_NAME]
+    relays = [each for each in values if _name(each) == RELAY_NAME]
     return Amount(sum(values.values()), sum(map(values.__getitem__, relays)) if relays else None)
+
+
+def _name(pid: int) -> str:
+    return (_PROC / f"{pid}/comm").read_text().strip()
