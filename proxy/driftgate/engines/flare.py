@@ -191,7 +191,7 @@ def _chat_choices(chunks: list[Json]) -> list[Served]:
     """The last tokens have no entry if they end the reply or are part of a stop string."""
     ((index, parts),) = parts_by_choice(chunks).items()
     prompt = next(filter(None, (chunk.get("prompt_token_ids") for chunk in chunks)), None)
-    ids = token_ids(token for part in parts for token in part.choice.get("token_ids") or ())
+    ids = token_ids([token for part in parts for token in part.choice.get("token_ids") or ()])
     if not prompt or not ids:
         raise Unauditable(Reason.NO_TOKEN_IDS, "the candidate did not report its token ids")
     pairs = list(takewhile(lambda pair: not names_another(*pair), zip(entries_of(parts), ids, strict=False)))

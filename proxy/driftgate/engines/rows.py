@@ -3,7 +3,9 @@
 import heapq
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from driftgate.core.evidence import STAND_IN, Row
 
@@ -17,6 +19,8 @@ MAX_ALTERNATIVES = 128
 
 ID_LIMIT = 2 * STAND_IN
 """Every id and stand-in is below this."""
+
+_TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=STAND_IN)]]
 
 
 class NotLogprobs(ValueError):
@@ -35,10 +39,8 @@ def token_id(value: Any) -> int:
 
 
 def token_ids(values: Any) -> list[int]:
-    ids = list(values)
-    if ids and not (set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < STAND_IN):
-        raise ValueError("not a token id")
-    return ids
+    """Raises `ValueError` unless `values` is a list of token ids."""
+    return msgspec.convert(values, _TokenIds)
 
 
 def make_row(entries: Iterable[tuple[Any, Any]], served: int) -> Row:

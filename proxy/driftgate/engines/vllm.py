@@ -179,12 +179,10 @@ class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, ImageReader, Par
                 served(index, parts, truncated, hidden) for index, parts in parts_by_choice(chunks).items()
             ]
 
-        return Reply(
-            await run_in_thread(not 1 < len(chunks) <= MANY_TOKENS, choices),
-            self.dialect.decoding(request),
-            cached_tokens(chunks),
-            usage(chunks),
-        )
+        counts = usage(chunks)
+        short = counts[1] <= MANY_TOKENS if counts else 1 < len(chunks) <= MANY_TOKENS
+        read = await run_in_thread(not short, choices)
+        return Reply(read, self.dialect.decoding(request), cached_tokens(chunks), counts)
 
     def for_recording(self, request: GenerationRequest, top_k: int) -> Json:
         fields = {"return_token_ids": True, "cache_salt": fresh_salt(), **_logprob_fields(request, top_k)}

@@ -98,7 +98,7 @@ class GenerationRequest:
         batched = isinstance(prompt, list) and prompt and not any(type(each) is int for each in prompt)
         return list(prompt or ()) if batched else [prompt]
 
-    @property
+    @cached_property
     def decoding(self) -> Decoding:
         temperature = self.body.get("temperature")
         return Decoding(

@@ -94,7 +94,8 @@ class SampledStream:
 
     async def _shown(self, event: Event) -> bytes:
         if event.data and not self._begun:
-            if error_status(parse_for_editing(event.data)[0] or {}) in REFUSALS:
+            # The first event has the whole prompt's ids, so parsing it twice would delay the first token.
+            if b'"error"' in event.data and error_status(parse_for_editing(event.data)[0] or {}) in REFUSALS:
                 raise _Refused(event.data)
             self._begun = True
         data = self._sample.keep_event(event)
