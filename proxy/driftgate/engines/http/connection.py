@@ -86,6 +86,7 @@ class ServerConnection(asyncio.Protocol):
         self.transport.writelines((head, body) if body else (head,))
         while not self.status:
             await self._wait_for_data()
+            self._waiter = None
 
     def take(self) -> bytes:
         """Remove and return the part of the body that has arrived."""
@@ -126,6 +127,7 @@ class ServerConnection(asyncio.Protocol):
         self._outlet = outlet
         try:
             await self._wait_for_data()
+            self._waiter = None
         finally:
             self._outlet = None
 
@@ -142,13 +144,13 @@ class ServerConnection(asyncio.Protocol):
             self.transport.resume_reading()
 
     def _wake(self) -> None:
-        waiter, self._waiter, self._outlet = self._waiter, None, None
+        waiter, self._outlet = self._waiter, None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
 
     @property
     def awaited(self) -> bool:
-        """Whether a request is waiting for the server. A tunnel may be silent for ever."""
+        """Whether a request is waiting for the server, or was when it was cancelled. A tunnel never is."""
         return self._waiter is not None and self.status != 101
 
     def fail(self, error: UpstreamError) -> None:
