@@ -13,6 +13,7 @@ from typing import Any, Self
 from driftgate.audit.baseline import Baseline, open_baseline
 from driftgate.audit.collector import Budget
 from driftgate.audit.examine import Examination
+from driftgate.audit.live_verdict import live_verdict
 from driftgate.audit.looks import Advice, Looks, advice
 from driftgate.audit.outcome import close_record
 from driftgate.audit.parse_limiter import ParseLimiter
@@ -39,7 +40,6 @@ from driftgate.core.evidence import (
 from driftgate.core.evidence.binding import FLEET, SELF, WITH_BASELINE, same_build
 from driftgate.core.policy import Policy
 from driftgate.core.verdict import Situation
-from driftgate.core.verdict.forecast import seconds_to_verdict
 from driftgate.core.wire.jsontext import parse_object
 from driftgate.core.wire.reply import Refusal
 from driftgate.engines.server import FIRST_TRY_SECONDS
@@ -210,40 +210,16 @@ class Auditor:
         self, doubt: str | None = None, unsure: str | None = None, unread: Mapping[str, int] | None = None
     ) -> dict[str, Any]:
         """The arguments are the caller's own part of the `Situation`."""
-        problem = self.candidate.problem
-        if self.candidate.engine is None:  # a resumed run may belong to the previous build
-            unsure = (
-                f"The candidate's build is not known: {problem.detail if problem else 'it has not answered'}"
-            )
-        elif problem and problem.reason != Reason.CANDIDATE_TIMEOUT:  # a busy server is slow, not gone
-            doubt = f"The candidate is down, or is being replaced: {problem.detail}"
-        servers = {each.connection.role: each.trouble for each in (self.candidate, self.reference)}
-        stepped_down = tuple(self.step_down.notes(time.time()))
         situation = Situation(
             time.time(),
             self._build(),
             unsure,
             doubt,
-            overdue=self._overdue(),
             unread=unread,
-            blind_spots=stepped_down,
             has_baseline=self._baseline is not None,
         )
-        stated = self.recorder.verdict(situation)
-        return stated | {
-            "seconds_to_verdict": seconds_to_verdict(self.recorder.run.fold, stated, situation.now),
-            "stepped_down": list(stepped_down),
-            "queue": self.queue,
-            "servers": servers,
-            "reference_silent_seconds": round(self.reference.connection.silent_seconds),
-        }
-
-    def _overdue(self) -> int:
-        """How many open audits are late. A hung reply has no record until its client gives up."""
-        run, rules = self.recorder.run, self.recorder.run.policy.verdict
-        # The usual duration ignores the slowest replies, as long as they are under half the budget.
-        usual = sorted(run.durations)[-1 - int(len(run.durations) * rules.budget / 2)] if run.durations else 0
-        return run.open_before(time.time() - max(rules.stall_seconds, 2 * usual))
+        stated = live_verdict(self.recorder, situation, self.candidate, self.reference, self.step_down)
+        return stated | {"queue": self.queue}
 
     def _bind(self) -> None:
         self.recorder.bind(self._binding(), self.policy)
