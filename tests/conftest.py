@@ -14,6 +14,8 @@ from hypothesis import settings
 from driftgate.lab import ENGINE, Faults, LabConfig, create_app
 from driftgate.serve.processes import serving
 from driftgate.settings import ServeSettings
+from tests.support.postgres import postgres
+from tests.support.process import lab
 from tests.support.servers import Backend, Proxy
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -61,6 +63,19 @@ def start_lab(listen):
         return backend
 
     return start
+
+
+@pytest.fixture(scope="module")
+def honest():
+    """The URL of a sound lab, in a process of its own."""
+    with lab() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def database():
+    with postgres() as server:
+        yield server
 
 
 @pytest.fixture

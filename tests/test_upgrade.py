@@ -14,7 +14,6 @@ import pytest
 
 from driftgate.cli import main
 from driftgate.core.policy import load_policy
-from tests.support.process import lab
 from tests.support.servers import chat
 
 RELEASED = Path(__file__).parent / "data" / "released" / "fdaff32"
@@ -97,12 +96,6 @@ def upgrade(start_lab, start_proxy, tmp_path):
         return proxy
 
     return start
-
-
-@pytest.fixture(scope="module")
-def honest():
-    with lab() as url:
-        yield url
 
 
 @pytest.mark.parametrize(

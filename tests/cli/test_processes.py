@@ -25,12 +25,6 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def honest():
-    with lab() as url:
-        yield url
-
-
-@pytest.fixture(scope="module")
 def faulty():
     with lab("--fault", "kv-bits=4") as url:
         yield url

@@ -16,7 +16,6 @@ from yarl import URL
 from driftgate.settings import ServeSettings, load_settings
 from tests.deploy.cluster import api_server
 from tests.deploy.support import DOCKER, ROOT, WIDE_POLICY, free_ports, running, wait_until_answered
-from tests.support.postgres import postgres
 from tests.support.process import DRIFTGATE, eventually, fetch, lab
 from tests.support.servers import COMPLETIONS, completion, events
 
@@ -105,18 +104,6 @@ def cluster(tmp_path_factory):
             ("argoproj.io", "v1alpha1", "AnalysisTemplate"), ("monitoring.coreos.com", "v1", "ServiceMonitor")
         )
         yield cluster
-
-
-@pytest.fixture(scope="module")
-def database():
-    with postgres() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def honest():
-    with lab() as url:
-        yield url
 
 
 @pytest.fixture

@@ -1,13 +1,5 @@
 import pytest
 
-from tests.support.postgres import postgres
-
-
-@pytest.fixture(scope="session")
-def database():
-    with postgres() as server:
-        yield server
-
 
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.services)])
 def location(request, tmp_path):

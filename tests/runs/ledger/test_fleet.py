@@ -19,12 +19,6 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def honest():
-    with lab() as url:
-        yield url
-
-
-@pytest.fixture(scope="module")
 def faulty():
     with lab("--fault", "weight-bits=3") as url:
         yield url

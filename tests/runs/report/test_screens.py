@@ -14,7 +14,7 @@ from yarl import URL
 from driftgate.core.evidence import Finding, Record
 from tests.runs.report.browsing import assert_fits, click, text, texts
 from tests.runs.report.pages import audit, clean, content, store
-from tests.support.process import DRIFTGATE, driftgate, eventually, fetch, lab, serve
+from tests.support.process import DRIFTGATE, driftgate, eventually, fetch, serve
 from tests.support.servers import CHAT, chat
 
 pytestmark = pytest.mark.services
@@ -22,12 +22,6 @@ pytestmark = pytest.mark.services
 DAY = 86_400
 PERSIAN = "می\u200cخواهم بدانم؟ Python 3!"  # noqa: RUF001
 EMOJI = "👩\u200d👩\u200d👧 10\u00a0km 🏴\U000e0067\U000e0062\U000e0073\U000e0063\U000e0074\U000e007f"
-
-
-@pytest.fixture(scope="module")
-def honest():
-    with lab() as url:
-        yield url
 
 
 @pytest.fixture
