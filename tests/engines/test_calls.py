@@ -35,7 +35,7 @@ async def test_a_compressed_answer_is_read(connect):
 
 @pytest.mark.parametrize("encoding", ["identity", "gzip"])
 async def test_an_answer_far_larger_than_was_asked_for_is_refused(connect, encoding):
-    body = b"{}" + b" " * SMALL_REPLY_BYTES
+    body = b"{}" + b" " * 2 * SMALL_REPLY_BYTES
     body = gzip.compress(body) if encoding == "gzip" else body
     connection = await connect(answering(body, **{"Content-Encoding": encoding}))
     with pytest.raises(AuditError, match="far larger") as raised:
