@@ -128,9 +128,8 @@ class Flare(Engine, Scorer):
                     Reason.PROMPT_UNKNOWN, "without --prompt-logprobs, Flare cannot tokenise a prompt"
                 )
             answer = await self._complete(prompt, {"max_tokens": 0, "echo": True, "logprobs": 0} | _AS_IDS)
-            return token_ids(
-                int(name.removeprefix(ID_PREFIX)) for name in answer["choices"][0]["logprobs"]["tokens"]
-            )
+            names = answer["choices"][0]["logprobs"]["tokens"]
+            return token_ids([int(name.removeprefix(ID_PREFIX)) for name in names])
 
     @staticmethod
     def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:

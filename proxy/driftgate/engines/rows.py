@@ -38,7 +38,7 @@ def token_id(value: Any) -> int:
     return value
 
 
-def token_ids(values: Any) -> list[int]:
+def token_ids(values: list[Any]) -> list[int]:
     """Raises `ValueError` unless `values` is a list of token ids."""
     return msgspec.convert(values, _TokenIds)
 
