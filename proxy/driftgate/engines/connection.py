@@ -128,10 +128,16 @@ class Connection:
         pool, method = self._pool, b"GET" if body is None else b"POST"
         if not reuse:
             fields = [*fields, (b"Connection", b"close")]
-        connection = pool.reuse() or await pool.connect()
+        head = pool.request_head(method, path.encode(), self._fields + fields, len(body or b""))
+        connection = (used := pool.reuse()) or await pool.connect()
         try:
-            head = pool.request_head(method, path.encode(), self._fields + fields, len(body or b""))
-            await connection.exchange(head, body or b"", bodiless=False)
+            try:
+                await connection.exchange(head, body or b"", bodiless=False)
+            except UpstreamError:
+                if not (used and body is None):
+                    raise
+                connection = await pool.connect()  # the server had dropped it, and a GET does no harm twice
+                await connection.exchange(head, b"", bodiless=False)
             answer = pool.answer(connection)
             answer.decompress()
             yield answer

@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+import socket
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
+from aiohappyeyeballs import start_connection
 from yarl import URL
 
 from driftgate.core.wire.encoding import INFLATABLE, Inflater
@@ -15,6 +17,8 @@ from driftgate.engines.http.connection import ServerConnection, failed, silent
 from driftgate.engines.http.headers import HOP_BY_HOP, Fields, end_to_end, head
 
 _CONNECT_SECONDS = 10
+_NEXT_ADDRESS_SECONDS = 0.25
+"""If a name has several addresses, the next is tried too once the last has been silent for this long."""
 _LONGEST_TICK_SECONDS = 0.5
 _METHODS_WITH_A_BODY = (b"POST", b"PUT", b"PATCH", b"DELETE", b"TRACE")
 _STREAM_TYPES = tuple(each.encode() for each in STREAM_TYPES)
@@ -47,7 +51,7 @@ class Answer:
 
     @property
     def encoding(self) -> bytes:
-        return self.named.get(b"content-encoding", b"identity").lower()
+        return self.named.get(b"content-encoding", b"identity").rstrip().lower()
 
     def chunks(self, shortcut: Callable[[bytes], bool] | None = None) -> AsyncIterator[bytes]:
         if isinstance(self.body, ServerConnection):
@@ -112,6 +116,7 @@ class Upstream:
         """llama.cpp hangs up after a stream without saying that it will."""
         self._root = root.encode() + b"/"
         self._address = url.raw_host, url.port
+        self._certified_name = (url.raw_host or "").rstrip(".")
         self._host = b"Host", (url.host_port_subcomponent or "").encode()
         self._prefix = url.raw_path.rstrip("/").encode()
         self._tls = tls if url.scheme == "https" else None
@@ -133,11 +138,14 @@ class Upstream:
         return None
 
     async def connect(self) -> ServerConnection:
-        host, port = self._address
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
+                addresses = await self._loop.getaddrinfo(*self._address, type=socket.SOCK_STREAM)
                 _, connection = await self._loop.create_connection(
-                    lambda: ServerConnection(self._forget), host or "", port or 0, ssl=self._tls
+                    lambda: ServerConnection(self._forget),
+                    sock=await start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS),
+                    ssl=self._tls,
+                    server_hostname=self._certified_name if self._tls else None,
                 )
         except TimeoutError as error:
             raise silent() from error
