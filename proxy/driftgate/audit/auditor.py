@@ -191,7 +191,8 @@ class Auditor:
     async def finish(self, seconds: float) -> None:
         """Wait for the queued audits, for at most `seconds`."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._pipeline.emptied(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._pipeline.emptied()
 
     @property
     def queue(self) -> dict[str, float]:

@@ -163,7 +163,8 @@ class Recorder:
                 return
             if self.problem or not self._runs_to_sync:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), RETRY_SECONDS if self.problem else POLL_SECONDS)
+                    async with asyncio.timeout(RETRY_SECONDS if self.problem else POLL_SECONDS):
+                        await self._wake.wait()
 
     async def _sync(self, run: Run) -> None:
         """Store and report the run's pending records."""

@@ -38,6 +38,8 @@ def bodies(parser):
         (POST + b"Content-Length: 3\r\nContent-Length: 4\r\n\r\none" + GET, [MALFORMED]),
         (POST + b"Content-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n" + GET, [MALFORMED]),
         (OFFER + b"Transfer-Encoding: gzip\r\n\r\n" + GET, [MALFORMED]),
+        (GET + POST + b"Content-Type: a\r\ncontent-type: a\r\n\r\n" + GET, [b"", MALFORMED]),
+        (POST + b"Cookie: a\r\nCookie: b\r\n\r\n" + GET, [b"", b""]),
         (POST + b"A: b\nContent-Length: 3\r\n\r\none", [MALFORMED]),
     ],
 )
@@ -91,4 +93,4 @@ def test_a_line_that_never_ends_is_refused(start):
 
 def test_a_body_past_the_limit_is_counted_and_not_kept():
     (request,) = parsed(CHUNKED + b"3c\r\n%b\r\n" % (b"a" * 60) * 9).requests
-    assert (request.size, request.parts) == (540, [b"a" * 60])
+    assert (request.size, request.parts) == (540, [])

@@ -1,6 +1,7 @@
 """What only a bare socket shows."""
 
 import asyncio
+import gc
 import gzip
 import json
 import re
@@ -16,6 +17,8 @@ from driftgate.audit.collector import Collector
 from driftgate.engines.http import upstream
 from driftgate.serve.http import client
 from driftgate.serve.http.exchange import Exchange
+from driftgate.serve.http.request import Request
+from driftgate.serve.relay.app import Relay
 from driftgate.serve.relay.sampler import Sampler
 from tests.support.servers import CHAT, Backend, chat, open_stream, until
 
@@ -166,6 +169,38 @@ async def test_a_client_that_sends_all_before_it_reads_gets_its_refusal(start_ke
     reader, writer = await send(proxy, POST + b"Content-Length: %d\r\n\r\n" % (32 << 20) + bytes(32 << 20))
     await writer.drain()
     assert b"request_too_large" in await reader.read()
+
+
+async def test_an_abandoned_upload_is_freed_without_a_collection(start_keeping, start_proxy, send, stack):
+    def uploads():
+        return [each for each in gc.get_objects() if type(each) is Request and each.target == b"/abandoned"]
+
+    proxy = await start_proxy(await start_keeping())
+    stack.callback(gc.enable)
+    gc.disable()
+    _, writer = await send(proxy, b"POST /abandoned HTTP/1.1\r\nContent-Length: 9\r\n\r\nhalf")
+    await until(uploads)
+    writer.close()
+    await until(lambda: not uploads())
+
+
+async def test_a_closed_connection_s_task_ends_though_its_cancellation_is_swallowed(
+    start_keeping, start_proxy, send, monkeypatch
+):
+    serving = asyncio.Queue()
+
+    async def swallowing(*_):
+        serving.put_nowait(asyncio.current_task())
+        with suppress(asyncio.CancelledError):
+            await asyncio.Future()
+        return True
+
+    monkeypatch.setattr(Relay, "_handle", swallowing)
+    _, writer = await send(await start_proxy(await start_keeping()), GET)
+    task = await serving.get()
+    writer.close()
+    await asyncio.wait([task], timeout=5)
+    assert not task.cancel()
 
 
 async def test_what_is_not_http_is_refused_in_its_turn(start_keeping, start_proxy, send):

@@ -63,7 +63,8 @@ class Preflight:
                 await self._run(self._candidate.engine, self._reference.engine)
             again = any(result.measured.get("may_pass") for result in self._results)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), RETRY_SECONDS if again else None)
+                async with asyncio.timeout(RETRY_SECONDS if again else None):
+                    await self._changed.wait()
 
     async def _run(self, ours: Engine, theirs: Engine) -> None:
         self._state = "running"

@@ -80,7 +80,7 @@ class ClientConnection(asyncio.Protocol):
     async def _serve(self) -> None:
         requests, handle = self._parser.requests, self._clients.handle
         try:
-            while True:
+            while not self.transport.is_closing():
                 self.idle_since = time.monotonic()
                 while not requests:
                     await self.changed()
@@ -92,7 +92,7 @@ class ClientConnection(asyncio.Protocol):
                     self._resume_reading()
                 if requests:  # a long pipeline must not keep the other clients waiting
                     await asyncio.sleep(0)
-            if not (requests[0].ended or self.transport.is_closing()):
+            if not (self.transport.is_closing() or requests[0].ended):
                 await self._linger()
         finally:
             self.transport.close()
@@ -138,6 +138,7 @@ class ClientConnection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._parser.stop()
         self._task.cancel()
+        del self._task  # in that cycle, an unfinished upload would stay in memory until the next collection
 
     def pause_writing(self) -> None:
         self.writing_paused = True

@@ -9,6 +9,11 @@ from driftgate.engines.http.headers import MAX_HEADER_BYTES, Fields, head
 
 MAX_HEADERS = 128
 
+_SINGLE = frozenset(
+    b"content-location content-range content-type etag host max-forwards server user-agent".split()
+)
+"""HTTP allows each of these once. A candidate that refused a second would be blamed for the refusal."""
+
 
 class Request:
     """A request whose head is in. Its body may still be arriving."""
@@ -40,7 +45,7 @@ class Request:
         self.http_1_1 = http_1_1
         self.keep_alive = keep_alive
         self.parts: list[bytes] = []
-        """The body so far. Nothing past the parser's limit is kept."""
+        """The body so far. None of it is kept once it is over the parser's limit."""
         self.size = 0
         """Bytes of the body so far, kept or not."""
         self.ended = self.malformed = False
@@ -143,6 +148,10 @@ class RequestParser:
         self._target, self._fields, self._unreported = b"", [], 0
         method, version = parser.get_method(), parser.get_http_version()
         request = Request(method, target, fields, version >= "1.1", parser.should_keep_alive())
+        if len(request.named) < len(fields):
+            single = [key for name, _ in fields if (key := name.lower()) in _SINGLE]
+            if len(set(single)) < len(single):
+                raise ValueError("a header is repeated")
         if parser.should_upgrade():
             if not (request.is_websocket or method == b"CONNECT"):  # an offer of HTTP/2, which is passed over
                 kept = [field for field in fields if field[0].lower() != b"upgrade"]
@@ -158,6 +167,8 @@ class RequestParser:
         request.size += len(piece)
         if request.size <= self._max_body:
             request.parts.append(piece)
+        else:
+            request.parts.clear()
 
     def on_message_complete(self) -> None:
         if self._reading is not None:

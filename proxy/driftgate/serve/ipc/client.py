@@ -141,7 +141,8 @@ class AuditClient:
     async def close(self, seconds: float) -> None:
         if self._lost:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.informed.wait(), seconds)
+                async with asyncio.timeout(seconds):
+                    await self.informed.wait()
         channel = self._channel
         while channel and self._lost:
             self._tell_lost()

@@ -72,9 +72,11 @@ class Hold:
         if sample.withholding is None:  # the reply turned out to be a refusal, or is not held any more
             return
         with suppress(TimeoutError):
-            await asyncio.wait_for(sample.ended.wait(), self.seconds)
+            async with asyncio.timeout(self.seconds):
+                await sample.ended.wait()
             if sample.record.withheld:
-                await asyncio.wait_for(sample.recorded.wait(), _COUNTED_SECONDS)
+                async with asyncio.timeout(_COUNTED_SECONDS):
+                    await sample.recorded.wait()
         if not sample.ended.is_set():
             self.audits.overdue(sample)
 
