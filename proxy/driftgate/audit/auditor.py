@@ -186,7 +186,9 @@ class Auditor:
         if record.traits.reply_tokens is not None:
             run.durations.append(time.time() - record.time)
         self.step_down.ended(record, time.time())
-        self.recorder.add(run, record, recorded)
+        # Under load, clean records share a write, since one for each would be a fifth of an audit's cost.
+        busy = self._pipeline.waiting and isinstance(self.settings, ServeSettings)
+        self.recorder.add(run, record, recorded, at_once=not (busy and record.outcome == "clean"))
 
     async def finish(self, seconds: float) -> None:
         """Wait for the queued audits, for at most `seconds`."""

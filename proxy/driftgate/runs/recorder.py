@@ -97,10 +97,13 @@ class Recorder:
             self.run = Run(binding, policy, self._resume)
         self._request_sync(self.run)
 
-    def add(self, run: Run, record: Record, recorded: asyncio.Event) -> None:
+    def add(self, run: Run, record: Record, recorded: asyncio.Event, at_once: bool = True) -> None:
+        """Unless `at_once`, the record waits to share the next write, for `POLL_SECONDS` at most."""
         record.traits.replica, record.urls = self._own.replica, self._own.urls
         run.pending.append((record, recorded))
-        self._request_sync(run)
+        self._runs_to_sync[run] = None
+        if at_once:
+            self._wake.set()
 
     async def start_afresh(self, revision: str | None = None) -> None:
         """Start a successor to the current run. Other proxies move to it, and a restart resumes it."""
@@ -161,7 +164,7 @@ class Recorder:
             self._synced.set()
             if last:
                 return
-            if self.problem or not self._runs_to_sync:
+            if self.problem or not any(run.backlog or run.needs_storing for run in self._runs_to_sync):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(RETRY_SECONDS if self.problem else POLL_SECONDS):
                         await self._wake.wait()

@@ -14,6 +14,8 @@ Received = TypeVar("Received")
 
 _LENGTH_BYTES = 4
 _READ_BYTES = 1 << 20
+_TOGETHER_BYTES = 16 << 10
+"""Small messages share a write, since each write wakes the other process."""
 
 
 class _Reader(asyncio.StreamReader):
@@ -29,7 +31,7 @@ class Channel(Generic[Sent, Received]):
         self.unsent = 0
         """Bytes of messages and blobs that wait for the other side."""
         self._reader, self._incoming, self._outgoing = reader, incoming, outgoing
-        self._waiting: deque[tuple[bytes, Sequence[bytes], int]] = deque()
+        self._waiting: deque[tuple[list[bytes], int]] = deque()
         self._sender: asyncio.Task[None] | None = None
         self._writable = True
 
@@ -46,14 +48,13 @@ class Channel(Generic[Sent, Received]):
         return cls(reader, incoming, outgoing)
 
     def send(self, message: Sent, blobs: Sequence[bytes] = ()) -> None:
-        """It never waits. Large blobs are not copied, and other tasks get their turns between messages."""
+        """It never waits. Large blobs are not copied, and other tasks get their turns between writes."""
         if not self._writable:
             return
         sizes = list(map(len, blobs))
         data = pickle.dumps((message, sizes))
-        self._waiting.append(
-            (len(data).to_bytes(_LENGTH_BYTES) + data, blobs, size := len(data) + sum(sizes))
-        )
+        size = len(data) + sum(sizes)
+        self._waiting.append(([len(data).to_bytes(_LENGTH_BYTES) + data, *blobs], size))
         self.unsent += size
         self._sender = self._sender or asyncio.create_task(self._send_waiting())
 
@@ -61,8 +62,11 @@ class Channel(Generic[Sent, Received]):
         write = asyncio.get_running_loop().sock_sendall
         try:
             while self._waiting:
-                data, blobs, size = self._waiting.popleft()
-                for part in [data, *blobs] if size > _READ_BYTES else [b"".join([data, *blobs])]:
+                parts, size = self._waiting.popleft()
+                while self._waiting and size + self._waiting[0][1] <= _TOGETHER_BYTES:
+                    more, more_size = self._waiting.popleft()
+                    parts, size = parts + more, size + more_size
+                for part in parts if size > _READ_BYTES else [b"".join(parts)]:
                     await write(self._outgoing, part)
                 self.unsent -= size
                 if self._waiting:
