@@ -33,7 +33,8 @@ async def test_a_bug_at_either_end_costs_one_audit_and_not_the_link(
     start_lab, start_proxy, monkeypatch, side
 ):
     proxy = await start_proxy(await start_lab(), await start_lab(), mode="block", on_unfinished="reject")
-    hear = side._hear
+    server, hear = proxy.service.proxy.audit_server, side._hear
+    (first_link,) = server._links
 
     def buggy(self, *arguments):
         if any(type(each).__name__ in ("Opened", "Judged") for each in arguments):
@@ -44,10 +45,10 @@ async def test_a_bug_at_either_end_costs_one_audit_and_not_the_link(
     monkeypatch.setattr(side, "_hear", buggy)
     assert (await proxy.post(chat("one"))).status == 503
     await proxy.records(1)
-    await until(lambda: proxy.service.proxy.audit_server.relays)
+    await until(lambda: server.relays and first_link not in server._links)
     assert (await proxy.post(chat("two"))).status == 200
     _, second = await proxy.records(2)
-    await proxy.service.proxy.audit_server.sync()
+    await server.sync()
     assert (second.outcome, proxy.service.proxy.verdict()["queue"]["bytes"]) == ("clean", 0)
 
 
