@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -33,12 +33,13 @@ def mock() -> Iterator[Server]:
 
 async def until_idle(relay: Relay, seconds: float, at_most: float) -> None:
     """Wait for a span of `seconds` in which it hardly runs."""
-    pids = tree.members(relay.pid)
     for _ in range(round(at_most / seconds)):
-        before = sum(map(tree.process_seconds, pids))
-        await asyncio.sleep(seconds)
-        if sum(map(tree.process_seconds, pids)) - before < seconds * _IDLE_SHARE:
-            return
+        with suppress(OSError):  # a `dg-edit` ended, so the relay was not idle
+            pids = tree.members(relay.pid)
+            before = sum(map(tree.process_seconds, pids))
+            await asyncio.sleep(seconds)
+            if sum(map(tree.process_seconds, pids)) - before < seconds * _IDLE_SHARE:
+                return
 
 
 @dataclass(frozen=True)
