@@ -15,9 +15,10 @@ from driftgate.core.apis.asked import asked
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks import CheckResult, health, prompt
 from driftgate.core.checks.markup import SPECIAL
-from driftgate.core.checks.result import first_difference
+from driftgate.core.checks.result import shared_positions
 from driftgate.core.evidence import Finding, Neutral, Reason, Record, Served, Transcript, Unauditable
 from driftgate.core.policy import Policy, run_checks
+from driftgate.core.wire.jsontext import without
 from driftgate.engines import OBSERVED_TOP_K, Engine
 from driftgate.engines.spelling import with_real_ids
 from driftgate.runs.recordings import Item, Origin
@@ -81,7 +82,7 @@ class ItemComparison:
         """The logprobs of a steered reply are not compared, since a grammar may have changed them."""
         item, recorded = self._item, self._recorded
         length = 1 if item.decoding.steered else min(len(item.rows), POSITIONS)
-        body = {name: value for name, value in item.request.items() if name not in _NOT_SENT}
+        body = without(item.request, _NOT_SENT)
         request = GenerationRequest(item.endpoint, body)
         served = await self._ask(request, length)
         choice = Choice(served, run_checks({"health": health.check}, Transcript(served), self._policy))
@@ -140,7 +141,7 @@ class ItemComparison:
                 body = {"prompt": prefix, "temperature": 0}
                 reply = await self._ask(GenerationRequest("completions", body), length - len(picks))
             known, left = reply.token_ids[: reply.certain], recorded.token_ids[len(picks) : length]
-            shared = min(first_difference(known, left) + 1, len(known), len(left))
+            shared = shared_positions(known, left)
             picks += known[:shared]
             rows += reply.rows[:shared]
             if len(picks) == length or not shared:

@@ -9,7 +9,7 @@ from driftgate.audit.rendering import render
 from driftgate.audit.session import Session
 from driftgate.core.apis.penalties import split_penalties
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.evidence import Reason, Reply, Served, Unauditable
+from driftgate.core.evidence import Reason, Reply, Served, Unauditable, likeliest
 from driftgate.core.evidence.penalty_bounds import allowed_for
 from driftgate.engines import Engine, Prober
 from driftgate.engines.rows import LOGIT
@@ -57,7 +57,7 @@ def shows_own_defaults(served: Served, candidate: Engine) -> bool:
     passed_over = {
         at: best
         for at, (token, row) in enumerate(zip(served.token_ids, rows, strict=True))
-        if token in row and row[best := max(row, key=row.__getitem__)] - row[token] > LOGIT
+        if token in row and row[best := likeliest(row)] - row[token] > LOGIT
     }
     return bool(passed_over) and (
         not candidate.dialect.quirks.samples_as_asked or penalty_explains(served, passed_over)
@@ -83,8 +83,7 @@ def acquit_default_penalty(served: Served, judgement: Judgement) -> None:
     passed_over = {
         at: best
         for at, row in allowed_for(served.penalties, served, judgement.rows).items()
-        if row
-        and row[best := max(row, key=row.__getitem__)] - row.get(served.token_ids[at], -math.inf) > least
+        if row and row[best := likeliest(row)] - row.get(served.token_ids[at], -math.inf) > least
     }
     if penalty_explains(served, passed_over):
         judgement.confirmed, judgement.flagged = [], True

@@ -13,6 +13,7 @@ from driftgate.audit.transcribe import opens_thought
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks.markup import SPECIAL, is_parsers
 from driftgate.core.evidence import Asked, Delivered, Finding, Reason, Served, Transcript, Unauditable
+from driftgate.core.evidence.transcript import TEXTLESS_TOKENS, most_tokens_in
 from driftgate.core.wire.jsontext import Json
 from driftgate.engines import ModelTokenizer
 from driftgate.engines.spelling import with_real_ids
@@ -20,8 +21,6 @@ from driftgate.engines.spelling import with_real_ids
 _LAST_TOKENS = 8
 """How far back from the end the reference may be started, and how far beyond it it is followed."""
 
-_TEXTLESS_TOKENS = 4
-"""An end token, or part of a character."""
 
 _TEMPLATE_TOKENS = 16
 
@@ -91,13 +90,13 @@ async def require_whole_text(
 def _unspelled(transcript: Transcript) -> int:
     """How many of an honest reply's tokens may have left no text."""
     assert transcript.delivered is not None
-    return _TEXTLESS_TOKENS + unspelled_by_stops(transcript.asked, transcript.delivered)
+    return TEXTLESS_TOKENS + unspelled_by_stops(transcript.asked, transcript.delivered)
 
 
 def unspelled_by_stops(asked: Asked, seen: Delivered) -> int:
     """The most tokens that a stop string can have taken with it."""
     stops = () if seen.finish_reason == "length" else asked.stops
-    return max((len(each.encode(errors="replace")) for each in stops), default=0)
+    return most_tokens_in(stops)
 
 
 async def ending_token(served: Served, tokenizer: ModelTokenizer) -> list[int]:

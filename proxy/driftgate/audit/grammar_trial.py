@@ -15,6 +15,7 @@ from driftgate.core.checks.markup import is_unfinished, thought_end, without_end
 from driftgate.core.checks.result import first_difference
 from driftgate.core.checks.structure import Breach
 from driftgate.core.evidence import Transcript
+from driftgate.core.wire.jsontext import without
 from driftgate.core.wire.resending import NOT_FOR_TRIALS, without_routing
 from driftgate.engines import Engine, Prober
 from driftgate.engines.spelling import with_real_ids
@@ -39,7 +40,7 @@ async def grammar_forbids(
     text = text[thought_end(text) :].rstrip().lstrip("\n")
     single = split_penalties(request.single(served.index))[0]
     left = {*NOT_FOR_TRIALS, *request.opaque, "stop"}
-    body = {name: value for name, value in without_routing(single.body).items() if name not in left}
+    body = without(without_routing(single.body), left)
     body["model"], length = session.model, len(served.token_ids) + _SPARE_TOKENS
     trials = [(body, served.prompt_tokens)]
     if request.endpoint == "chat":

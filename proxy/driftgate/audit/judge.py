@@ -28,6 +28,7 @@ from driftgate.core.evidence import (
     Row,
     Served,
     Unauditable,
+    likeliest,
     mass,
 )
 from driftgate.core.evidence.penalty_bounds import allowed_for
@@ -285,7 +286,7 @@ class Judge:
         suspects = {at: rows[at] for at in blamed if penalties.bans_ends(at)}
         if not suspects or penalties.ends is None:
             return False
-        rivals = {max(row, key=row.__getitem__) for row in self._penalised(suspects).values()}
+        rivals = {likeliest(row) for row in self._penalised(suspects).values()}
         ends: frozenset[int] | None = None
         try:
             ends = penalties.ends | {token for token in sorted(rivals) if await self._may_end(token)}

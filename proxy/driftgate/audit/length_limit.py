@@ -32,8 +32,6 @@ _TOKENLESS_EVENTS = 8
 """A stream's events for the role, the finish reason and the usage, with some to spare."""
 
 
-"""llama.cpp drops a connection after a stream without saying so, which would fail the next call on it."""
-
 _Trial = tuple[str | None, Endpoint, bool, int]
 _caps: WeakKeyDictionary[Engine, dict[_Trial, Learned[int | None]]] = WeakKeyDictionary()
 """For each build of the reference, what its trials showed."""

@@ -23,6 +23,7 @@ from driftgate.audit.subject import Subject
 from driftgate.core.checks import NUMERIC_CHECKS, surprise
 from driftgate.core.checks.markup import SPECIAL
 from driftgate.core.evidence import STAND_IN, AuditError, Reason, Served, Transcript, Unauditable
+from driftgate.core.evidence.transcript import most_tokens_in
 from driftgate.engines import Prober
 from driftgate.engines.entries import is_whole
 
@@ -182,7 +183,7 @@ class ModelStage:
                 "the reply runs past the context or --reference-max-tokens, so its end is unchecked",
             )
         stops = self.transcript.asked.stops * (not self.transcript.cut)
-        unlisted = UNLISTED_TOKENS + max((len(stop.encode(errors="replace")) for stop in stops), default=0)
+        unlisted = UNLISTED_TOKENS + most_tokens_in(stops)
         counted = 0 if subject.from_text else subject.generated or 0
         if _dropped_text(self._reported, served) or counted > known + unlisted:
             return Unauditable(

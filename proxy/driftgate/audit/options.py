@@ -14,7 +14,7 @@ from driftgate.audit.session import Session
 from driftgate.core.apis import APIS, PATHS
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import AuditError, Delivered, Reason, Served, Unauditable, fingerprint
-from driftgate.core.wire.jsontext import Json, dump
+from driftgate.core.wire.jsontext import Json, dump, without
 from driftgate.core.wire.reply import delivered, parts_by_choice, usage
 from driftgate.core.wire.resending import NOT_FOR_TRIALS, without_routing
 from driftgate.engines import OBSERVED_TOP_K, Engine
@@ -108,11 +108,11 @@ class Options(NamedTuple):
         """
         body = self._trial(served)
         body["model"] = model
-        without = {name: value for name, value in body.items() if name not in self.request.opaque}
-        first = [await self._answer(engine, each) for each in (body, without)]
+        plain = without(body, self.request.opaque)
+        first = [await self._answer(engine, each) for each in (body, plain)]
         if first[0].matches(first[1]):
             return False
-        for each, earlier in zip((body, without), first, strict=True):
+        for each, earlier in zip((body, plain), first, strict=True):
             if not earlier.matches(await self._answer(engine, each)):
                 raise Unsettled(f"the {engine.connection.role} gave two answers to the same request")
         return True
@@ -129,9 +129,7 @@ class Options(NamedTuple):
             prompt = len(dump(request.bare(None).body))  # a token has at least one byte
             if self.request.translated_from or prompt + length > self.session.max_tokens:
                 raise Unsettled("the request is too long to try on the reference")
-        body = {
-            name: value for name, value in without_routing(request.sent).items() if name not in NOT_FOR_TRIALS
-        }
+        body = without(without_routing(request.sent), NOT_FOR_TRIALS)
         api = APIS[request.api]
         body |= {api.length_field: length, **api.unstored}
         if type(least := body.get("min_tokens")) is int:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
 from driftgate.core.evidence import Reason, Unauditable
+from driftgate.engines.threads import cancel_all
 
 Job = TypeVar("Job")
 
@@ -46,9 +47,7 @@ class Pipeline(Generic[Job]):
             worker.result()
 
     async def stop(self) -> None:
-        for worker in self._workers:
-            worker.cancel()
-        await asyncio.gather(*self._workers, return_exceptions=True)
+        await cancel_all(*self._workers)
         while not self._queue.empty():
             self._end(self._queue.get_nowait(), Unauditable(Reason.SHUTDOWN))
 

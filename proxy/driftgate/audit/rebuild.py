@@ -15,12 +15,13 @@ from driftgate.audit.rendering import render
 from driftgate.audit.session import Session
 from driftgate.audit.transcribe import opens_thought
 from driftgate.core.apis.asked import asked
+from driftgate.core.apis.chat import turns_with_calls
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks.markup import SPECIAL, bare_call, is_parsers, marked_call
 from driftgate.core.checks.result import first_difference
 from driftgate.core.checks.wordings import Span, Wording, string_spans, value_spans, wordings
 from driftgate.core.evidence import Delivered, Reason, Served, Unauditable
-from driftgate.core.wire.jsontext import Json, dump
+from driftgate.core.wire.jsontext import dump
 from driftgate.engines.connection import Refused
 
 _MAX_WORDINGS = 64
@@ -127,13 +128,7 @@ async def _templated(
     request: GenerationRequest, calls: Sequence[tuple[str, str]], session: Session
 ) -> str | None:
     """How the reference's chat template writes these calls, if it writes calls at all."""
-    made: list[Json] = [
-        {"id": f"call{at:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
-        for at, (name, arguments) in enumerate(calls)
-    ]
-    opening = [{"role": "user", "content": "Hi"}]
-    turns = [{"role": "assistant", "content": "", "tool_calls": made}]
-    turns += [{"role": "tool", "tool_call_id": call["id"], "content": ""} for call in made]
+    opening, turns = [{"role": "user", "content": "Hi"}], turns_with_calls(calls)
     bodies = (request.bare(session.model).body | {"messages": opening + more} for more in ([], turns))
     try:
         prompts = [await render(session, GenerationRequest("chat", body)) for body in bodies]

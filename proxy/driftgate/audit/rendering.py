@@ -8,6 +8,7 @@ from driftgate.audit.session import Session
 from driftgate.core.apis import APIS
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Transcript
+from driftgate.core.wire.jsontext import without
 from driftgate.core.wire.reply import usage
 from driftgate.core.wire.resending import NOT_FOR_TRIALS, without_routing
 from driftgate.engines import Engine, Prober
@@ -84,7 +85,7 @@ async def with_counted(
         return transcript
     trial = request if same_engine and request.translated_from else request.single(served.index)
     api, sent = APIS[trial.api if same_engine else trial.endpoint], trial.sent if same_engine else trial.body
-    body = {name: value for name, value in without_routing(sent).items() if name not in _NOT_FOR_COUNTING}
+    body = without(without_routing(sent), _NOT_FOR_COUNTING)
     body |= {"model": session.model, api.length_field: _SHORTEST_REPLY, **api.unstored}
     async with session.caching(served) as warm:
         answer = await engine.connection.call(api.path, body | warm)
@@ -118,5 +119,5 @@ async def _routes_agree(session: Session, request: GenerationRequest) -> bool:
 async def _rendered(session: Session, request: GenerationRequest, salt: str | None) -> list[int]:
     assert isinstance(session.engine, Prober)
     left = {*request.opaque, "ec_transfer_params"}
-    known = {name: value for name, value in without_routing(request.body).items() if name not in left}
+    known = without(without_routing(request.body), left)
     return await session.engine.render(session.model, GenerationRequest(request.endpoint, known), salt)

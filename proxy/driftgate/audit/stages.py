@@ -25,6 +25,7 @@ from driftgate.core.checks import text as text_check
 from driftgate.core.checks.markup import thought_end
 from driftgate.core.checks.schema import Unchecked
 from driftgate.core.evidence import AuditError, Reason, Stage, Transcript, Unauditable
+from driftgate.core.evidence.transcript import most_tokens_in
 from driftgate.engines.connection import Refused
 from driftgate.engines.threads import MANY_TOKENS, run_in_thread
 
@@ -211,7 +212,7 @@ class Stages:
             return max(known, self._subject.generated or 0)
         text = transcript.delivered.text if transcript.delivered else ""
         partial_characters = len(text.encode(errors="replace")) - len(text)
-        held_back = max((len(stop.encode(errors="replace")) for stop in transcript.asked.stops), default=0)
+        held_back = most_tokens_in(transcript.asked.stops)
         return known + partial_characters + held_back + UNLISTED_TOKENS
 
     async def _prompt(self) -> None:

@@ -22,7 +22,7 @@ from driftgate.core.evidence import (
     Unauditable,
     fingerprint,
 )
-from driftgate.core.wire.jsontext import Json, dump
+from driftgate.core.wire.jsontext import Json, dump, without
 from driftgate.core.wire.reply import delivered, parts_by_choice
 from driftgate.core.wire.resending import NOT_FOR_TRIALS, without_routing
 from driftgate.engines import Engine
@@ -120,7 +120,7 @@ async def _reply(
 def _body(request: GenerationRequest, choice: int, text: str | None, length: int, session: Session) -> Json:
     api, single = APIS[request.api], request if request.translated_from else request.single(choice)
     left = {*NOT_FOR_TRIALS, *request.opaque} - {"stream"}
-    body = {name: value for name, value in without_routing(single.sent).items() if name not in left}
+    body = without(without_routing(single.sent), left)
     body |= {"model": session.model, api.length_field: length, **api.unstored}
     if text is None:
         return body if request.sets("seed") else body | {"temperature": 0}

@@ -1,7 +1,6 @@
 """`driftgate calibrate`: measures a known-good server's noise, and writes a policy that allows it."""
 
 from contextlib import closing
-from dataclasses import fields
 from pathlib import Path
 
 import click
@@ -68,8 +67,7 @@ def _measure(settings: CalibrateSettings, logs: tuple[str, ...], drill: bool) ->
     about = verdict["run"]
     show_input(plain_console(), verdict["input"])
     show_problems(plain_console(), stored_records(settings.ledger, about["id"]))
-    binding = Binding(**{field.name: about[field.name] for field in fields(Binding)})
-    return StoredRun(about["id"], binding), base
+    return StoredRun(about["id"], Binding.of(about)), base
 
 
 def _live_run(settings: CalibrateSettings) -> tuple[StoredRun, Policy]:

@@ -11,7 +11,7 @@ from driftgate.cli.logs import logging_to_stderr
 from driftgate.cli.options import with_settings
 from driftgate.cli.results import plain_console, table_of
 from driftgate.core.config import printable
-from driftgate.core.evidence import Row
+from driftgate.core.evidence import Row, likeliest
 from driftgate.offline.explain import Explanation
 from driftgate.offline.explain import explain as find
 from driftgate.runs.report.audits import tokens_to_compare
@@ -86,7 +86,7 @@ def _show_tokens(console: Console, found: Explanation) -> None:
     for at, token in enumerate(found.token_ids):
         reference, notes = found.reference.get(at), []
         if greedy and reference and reference.get(token) != max(reference.values()):
-            best = _name(found, max(reference, key=reference.__getitem__))
+            best = _name(found, likeliest(reference))
             notes.append(f"{'the reference' if diverged else 'leaves the reference, which'} prefers {best}")
             diverged = True
         notes += ["furthest apart"] * (at == found.worst)

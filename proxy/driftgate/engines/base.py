@@ -15,9 +15,8 @@ from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import AuditError, Reply, Row, Served, Unauditable
 from driftgate.core.evidence.penalties import Penalties
 from driftgate.core.wire.jsontext import Json
-from driftgate.core.wire.reply import REFUSALS
 from driftgate.engines.capabilities import SaltedCache, Tokenizer
-from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.connection import Connection, InvalidCall
 from driftgate.engines.dialect import Dialect
 from driftgate.engines.identity import Identity
 from driftgate.engines.learned import Learned
@@ -164,9 +163,7 @@ class Engine(ABC):
         try:
             chat = asked | {"messages": [{"role": "user", "content": QUESTION}]}
             reply = await self.ask(GenerationRequest("chat", chat))
-        except Refused as refusal:  # the model may have no chat template
-            if refusal.status not in REFUSALS:
-                raise
+        except InvalidCall:  # the model may have no chat template
             reply = await self.ask(GenerationRequest("completions", asked | {"prompt": QUESTION}))
         return reply.choices[0]
 

@@ -17,6 +17,11 @@ Probe = Callable[[list[int], int | None, list[int]], Awaitable[Row]]
 """Given a prefix, any served token and other tokens of interest, returns the next token's logprobs."""
 
 
+NOT_ALIGNED = "its scores are not aligned with the tokens"
+READ_CACHE = "it read its cache despite a fresh salt"
+"""These two are the faults of a `Scoring` that any engine can show."""
+
+
 @dataclass(frozen=True, slots=True)
 class Scoring:
     rows: list[Row]

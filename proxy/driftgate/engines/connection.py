@@ -10,6 +10,7 @@ from driftgate.core.apis import PATHS
 from driftgate.core.evidence import AuditError, Reason
 from driftgate.core.evidence.reasons import Role
 from driftgate.core.wire.jsontext import LARGE_BYTES, Json, dump_quickly, parse_object
+from driftgate.core.wire.reply import REFUSALS
 from driftgate.core.wire.sse import EventSplitter
 from driftgate.engines.call_size import CallSize
 from driftgate.engines.http.connection import UpstreamError
@@ -50,6 +51,10 @@ class Refused(AuditError):
         hint = "" if (role, status) == ("server", 400) else _HINTS.get(status, "").format(role=role)
         super().__init__(Reason.of_call(role, "refused"), f"the {role} answered {status} to {path}.{hint}")
         self.status = status
+
+
+class InvalidCall(Refused):
+    """The server answered 400 or 422: it does not take such a request, and would not on another try."""
 
 
 class Connection:
@@ -111,7 +116,9 @@ class Connection:
                 if reply.status != 200:
                     if reply.status < 500:
                         answered(None)
-                    raise Refused(self.role, path, reply.status)
+                    raise (InvalidCall if reply.status in REFUSALS else Refused)(
+                        self.role, path, reply.status
+                    )
                 whole = await reply.read(limit)
                 if len(whole) > limit:
                     raise self.bad_reply(f"its reply to {path} is far larger than what was asked for")

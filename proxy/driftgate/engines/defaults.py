@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from driftgate.core.apis.asked import NEUTRAL_SAMPLER
-from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.jsontext import Json, without
 
 PROMPT = "The cat and the dog, a bird in a tree. It is of the sea, and to the sky it was a"
 """Full of the commonest tokens, so that a repetition penalty touches nearly every draw."""
@@ -19,7 +19,7 @@ async def neutral_settings(generate: Callable[[Json], Awaitable[str]]) -> dict[s
     """
 
     async def same_without(names: list[str], stated: Json, reply: str) -> bool:
-        return await generate({name: value for name, value in stated.items() if name not in names}) == reply
+        return await generate(without(stated, names)) == reply
 
     neutral = [name for name in NEUTRAL_SAMPLER if name != "temperature"]
     for temperature in _TEMPERATURES:

@@ -8,6 +8,7 @@ from itertools import groupby
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks.markup import SPECIAL
 from driftgate.core.evidence import Reason, Served, Unauditable, stand_in
+from driftgate.core.evidence.transcript import most_tokens_in
 from driftgate.core.wire.jsontext import Json
 from driftgate.core.wire.reply import Part, delivered, parts_by_choice, usage
 from driftgate.engines.rows import is_nan, make_row, token_id
@@ -96,7 +97,7 @@ def counted_choices(chunks: list[Json], stops: tuple[str, ...] = ()) -> list[Ser
     by_choice = parts_by_choice(chunks)
     seen, (prompt_count, total) = delivered(by_choice), usage(chunks) or (0, 0)
     choices, unlisted_ends, missing = [], 0, total
-    longest_end = max((len(stop.encode(errors="replace")) for stop in stops), default=1)
+    longest_end = most_tokens_in(stops) or 1
     for index, parts in by_choice.items():
         entries = entries_of(parts)
         served = served_from(index, _with_lost_bytes(entries, seen[index].content))

@@ -10,10 +10,10 @@ from driftgate.core.apis import PATHS, responses
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Decoding, EvidenceLevel, Reason, Reply, Row, Served, Unauditable
 from driftgate.core.wire.jsontext import Json
-from driftgate.core.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
+from driftgate.core.wire.reply import cached_tokens, parts_by_choice, usage
 from driftgate.engines.base import Engine
 from driftgate.engines.capabilities import Probe, Scorer, Scoring
-from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.connection import Connection, InvalidCall
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import ID_PREFIX, asking_for_usage, counted_choices, entries_in, entries_of
 from driftgate.engines.identity import UNKNOWN, Identity
@@ -108,9 +108,7 @@ class Flare(Engine, Scorer):
             if feature not in self._accepted:
                 try:
                     self._accepted[feature] = bool(await self._complete([0, 0], fields))
-                except Refused as refusal:
-                    if refusal.status not in REFUSALS:
-                        raise
+                except InvalidCall:
                     self._accepted[feature] = False
         return self._accepted[feature]
 

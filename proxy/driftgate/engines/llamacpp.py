@@ -9,6 +9,7 @@ from typing import Any
 
 from driftgate.core.apis import Habits
 from driftgate.core.apis.asked import NEUTRAL_SAMPLER
+from driftgate.core.apis.chat import turns_with_calls
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks.markup import bare_call, marked_call, may_be_held_back
 from driftgate.core.checks.result import first_difference
@@ -162,12 +163,7 @@ class LlamaCpp(Engine, Tokenizer, Prober):
         return {} if request.tools else {"grammar": f"root ::= {dump(text).decode()}"}
 
     async def markup_of(self, request: GenerationRequest, calls: Sequence[tuple[str, str]]) -> str | None:
-        made: list[Json] = [
-            {"id": f"call{at:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
-            for at, (name, arguments) in enumerate(calls)
-        ]
-        turns = [{"role": "assistant", "content": "", "tool_calls": made}]
-        turns += [{"role": "tool", "tool_call_id": call["id"], "content": ""} for call in made]
+        turns = turns_with_calls(calls)
         try:
             with self.connection.reading("/apply-template"):
                 bodies = request.body, request.body | {"messages": request.body["messages"] + turns}

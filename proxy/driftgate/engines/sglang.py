@@ -16,7 +16,17 @@ from driftgate.core.evidence.penalties import Penalties
 from driftgate.core.wire.jsontext import Json
 from driftgate.core.wire.reply import Part, cached_tokens, parts_by_choice, usage
 from driftgate.engines.base import Engine, fresh_salt, without_default_penalties
-from driftgate.engines.capabilities import Parser, Probe, ReplyScorer, SaltedCache, Scorer, Scoring, Tokenizer
+from driftgate.engines.capabilities import (
+    NOT_ALIGNED,
+    READ_CACHE,
+    Parser,
+    Probe,
+    ReplyScorer,
+    SaltedCache,
+    Scorer,
+    Scoring,
+    Tokenizer,
+)
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import counted_choices, entries_of, served_from
@@ -223,7 +233,7 @@ class Sglang(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, Parser):
 
     async def score(self, model: str | None, prompt: list[int], reply: list[int], top_k: int) -> Scoring:
         scoring, cached = await self._score(model, prompt, reply, top_k, fresh_salt())
-        return replace(scoring, fault="it read its cache despite a fresh salt") if cached else scoring
+        return replace(scoring, fault=READ_CACHE) if cached else scoring
 
     async def score_reply(
         self, model: str | None, prompt: list[int], wanted: list[list[int]], top_k: int, salt: str
@@ -243,7 +253,7 @@ class Sglang(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, Parser):
             if len(own) != len(reply) or any(
                 at[1] not in (token, 0) for at, token in zip(own, reply, strict=True)
             ):
-                return Scoring([], "its scores are not aligned with the tokens"), False
+                return Scoring([], NOT_ALIGNED), False
             rows = [
                 _row([*(top or ()), (at[0], token)], token)
                 for at, top, token in zip(own, listed, reply, strict=True)

@@ -3,7 +3,7 @@
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import EvidenceLevel, Row
 from driftgate.core.wire.jsontext import Json
-from driftgate.engines.capabilities import RequestScorer, Scoring
+from driftgate.engines.capabilities import NOT_ALIGNED, RequestScorer, Scoring
 from driftgate.engines.connection import Connection
 from driftgate.engines.dialect import OBSERVED_TOP_K, Observation, Quirks
 from driftgate.engines.identity import UNKNOWN, Identity
@@ -64,7 +64,7 @@ class Sparkinfer(Plain, RequestScorer):
         with self.connection.reading("a scoring call"):
             prompt_count = int(answer["usage"]["prompt_tokens"])
             if answer["token_ids"] != reply:
-                return Scoring([], "its scores are not aligned with the tokens", prompt_count)
+                return Scoring([], NOT_ALIGNED, prompt_count)
             rows, fault = [], None
             for token, scalar, listed in zip(reply, answer["logprobs"], answer["top_logprobs"], strict=True):
                 row = make_row(((each["token_id"], each["logprob"]) for each in listed), token)

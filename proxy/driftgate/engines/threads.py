@@ -1,8 +1,8 @@
-"""Runs long work in a thread, and short work on the event loop, where it costs less than a thread would."""
+"""Helpers for asyncio: running long work in a thread, and cancelling tasks."""
 
 import asyncio
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -12,4 +12,13 @@ MANY_TOKENS = 512
 
 
 async def run_in_thread(long: bool, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Short work stays on the event loop, where it costs less than a thread would."""
     return await asyncio.to_thread(work, *args, **kwargs) if long else work(*args, **kwargs)
+
+
+async def cancel_all(*tasks: asyncio.Future[Any] | None) -> None:
+    """Cancel the tasks that are not None, and wait for them to end. What they raise is dropped."""
+    running = [task for task in tasks if task]
+    for task in running:
+        task.cancel()
+    await asyncio.gather(*running, return_exceptions=True)

@@ -11,8 +11,8 @@ from driftgate.core.apis import PATHS, Habits, responses
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Delivered, EvidenceLevel, Reason, Reply, Row, Served, Unauditable
 from driftgate.core.evidence.penalties import Penalties
-from driftgate.core.wire.jsontext import Json, parse_object
-from driftgate.core.wire.reply import REFUSALS, cached_tokens, parts_by_choice, usage
+from driftgate.core.wire.jsontext import Json, parse_object, without
+from driftgate.core.wire.reply import cached_tokens, parts_by_choice, usage
 from driftgate.engines.base import Engine, fresh_salt, without_default_penalties
 from driftgate.engines.capabilities import (
     Continuation,
@@ -25,7 +25,7 @@ from driftgate.engines.capabilities import (
     Scoring,
     Tokenizer,
 )
-from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.connection import Connection, InvalidCall
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import entries_in
 from driftgate.engines.fingerprints import Fingerprints
@@ -202,7 +202,7 @@ class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, ImageReader, Par
 
     async def render(self, model: str | None, request: GenerationRequest, salt: str | None) -> list[int]:
         if salt:
-            body = {name: value for name, value in request.body.items() if name not in _NOT_FOR_RENDERING}
+            body = without(request.body, _NOT_FOR_RENDERING)
             body |= {"max_tokens": 1, "return_token_ids": True, "cache_salt": salt}
         else:
             body = with_template_arguments(request.body)
@@ -327,8 +327,8 @@ class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, ImageReader, Par
         priority = self._priority
         try:
             return await call(path, body | priority, logprobs)
-        except Refused as refusal:  # older releases refuse a priority unless they schedule by it
-            if refusal.status not in REFUSALS or not priority:
+        except InvalidCall:  # older releases refuse a priority unless they schedule by it
+            if not priority:
                 raise
         answer = await call(path, body, logprobs)
         self._priority = {}

@@ -13,7 +13,7 @@ from driftgate.core.evidence import Reason, Row, Unauditable
 from driftgate.core.wire.jsontext import Json
 from driftgate.core.wire.reply import cached_tokens
 from driftgate.engines.base import fresh_salt
-from driftgate.engines.capabilities import Continuation, Scoring
+from driftgate.engines.capabilities import NOT_ALIGNED, READ_CACHE, Continuation, Scoring
 from driftgate.engines.connection import Connection
 from driftgate.engines.entries import entries_in
 from driftgate.engines.rows import make_row, token_ids
@@ -60,13 +60,13 @@ class ContinuedChat(Continuation):
         with self._connection.reading("a scoring call"):
             entries = answer["prompt_logprobs"][len(self._prompt) :]
             if len(entries) != len(reply) - 1:
-                return Scoring([], "its scores are not aligned with the tokens")
+                return Scoring([], NOT_ALIGNED)
             rows = [
                 make_row(((int(name), each["logprob"]) for name, each in entry.items()), token)
                 for entry, token in zip(entries, reply, strict=False)
             ]
             rows.append(self._last_row(answer))
-        return Scoring(rows, "it read its cache despite a fresh salt" if cached_tokens([answer]) else None)
+        return Scoring(rows, READ_CACHE if cached_tokens([answer]) else None)
 
     async def probe(self, prefix: list[int], token: int | None, top_k: int, salt: str | None) -> Row:
         row = self._last_row(await self._ask(prefix, top_k, salt, {}))

@@ -10,7 +10,7 @@ import msgspec
 from driftgate.core.evidence import Reason, Row, Served, Unauditable
 from driftgate.core.wire.jsontext import LARGE_BYTES, Json
 from driftgate.core.wire.reply import Part, cached_tokens
-from driftgate.engines.capabilities import Scoring
+from driftgate.engines.capabilities import NOT_ALIGNED, READ_CACHE, Scoring
 from driftgate.engines.entries import ID_PREFIX, entries_in, served_from
 from driftgate.engines.rows import ID_LIMIT, SENTINEL, is_nan, make_row, sound_row, token_ids
 
@@ -95,7 +95,6 @@ _BETWEEN_ENTRIES = re.compile(rb'\}, ?(?=\{"\d)')
 """It cannot match inside a token's text, where a quote is escaped, or ends the text and precedes no digit."""
 _ROOM = 1.25
 """Allows for a reply whose entries are longer than the prompt's."""
-_NOT_ALIGNED = "its scores are not aligned with the tokens"
 
 
 def scoring_of(reply_body: bytes, prompt: list[int], reply: list[int]) -> Scoring:
@@ -104,16 +103,16 @@ def scoring_of(reply_body: bytes, prompt: list[int], reply: list[int]) -> Scorin
     if not (answer := _with_last_entries(reply_body, len(reply), total)):
         answer = _SCORED.decode(reply_body)
         if len(answer.choices[0].prompt_logprobs) != total:
-            return Scoring([], _NOT_ALIGNED)
+            return Scoring([], NOT_ALIGNED)
     entries = answer.choices[0].prompt_logprobs
     rows = [
         sound_row(_scores(entry), served)
         for entry, served in zip(entries[len(entries) - len(reply) :], reply, strict=True)
     ]
     if not all(map(dict.__contains__, rows, reply)):
-        return Scoring(rows, _NOT_ALIGNED)
+        return Scoring(rows, NOT_ALIGNED)
     warm = cached_tokens([{"usage": answer.usage}])
-    fault = "it read its cache despite a fresh salt" if warm else None
+    fault = READ_CACHE if warm else None
     return Scoring(rows, fault, fingerprint=answer.system_fingerprint)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import numpy as np
 
 from driftgate.core.wire.jsontext import Json
-from driftgate.engines.capabilities import Scoring
+from driftgate.engines.capabilities import NOT_ALIGNED, Scoring
 from driftgate.engines.connection import Connection, Refused
 from driftgate.engines.rows import make_row
 
@@ -46,5 +46,5 @@ class ReplyScoringRoute:
             scores = zip(wanted, table.tolist(), strict=False)
             rows = [make_row(zip(ids, values, strict=False), ids[0]) for ids, values in scores]
         if len(table) != len(wanted) or any(ids[0] not in row for ids, row in zip(wanted, rows, strict=True)):
-            return Scoring([], "its scores are not aligned with the tokens")
+            return Scoring([], NOT_ALIGNED)
         return Scoring(rows, lists_best=False)

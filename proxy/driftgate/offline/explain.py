@@ -8,16 +8,24 @@ from dataclasses import dataclass, field, replace
 from driftgate.audit.session import model_there
 from driftgate.core.checks.kl import bucketed_kl
 from driftgate.core.config import ConfigError
-from driftgate.core.evidence import STAND_IN, AuditError, Binding, Reason, Record, Row, Unauditable, top
+from driftgate.core.evidence import (
+    STAND_IN,
+    AuditError,
+    Binding,
+    Reason,
+    Record,
+    Row,
+    Unauditable,
+    likeliest,
+)
 from driftgate.core.evidence.binding import same_build
 from driftgate.engines import ENGINES, ModelTokenizer, Prober, Server
 from driftgate.runs.ledger import LedgerError, search
 from driftgate.runs.ledger.history import open_existing
-from driftgate.runs.report.audits import parse_row
+from driftgate.runs.report.audits import SHOWN_ALTERNATIVES, parse_row, tokens_to_compare
 from driftgate.runs.report.delivery import DELIVERY_CHECKS, Delivery, delivery_of
 from driftgate.settings import ExplainSettings
 
-SHOWN_ALTERNATIVES = 5
 _VANISHED = 0.1
 """The share of a difference that may be left on a cold cache, for it to count as gone."""
 
@@ -132,15 +140,11 @@ def _distance(explanation: Explanation, at: int) -> float:
 
 
 async def _names(tokenizer: ModelTokenizer | None, explanation: Explanation) -> dict[int, str]:
-    tokens = {
-        *explanation.token_ids,
-        *(max(row, key=row.__getitem__) for row in explanation.reference.values()),
-    }
+    tokens = {*explanation.token_ids, *map(likeliest, explanation.reference.values())}
     if (at := explanation.worst) is not None:
-        tokens |= {
-            *top(explanation.reference[at], SHOWN_ALTERNATIVES),
-            *top(explanation.candidate[at], SHOWN_ALTERNATIVES),
-        }
+        tokens.update(
+            tokens_to_compare(explanation.reference[at], explanation.candidate[at], explanation.token_ids[at])
+        )
     try:
         return {token: await tokenizer.piece(token) for token in tokens} if tokenizer else {}
     except AuditError:

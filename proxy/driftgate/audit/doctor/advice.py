@@ -9,7 +9,7 @@ from driftgate.audit.doctor.subject import Subject
 from driftgate.core.checks import CHECKS, Fact
 from driftgate.core.policy import CHECK_NAMES
 from driftgate.core.wire.jsontext import Json
-from driftgate.engines import OBSERVED_TOP_K, Prober, RequestScorer, Scorer, Tokenizer
+from driftgate.engines import OBSERVED_TOP_K, Prober, Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,9 +90,7 @@ async def advise(candidate: Subject, reference: Subject, results: list[Result]) 
         policy, why = "default", "it allows for rounding; driftgate calibrate fits limits to your own pair"
     flags = ["--policy", policy, *["--evidence", level] * (level != "logprobs")]
     flags += ["--probe", "top-k"] * any(_forbids_chosen_ids(each) for each in results)
-    scores = isinstance(theirs, RequestScorer) or (
-        isinstance(theirs, Scorer) and await theirs.offers_scoring()
-    )
+    scores = await reference.can_score()
     return Advice(
         method="scoring" if scores else "probes" if isinstance(theirs, Prober) else "regeneration",
         checks=[name for name, obstacle in obstacles.items() if not obstacle],

@@ -6,10 +6,9 @@ from driftgate.audit.doctor.fixes import restart_with
 from driftgate.audit.doctor.result import Result
 from driftgate.audit.doctor.subject import Subject
 from driftgate.core.wire.jsontext import Json
-from driftgate.core.wire.reply import REFUSALS
 from driftgate.engines.base import fresh_salt
 from driftgate.engines.call_size import cached_tokens_in
-from driftgate.engines.connection import Refused
+from driftgate.engines.connection import InvalidCall
 
 _WORDS = ("the", "sea", "and", "sun", "of", "a", "to", "in", "is", "it")
 _LENGTH = 270
@@ -41,9 +40,7 @@ async def _salt(subject: Subject, body: Json) -> tuple[Result, int | None]:
     salted = body | {"cache_salt": fresh_salt()}
     try:
         await subject.post(salted)
-    except Refused as refusal:
-        if refusal.status not in REFUSALS:
-            raise
+    except InvalidCall:
         await subject.post(body)
         return subject.found("salt", "absent", "cache_salt is refused"), await _cached(subject, body)
     same = await _cached(subject, salted)

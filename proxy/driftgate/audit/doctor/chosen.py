@@ -14,6 +14,7 @@ from driftgate.engines.connection import Refused
 from driftgate.engines.entries import ID_PREFIX
 from driftgate.engines.flare import Flare
 from driftgate.engines.sglang import Sglang
+from driftgate.engines.threads import cancel_all
 
 _IDS = [100, 101, 102]
 """Enough tokens that a top list of one cannot hold them all by chance."""
@@ -62,8 +63,7 @@ async def neighbour(subject: Subject) -> Result:
             overlaps += not decoding.done()
         lengths = await decoding
     finally:
-        decoding.cancel()
-        await asyncio.gather(decoding, return_exceptions=True)
+        await cancel_all(decoding)
     if wiped := sum(length <= _WIPED for length in lengths):
         detail = f"probes wiped {wiped} of {len(lengths)} top lists of a request beside them"
         fix = "If the reference has other users who ask for logprobs, give driftgate --probe top-k."

@@ -18,9 +18,3 @@ def _one_way(one: Row, other: Row) -> float:
         abs(max(one[token], TAIL) - max(other.get(token, min(one[token], ceiling)), TAIL))
         for token in sorted(one, key=one.__getitem__)[-_RANKS:]
     )
-
-
-def shared_positions(one: list[int] | list[bytes], other: list[int] | list[bytes]) -> int:
-    """How many positions of two replies had the same prefix: up to and including the first that differs."""
-    pairs = list(zip(one, other, strict=False))
-    return next((at + 1 for at, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))

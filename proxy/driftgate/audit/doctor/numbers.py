@@ -4,11 +4,12 @@ import asyncio
 from functools import partial
 from statistics import fmean
 
-from driftgate.audit.doctor.distance import distance, shared_positions
+from driftgate.audit.doctor.distance import distance
 from driftgate.audit.doctor.fixes import restart_with
 from driftgate.audit.doctor.result import PAIR, Result
 from driftgate.audit.doctor.subject import Subject
 from driftgate.core.checks.drift import CHECK as DRIFT
+from driftgate.core.checks.result import shared_positions
 from driftgate.core.evidence import STAND_IN, Row, Served
 from driftgate.core.policy import Policy
 from driftgate.engines import Prober

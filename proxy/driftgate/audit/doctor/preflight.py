@@ -15,6 +15,7 @@ from driftgate.audit.doctor.subject import Subject, choose_models
 from driftgate.core.evidence import Unauditable
 from driftgate.core.wire.jsontext import Json
 from driftgate.engines import OBSERVED_TOP_K, Engine, Server
+from driftgate.engines.threads import cancel_all
 from driftgate.settings import ServeSettings
 
 RETRY_SECONDS = 60.0
@@ -47,9 +48,7 @@ class Preflight:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.gather(self._task, return_exceptions=True)
+        await cancel_all(self._task)
 
     def _on_change(self, tell_auditor: Callable[[], None]) -> None:
         tell_auditor()

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from driftgate.audit.doctor.distance import shared_positions
 from driftgate.audit.doctor.fixes import restart_with
 from driftgate.audit.doctor.result import PAIR, Result
 from driftgate.audit.doctor.subject import Subject
 from driftgate.core.apis.request import GenerationRequest
+from driftgate.core.checks.result import first_difference, shared_positions
 from driftgate.core.wire.reply import usage
 from driftgate.engines import Prober, Tokenizer
 from driftgate.engines.base import fresh_salt
@@ -64,7 +64,7 @@ def _difference(ours: _Tokens, theirs: _Tokens) -> str | None:
         return f"the candidate makes {ours.count} tokens and the reference {theirs.count}"
     if ours.ids is None or theirs.ids is None or ours.ids == theirs.ids:
         return None
-    return f"the ids differ from position {shared_positions(ours.ids, theirs.ids) - 1}"
+    return f"the ids differ from position {first_difference(ours.ids, theirs.ids)}"
 
 
 async def _tokenized(subject: Subject) -> _Tokens:

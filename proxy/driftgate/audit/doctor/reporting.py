@@ -7,9 +7,8 @@ from driftgate.audit.doctor.result import Result, may_pass
 from driftgate.audit.doctor.subject import Subject, alternatives
 from driftgate.core.config import printable
 from driftgate.core.evidence import STAND_IN, AuditError
-from driftgate.core.wire.reply import REFUSALS
 from driftgate.engines import Engine
-from driftgate.engines.connection import Refused
+from driftgate.engines.connection import InvalidCall
 from driftgate.engines.flare import Flare
 from driftgate.engines.plain import MAX_TOP_K, Plain
 from driftgate.engines.rows import MAX_ALTERNATIVES
@@ -33,9 +32,7 @@ async def generation(subject: Subject) -> Result:
     try:
         try:
             answer = await subject.post(subject.request().body)
-        except Refused as refusal:
-            if refusal.status not in REFUSALS:
-                raise
+        except InvalidCall:
             subject.endpoint = "completions"  # it may have no chat template
             answer = await subject.post(subject.request().body)
         if not answer.get("choices"):
@@ -83,9 +80,7 @@ async def _listed(subject: Subject, top_k: int) -> int | None:
         body |= request.asking_for_logprobs(top_k)
     try:
         return max(map(len, alternatives(await subject.post(body))), default=0)
-    except Refused as refusal:
-        if refusal.status not in REFUSALS:
-            raise
+    except InvalidCall:
         return None
 
 

@@ -23,9 +23,7 @@ _SHIFT_FACTOR = 4
 
 async def scoring(subject: Subject, policy: Policy) -> list[Result]:
     engine, served = subject.engine, await subject.reply()
-    scores = isinstance(engine, RequestScorer) or (
-        isinstance(engine, Scorer) and await engine.offers_scoring()
-    )
+    scores = await subject.can_score()
     if not isinstance(engine, Prober) and (not scores or (served.true_ids is None and has_stand_ins(served))):
         return [await _without_scoring(subject)]
     tokens = served.true_ids or served.token_ids

@@ -10,7 +10,7 @@ from driftgate.core.apis import PATHS, Endpoint
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Served, Unauditable
 from driftgate.core.wire.jsontext import Json
-from driftgate.engines import Engine
+from driftgate.engines import Engine, RequestScorer, Scorer
 from driftgate.engines.entries import entries_in
 from driftgate.engines.rows import MAX_ALTERNATIVES, SENTINEL, is_nan
 from driftgate.engines.values import QUESTION
@@ -51,6 +51,13 @@ class Subject:
         prompt: Json = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
         settings = {"model": self.model, "max_tokens": length, "temperature": 0, "seed": 1}
         return GenerationRequest(self.endpoint, prompt | settings)
+
+    async def can_score(self) -> bool:
+        """Whether it gives a whole reply's logprobs in one call."""
+        engine = self.engine
+        return isinstance(engine, RequestScorer) or (
+            isinstance(engine, Scorer) and await engine.offers_scoring()
+        )
 
     async def post(self, body: Json) -> Json:
         path = PATHS["chat" if "messages" in body else "completions"]

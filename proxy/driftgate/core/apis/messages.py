@@ -5,9 +5,10 @@ import re
 from typing import Any, ClassVar
 
 from driftgate.core.apis.base import Api, Habits
+from driftgate.core.apis.chat import tool_call
 from driftgate.core.apis.images import image_part
 from driftgate.core.evidence import AuditError, Reason, Unauditable
-from driftgate.core.wire.jsontext import Json, dump
+from driftgate.core.wire.jsontext import Json, dump, without
 from driftgate.core.wire.reply import error_status, failure
 from driftgate.core.wire.sse import data_event
 
@@ -40,7 +41,7 @@ class Messages(Api):
             **_tool_choice(body.get("tool_choice") or {}, habits),
             **(_output_settings(body) if habits.reads_all_options else {}),
         }
-        chat = {name: value for name, value in body.items() if name not in _TRANSLATED}
+        chat = without(body, _TRANSLATED)
         return chat | {name: value for name, value in translated.items() if value is not None}
 
     def as_chunks(self, payloads: list[Json]) -> list[Json]:
@@ -107,11 +108,9 @@ def _without_billing(text: str, habits: Habits) -> str:
 
 def _call(block: Json, habits: Habits) -> Json:
     compact = json.dumps(block["input"], separators=(",", ":"), ensure_ascii=False)
-    function = {
-        "name": block["name"],
-        "arguments": compact if habits.compact_json else json.dumps(block["input"]),
-    }
-    return {"id": block["id"], "type": "function", "function": function}
+    return tool_call(
+        block["id"], block["name"], compact if habits.compact_json else json.dumps(block["input"])
+    )
 
 
 def _result(block: Json, habits: Habits) -> list[Json]:

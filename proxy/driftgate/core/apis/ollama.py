@@ -6,6 +6,7 @@ from itertools import count
 from typing import ClassVar
 
 from driftgate.core.apis.base import Api, Habits
+from driftgate.core.apis.chat import tool_call
 from driftgate.core.apis.fields import FIELDS
 from driftgate.core.apis.images import image_part
 from driftgate.core.evidence import Neutral, Reason, Unauditable
@@ -118,8 +119,7 @@ def _turn(message: Json) -> Json:
 
 def _call(call: Json, at: int) -> Json:
     arguments = json.dumps(call["function"].get("arguments") or {}, ensure_ascii=False)
-    function = {"name": call["function"]["name"], "arguments": arguments}
-    return {"id": call.get("id") or f"call{at:05}", "type": "function", "function": function}
+    return tool_call(call.get("id") or f"call{at:05}", call["function"]["name"], arguments)
 
 
 def _as_chunk(line: Json, numbers: Iterator[int]) -> Json:

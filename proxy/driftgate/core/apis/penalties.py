@@ -7,6 +7,7 @@ from typing import Any
 
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence.penalties import Penalties
+from driftgate.core.wire.jsontext import without
 
 _NUMBERS = ("presence_penalty", "frequency_penalty", "repetition_penalty", "repeat_penalty", "min_tokens")
 _FIELDS = (*_NUMBERS, "logit_bias", "ignore_eos")
@@ -40,7 +41,7 @@ def split_penalties(
         if isinstance(stops, list)
         else frozenset(),
     )
-    rest = {name: value for name, value in request.body.items() if name not in stated}
+    rest = without(request.body, stated)
     return replace(request, body=rest), penalties
 
 

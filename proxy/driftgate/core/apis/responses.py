@@ -3,9 +3,10 @@
 from typing import Any, ClassVar
 
 from driftgate.core.apis.base import Api, Habits
+from driftgate.core.apis.chat import tool_call
 from driftgate.core.apis.images import image_part
 from driftgate.core.evidence import AuditError, Reason, Unauditable
-from driftgate.core.wire.jsontext import Json, dump
+from driftgate.core.wire.jsontext import Json, dump, without
 from driftgate.core.wire.reply import error_status, failure
 from driftgate.core.wire.sse import data_event
 
@@ -70,9 +71,7 @@ def _as_chat(body: Json, habits: Habits) -> Json:
             raise Unauditable(
                 Reason.UNSUPPORTED_OPTION, f"{name} is not a Responses field, and may be ignored"
             )
-    chat = {
-        name: value for name, value in body.items() if name not in _STATEFUL + _TRANSLATED + _WITHOUT_EFFECT
-    }
+    chat = without(body, _STATEFUL + _TRANSLATED + _WITHOUT_EFFECT)
     items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
     system = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
     choice, shape = body.get("tool_choice"), (body.get("text") or {}).get("format")
@@ -116,8 +115,7 @@ def _message(item: Json) -> Json:
     if kind == "message":
         return {"role": item["role"], "content": _content(item["content"])}
     if kind == "function_call":
-        function = {"name": item["name"], "arguments": item["arguments"]}
-        call = {"id": item["call_id"], "type": "function", "function": function}
+        call = tool_call(item["call_id"], item["name"], item["arguments"])
         return {"role": "assistant", "content": "", "tool_calls": [call]}
     if kind == "function_call_output":
         return {"role": "tool", "tool_call_id": item["call_id"], "content": _content(item["output"])}

@@ -22,6 +22,11 @@ def first_difference(one: Sequence[object], other: Sequence[object]) -> int:
     return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
+def shared_positions(one: Sequence[object], other: Sequence[object]) -> int:
+    """How many positions of two replies had the same prefix: up to and including the first that differs."""
+    return min(first_difference(one, other) + 1, len(one), len(other))
+
+
 @dataclass(frozen=True, slots=True)
 class CheckResult:
     measures: dict[str, float] = field(default_factory=dict)

@@ -40,6 +40,7 @@ from driftgate.core.evidence.tokens import (
     Sampler,
     Scores,
     Served,
+    likeliest,
     mass,
     top,
 )
@@ -84,6 +85,7 @@ __all__ = [
     "Unauditable",
     "Unavailable",
     "fingerprint",
+    "likeliest",
     "mass",
     "stand_in",
     "top",

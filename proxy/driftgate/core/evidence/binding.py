@@ -5,8 +5,9 @@ the server has told it, and older ledgers have none. So an identity without one 
 the first that it meets.
 """
 
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 SELF = "self"
 """In place of the reference's URL: the candidate is its own reference."""
@@ -35,6 +36,11 @@ class Binding:
     reference: str | None = None
     inputs: str = ""
     """Offline, which logs or which job."""
+
+    @classmethod
+    def of(cls, run: Mapping[str, Any]) -> Self:
+        """From a run's row in the ledger, or from the `run` of a verdict object."""
+        return cls(**{each.name: run[each.name] for each in fields(cls)})
 
     @property
     def reference_at(self) -> str:

@@ -227,6 +227,11 @@ class Record:
             Cost() if self.reason in (Reason.REFERENCE_TIMEOUT, Reason.REFERENCE_UNREACHABLE) else self.cost
         )
 
+    @property
+    def could_not_finish(self) -> bool:
+        """A replay or a drill gives up after many such audits in a row."""
+        return self.outcome == "error" or self.reason == Reason.ENGINE_UNKNOWN
+
     def end_with(self, why: Unauditable | AuditError) -> None:
         self.outcome = "skipped" if isinstance(why, Unauditable) else "error"
         self.reason, self.detail = why.reason.value, why.detail

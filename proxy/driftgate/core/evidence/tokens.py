@@ -22,6 +22,10 @@ def top(row: Row, count: int) -> Row:
     return dict(sorted(row.items(), key=lambda entry: -entry[1])[:count])
 
 
+def likeliest(row: Row) -> int:
+    return max(row, key=row.__getitem__)
+
+
 def mass(row: Row) -> float:
     return math.fsum(map(math.exp, row.values()))
 

@@ -1,9 +1,18 @@
 """What a request asked for and what its client got, for the checks that look beyond logprobs."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from driftgate.core.evidence.tokens import Decoding, Sampler, Served
+
+TEXTLESS_TOKENS = 4
+"""How many tokens at the end of an honest reply may leave no text: an end token, or part of a character."""
+
+
+def most_tokens_in(stops: Iterable[str]) -> int:
+    """The most tokens that one of these stop strings can take with it. A token has at least one byte."""
+    return max((len(stop.encode(errors="replace")) for stop in stops), default=0)
 
 
 @dataclass(frozen=True, slots=True)

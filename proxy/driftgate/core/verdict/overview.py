@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from driftgate.core.evidence import SAMPLING_BETS, Cost, Reason, Record
+from driftgate.core.evidence import SAMPLING_BETS, Cost, Record
 from driftgate.core.verdict.tally import Tally
 
 MAX_MOMENTS = 400
@@ -115,8 +115,7 @@ class Overview:
         self.cost.probes += work.probes
         self.cost.tokens += work.tokens
         self.cost.cached_tokens += work.cached_tokens
-        failed = record.outcome == "error" or record.reason == Reason.ENGINE_UNKNOWN
-        self.failures_in_a_row = self.failures_in_a_row + 1 if failed else 0
+        self.failures_in_a_row = self.failures_in_a_row + 1 if record.could_not_finish else 0
         if record.detail:
             self.details[record.reason or record.outcome] = record.detail
         if not record.build_changed:

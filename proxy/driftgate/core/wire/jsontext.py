@@ -7,7 +7,7 @@ times as fast and refuses what it would not keep, so it has the first go at anyt
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -90,6 +90,10 @@ def dump_quickly(value: object) -> bytes:
         if b"null" not in (data := msgspec.json.encode(value)):  # msgspec writes NaN as null
             return data
     return dump(value)
+
+
+def without(body: Json, names: Container[str]) -> Json:
+    return {name: value for name, value in body.items() if name not in names}
 
 
 def walk(value: Any) -> Iterator[Any]:

@@ -12,8 +12,18 @@ from driftgate.audit.references.recorded import RecordedReference
 from driftgate.audit.session import Session
 from driftgate.core.checks import REFERENCE_CHECKS, CheckResult, divergence
 from driftgate.core.checks.kl import bucketed_kl
-from driftgate.core.checks.result import first_difference
-from driftgate.core.evidence import Decoding, Evidence, Finding, Reason, Row, Served, Unauditable, top
+from driftgate.core.checks.result import first_difference, shared_positions
+from driftgate.core.evidence import (
+    Decoding,
+    Evidence,
+    Finding,
+    Reason,
+    Row,
+    Served,
+    Unauditable,
+    likeliest,
+    top,
+)
 from driftgate.core.policy import Policy, run_checks
 from driftgate.runs.recordings import Item
 
@@ -45,9 +55,7 @@ async def golden_rows(job: Job, golden: Item) -> None:
     if not job.judgement.flagged:  # probes of every position settled it, whatever scoring said
         job.judgement.reference_fault = None
     recorded = golden.served.rows
-    unlisted = any(
-        max(row, key=row.__getitem__) not in recorded[at] for at, row in job.judgement.rows.items()
-    )
+    unlisted = any(likeliest(row) not in recorded[at] for at, row in job.judgement.rows.items())
     if unlisted and job.policy.action("drift") == job.policy.action("kl") == "off":
         raise Unauditable(
             Reason.ROWS_TOO_SHORT, "the candidate picks a token that the recorded row does not list"
@@ -102,7 +110,9 @@ async def two_runs(job: Job, reference: Item, candidate: Item) -> None:
         job.judgement.confirmed = [Finding.counted("equality", "prompts that differ", 0, why)]
         return
     parted = _divergence(first, second)
-    await _judge_recorded(job, candidate, dict(enumerate(first.rows[: _shared_length(first, second)])))
+    await _judge_recorded(
+        job, candidate, dict(enumerate(first.rows[: shared_positions(first.token_ids, second.token_ids)]))
+    )
     if equal and parted is not None:
         why = f"the two replies have different tokens from position {parted}"
         job.judgement.confirmed.insert(0, Finding.counted("equality", "tokens that differ", parted, why))
@@ -130,7 +140,7 @@ async def control_candidate_control(job: Job, control: Item, candidate: Item) ->
     first, second = control.served, candidate.served
     if first.prompt_ids != second.prompt_ids:
         raise Unauditable(Reason.PROMPT_DIFFERS, "the two servers made different tokens of the same request")
-    at = _shared_length(first, second) - 1
+    at = shared_positions(first.token_ids, second.token_ids) - 1
     if len(job.session.fit(second).token_ids) <= at:
         raise Unauditable(Reason.CUT_SHORT, "the divergence is past --reference-max-tokens")
     rows = dict(enumerate(first.rows[: at + 1]))
@@ -164,12 +174,4 @@ async def _judge_recorded(job: Job, candidate: Item, rows: Rows) -> None:
 def _divergence(first: Served, second: Served) -> int | None:
     return (
         None if first.token_ids == second.token_ids else first_difference(first.token_ids, second.token_ids)
-    )
-
-
-def _shared_length(first: Served, second: Served) -> int:
-    """How many positions had the same prefix in both replies. The divergence is the last of them."""
-    parted = _divergence(first, second)
-    return min(
-        len(first.token_ids), len(second.token_ids), len(first.token_ids) if parted is None else parted + 1
     )

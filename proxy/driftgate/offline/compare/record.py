@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,12 +11,14 @@ from driftgate.core.apis import PATHS
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.config import ConfigError
 from driftgate.core.evidence import AuditError, Progress, Reason, Row, Served, Unauditable
-from driftgate.core.wire.reply import REFUSALS, delivered, parts_by_choice
+from driftgate.core.wire.jsontext import without
+from driftgate.core.wire.reply import delivered, parts_by_choice
 from driftgate.engines import Engine, Prober, Tokenizer
 from driftgate.engines.base import fresh_salt
-from driftgate.engines.connection import Refused
+from driftgate.engines.connection import InvalidCall, Refused
 from driftgate.engines.rows import NotLogprobs
 from driftgate.engines.spelling import with_real_ids
+from driftgate.engines.threads import cancel_all
 from driftgate.offline.logs import Inputs
 from driftgate.runs.recordings import Item, Origin, RecordingWriter, inconsistency, request_key
 from driftgate.runs.recordings.model import Position
@@ -78,12 +81,8 @@ async def _depth(engine: Engine, settings: RecordSettings) -> int:
     )
     *deeper, least = [settings.top_k, *(depth for depth in FEWER_ROWS if depth < settings.top_k)]
     for depth in deeper:
-        try:
+        with suppress(InvalidCall):
             await engine.connection.call(PATHS["completions"], engine.for_recording(trial, depth))
-        except Refused as refusal:
-            if refusal.status not in REFUSALS:
-                raise
-        else:
             return depth
     return least
 
@@ -122,9 +121,7 @@ class _Recorder:
             while pending:
                 await write_oldest()
         finally:
-            for task, _ in pending:
-                task.cancel()
-            await asyncio.gather(*(task for task, _ in pending), return_exceptions=True)
+            await cancel_all(*(task for task, _ in pending))
 
     def _requests(self, inputs: Inputs) -> Iterator[tuple[str, str, GenerationRequest, float | None]]:
         """Each distinct prompt once, greedy and unstreamed, so that two servers' replies can be compared."""
@@ -135,9 +132,7 @@ class _Recorder:
             except Unauditable as why:
                 self._leave_out(entry.source, why)
                 continue
-            body = {name: value for name, value in logged.body.items() if name not in _UNUSED} | {
-                "temperature": 0
-            }
+            body = without(logged.body, _UNUSED) | {"temperature": 0}
             if not any(body.get(name) for name in ("max_tokens", "max_completion_tokens")):
                 body["max_tokens"] = self._settings.max_tokens
             for prompt in logged.prompts:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from driftgate.core.apis.chat import tool_call
 from driftgate.core.wire.jsontext import Json
 from driftgate.offline.drill import words
 from driftgate.offline.drill.target import EDIT_TOOL, THOUGHT, TOOLS, Target, written_calls
@@ -194,14 +195,10 @@ def _name_last(rng: random.Random) -> Json:
 
 
 def _after_result(rng: random.Random) -> Json:
-    function = {"name": "edit", "arguments": json.dumps({"path": f"{words.thing(rng)}.txt"})}
+    call = tool_call("call00001", "edit", json.dumps({"path": f"{words.thing(rng)}.txt"}))
     turns = [
         _user(f"Edit my notes, and then: {words.question(rng)}"),
-        {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": [{"id": "call00001", "type": "function", "function": function}],
-        },
+        {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "call00001", "content": f"Saved {rng.randint(2, 99)} lines."},
     ]
     return _chat("", tools=TOOLS) | {"messages": turns}

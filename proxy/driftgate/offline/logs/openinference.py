@@ -1,6 +1,6 @@
 """The request in a span's OpenInference attributes, which Arize Phoenix's tracers write."""
 
-from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.jsontext import Json, without
 from driftgate.offline.logs.numbered import numbered
 from driftgate.offline.logs.rebuild import (
     FOREIGN_MESSAGE,
@@ -40,7 +40,7 @@ def read(attributes: Json, arrival: float | None) -> LoggedRequest:
     if tools := numbered(attributes, "llm.tools"):
         settings["tools"] = [tool.get("tool.json_schema") for tool in tools]
     if messages[0]["role"] == "system":  # the tracer has already made a message of these
-        settings = {name: value for name, value in settings.items() if name not in ("system", "instructions")}
+        settings = without(settings, ("system", "instructions"))
     return rebuilt_request(settings, messages, arrival)
 
 

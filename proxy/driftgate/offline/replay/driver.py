@@ -11,9 +11,10 @@ from driftgate.audit import Auditor, Sample
 from driftgate.audit.collector import Collector
 from driftgate.core.apis.conversations import Conversations
 from driftgate.core.config import ConfigError
-from driftgate.core.evidence import Progress, Reason, Record, Traits, fingerprint
+from driftgate.core.evidence import Progress, Record, Traits, fingerprint
 from driftgate.core.verdict.coverage import unread_holds_back
 from driftgate.core.wire.jsontext import dump
+from driftgate.engines.threads import cancel_all
 from driftgate.offline.logs import Entry, Inputs
 from driftgate.offline.replay.generate import send
 from driftgate.offline.replay.shards import WHOLE, finish, reopen, wait_for_other_shards
@@ -75,9 +76,7 @@ class Replay:
             await asyncio.gather(*self._tasks)
             await self._auditor.baseline_checked()  # the first reply may have shown another build
         finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await cancel_all(*self._tasks)
         account = self._inputs.account() | {"resumed": self._resumed, "stopped": self._stopped}
         doubt = f"The replay gave up: {self._stopped}" if self._gave_up else self._inputs.doubt
         if done.total() > self._resumed:
@@ -175,8 +174,7 @@ class Replay:
         return dump(body | {"model": model} if model else body)
 
     def _count_failure(self, record: Record) -> None:
-        failed = record.outcome == "error" or record.reason == Reason.ENGINE_UNKNOWN
-        self._failures_in_a_row = self._failures_in_a_row + 1 if failed else 0
+        self._failures_in_a_row = self._failures_in_a_row + 1 if record.could_not_finish else 0
         if self._failures_in_a_row >= GIVE_UP_AFTER:
             self._gave_up = True
             self._stopped = f"{GIVE_UP_AFTER} audits in a row could not finish: {record.detail}"

@@ -44,9 +44,8 @@ class StoredRun:
 
 
 def from_row(row: sql.Row[Any]) -> StoredRun:
-    binding = Binding(**{each.name: getattr(row, each.name) for each in fields(Binding)})
     rest = {each.name: getattr(row, each.name) for each in fields(StoredRun) if each.name != "binding"}
-    return StoredRun(binding=binding, **rest)
+    return StoredRun(binding=Binding.of(row._asdict()), **rest)
 
 
 def by_id(db: sql.Connection, run_id: str, lock: bool = False) -> StoredRun:

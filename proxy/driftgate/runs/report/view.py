@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from driftgate.core.evidence import SAMPLING_BETS, Binding
@@ -98,7 +98,7 @@ class View:
 
     @property
     def fleet(self) -> str | None:
-        return Binding(**{each.name: self.verdict["run"][each.name] for each in fields(Binding)}).fleet
+        return Binding.of(self.verdict["run"]).fleet
 
     @property
     def worst(self) -> list[WorstAudit]:

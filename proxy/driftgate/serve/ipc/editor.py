@@ -10,17 +10,29 @@ import pickle
 import socket
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, closing, nullcontext, suppress
+from typing import NamedTuple
 
 from driftgate.audit.collector import Collector, shown
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.wire.jsontext import LARGE_BYTES, parse_object
-from driftgate.engines import dialect_of
+from driftgate.core.wire.jsontext import LARGE_BYTES, Json, parse_object
+from driftgate.engines import Identity, dialect_of
 
 HUGE_BYTES = 1 << 20
 _SECONDS = 120
 _LENGTH_BYTES = 8
 _READ_BYTES = 1 << 18
 _FREED_AT_ONCE = 64
+
+
+class _Job(NamedTuple):
+    """The first thing that an editing process reads. The request and the payload follow it."""
+
+    candidate: Identity
+    api: str
+    header_fields: Json
+    logprobs: bool
+    request_size: int
+    payload_size: int
 
 
 class Editor:
@@ -47,15 +59,12 @@ class Editor:
 
 async def _ask(end: socket.socket, sample: Collector, request: bytes, payload: bytes) -> bytes | None:
     assert sample.dialect is not None
+    assert sample.api is not None
     reader, writer = await asyncio.open_unix_connection(sock=end)
     with closing(writer):
-        job = (
-            sample.dialect.identity,
-            sample.api,
-            sample.header_fields,
-            sample.record.evidence == "logprobs",
-            len(request),
-            len(payload),
+        logprobs = sample.record.evidence == "logprobs"
+        job = _Job(
+            sample.dialect.identity, sample.api, sample.header_fields, logprobs, len(request), len(payload)
         )
         writer.writelines([pickle.dumps(job), request, payload])
         size, parts = int.from_bytes(await reader.readexactly(_LENGTH_BYTES)), []
@@ -82,8 +91,8 @@ def edit_one(end: socket.socket) -> None:
     gc.disable()  # the process ends with the job
     end.setblocking(True)
     with suppress(OSError, EOFError), end.makefile("rwb") as file:
-        identity, api, header_fields, logprobs, request_size, payload_size = pickle.load(file)
-        request = GenerationRequest.of(api, (parse_object(file.read(request_size)) or {}) | header_fields)
-        observation = dialect_of(identity).observe(request, logprobs)
-        edited = shown(api, observation, file.read(payload_size), alone=True) or b""
+        job: _Job = pickle.load(file)
+        body = (parse_object(file.read(job.request_size)) or {}) | job.header_fields
+        observation = dialect_of(job.candidate).observe(GenerationRequest.of(job.api, body), job.logprobs)
+        edited = shown(job.api, observation, file.read(job.payload_size), alone=True) or b""
         file.writelines([len(edited).to_bytes(_LENGTH_BYTES), edited])

@@ -17,6 +17,7 @@ from driftgate.core.evidence import AuditError, Reason, Record, Unauditable
 from driftgate.core.policy.traffic import MODEL
 from driftgate.core.verdict.culprits import Culprits
 from driftgate.engines import Identity
+from driftgate.engines.threads import cancel_all
 from driftgate.runs.run import Run
 from driftgate.serve.ipc.channel import Channel
 from driftgate.serve.ipc.messages import (
@@ -130,9 +131,7 @@ class AuditServer:
         await self._until(lambda: not self._links, seconds)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(*self._tasks)
 
     async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
         with suppress(TimeoutError):

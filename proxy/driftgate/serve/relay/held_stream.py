@@ -16,6 +16,7 @@ from driftgate.audit.looks import Advice
 from driftgate.core.apis import APIS
 from driftgate.core.evidence import Reason
 from driftgate.core.wire.sse import Event
+from driftgate.engines.threads import cancel_all
 from driftgate.serve.http.exchange import chain
 from driftgate.serve.relay.hold import Hold, Withheld
 
@@ -82,12 +83,12 @@ class HeldStream:
                 if ready:
                     yield ready
             if sample.course.cut_by_proxy:
-                await _stopped(reading)
+                await cancel_all(reading)
                 self._cancel()
             if not (sample.withholding and sample.withholding.overdue):
                 await hold.settle(sample)
             if why := hold.why_withheld(sample, self._advice == "convict") or self._unsettled():
-                await _stopped(reading)
+                await cancel_all(reading)
                 async for piece in await self._in_its_place(why.code, why.message):
                     yield piece
                 return
@@ -99,7 +100,7 @@ class HeldStream:
         finally:
             sample.on_payload = None
             ended.cancel()
-            await _stopped(reading)
+            await cancel_all(reading)
 
     def _count(self, payload: bytes) -> None:
         """An event is one token, unless its ids show more."""
@@ -170,9 +171,3 @@ class HeldStream:
     async def _in_its_place(self, code: str, message: str) -> AsyncIterator[bytes]:
         theirs = None if self._released else await self._replacement()
         return theirs or chain([APIS[self._sample.api or "chat"].error_event(code, message)])
-
-
-async def _stopped(reading: "asyncio.Future[bytes | None] | None") -> None:
-    if reading:
-        reading.cancel()
-        await asyncio.gather(reading, return_exceptions=True)

@@ -22,14 +22,13 @@ from driftgate.core.checks.markup import (
     unknown_markers,
 )
 from driftgate.core.evidence import Delivered, Transcript
+from driftgate.core.evidence.transcript import TEXTLESS_TOKENS, most_tokens_in
 
 _LONGEST_HELD = 256
 _NEAR = 2
 _LONGEST_LABEL = 32
 _LABEL = re.compile(rf"\A\s*[\w' ]{{1,{_LONGEST_LABEL}}}:")
 _THOUGHT_LABEL = re.compile(rf"[\w' ]{{1,{_LONGEST_LABEL}}}:|(?:(?:{MARKER.pattern})\s*)+|\W+think\W+")
-_TEXTLESS_TOKENS = 4
-"""An end token, or part of a character."""
 
 
 def fault_in(transcript: Transcript) -> Fault | None:
@@ -116,9 +115,7 @@ def swallowed(transcript: Transcript) -> bool:
     if (written := transcript.guessed or transcript.decoded) is not None:
         fault = _against(transcript, delivered, written)
         return fault is not None and fault.certain
-    unspelled = _TEXTLESS_TOKENS + max(
-        (len(stop.encode(errors="replace")) for stop in asked.stops), default=0
-    )
+    unspelled = TEXTLESS_TOKENS + most_tokens_in(asked.stops)
     withheld = asked.hides_reasoning or (transcript.cut and bool(asked.tools))
     return not (withheld or delivered.text) and len(transcript.served.token_ids) > unspelled
 
