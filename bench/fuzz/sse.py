@@ -1,8 +1,8 @@
-"""The splitter and `Opening`, against the OpenAI SDK's decoder. The first byte sets the size of the reads."""
+"""The splitter and `FirstEvent`, against the OpenAI SDK's decoder. The first byte sizes the reads."""
 
 from openai._streaming import SSEDecoder
 
-from driftgate.core.wire.reply import Opening
+from driftgate.core.wire.reply import FirstEvent
 from driftgate.core.wire.sse import EventSplitter
 
 Seen = list[tuple[str | None, str]]
@@ -24,7 +24,7 @@ def check(data: bytes) -> None:
 
 
 def check_reads(reads: list[bytes]) -> None:
-    stream, splitter, opening = b"".join(reads), EventSplitter(), Opening()
+    stream, splitter, opening = b"".join(reads), EventSplitter(), FirstEvent()
     events = [event for read in reads for event in splitter.feed(read)]
     assert b"".join(event.raw for event in events) + splitter.rest == stream
 
@@ -33,7 +33,7 @@ def check_reads(reads: list[bytes]) -> None:
     assert seen == [(each.name, each.data) for each in whole if each.data]
     for read in reads:
         opening.feed(read)
-    assert opening.status == Opening().feed(stream)
+    assert opening.status == FirstEvent().feed(stream)
 
     if stream.decode(errors="ignore").encode() == stream:  # the SDK refuses anything else
         assert [(name, data.decode()) for name, data in seen] == as_the_sdk_reads(stream)

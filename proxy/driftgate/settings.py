@@ -2,115 +2,40 @@
 
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError
+from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
-from yarl import URL
 
 from driftgate.core.config import ConfigError, bad_value, printable, read_toml, tls_context, unknown_key
 from driftgate.core.evidence.binding import SELF
 from driftgate.core.evidence.reasons import Role
+from driftgate.core.setting_types import (
+    Address,
+    Count,
+    Key,
+    Listener,
+    Name,
+    NameMap,
+    NotNegative,
+    Positive,
+    Rate,
+    ReferenceUrl,
+    ServerUrl,
+    ShardOfMany,
+    Webhook,
+)
 from driftgate.engines import ENGINES, Server
 from driftgate.engines.connection import Connection
 from driftgate.engines.http.upstream import Upstream
 
 MIB = 1 << 20
 
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
-def parse_address(value: object) -> Address:
-    if isinstance(value, Address):
-        return value
-    host, _, port = str(value).rpartition(":")
-    if not port.isdecimal() or int(port) > 65535:
-        raise ValueError(f"should be HOST:PORT, such as 127.0.0.1:8400, not {value!r}")
-    return Address(host.strip("[]") or "127.0.0.1", int(port))
-
-
-def _server_root(value: str) -> str:
-    url = URL(value.strip())
-    if url.user or url.password:
-        raise ValueError("should hold no credentials. Use --candidate-key or --reference-key")
-    if url.scheme not in ("http", "https") or not url.host or url.query_string or url.fragment:
-        raise ValueError("should be a server's URL, such as http://127.0.0.1:8000")
-    return str(url).rstrip("/").removesuffix("/v1")
-
-
-def _server_or_self(value: str) -> str:
-    try:
-        return SELF if value.strip() == SELF else _server_root(value)
-    except ValueError as error:
-        raise ValueError(f"{error}, or self" if "://" not in value else error) from None
-
-
-def _webhook(value: SecretStr) -> SecretStr:
-    url = URL(value.get_secret_value().strip())
-    if url.scheme not in ("http", "https") or not url.host:
-        raise ValueError("should be an http or https URL")
-    return SecretStr(str(url))
-
-
-class Shard(NamedTuple):
-    number: int
-    of: int
-
-    def holds(self, item: str) -> bool:
-        """By the request's fingerprint, so that equal requests go to one shard."""
-        return int(item, 16) % self.of == self.number
-
-
-def _shard(value: object) -> Shard:
-    number, _, of = str(value).partition("/")
-    if not (number.isdecimal() and of.isdecimal() and int(number) < int(of) <= 10_000):
-        raise ValueError(f"should be I/N, with I from 0 to N-1 and N up to 10,000, not {value!r}")
-    return Shard(int(number), int(of))
-
-
-def _name_map(value: object) -> object:
-    pairs = value.split(",") if isinstance(value, str) else value
-    if not isinstance(pairs, list | tuple):
-        return value
-    if not all("=" in str(pair) for pair in pairs):
-        raise ValueError(f"should be CANDIDATE_NAME=REFERENCE_NAME, not {value!r}")
-    return dict(str(pair).strip().split("=", 1) for pair in pairs)
-
-
-def _key(value: SecretStr) -> SecretStr:
-    key = value.get_secret_value().strip()
-    if not key.isprintable():
-        raise ValueError("should be one line of printable characters")
-    return SecretStr(key)
-
-
-def _name(value: str) -> str:
-    if not (0 < len(value) <= 128 and value.isprintable()):
-        raise ValueError("should be 1 to 128 printable characters")
-    return value
-
-
-Name = Annotated[str, AfterValidator(_name)]
-ServerUrl = Annotated[str, AfterValidator(_server_root)]
-ReferenceUrl = Annotated[str, AfterValidator(_server_or_self)]
-Listener = Annotated[Address, NoDecode, BeforeValidator(parse_address)]
-NameMap = Annotated[dict[str, str], NoDecode, BeforeValidator(_name_map)]
-Key = Annotated[SecretStr, AfterValidator(_key)]
-Webhook = Annotated[SecretStr, AfterValidator(_webhook)]
 if TYPE_CHECKING:
     EngineName = str
 else:
     EngineName = Literal["auto", *ENGINES]
 Mode = Literal["log", "block"]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Count = Annotated[int, Field(ge=1)]
-Rate = Annotated[float, Field(ge=0, le=1)]
 
 
 class CommandSettings(BaseSettings):
@@ -274,7 +199,7 @@ class ServeSettings(AuditSettings):
     capture_files: Count = Field(9, description="Rotated captures that are kept. The oldest is deleted.")
     max_body_mib: Positive = Field(128, description="Largest request body. A larger one gets a 413.")
     max_requests: Count = Field(10_000, description="Requests in flight at once. One more gets a 503.")
-    candidate_keepalive: Annotated[float, Field(ge=0, allow_inf_nan=False)] = Field(
+    candidate_keepalive: NotNegative = Field(
         1, description="Seconds that an idle connection to the candidate is reused. 0 never reuses one."
     )
     drain_seconds: Positive = Field(120, description="How long open requests get to finish after SIGTERM.")
@@ -297,10 +222,10 @@ class ServeSettings(AuditSettings):
 
 class ReplaySettings(AuditSettings, LogSettings, OfflineSettings):
     speed: Positive | None = Field(None, description="Keep the logged pacing, this many times as fast.")
-    shard: Annotated[Annotated[Shard, BeforeValidator(_shard)] | None, NoDecode] = Field(
+    shard: Annotated[ShardOfMany | None, NoDecode] = Field(
         None, description="Replay only this part of the logs. The shards share --ledger and --run."
     )
-    shard_wait: Annotated[float, Field(ge=0, allow_inf_nan=False)] = Field(
+    shard_wait: NotNegative = Field(
         3600, description="Seconds that a shard waits for the others, so that its verdict is the whole log's."
     )
     until_decided: bool = Field(False, description="Stop at the first pass or fail.")
@@ -355,7 +280,7 @@ class CompareSettings(Settings, OfflineSettings):
     candidate_key: Key | None = Field(None, description="API key for the candidate.")
     candidate_engine: EngineName = Field("auto", description="The candidate's dialect.")
     model: str | None = Field(None, description="The model's name on the live server.")
-    max_kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = Field(
+    max_kl: NotNegative | None = Field(
         None, description="Bound on KL at the first divergence. The policy then defaults to first-divergence."
     )
 

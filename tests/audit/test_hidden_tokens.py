@@ -22,7 +22,7 @@ LIMITS = load_policy("default").text
 @pytest.fixture
 async def rebuilt(start_lab, start_proxy):
     lab = await start_lab()
-    session = await (await start_proxy(lab, await start_lab())).auditor.scorer.session(
+    session = await (await start_proxy(lab, await start_lab())).auditor.shared_reference.session(
         ("lab",), "lab", Cost()
     )
 
@@ -38,7 +38,7 @@ async def rebuilt(start_lab, start_proxy):
         answer = await session.engine.connection.call("/v1/chat/completions", request.body)
         true = (await session.engine.ask(request)).choices[0]
         later = {at % len(true.rows): (true.token_ids[at], true.rows[at]) for at in shown}
-        served = replace(true.first(1), later=later, dropped=len(later), generated=len(true.token_ids))
+        served = replace(true.first(1), after_gap=later, dropped=len(later), generated=len(true.token_ids))
         seen = change(delivered(parts_by_choice([answer]))[0])
         transcript = Transcript(served, replace(request.decoding, greedy=greedy), asked(request), seen)
         transcript = await with_hidden_tokens(

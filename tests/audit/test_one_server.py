@@ -57,7 +57,7 @@ async def test_a_build_that_contradicts_itself_fails(start_lab, start_proxy, fau
 
 async def test_one_contradiction_holds_a_pass_back_and_does_not_convict(start_lab, start_proxy):
     proxy = await start_proxy(await start_lab(), SELF)
-    proxy.auditor.scorer.cache.doubt("its cached and its cold answers differ")
+    proxy.auditor.shared_reference.cache.doubt("its cached and its cold answers differ")
     assert (await proxy.audit(chat())).outcome == "clean"
     assert "self_contradiction" in {each["code"] for each in proxy.auditor.verdict()["reasons"]}
 

@@ -36,7 +36,7 @@ def test_the_admitted_share_falls_with_the_backlog(waiting, share):
 
 async def test_a_throttle_that_bites_sheds_long_and_short_requests_alike(start_lab, start_proxy):
     proxy = await start_proxy(await start_lab(), await start_lab())
-    proxy.auditor.scorer.throttle.admitted_share = lambda waiting, now: 0.5
+    proxy.auditor.shared_reference.throttle.admitted_share = lambda waiting, now: 0.5
     await proxy.service.proxy.audit_server.sync()
     bodies = [chat(f"{number} " + "the sea " * 100 * (number % 2), max_tokens=2) for number in range(60)]
     assert {each.status for each in await asyncio.gather(*map(proxy.post, bodies))} == {200}

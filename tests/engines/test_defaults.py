@@ -13,7 +13,7 @@ from driftgate.core.evidence.penalties import Penalties
 from driftgate.core.evidence.penalty_bounds import allowed_for
 from driftgate.engines import learned
 from driftgate.engines.vllm_defaults import RENDER
-from driftgate.engines.watermark import Draws
+from driftgate.engines.watermark import PastDraws
 from tests.support.servers import CHAT, COMPLETIONS, Backend, chat
 
 pytestmark = pytest.mark.slow
@@ -202,7 +202,7 @@ async def test_an_honest_pair_that_watermarks_does_not_fail_sampling(start_lab, 
 
 
 def test_a_watermarked_draw_is_new_only_after_a_token_that_none_has_followed():
-    draws = Draws()
+    draws = PastDraws()
     assert draws.repeated([7, 8, 7, 9]) == {0, 3}
     assert draws.repeated([9, 8, 5]) == {0, 2}
 

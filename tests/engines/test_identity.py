@@ -9,7 +9,7 @@ from driftgate.audit.session import model_there
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Binding
 from driftgate.core.policy import load_policy
-from driftgate.engines.fingerprints import PATIENCE, Fingerprints
+from driftgate.engines.fingerprints import PATIENCE, AnsweringBuilds
 from driftgate.runs.ledger import Ledger
 from tests.doubles import sglang
 from tests.support.servers import CHAT, chat, events
@@ -52,7 +52,7 @@ def test_a_detail_does_not_make_two_versions_one_build():
 
 
 def changes(replies):
-    return [detail for detail, _ in groupby(map(Fingerprints().note, replies))]
+    return [detail for detail, _ in groupby(map(AnsweringBuilds().note, replies))]
 
 
 def test_builds_that_share_a_url_are_named_together_until_one_is_gone():
@@ -79,7 +79,7 @@ async def test_a_vllm_reference_tells_its_fingerprint_with_its_scores(start_lab,
 @pytest.mark.parametrize("chosen", ["pod-7", "vllm-0.32.0-nohash", "vllm-1 | x-0123abcd", 7, None])
 async def test_a_fingerprint_that_vllm_did_not_compute_is_ignored(start_lab, start_proxy, chosen):
     engine = (await start_proxy(await start_lab())).auditor.candidate.engine
-    engine.notice([{"system_fingerprint": chosen}])
+    engine.note_build([{"system_fingerprint": chosen}])
     assert engine.identity.detail == ""
 
 
@@ -87,7 +87,7 @@ async def test_only_a_second_fingerprint_is_another_build(start_lab, start_proxy
     server, calls = (await start_proxy(await start_lab())).auditor.candidate, []
     server.on_detail, server.on_change = (lambda: calls.append("detail")), lambda: calls.append("change")
     for digit in "aab":
-        server.engine.notice([{"system_fingerprint": f"vllm-1-{digit * 8}"}])
+        server.engine.note_build([{"system_fingerprint": f"vllm-1-{digit * 8}"}])
     assert calls == ["detail", "change"]
 
 

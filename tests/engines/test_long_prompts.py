@@ -261,7 +261,7 @@ async def test_a_warm_screen_is_dropped_if_the_cache_is_doubted_meanwhile(start_
 
     def doubt_once(reply):
         reference.tamper = None
-        proxy.auditor.scorer.cache.doubt("of another audit")
+        proxy.auditor.shared_reference.cache.doubt("of another audit")
 
     reference.tamper = rewriting(doubt_once, is_probe)
     record = await proxy.audit(step(1))
@@ -270,7 +270,7 @@ async def test_a_warm_screen_is_dropped_if_the_cache_is_doubted_meanwhile(start_
 
 async def test_a_broken_build_is_convicted_while_the_cache_is_doubted(start_lab, start):
     proxy = await start(await start_lab(weight_bits=4), await start_lab())
-    proxy.auditor.scorer.cache.doubt("of an earlier audit")
+    proxy.auditor.shared_reference.cache.doubt("of an earlier audit")
     assert (await proxy.audit(step(0))).outcome == "violation"
 
 
@@ -344,7 +344,7 @@ async def test_a_broken_build_is_convicted_from_text_alone_though_few_positions_
 
 async def test_short_audits_can_restore_trust_in_the_cache(start_lab, start):
     proxy = await start(await start_lab(), await start_lab(scoring_shift=True))
-    proxy.auditor.scorer.cache.doubt("of an earlier audit")
+    proxy.auditor.shared_reference.cache.doubt("of an earlier audit")
     for number in range(3):
         await proxy.audit(chat(f"Question {number}"))
     assert proxy.auditor.verdict()["cache"]["trusted"]

@@ -67,9 +67,9 @@ async def test_every_call_that_runs_the_references_model_is_paced_and_counted(
     candidate = await start_engine("vllm", rope_base=100, early_stop=True)
     proxy = await start_proxy(candidate, reference, probe="top-k", reference_top_k=1)
     paced = []
-    proxy.auditor.scorer.throttle.delay = lambda tokens, now: paced.append(tokens) or 0
+    proxy.auditor.shared_reference.throttle.delay = lambda tokens, now: paced.append(tokens) or 0
     corrected = []
-    proxy.auditor.scorer.throttle.correct = corrected.append
+    proxy.auditor.shared_reference.throttle.correct = corrected.append
     costs = [(await proxy.audit(chat(temperature=heat, seed=1))).cost for heat in (0, 1)]
     calls = [seen for seen in reference.seen if seen.target.endswith(("completions", "/generate"))]
     assert len(paced) == len(calls)

@@ -21,7 +21,7 @@ async def test_sglangs_scaled_logprobs_are_compared_once_the_temperature_is_undo
             await start_engine("sglang", **faults), reference, candidate_logprobs="auto"
         )
         record = await proxy.audit(chat(temperature=0.5, seed=1, stream=stream))
-        assert proxy.auditor.candidate.engine.values.mode == "processed"
+        assert proxy.auditor.candidate.engine.logprob_kind.mode == "processed"
         assert record.outcome == outcome
         assert "kl" in record.choices[0].measures
 

@@ -14,7 +14,7 @@ from driftgate.audit.baseline import Baseline, open_baseline
 from driftgate.audit.collector import Budget
 from driftgate.audit.examine import Examination
 from driftgate.audit.live_verdict import live_verdict
-from driftgate.audit.looks import Advice, Looks, advice
+from driftgate.audit.looks import WindowAdvice, WindowChecks, advice_on_window
 from driftgate.audit.outcome import close_record
 from driftgate.audit.parse_limiter import ParseLimiter
 from driftgate.audit.pipeline import Pipeline
@@ -83,11 +83,13 @@ class Auditor:
         inputs = FLEET + live.fleet if live and live.fleet else inputs
         self._inputs = f"{WITH_BASELINE}{recording.digest[:16]} {inputs}" if recording else inputs
         self.recorder = Recorder(ledger, policy, self._binding(), resume, _writer(settings))
-        self.scorer = ReferenceServer(self.reference, settings, settings.reference_at == settings.candidate)
+        self.shared_reference = ReferenceServer(
+            self.reference, settings, settings.reference_at == settings.candidate
+        )
         self._baseline = None
         if recording:
             own = Throttle(math.inf, shares_time=live is not None)
-            throttle = self.scorer.throttle if settings.audits_itself else own
+            throttle = self.shared_reference.throttle if settings.audits_itself else own
             self._baseline = Baseline(
                 recording, settings, self.candidate, self.recorder, throttle, lambda: self.waived
             )
@@ -95,7 +97,7 @@ class Auditor:
         self._conversations = Conversations()
         self._history = History()
         self._turns = asyncio.Semaphore(settings.reference_concurrency)
-        """Looks and audits share the limit."""
+        """Checks of windows and whole audits share the limit of `--reference-concurrency`."""
         self._rng = random.SystemRandom()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -149,29 +151,29 @@ class Auditor:
         self._bind()
 
     def enqueue(self, sample: Sample) -> None:
-        if sample.course.status == 200 and not (sample.course.unjudgeable or sample.course.client_left):
+        if sample.http.status == 200 and not (sample.http.unjudgeable or sample.http.client_left):
             self.step_down.answered(sample.record)
         sample.queued = True
         self._pipeline.put(sample)
 
-    async def look(self, sample: Sample, part: Sample) -> Advice:
+    async def judge_window(self, sample: Sample, part: Sample) -> WindowAdvice:
         """Judge `part`, a copy of the sample with the start of its stream."""
-        looks = sample.looks = part.looks = sample.looks or Looks()
+        window_checks = sample.window_checks = part.window_checks = sample.window_checks or WindowChecks()
         record, why = part.record, None
-        record.cost, part.is_look, part.course.client_left = looks.cost, True, True
+        record.cost, part.is_window, part.http.client_left = window_checks.cost, True, True
         try:
             async with self._turns:
                 await self._audit_start(part, await read_reply(part, self._history))
         except Exception as error:
             why = error
         close_record(record, why)
-        given = advice(record, part.run.policy)
-        looks.convicted = record if given == "convict" else looks.convicted
+        given = advice_on_window(record, part.run.policy)
+        window_checks.convicted = record if given == "convict" else window_checks.convicted
         return given
 
     def end(self, sample: Sample, why: Exception | None = None) -> None:
         record = sample.record
-        close_record(record, why, sample.withholding)
+        close_record(record, why, sample.hold_rule)
         sample.request, sample.payloads = b"", []
         sample.ended.set()
         if not (record.item and record.reason == Reason.SHUTDOWN):  # a resumed replay sends that one again
@@ -180,7 +182,7 @@ class Auditor:
     def file(self, run: Run, record: Record, recorded: asyncio.Event) -> None:
         """Have an audit that has its outcome stored and counted."""
         run.open_audits.pop(record.id, None)
-        record.by_itself = self.scorer.is_candidate
+        record.by_itself = self.shared_reference.is_candidate
         record.oldest_open = next(iter(run.open_audits.values()), None)
         record.outran = record.outran_in_replica = run.open_before(record.time) if record.findings else 0
         if record.traits.reply_tokens is not None:
@@ -207,7 +209,7 @@ class Auditor:
     @property
     def admitted_share(self) -> float:
         """The share of live sampled requests that is audited. A replay waits for the throttle instead."""
-        return self.scorer.throttle.admitted_share(self._pipeline.waiting, time.monotonic())
+        return self.shared_reference.throttle.admitted_share(self._pipeline.waiting, time.monotonic())
 
     def verdict(
         self, doubt: str | None = None, unsure: str | None = None, unread: Mapping[str, int] | None = None
@@ -237,10 +239,10 @@ class Auditor:
         return self.settings.run, *names
 
     async def _examine(self, sample: Sample) -> None:
-        if looks := sample.looks:
-            sample.record.cost = looks.cost
-            if looks.convicted and sample.course.client_left:
-                sample.record = looks.convicted
+        if window_checks := sample.window_checks:
+            sample.record.cost = window_checks.cost
+            if window_checks.convicted and sample.http.client_left:
+                sample.record = window_checks.convicted
                 sample.record.conversation, sample.record.earlier_steps = self._conversations.note(
                     parse_object(sample.request) or {}
                 )
@@ -251,7 +253,7 @@ class Auditor:
             await self.candidate.identify(FIRST_TRY_SECONDS)
 
     def _examined(self, sample: Sample, why: Exception | None) -> None:
-        self.scorer.throttle.audited(sample.record.cost.tokens)
+        self.shared_reference.throttle.audited(sample.record.cost.tokens)
         sample.record.build_changed = sample.run is not self.recorder.run and not same_build(
             sample.run.binding.candidate, self._binding().candidate
         )
@@ -261,22 +263,24 @@ class Auditor:
         try:
             reply = await read_reply(sample, self._history)
         except Refusal as refusal:
-            raise await settle_refusal(sample, refusal.status, self.scorer) from None
+            raise await settle_refusal(sample, refusal.status, self.shared_reference) from None
         if not reply.request.lacks_history:
             step = self._conversations.note(reply.request.sent)
             sample.record.conversation, sample.record.earlier_steps = step
         if reply.whole:
-            await Examination(sample, reply, self.scorer, self._conversations, self._rng).run()
+            await Examination(sample, reply, self.shared_reference, self._conversations, self._rng).run()
             return
         # The part of a reply that a client got before it left can convict, but is no evidence for a pass.
-        with suppress(Unauditable, *[AuditError] * (not sample.course.cut_by_proxy)):
+        with suppress(Unauditable, *[AuditError] * (not sample.http.cut_by_proxy)):
             await self._audit_start(sample, reply)
         if not sample.record.findings:
-            raise sample.course.why_unfinished
+            raise sample.http.why_unfinished
 
     async def _audit_start(self, sample: Sample, reply: ReadReply) -> None:
         """Some engines give token ids only at the end of a stream, so this falls back to the text."""
-        examination = partial(Examination, sample, reply, self.scorer, self._conversations, self._rng)
+        examination = partial(
+            Examination, sample, reply, self.shared_reference, self._conversations, self._rng
+        )
         try:
             await examination().run()
         except (Unauditable, AuditError) as why:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from types import NoneType
 from typing import Protocol
 
-from driftgate.audit.course import HEADERS_THAT_MAY_BE_REFUSED, Course
-from driftgate.audit.outcome import Withholding, close_record
+from driftgate.audit.course import HEADERS_THAT_MAY_BE_REFUSED, HttpFacts
+from driftgate.audit.outcome import HoldRule, close_record
 from driftgate.core.apis import APIS, PATHS
 from driftgate.core.apis.fields import FIELDS
 from driftgate.core.apis.request import GenerationRequest
@@ -77,13 +77,13 @@ class Destination(Protocol):
 
     def why_no_engine(self) -> str | None: ...
 
-    def take_part(self, sample: "Collector") -> None:
+    def take_part(self, collector: "Collector") -> None:
         """May take the payloads of a long reply early, so that they need not all be moved at its end."""
 
-    def submit(self, sample: "Collector") -> None:
+    def submit(self, collector: "Collector") -> None:
         """Queue the complete reply for its audit."""
 
-    def end(self, sample: "Collector") -> None:
+    def end(self, collector: "Collector") -> None:
         """Store and count a record that got its outcome without being queued."""
 
 
@@ -101,14 +101,14 @@ class Collector:
     ) -> None:
         """`api` is None for a route that generates, but that driftgate cannot read."""
         self.api = api
-        self.course = Course(PATHS[api] if api else "")
+        self.http = HttpFacts(PATHS[api] if api else "")
         self.record = record
         self.dialect = dialect
         self.policy = policy
         self.request = b""
         self.payloads: list[bytes] = []
         self.collecting = True
-        self.withholding: Withholding | None = None
+        self.hold_rule: HoldRule | None = None
         """Set while block mode holds the reply, so that the record can say whether the client got it."""
         self.ended = asyncio.Event()
         """Set once the record has its outcome."""
@@ -135,7 +135,7 @@ class Collector:
         """
         if not self.collecting:
             return None
-        self.course.headers = {name: headers[name] for name in HEADERS_THAT_MAY_BE_REFUSED if name in headers}
+        self.http.headers = {name: headers[name] for name in HEADERS_THAT_MAY_BE_REFUSED if name in headers}
         self.record.evidence, edited = "text", None
         try:
             if not self._budget.admits:
@@ -154,7 +154,7 @@ class Collector:
         if self.dialect is None:
             self.abandon(
                 Unauditable(
-                    *self.course.unjudgeable or (Reason.ENGINE_UNKNOWN, self._destination.why_no_engine())
+                    *self.http.unjudgeable or (Reason.ENGINE_UNKNOWN, self._destination.why_no_engine())
                 )
             )
         kept = body if self.api and len(body) <= MAX_REQUEST_BYTES else b""
@@ -166,7 +166,7 @@ class Collector:
         return edited
 
     def _edited(self, body: bytes, headers: Mapping[str, str]) -> bytes | None:
-        if self.course.unjudgeable:
+        if self.http.unjudgeable:
             return None
         if self.api is None:
             raise Unauditable(Reason.UNSUPPORTED_ROUTE, "driftgate cannot read this route's requests")
@@ -200,32 +200,32 @@ class Collector:
         return edited
 
     def cannot_judge(self, why: Unauditable) -> None:
-        self.course.unjudgeable = why.reason, why.detail
+        self.http.unjudgeable = why.reason, why.detail
         self.record.traits.media = self.record.traits.media or why.reason == Reason.MULTIMODAL
 
     def answered(self, status: int, streamed: bool = False) -> None:
         """Take note of the reply's head. Nothing more is collected unless its status is 200."""
         if not self.collecting:
             return
-        self.course.status, self.course.streamed = status, streamed
+        self.http.status, self.http.streamed = status, streamed
         if status == 200:
             return
         why = failure(status)
-        if self.course.unjudgeable == _NOT_JSON:  # no server could have answered it
+        if self.http.unjudgeable == _NOT_JSON:  # no server could have answered it
             self.abandon(Neutral(*_NOT_JSON))
         elif self.api is None and 300 <= status < 400:  # the redirected request may be sampled in its turn
             self.abandon(Neutral(Reason.CLIENT_ERROR, why.detail))
         elif status == 101:
             self.abandon(Unauditable(Reason.UNSUPPORTED_ROUTE, "driftgate cannot read a WebSocket"))
         elif isinstance(why, Refusal):
-            self.withholding = None  # the client must get the refusal as it came
+            self.hold_rule = None  # the client must get the refusal as it came
             self.submit()
         else:
             self.abandon(why)
 
     def keep(self, payload: bytes) -> None:
         """Add an event's data, or the next part of a plain reply, to the evidence."""
-        if not (self.course.streamed and self.api) or PROGRESS.search(payload):
+        if not (self.http.streamed and self.api) or PROGRESS.search(payload):
             self._heard = time.monotonic()
         # Catch a server error at once: if the audit's fields cause it, they must stop being sent.
         if b'"error"' in payload[:_ERROR_WITHIN_BYTES] and len(payload) < LARGE_BYTES:
@@ -280,17 +280,17 @@ class Collector:
         """What the client was sent is still audited. Does nothing once the reply is complete."""
         if not self.collecting:
             return
-        silence, self.course.client_left = time.monotonic() - self._heard, True
+        silence, self.http.client_left = time.monotonic() - self._heard, True
         if awaiting_candidate and silence >= self.policy.verdict.stall_seconds:
-            self.course.stalled_for = silence
+            self.http.stalled_for = silence
         if self._has_reply:
             self.submit()
         else:
-            self.abandon(self.course.why_unfinished)
+            self.abandon(self.http.why_unfinished)
 
     def cut_short(self) -> None:
         """Block mode ends the stream. What has come is audited as if its client had left."""
-        self.course.client_left = self.course.cut_by_proxy = True
+        self.http.client_left = self.http.cut_by_proxy = True
         self.submit()
 
     @property
@@ -326,7 +326,7 @@ class Collector:
             self.end(why)
 
     def end(self, why: Exception) -> None:
-        close_record(self.record, why, self.withholding)
+        close_record(self.record, why, self.hold_rule)
         self.release()
         self._destination.end(self)
 

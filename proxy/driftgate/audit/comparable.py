@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from driftgate.audit.judge import Judgement
-from driftgate.audit.rendering import render
+from driftgate.audit.rendering import render, require_same_length
 from driftgate.audit.session import Session
 from driftgate.core.apis.penalties import split_penalties
 from driftgate.core.apis.request import GenerationRequest
@@ -31,23 +31,23 @@ def allowing_for_penalties(reply: Reply, request: GenerationRequest, candidate: 
     )
 
 
-def allowing_for_values(reply: Reply, request: GenerationRequest, candidate: Engine) -> Reply:
+def allowing_for_processing(reply: Reply, request: GenerationRequest, candidate: Engine) -> Reply:
     """Processed logprobs can be compared once the temperature is undone, but not after a penalty."""
-    values, decoding = candidate.values, reply.decoding
-    if values.mode == "logits":
+    kind, decoding = candidate.logprob_kind, reply.decoding
+    if kind.mode == "logits":
         raise Unauditable(*NOT_LOGPROBS)
     temperature = request.body.get("temperature", 1)
-    raw, cold = values.mode == "raw", temperature == 0
-    penalised = (request.penalised or values.penalised) and values.after_penalties
+    raw, cold = kind.mode == "raw", temperature == 0
+    penalised = (request.penalised or kind.penalised) and kind.after_penalties
     # With a top-k of 1, whether the temperature is applied depends on the rest of the batch.
     scale_unknown = decoding.greedy or (decoding.temperature is not None and temperature < _COLDEST)
     if penalised or (scale_unknown and not (cold or raw)):
         blank = [replace(each, rows=[{} for _ in each.rows]) for each in reply.choices]
-        steered = decoding.steered or values.penalised
+        steered = decoding.steered or kind.penalised
         return replace(reply, choices=blank, decoding=replace(decoding, steered=steered))
     if cold or raw:
         return reply
-    masked = decoding.masked or values.truncated
+    masked = decoding.masked or kind.truncated
     return replace(reply, decoding=replace(decoding, masked=masked, scale=decoding.temperature))
 
 
@@ -110,13 +110,3 @@ async def with_prompt(served: Served, request: GenerationRequest, session: Sessi
     rendered = await render(session, request.single(served.index))
     require_same_length(served.prompt_count, len(rendered))
     return replace(served, prompt_ids=rendered)
-
-
-def require_same_length(candidate: int, reference: int) -> None:
-    """Raises if the two servers' prompts have different lengths. A length of 0 means unknown."""
-    if candidate and reference and candidate != reference:
-        raise Unauditable(
-            Reason.PROMPT_UNKNOWN,
-            f"the candidate counts {candidate:,} tokens in the prompt, and the reference {reference:,}. "
-            "Their chat templates may differ",
-        )

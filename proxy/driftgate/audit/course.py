@@ -8,7 +8,7 @@ HEADERS_THAT_MAY_BE_REFUSED = ("content-type", "content-encoding", "anthropic-ve
 
 
 @dataclass(slots=True)
-class Course:
+class HttpFacts:
     path: str
     headers: dict[str, str] = field(default_factory=dict)
     """Those of `HEADERS_THAT_MAY_BE_REFUSED` that it had. The reference gets them if it is asked too."""

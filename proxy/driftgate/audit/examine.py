@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 from driftgate.audit import kept_content, with_images, witness
-from driftgate.audit.comparable import NOT_LOGPROBS, allowing_for_penalties, allowing_for_values
+from driftgate.audit.comparable import NOT_LOGPROBS, allowing_for_penalties, allowing_for_processing
 from driftgate.audit.conclude import Choice, Problem, conclude
 from driftgate.audit.options import Options, Unsettled
 from driftgate.audit.reading import ReadReply
@@ -78,7 +78,7 @@ class Examination:
         if self._request.lacks_history:
             if not (prompt := reply.choices[0].prompt_ids):
                 raise Unauditable(*_NO_HISTORY)
-            if not self._sample.is_look:
+            if not self._sample.is_window:
                 record.conversation, record.earlier_steps = self._conversations.note({"prompt": prompt})
         self._describe(reply)
         chosen = _distinct(reply, seen, self._rng)
@@ -93,10 +93,10 @@ class Examination:
             self._from_text,
             counts[1] if counts else None,
             self._rng,
-            self._sample.run.tally.leans_to_surprise,
+            self._sample.run.tally.near_surprise_fail,
             self._reply.continued,
-            self._sample.looks,
-            self._sample.is_look,
+            self._sample.window_checks,
+            self._sample.is_window,
         )
         wanted = asked(self._request)
         choices: list[Choice] = []
@@ -137,7 +137,7 @@ class Examination:
             if not (fault and fault.certain and fault.check in blamed):
                 continue
             self._sample.decide()
-            transcript = await witness.heard(transcript, fault, self._request, session)
+            transcript = await witness.with_witness(transcript, fault, self._request, session)
             if transcript.reference_does_it_too:
                 found = index, fault.check
                 record.findings = [
@@ -222,7 +222,7 @@ class Examination:
         if self._from_text and request.lacks_history:
             raise Unauditable(*_NO_HISTORY)
         if self._record.evidence == "logprobs":
-            await candidate.learn_values(self._model)
+            await candidate.learn_logprob_kind(self._model)
         try:
             with candidate.connection.reading("the request", letting=NotLogprobs):
                 if self._from_text:
@@ -241,14 +241,14 @@ class Examination:
             reply = replace(reply, choices=[replace(each, complete=False) for each in reply.choices])
         reply = allowing_for_penalties(reply, request, candidate)
         has_rows = any(any(each.rows) for each in reply.choices)
-        return allowing_for_values(reply, request, candidate) if has_rows else reply
+        return allowing_for_processing(reply, request, candidate) if has_rows else reply
 
     def _describe(self, reply: Reply) -> None:
         record, traits, model = self._record, self._record.traits, self._model
         traits.model = model if model in self._candidate.identity.models else None
         traits.prompt_tokens = max(each.prompt_tokens for each in reply.choices)
         traits.reply_tokens = max(
-            len(each.true_ids or each.token_ids) if not each.later else each.generated
+            len(each.true_ids or each.token_ids) if not each.after_gap else each.generated
             for each in reply.choices
         )
         traits.cache_hit = None if reply.cached_tokens is None else bool(reply.cached_tokens)
@@ -283,7 +283,7 @@ class Examination:
 
 def _identifying(served: Served, seen: Delivered) -> list[object]:
     """What tells one choice from another: its tokens, and its text too if some tokens are hidden."""
-    return [served.true_ids or served.token_ids, *[seen.text] * bool(served.later)]
+    return [served.true_ids or served.token_ids, *[seen.text] * bool(served.after_gap)]
 
 
 def _best_bet(choice: Choice) -> float:

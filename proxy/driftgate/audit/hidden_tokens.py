@@ -38,8 +38,8 @@ async def with_hidden_tokens(
     served, seen, tokenizer = transcript.served, transcript.delivered, session.tokenizer
     assert seen is not None
     length = served.generated - (seen.finish_reason != "length")  # the end token is never reported
-    hidden = length - len(served.token_ids) - len(served.later)
-    parsed = served.later or seen.parsed or transcript.asked.tools
+    hidden = length - len(served.token_ids) - len(served.after_gap)
+    parsed = served.after_gap or seen.parsed or transcript.asked.tools
     fits = served.prompt_tokens + length <= session.max_tokens and 0 < hidden <= MAX_HIDDEN_TOKENS
     if not (parsed and fits and tokenizer and isinstance(session.engine, Prober)) or session.continuation:
         return transcript
@@ -65,7 +65,7 @@ async def _template_tokens(
     if not text:
         return {}
     ids = await tokenizer.encode(text)
-    known = dict(enumerate(served.token_ids)) | {at: token for at, (token, _) in served.later.items()}
+    known = dict(enumerate(served.token_ids)) | {at: token for at, (token, _) in served.after_gap.items()}
     # The template goes on past the calls, to the end of the turn, which is some special token.
     for end in [at for at, piece in enumerate(await tokenizer.pieces(ids)) if SPECIAL.fullmatch(piece)]:
         placed = dict(enumerate(ids[:end], length - end))
@@ -82,7 +82,7 @@ async def _filled(
     ids, rows, guessed = list(served.token_ids), list(served.rows), [served.guessed_from]
     async with session.probing(salt or fresh_salt()) as probe:
         while len(ids) < length:
-            if known := served.later.get(len(ids)):
+            if known := served.after_gap.get(len(ids)):
                 guessed.append(None if known[1] else len(ids))
                 ids.append(known[0])
                 rows.append(known[1])
@@ -91,7 +91,7 @@ async def _filled(
             before = await tokenizer.decode(ids)
             # Once markup has begun, a parser may hold any token back. Otherwise a gap starts with markup.
             in_markup = _in_call(transcript, before) or UNFINISHED.search(before[-64:])
-            while len(ids) < length and len(ids) not in served.later:
+            while len(ids) < length and len(ids) not in served.after_gap:
                 if (token := calls.get(len(ids))) is None:
                     row = await probe(served.prompt_ids + ids, None, [])
                     possible = list(row)
@@ -106,7 +106,7 @@ async def _filled(
             if not sure or from_calls or _in_call(transcript, await tokenizer.decode(ids)):
                 guessed.append(start)
     first_guess = min((at for at in guessed if at is not None), default=None)
-    return replace(served, token_ids=ids, rows=rows, guessed_from=first_guess, dropped=0, later={})
+    return replace(served, token_ids=ids, rows=rows, guessed_from=first_guess, dropped=0, after_gap={})
 
 
 def _in_call(transcript: Transcript, text: str) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from driftgate.audit import probes
-from driftgate.audit.looks import Looks
+from driftgate.audit.looks import WindowChecks
 from driftgate.audit.session import Session
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks import PICK_CHECKS, REFERENCE_CHECKS, CheckResult, surprise
@@ -78,9 +78,9 @@ class Judge:
     """This and `request` are needed only by a reference that takes no token ids."""
     compare: Callable[[Served, Rows, Decoding, Policy], Results] | None = None
     """Runs the checks in place of the usual way, where the live server is not the trusted one."""
-    wary: bool = False
+    near_surprise_fail: bool = False
     """The run's `surprise` test leans toward a fail, so each reply that adds to it gets a cold probe."""
-    looks: Looks | None = None
+    window_checks: WindowChecks | None = None
     """Set for a reply that is released in windows. Every position is then screened, but only once."""
     shared_salt: str | None = None
     """Set if the screen is warm: it may read what earlier audits left in the reference's cache."""
@@ -164,7 +164,11 @@ class Judge:
     def most_surprising(self) -> set[int]:
         """The position to probe cold, if this reply could do much to fail the run without a finding."""
         result = self.judgement.results.get(surprise.CHECK.name)
-        if not result or result.left_out or not (self.wary or surprise.is_unusual(result.measures)):
+        if (
+            not result
+            or result.left_out
+            or not (self.near_surprise_fail or surprise.is_unusual(result.measures))
+        ):
             return set()
         return {sorted(self.judgement.rows)[int(np.nanargmax(np.abs(result.scores)))]}
 

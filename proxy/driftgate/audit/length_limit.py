@@ -17,7 +17,7 @@ from driftgate.core.wire.reply import usage
 from driftgate.core.wire.sse import EventSplitter
 from driftgate.engines import Engine
 from driftgate.engines.call_size import CallSize
-from driftgate.engines.connection import JSON, Refused
+from driftgate.engines.connection import JSON, CallRefused
 from driftgate.engines.learned import Learned
 
 _CONTEXT_RESERVE = 8
@@ -81,7 +81,7 @@ async def _cap_below(length: int, session: Session, endpoint: Endpoint, limited:
     with connection.reaching(path), connection.reading("a trial of its cap on a reply's length"):
         async with asyncio.timeout(connection.timeout), connection.request(path, dump(body), JSON) as reply:
             if reply.status == 429 or reply.status >= 500:
-                raise Refused(connection.role, path, reply.status)
+                raise CallRefused(connection.role, path, reply.status)
             async for data in reply.chunks():
                 chunks += filter(None, (parse_object(each.data or b"") for each in splitter.feed(data)))
                 if len(chunks) > length + _TOKENLESS_EVENTS:

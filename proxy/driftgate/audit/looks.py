@@ -1,8 +1,9 @@
 """Judging the start of a stream while the candidate is still writing it, for `--hold window`.
 
-A look is an audit of all that has come so far, on a record that is then thrown away. Many looks must not
-convict more often than one audit would. So a look convicts only on a finding that the whole reply is sure to
-have too. Any other keeps the text held, until a later look or the last audit settles it.
+A stream is released a *window* of tokens at a time. To check a window is to audit all that has come so far,
+on a record that is then thrown away. Many such checks must not convict more often than one audit would. So a
+window convicts only on a finding that the whole reply is sure to have too. Any other finding keeps the text
+held, until a later window or the audit of the whole reply settles it.
 """
 
 from dataclasses import dataclass, field
@@ -26,13 +27,13 @@ _NEVER_JUDGED = (
 """The last audit would release such a reply unjudged, so nothing is gained by holding it."""
 
 
-Advice = Literal["release", "hold", "suspect", "convict", "unfinished"]
+WindowAdvice = Literal["release", "hold", "suspect", "convict", "unfinished"]
 """`suspect` is a `hold` for something that looks wrong."""
 
 
 @dataclass(slots=True)
-class Looks:
-    """What the looks at one stream leave for the next, and for its last audit."""
+class WindowChecks:
+    """What the checks of one stream's windows pass on to the next, and to the audit of the whole reply."""
 
     salt: str = field(default_factory=fresh_salt)
     cost: Cost = field(default_factory=Cost)
@@ -50,8 +51,8 @@ class Looks:
         self._probed[served.index] = served.prompt_ids + served.token_ids, rows
 
 
-def advice(record: Record, policy: Policy) -> Advice:
-    """`record` has the outcome of a look. Text alone never convicts early, as its usage comes last."""
+def advice_on_window(record: Record, policy: Policy) -> WindowAdvice:
+    """`record` is a window's. From text alone nothing convicts early, as the usage comes last."""
     if blocking := [each for each in record.findings if policy.action(each.check) == "block"]:
         lasting = record.evidence != "text" and any(_lasts(each, policy) for each in blocking)
         return "convict" if lasting else "suspect"

@@ -9,7 +9,6 @@ from dataclasses import replace
 from driftgate.audit import transcribe, with_images
 from driftgate.audit.comparable import (
     acquit_default_penalty,
-    require_same_length,
     shows_own_defaults,
     with_prompt,
 )
@@ -17,6 +16,7 @@ from driftgate.audit.conclude import Choice
 from driftgate.audit.judge import Judge
 from driftgate.audit.rebuild import with_free_strings
 from driftgate.audit.references import judge_live
+from driftgate.audit.rendering import require_same_length
 from driftgate.audit.retokenize import acquit_other_spellings
 from driftgate.audit.session import Session
 from driftgate.audit.subject import Subject
@@ -68,7 +68,7 @@ class ModelStage:
             )
         judge = Judge(session, served, self.transcript.decoding, subject.policy, subject.rng, judgement)
         judge.request, judge.candidate_tokenizer = subject.request, subject.candidate.tokenizer(subject.model)
-        judge.wary, judge.looks = subject.wary, subject.looks
+        judge.near_surprise_fail, judge.window_checks = subject.near_surprise_fail, subject.window_checks
         try:
             await judge_live(judge)
             if subject.from_text and self.transcript.decoding.greedy:
@@ -96,7 +96,7 @@ class ModelStage:
         # A reply that was rebuilt from its calls or its JSON already says which positions were free.
         if subject.request.may_use_grammar and not (choice.served.unjudged or choice.served.in_strings):
             start, served = await self._grammar_start(), choice.served
-            raw = subject.candidate.values.mode == "raw" or subject.request.body.get("temperature") == 0
+            raw = subject.candidate.logprob_kind.mode == "raw" or subject.request.body.get("temperature") == 0
             choice.served = replace(
                 served,
                 steered_from=start,
@@ -135,7 +135,7 @@ class ModelStage:
             if subject.from_text:
                 raise Unauditable(Reason.NO_CHECK_APPLIED, _SAMPLER_UNKNOWN)
             return False
-        if not subject.is_look:  # the last audit would find each draw repeated
+        if not subject.is_window:  # the last audit would find each draw repeated
             repeated = await subject.candidate.repeated_draws(session.engine, session.model, served.token_ids)
             served = replace(served, unjudged=served.unjudged | repeated)
         if subject.from_text and served.steered_from is not None:  # it made no call, so probably none applied
@@ -215,7 +215,7 @@ def _doubt(subject: Subject, served: Served, session: Session) -> Unauditable | 
         return Unauditable(Reason.TOO_LONG, "a limit was passed, but the reply outgrew its own num_ctx")
     counted = served.prompt_count or not subject.from_text
     same_rendering = request.portable or (
-        (request.api == request.endpoint or (candidate.dialect.quirks.habits.known and counted))
+        (request.api == request.endpoint or (candidate.dialect.quirks.translation.known and counted))
         and candidate.same_engine_as(session.engine)
     )
     assumed = subject.from_text or not (served.prompt_ids and isinstance(session.engine, Prober))
@@ -224,7 +224,7 @@ def _doubt(subject: Subject, served: Served, session: Session) -> Unauditable | 
             Reason.PROMPT_UNKNOWN, "a limit was passed, but the two prompts may not be the same"
         )
     if (
-        candidate.values.assumed
+        candidate.logprob_kind.assumed
         and any(served.rows)
         and (request.body.get("temperature") != 0 or request.penalised)
     ):

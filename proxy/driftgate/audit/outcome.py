@@ -22,7 +22,7 @@ SKIPS_DUE_TO_THE_REQUEST = (
 """An audit that judged nothing for any other reason is unfinished."""
 
 
-class Withholding(NamedTuple):
+class HoldRule(NamedTuple):
     """The rule for one held reply."""
 
     blocking_checks: tuple[str, ...]
@@ -48,13 +48,13 @@ class Withholding(NamedTuple):
         return self.reject_unfinished and (record.flagged or unjudged or not excused)
 
 
-def close_record(record: Record, why: Exception | None, withholding: Withholding | None = None) -> None:
+def close_record(record: Record, why: Exception | None, hold_rule: HoldRule | None = None) -> None:
     """Give the record the outcome that `why` stands for. With no `why`, it keeps the one that it has."""
     if isinstance(why, Unauditable | AuditError):
         record.end_with(why)
     elif why is not None:
         record.outcome, record.reason, record.detail = "error", Reason.INTERNAL.value, _where(why)
-    record.withheld = withholding is not None and withholding.withholds(record)
+    record.withheld = hold_rule is not None and hold_rule.withholds(record)
 
 
 def _where(error: Exception) -> str:

@@ -37,21 +37,21 @@ class ReadReply:
 async def read_reply(sample: Sample, history: History) -> ReadReply:
     """Parse the reply. A failure that it shows by itself is raised even if the request cannot be judged."""
     assert sample.engine is not None
-    course, connection = sample.course, sample.engine.connection
-    if course.status != 200:
-        raise failure(course.status)
+    http, connection = sample.http, sample.engine.connection
+    if http.status != 200:
+        raise failure(http.status)
     long = sum(map(len, sample.payloads)) > 2 * LARGE_BYTES
-    payloads = sample.payloads if course.streamed else [b"".join(sample.payloads)]
+    payloads = sample.payloads if http.streamed else [b"".join(sample.payloads)]
     sample.payloads = []
     parsed = await run_in_thread(
         long, lambda: [each for each in map(parse_object, payloads) if each is not None]
     )
-    sample.engine.notice(parsed)
+    sample.engine.note_build(parsed)
     sample.record.reply_id = _own_id(parsed)
     body = parse_object(sample.request) or {}
-    if course.unjudgeable and (sample.api is None or any(map(body.get, _RESHAPE_THE_REPLY))):
+    if http.unjudgeable and (sample.api is None or any(map(body.get, _RESHAPE_THE_REPLY))):
         status = next(filter(None, map(error_status, parsed)), None)
-        raise failure(status) if status else course.stall or Unauditable(*course.unjudgeable)
+        raise failure(status) if status else http.stall or Unauditable(*http.unjudgeable)
     assert sample.api is not None
     api, whole = sample.api, True
     with connection.reading("the request"):
@@ -60,30 +60,30 @@ async def read_reply(sample: Sample, history: History) -> ReadReply:
                 raise connection.bad_reply("its reply is not JSON")
             chunks, seen = await run_in_thread(long, _read, api, parsed)
         except AuditError as error:
-            if not course.client_left or error.reason == Reason.CANDIDATE_ERROR:
+            if not http.client_left or error.reason == Reason.CANDIDATE_ERROR:
                 raise
-            judgeable = course.streamed and not (course.stall or course.unjudgeable)
+            judgeable = http.streamed and not (http.stall or http.unjudgeable)
             if not (judgeable and (ended := APIS[api].ended(parsed))):
-                raise course.why_unfinished from None
+                raise http.why_unfinished from None
             (chunks, seen), whole = await run_in_thread(long, _read, api, ended), False
-        if whole and (course.unjudgeable or sample.record.evidence == "text"):
+        if whole and (http.unjudgeable or sample.record.evidence == "text"):
             _require_text(body, parsed, chunks, seen)
-    if type(stream := APIS[api].streams(body)) is bool and sample.request and stream != course.streamed:
+    if type(stream := APIS[api].streams(body)) is bool and sample.request and stream != http.streamed:
         raise AuditError(
             Reason.CANDIDATE_BAD_REPLY,
             f"the reply {'is not' if stream else 'is'} streamed, unlike its request",
         )
-    if course.unjudgeable:
-        raise Unauditable(*course.unjudgeable)
+    if http.unjudgeable:
+        raise Unauditable(*http.unjudgeable)
     spelled_out = history.spelled_out(body) if api == "responses" else body
-    request = GenerationRequest.of(api, spelled_out, sample.engine.dialect.quirks.habits)
+    request = GenerationRequest.of(api, spelled_out, sample.engine.dialect.quirks.translation)
     request = (await sample.engine.as_understood(request)).for_any_engine
     if request.translated_from and sample.record.evidence == "text":
         seen = _with_limit_reached(seen, request, chunks)
     if api == "responses" and whole:
         history.note(body, chunks[0]["response"])
     if (
-        not course.client_left
+        not http.client_left
         and api == request.endpoint
         and type(n := request.body.get("n")) is int
         and len(seen) < n

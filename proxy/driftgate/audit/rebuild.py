@@ -22,7 +22,7 @@ from driftgate.core.checks.result import first_difference
 from driftgate.core.checks.wordings import Span, Wording, string_spans, value_spans, wordings
 from driftgate.core.evidence import Delivered, Reason, Served, Unauditable
 from driftgate.core.wire.jsontext import dump
-from driftgate.engines.connection import Refused
+from driftgate.engines.connection import CallRefused
 
 _MAX_WORDINGS = 64
 _UNACCOUNTED = Reason.TOKENS_UNCERTAIN, "what the client got does not account for the tokens generated"
@@ -132,7 +132,7 @@ async def _templated(
     bodies = (request.bare(session.model).body | {"messages": opening + more} for more in ([], turns))
     try:
         prompts = [await render(session, GenerationRequest("chat", body)) for body in bodies]
-    except Refused as refusal:  # the arguments may not be JSON
+    except CallRefused as refusal:  # the arguments may not be JSON
         if refusal.status not in (400, 422, 500):
             raise
         return None

@@ -11,7 +11,7 @@ from driftgate.core.apis.history import PREVIOUS
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import AuditError, Neutral, Reason, Unauditable
 from driftgate.core.wire.jsontext import Json, dump, parse_object
-from driftgate.core.wire.reply import Opening
+from driftgate.core.wire.reply import FirstEvent
 from driftgate.core.wire.resending import links_to_media, without_routing
 from driftgate.engines.call_size import SHORT_TOKENS, CallSize, tokens_in
 from driftgate.engines.connection import Connection
@@ -27,7 +27,7 @@ MAX_WAIT_SECONDS = 10
 async def settle_refusal(sample: Sample, status: int, reference: ReferenceServer) -> Unauditable | AuditError:
     """How the audit ends, given that the candidate answered `status` in place of a reply."""
     refused = f"the candidate answered {status}"
-    unjudgeable, body = sample.course.unjudgeable, parse_object(sample.request) or {}
+    unjudgeable, body = sample.http.unjudgeable, parse_object(sample.request) or {}
     # The reference has none of the candidate's state, and must not run a client's server-side tools.
     unsafe = unjudgeable and unjudgeable[0] not in (
         Reason.MULTIMODAL,
@@ -64,7 +64,7 @@ async def _status_on_reference(sample: Sample, body: Json, reference: ReferenceS
             body["model"] = model_there(served, listed, engine.identity.models, reference.settings.model_map)
     if body.get("store") is True:
         body["store"] = False
-    path = sample.course.path
+    path = sample.http.path
     if sample.api:
         body |= APIS[sample.api].unstored
         if APIS[sample.api].only_on not in (None, engine.name):
@@ -75,7 +75,7 @@ async def _status_on_reference(sample: Sample, body: Json, reference: ReferenceS
     seconds = size.seconds_allowed(MAX_WAIT_SECONDS)
     try:
         async with asyncio.timeout(seconds):
-            status = await _status(engine.connection, path, sample.course.headers, dump(body))
+            status = await _status(engine.connection, path, sample.http.headers, dump(body))
     except TimeoutError:
         status = None
     if status not in (200, None):
@@ -98,4 +98,4 @@ async def _status(connection: Connection, path: str, headers: dict[str, str], bo
     fields = [(name.encode(), value.encode(errors="surrogateescape")) for name, value in headers.items()]
     with connection.reaching(path):
         async with asyncio.timeout(connection.timeout), connection.request(path, body, fields) as reply:
-            return await Opening.status_of(reply.status, reply.content_type, reply.chunks())
+            return await FirstEvent.status_of(reply.status, reply.content_type, reply.chunks())

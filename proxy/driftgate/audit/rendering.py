@@ -7,7 +7,7 @@ from typing import Any
 from driftgate.audit.session import Session
 from driftgate.core.apis import APIS
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.evidence import Transcript
+from driftgate.core.evidence import Reason, Transcript, Unauditable
 from driftgate.core.wire.jsontext import without
 from driftgate.core.wire.reply import usage
 from driftgate.core.wire.resending import NOT_FOR_TRIALS, without_routing
@@ -94,6 +94,16 @@ async def with_counted(
     if not (counts and counts[0]) or request.outgrows_context(counts[0]):
         return transcript
     return replace(transcript, counted=counts[0])
+
+
+def require_same_length(candidate: int, reference: int) -> None:
+    """Raises if the two servers' prompts have different lengths. A length of 0 means unknown."""
+    if candidate and reference and candidate != reference:
+        raise Unauditable(
+            Reason.PROMPT_UNKNOWN,
+            f"the candidate counts {candidate:,} tokens in the prompt, and the reference {reference:,}. "
+            "Their chat templates may differ",
+        )
 
 
 def shortened(request: GenerationRequest) -> GenerationRequest:

@@ -8,39 +8,39 @@ from driftgate.core.wire.encoding import Inflater
 
 
 class ReplyCopier:
-    def __init__(self, sample: Collector, streamed: bool, compressed: bool = False) -> None:
-        self._sample = sample
-        self._splitter = sample.splitter() if streamed else None
+    def __init__(self, collector: Collector, streamed: bool, compressed: bool = False) -> None:
+        self._collector = collector
+        self._splitter = collector.splitter() if streamed else None
         self._inflater = Inflater() if compressed else None
         self._unended = 0
         """Bytes charged for an event whose end has not come."""
 
     async def copying(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         """Yields `chunks` as they are, and submits the sample at their end."""
-        sample = self._sample
+        collector = self._collector
         async for chunk in chunks:
             try:
                 for part in self._inflater.feed(chunk) if self._inflater else [chunk]:
-                    if not sample.collecting:
+                    if not collector.collecting:
                         break
                     self._copy(part)
             except ValueError as error:
-                sample.abandon(AuditError(Reason.CANDIDATE_BAD_REPLY, str(error)))
-            if not sample.collecting:
+                collector.abandon(AuditError(Reason.CANDIDATE_BAD_REPLY, str(error)))
+            if not collector.collecting:
                 self._splitter = None  # what it holds is not charged any more
             yield chunk
         if self._splitter:
-            sample.charge(-self._unended)
-            sample.keep_event(self._splitter.event(bytes(self._splitter.rest)))
-        sample.submit()
+            collector.charge(-self._unended)
+            collector.keep_event(self._splitter.event(bytes(self._splitter.rest)))
+        collector.submit()
 
     def _copy(self, part: bytes) -> None:
-        sample, splitter = self._sample, self._splitter
+        collector, splitter = self._collector, self._splitter
         if splitter is None:
-            sample.keep(part)
+            collector.keep(part)
             return
-        sample.charge(-self._unended)
+        collector.charge(-self._unended)
         for event in splitter.feed(part):
-            sample.keep_event(event)
+            collector.keep_event(event)
         self._unended = len(splitter.rest)
-        sample.charge(self._unended)
+        collector.charge(self._unended)

@@ -3,9 +3,9 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from driftgate.audit.course import Course
-from driftgate.audit.looks import Looks
-from driftgate.audit.outcome import Withholding
+from driftgate.audit.course import HttpFacts
+from driftgate.audit.looks import WindowChecks
+from driftgate.audit.outcome import HoldRule
 from driftgate.core.evidence import Record
 from driftgate.engines import Engine
 from driftgate.runs.run import Run
@@ -19,14 +19,14 @@ class Sample:
     engine: Engine | None
     """The run and the candidate as they were when the request arrived. Either may be replaced later."""
     keep_content: str
-    course: Course = field(default_factory=lambda: Course(""))
+    http: HttpFacts = field(default_factory=lambda: HttpFacts(""))
     request: bytes = b""
     payloads: list[bytes] = field(default_factory=list)
     """A stream's events, or the parts of a plain reply."""
-    withholding: Withholding | None = None
-    looks: Looks | None = None
+    hold_rule: HoldRule | None = None
+    window_checks: WindowChecks | None = None
     """Set if the reply is released in windows."""
-    is_look: bool = False
+    is_window: bool = False
     """This is a copy with the start of a stream, and its record is not kept."""
     queued: bool = False
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -36,7 +36,7 @@ class Sample:
 
     def decide(self) -> None:
         """Let a held reply's client be answered now, since nothing that is left to do can change that."""
-        if self.withholding and self.withholding.awaits_shared:
+        if self.hold_rule and self.hold_rule.awaits_shared:
             return
-        self.record.withheld = self.withholding is not None and self.withholding.withholds(self.record)
+        self.record.withheld = self.hold_rule is not None and self.hold_rule.withholds(self.record)
         self.ended.set()

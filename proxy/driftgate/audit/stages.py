@@ -26,7 +26,7 @@ from driftgate.core.checks.markup import thought_end
 from driftgate.core.checks.schema import Unchecked
 from driftgate.core.evidence import AuditError, Reason, Stage, Transcript, Unauditable
 from driftgate.core.evidence.transcript import most_tokens_in
-from driftgate.engines.connection import Refused
+from driftgate.engines.connection import CallRefused
 from driftgate.engines.threads import MANY_TOKENS, run_in_thread
 
 
@@ -153,7 +153,7 @@ class Stages:
                 and fault.worth_asking
                 and self._policy.action(fault.check) != "off"
             ):
-                self.transcript = await witness.heard(self.transcript, fault, subject.request, session)
+                self.transcript = await witness.with_witness(self.transcript, fault, subject.request, session)
 
     async def _grammar(self) -> None:
         subject, transcript = self._subject, self.transcript
@@ -238,7 +238,7 @@ class Stages:
         subject = self._subject
         if self._policy.wants(Fact.SAMPLER):
             self.transcript = await transcribe.with_sampler(
-                self.transcript, subject.request, subject.candidate, self._session, not subject.is_look
+                self.transcript, subject.request, subject.candidate, self._session, not subject.is_window
             )
 
 
@@ -248,5 +248,5 @@ def reference_is_gone(problems: list[Problem]) -> bool:
 
 def _no_such_route(why: Problem) -> bool:
     """Whether the reference's dialect or set-up offers no way to ask, as opposed to a call that failed."""
-    hidden = isinstance(why, Refused) and why.status in (404, 405)
+    hidden = isinstance(why, CallRefused) and why.status in (404, 405)
     return hidden or why.reason in (Reason.REFERENCE_LACKS, Reason.PROMPT_UNKNOWN)

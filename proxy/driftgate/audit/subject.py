@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from driftgate.audit.looks import Looks
+from driftgate.audit.looks import WindowChecks
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.policy import Policy
 from driftgate.engines import Engine
@@ -19,12 +19,12 @@ class Subject:
     generated: int | None
     """How many tokens the candidate says that it generated, if the reply has one choice."""
     rng: random.Random
-    wary: bool = False
-    """See `Judge.wary`."""
+    near_surprise_fail: bool = False
+    """See `Judge.near_surprise_fail`."""
     continued: bool = False
     """See `ReadReply.continued`."""
-    looks: Looks | None = None
-    is_look: bool = False
+    window_checks: WindowChecks | None = None
+    is_window: bool = False
     """See `Sample`."""
 
     @property

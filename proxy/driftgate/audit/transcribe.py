@@ -166,12 +166,12 @@ async def with_sampler(
         served.index == 0
         and not (decoding.greedy or decoding.steered)
         and any(len(row) > 2 for row in served.rows)
-        and not candidate.values.assumed
+        and not candidate.logprob_kind.assumed
         and (served.complete or not transcript.asked.stops)
     ):
         return transcript
     drawn = await known_sampler(request, candidate, session)
-    if drawn and candidate.values.mode == "processed":  # the rows have had the temperature already
+    if drawn and candidate.logprob_kind.mode == "processed":  # the rows have had the temperature already
         untruncated = (drawn.top_k, drawn.top_p, drawn.min_p) == (0, 1, 0)
         drawn = replace(drawn, temperature=1) if untruncated else None
     if drawn is None or not counts:

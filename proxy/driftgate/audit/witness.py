@@ -35,7 +35,7 @@ _settings: WeakKeyDictionary[Engine, set[str]] = WeakKeyDictionary()
 """For each build of the reference, the faults that it has been seen to have because of its flags."""
 
 
-async def heard(
+async def with_witness(
     transcript: Transcript, fault: Fault, request: GenerationRequest, session: Session
 ) -> Transcript:
     """The transcript with the reference's own delivery. It is unchanged if that cannot be had."""
@@ -76,7 +76,7 @@ def _compared(
     ours, text = transcript.delivered, without_end_token(transcript.written or "")
     assert ours is not None
     written = without_end_token(written)
-    if own.later:  # its stream hides tokens too, so only its delivery and its count can be compared
+    if own.after_gap:  # its stream hides tokens too, so only its delivery and its count can be compared
         same = own.generated == transcript.served.generated and delivery.is_same(transcript, seen)
         return replace(transcript, witness=seen, reference_does_it_too=True) if same else None
     same_answer = written[thought_end(written) :].strip() == text[thought_end(text) :].strip()

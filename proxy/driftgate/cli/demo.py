@@ -24,6 +24,7 @@ from driftgate.cli.options import BadInput
 from driftgate.cli.report import write_report
 from driftgate.core.config import ConfigError
 from driftgate.core.evidence import Record
+from driftgate.core.setting_types import Address
 from driftgate.lab import LabError, download
 from driftgate.lab.config import MODELS
 from driftgate.offline.commands import stored_records
@@ -31,7 +32,7 @@ from driftgate.runs.recorder import headline_measures
 from driftgate.runs.report import require_page_path
 from driftgate.serve.processes import serving
 from driftgate.serve.processes.crash import CRASHED
-from driftgate.settings import Address, ServeSettings
+from driftgate.settings import ServeSettings
 
 PROMPTS = (
     "Why is the sky blue?",

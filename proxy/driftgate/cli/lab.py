@@ -6,9 +6,9 @@ import signal
 import click
 from aiohttp import web
 
+from driftgate.core.setting_types import Address, parse_address
 from driftgate.lab import Faults, LabConfig, LabError, create_app
 from driftgate.lab.config import DTYPES, FAULTS, MODELS, parse_faults
-from driftgate.settings import Address, parse_address
 
 DEFAULTS = LabConfig()
 FAULT_FORMS = ", ".join(name if read is None else f"{name}=N" for name, read in FAULTS.items())

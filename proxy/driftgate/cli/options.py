@@ -9,7 +9,8 @@ import click
 from pydantic.fields import FieldInfo
 
 from driftgate.core.config import ConfigError
-from driftgate.settings import Address, CommandSettings, Settings, flag, load_settings
+from driftgate.core.setting_types import Address
+from driftgate.settings import CommandSettings, Settings, flag, load_settings
 
 Command = Callable[..., None]
 

@@ -22,7 +22,7 @@ from driftgate.engines.identity import Identity
 from driftgate.engines.learned import Learned
 from driftgate.engines.rows import MAX_ALTERNATIVES, NotLogprobs
 from driftgate.engines.tokenizer import ModelTokenizer
-from driftgate.engines.values import QUESTION, Values, measure
+from driftgate.engines.values import QUESTION, LogprobKind, measure
 
 _MAX_TOKENIZERS = 256
 
@@ -36,14 +36,14 @@ class Engine(ABC):
     loads_on_demand: ClassVar[bool] = False
     """Asking for one of the models that it lists may unload another."""
 
-    def __init__(self, connection: Connection, identity: Identity, values: Values | None = None) -> None:
-        """`values` is what the operator says this server's logprobs are."""
+    def __init__(self, connection: Connection, identity: Identity, kind: LogprobKind | None = None) -> None:
+        """`kind` is what the operator says this server's logprobs are."""
         self.connection = connection
         self.identity = identity
         self.dialect = self.dialect_class(identity)
         self.on_detail: Callable[[bool], None] = lambda another_build: None
         """Called when a reply has set `identity.detail`, with whether that replaced an earlier detail."""
-        self._initial_values = values or self.dialect.quirks.logprobs
+        self._initial_kind = kind or self.dialect.quirks.logprobs
         self._learning = asyncio.Lock()
         self._tokenizers: dict[str | None, ModelTokenizer] = {}
         self.forget_settings()
@@ -70,7 +70,7 @@ class Engine(ABC):
         """The request without the fields that this engine ignores, and with the defaults that it tells."""
         return request
 
-    def notice(self, chunks: list[Json]) -> None:  # noqa: B027
+    def note_build(self, chunks: list[Json]) -> None:  # noqa: B027
         """Update `identity.detail` from a reply, on engines whose replies name their build."""
 
     def same_engine_as(self, other: "Engine") -> bool:
@@ -116,8 +116,8 @@ class Engine(ABC):
 
     def forget_settings(self) -> None:
         """Drop what trials have shown, because a restarted server may have other settings."""
-        self.values = self._initial_values
-        """What this server's logprobs are. `learn_values` replaces an assumption with a measurement."""
+        self.logprob_kind = self._initial_kind
+        """What this server's logprobs are. `learn_logprob_kind` replaces an assumption with a measurement."""
         self.penalties = self.identity.penalties
         """The penalties known to be among the server's defaults. `learn_penalties` may find more."""
         self._learn_after = 0.0
@@ -128,20 +128,20 @@ class Engine(ABC):
         """Whether a default setting changes greedy picks in a way that the checks cannot allow for."""
         return self.identity.steers and not self.penalties
 
-    async def learn_values(self, model: str | None) -> None:
-        """Measure `values` once. If the trial is inconclusive, it is tried again after a minute."""
+    async def learn_logprob_kind(self, model: str | None) -> None:
+        """Measure `logprob_kind` once. If the trial is inconclusive, it is tried again after a minute."""
         async with self._learning:
-            if self.values.assumed and time.monotonic() >= self._learn_after:
+            if self.logprob_kind.assumed and time.monotonic() >= self._learn_after:
                 self._learn_after = time.monotonic() + 60
                 with suppress(AuditError, Unauditable):
-                    await self.measure_values(model)
+                    await self.measure_logprob_kind(model)
 
-    async def measure_values(self, model: str | None) -> Values | None:
+    async def measure_logprob_kind(self, model: str | None) -> LogprobKind | None:
         async def rows(settings: Json) -> list[Row]:
             return (await self.trial_reply(model, settings)).rows
 
         measured = await measure(rows, self.dialect.quirks.logprobs)
-        self.values = measured or self.values
+        self.logprob_kind = measured or self.logprob_kind
         return measured
 
     async def learn_penalties(self, model: str | None) -> None:

@@ -44,7 +44,7 @@ _HINTS = {
 }
 
 
-class Refused(AuditError):
+class CallRefused(AuditError):
     """The server's status was not 200. Its error message may quote a prompt, so it is not kept."""
 
     def __init__(self, role: Role, path: str, status: int) -> None:
@@ -53,7 +53,7 @@ class Refused(AuditError):
         self.status = status
 
 
-class InvalidCall(Refused):
+class InvalidCall(CallRefused):
     """The server answered 400 or 422: it does not take such a request, and would not on another try."""
 
 
@@ -116,7 +116,7 @@ class Connection:
                 if reply.status != 200:
                     if reply.status < 500:
                         answered(None)
-                    raise (InvalidCall if reply.status in REFUSALS else Refused)(
+                    raise (InvalidCall if reply.status in REFUSALS else CallRefused)(
                         self.role, path, reply.status
                     )
                 whole = await reply.read(limit)
@@ -156,7 +156,7 @@ class Connection:
         try:
             return await self.call(path)
         except AuditError as error:
-            if or_else or (isinstance(error, Refused) and error.status in (401, 403, 404, 405)):
+            if or_else or (isinstance(error, CallRefused) and error.status in (401, 403, 404, 405)):
                 return {}
             raise
 

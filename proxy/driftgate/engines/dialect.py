@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from driftgate.core.apis import Habits
+from driftgate.core.apis import Translation
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Decoding, EvidenceLevel
 from driftgate.core.wire.jsontext import Json
 from driftgate.engines.identity import Identity
-from driftgate.engines.values import Values
+from driftgate.engines.values import LogprobKind
 
 OBSERVED_TOP_K = 5
 """Alternatives asked of the candidate at each position. KL over 5 tells builds apart as fast as over 20."""
@@ -33,7 +33,7 @@ class Observation:
 class Quirks:
     """Ways in which honest engines differ, and that the checks or the relay must allow for."""
 
-    logprobs: Values = Values("raw")  # noqa: RUF009 (it is frozen)
+    logprobs: LogprobKind = LogprobKind("raw")  # noqa: RUF009 (it is frozen)
     """What the engine's logprobs normally are."""
     samples_as_asked: bool = True
     """The sampler uses a request's settings unchanged, and draws afresh when no seed is given."""
@@ -43,7 +43,7 @@ class Quirks:
     """A required tool call always fits its schema."""
     ignore_eos_bans: bool = True
     """`ignore_eos` may forbid the end tokens, rather than only carry on after one."""
-    habits: Habits = Habits()  # noqa: RUF009 (it is immutable)
+    translation: Translation = Translation()  # noqa: RUF009 (it is immutable)
     keeps_alive_after_stream: bool = False
     """A connection can be used again after a streamed reply."""
 

@@ -68,8 +68,10 @@ def served_from(index: int, entries: list[Json]) -> Served:
         distinct = [(each, value) for each, value in listed if counts[each] == 1]
         rows.append(make_row([*distinct, (token, entry["logprob"])], token))
     non_finite = tuple(at for at, entry in enumerate(entries) if is_nan(entry["logprob"]))
-    elusive = frozenset(token for token, piece in names.items() if _may_lack_an_entry(piece))
-    return Served(index, [], ids, rows, non_finite, complete=False, elusive=elusive, names=names)
+    may_go_unreported = frozenset(token for token, piece in names.items() if _may_lack_an_entry(piece))
+    return Served(
+        index, [], ids, rows, non_finite, complete=False, may_go_unreported=may_go_unreported, names=names
+    )
 
 
 def _may_lack_an_entry(piece: bytes) -> bool:

@@ -13,7 +13,7 @@ PATIENCE = 100
 _REMEMBERED = 16
 
 
-class Fingerprints:
+class AnsweringBuilds:
     def __init__(self) -> None:
         self._last_seen: dict[str, int] = {}
         self._answering: set[str] = set()

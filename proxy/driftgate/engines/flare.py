@@ -19,7 +19,7 @@ from driftgate.engines.entries import ID_PREFIX, asking_for_usage, counted_choic
 from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.plain import MAX_TOP_K
 from driftgate.engines.rows import MAX_ALTERNATIVES, is_nan, token_ids
-from driftgate.engines.values import Values
+from driftgate.engines.values import LogprobKind
 from driftgate.engines.vllm_replies import names_another, row_of, scoring_of
 
 _AS_IDS = {"return_tokens_as_token_ids": True}
@@ -74,8 +74,8 @@ class Flare(Engine, Scorer):
     name = "flare"
     dialect_class = FlareDialect
 
-    def __init__(self, connection: Connection, identity: Identity, values: Values | None = None) -> None:
-        super().__init__(connection, identity, values)
+    def __init__(self, connection: Connection, identity: Identity, kind: LogprobKind | None = None) -> None:
+        super().__init__(connection, identity, kind)
         self._accepted: dict[str, bool] = {}
 
     @classmethod

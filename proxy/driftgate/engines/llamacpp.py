@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from driftgate.core.apis import Habits
+from driftgate.core.apis import Translation
 from driftgate.core.apis.asked import NEUTRAL_SAMPLER
 from driftgate.core.apis.chat import turns_with_calls
 from driftgate.core.apis.request import GenerationRequest
@@ -19,13 +19,13 @@ from driftgate.core.wire.jsontext import Json, dump
 from driftgate.core.wire.reply import Part, cached_tokens, parts_by_choice
 from driftgate.engines.base import Engine
 from driftgate.engines.capabilities import Probe, Prober, Tokenizer
-from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.connection import CallRefused, Connection
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.llamacpp_slots import Slots
 from driftgate.engines.llamacpp_tokens import Entry, Vocabulary, may_have_gaps, recover
 from driftgate.engines.rows import is_nan, make_row, token_ids
-from driftgate.engines.values import Values
+from driftgate.engines.values import LogprobKind
 
 _UNSUPPORTED = ("lora", "n_cache_reuse", "post_sampling_probs", "response_fields")
 _NEUTRAL_DEFAULTS: Json = {
@@ -44,7 +44,7 @@ _DEEP_TOP_K = 4096
 class LlamaCppDialect(Dialect):
     quirks = Quirks(
         temperature_last=True,
-        habits=Habits(
+        translation=Translation(
             known=True,
             results_first=False,
             between_results="",
@@ -98,8 +98,8 @@ class LlamaCpp(Engine, Tokenizer, Prober):
     dialect_class = LlamaCppDialect
     loads_on_demand = True
 
-    def __init__(self, connection: Connection, identity: Identity, values: Values | None = None) -> None:
-        super().__init__(connection, identity, values)
+    def __init__(self, connection: Connection, identity: Identity, kind: LogprobKind | None = None) -> None:
+        super().__init__(connection, identity, kind)
         self._vocabularies: dict[str | None, Vocabulary] = {}
         self._fetching = asyncio.Lock()
         self._slots = Slots(identity.slots or 0)
@@ -170,7 +170,7 @@ class LlamaCpp(Engine, Tokenizer, Prober):
                 before, after = [
                     (await self.connection.call("/apply-template", each))["prompt"] for each in bodies
                 ]
-        except Refused:  # the arguments may not be JSON
+        except CallRefused:  # the arguments may not be JSON
             return None
         text = str(after[first_difference(before, after) :])
         start = marked_call(text)
@@ -218,7 +218,10 @@ class LlamaCpp(Engine, Tokenizer, Prober):
         served = recover(index, prompt, entries, total, vocabulary)
         complete = total == len(served.token_ids) and served.guessed_from is None
         served = replace(
-            served, generated=total or 0, complete=complete, elusive=await asyncio.to_thread(_elusive, parts)
+            served,
+            generated=total or 0,
+            complete=complete,
+            may_go_unreported=await asyncio.to_thread(_may_go_unreported, parts),
         )
         if request.streamed and any(entry.position is None for entry in entries):
             # With no running count, only the total can show that nothing but the end token is missing.
@@ -345,7 +348,7 @@ def _entries(part: Part, streamed: bool) -> list[Entry]:
     ]
 
 
-def _elusive(parts: list[Part]) -> frozenset[int]:
+def _may_go_unreported(parts: list[Part]) -> frozenset[int]:
     """The alternatives that may get no entry when drawn, such as the end token."""
     entries = (each for part in parts for each in (part.choice.get("logprobs") or {}).get("content") or ())
     pieces = {

@@ -65,13 +65,15 @@ def recover(
     uncounted: list[int] = []
     held_back = b""
     dropped = 0
-    later: dict[int, tuple[int, Row]] = {}
+    after_gap: dict[int, tuple[int, Row]] = {}
     for done, entry in enumerate(entries):
         if vocabulary and _gap_before(entry, len(ids)):
             runs = _fillings(entry, held_back, vocabulary)
             if not runs or entry.position not in (None, len(ids) + len(runs[0])):
                 dropped = len(entries) - done
-                later = {each.position: (each.token, each.row) for each in entries[done:] if each.position}
+                after_gap = {
+                    each.position: (each.token, each.row) for each in entries[done:] if each.position
+                }
                 break
             if len(runs) > 1:
                 guesses.append(len(ids))
@@ -86,7 +88,9 @@ def recover(
     if total != len(ids):
         guesses += uncounted
     non_finite = tuple(entry.position or at for at, entry in enumerate(entries) if entry.non_finite)
-    return Served(index, prompt, ids, rows, non_finite, min(guesses, default=None), dropped, later=later)
+    return Served(
+        index, prompt, ids, rows, non_finite, min(guesses, default=None), dropped, after_gap=after_gap
+    )
 
 
 def _gap_before(entry: Entry, known: int) -> bool:

@@ -8,18 +8,18 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from driftgate.core.apis import APIS, Habits
+from driftgate.core.apis import APIS, Translation
 from driftgate.core.apis.asked import NEUTRAL_SAMPLER
 from driftgate.core.apis.ollama import chat_settings
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.checks.markup import SPECIAL
 from driftgate.core.evidence import Decoding, EvidenceLevel
 from driftgate.core.wire.jsontext import Json, parse_object
-from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.connection import CallRefused, Connection
 from driftgate.engines.dialect import OBSERVED_TOP_K, Observation, Quirks
 from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.plain import OLLAMA, Plain, PlainDialect
-from driftgate.engines.values import Values
+from driftgate.engines.values import LogprobKind
 
 _DEFAULT_PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0, "frequency_penalty": 0}
 _DEFAULT_SAMPLER = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0}
@@ -39,7 +39,11 @@ _FROM_MODELFILE = (*NEUTRAL_SAMPLER, "typical_p", "mirostat", "seed", "max_token
 
 
 class OllamaDialect(PlainDialect):
-    quirks = Quirks(logprobs=Values("raw"), temperature_last=None, habits=Habits(templates_completions=True))
+    quirks = Quirks(
+        logprobs=LogprobKind("raw"),
+        temperature_last=None,
+        translation=Translation(templates_completions=True),
+    )
 
     def decoding(self, request: GenerationRequest) -> Decoding:
         """Its logprobs are taken before a grammar rules any token out."""
@@ -99,7 +103,7 @@ class Ollama(Plain):
             try:
                 shown = await self.connection.call("/api/show", {"model": model})
                 self._modelfiles[model] = chat_settings(_parameters(str(shown.get("parameters") or "")))
-            except Refused as refusal:
+            except CallRefused as refusal:
                 if refusal.status >= 500:
                     raise
                 return {}

@@ -20,9 +20,9 @@ _LARGEST = 2.0
 
 async def penalties_by_trial(engine: Engine, scorer: Scorer, model: str | None) -> Penalties:
     """Find the default penalties. `scorer` is the same server, used if its replies' logprobs are not raw."""
-    await engine.learn_values(model)
-    values = engine.values
-    raw = values.mode == "raw" and not (values.assumed or values.after_penalties)
+    await engine.learn_logprob_kind(model)
+    kind = engine.logprob_kind
+    raw = kind.mode == "raw" and not (kind.assumed or kind.after_penalties)
     length = min(_TRIAL_TOKENS, (engine.identity.context or 2 * _TRIAL_TOKENS) // 2)
 
     async def greedy(settings: Json) -> Served:

@@ -14,7 +14,7 @@ from driftgate.engines.connection import Connection
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import asking_for_usage, counted_choices
 from driftgate.engines.identity import UNKNOWN, Identity
-from driftgate.engines.values import Values
+from driftgate.engines.values import LogprobKind
 
 MAX_TOP_K = 20
 
@@ -32,7 +32,7 @@ def spellings(model: str) -> tuple[str, ...]:
 
 class PlainDialect(Dialect):
     # `top_k`, `min_p` and `repetition_penalty` are not standard fields, so a server may ignore them.
-    quirks = Quirks(logprobs=Values("raw", assumed=True), samples_as_asked=False)
+    quirks = Quirks(logprobs=LogprobKind("raw", assumed=True), samples_as_asked=False)
 
     def served_model(self, requested: str | None) -> str | None:
         listed = (name for name in spellings(requested or "") if name in self.identity.models)

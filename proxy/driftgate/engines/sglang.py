@@ -27,14 +27,14 @@ from driftgate.engines.capabilities import (
     Scoring,
     Tokenizer,
 )
-from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.connection import CallRefused, Connection
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import counted_choices, entries_of, served_from
 from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.learned import Learned
 from driftgate.engines.penalties import penalties_by_trial
 from driftgate.engines.rows import MAX_ALTERNATIVES, make_row, token_ids
-from driftgate.engines.values import Values
+from driftgate.engines.values import LogprobKind
 from driftgate.engines.vllm import with_template_arguments
 
 _UNSUPPORTED = ("lora_path", "input_ids", "session_params", "custom_logit_processor")
@@ -52,7 +52,7 @@ _ID_HEADERS = {f"x-sglext-return-{name.replace('_', '-')}": switch for name, swi
 
 class SglangDialect(Dialect):
     quirks = Quirks(
-        logprobs=Values("processed", assumed=True, always_after_penalties=True, truncated=False),
+        logprobs=LogprobKind("processed", assumed=True, always_after_penalties=True, truncated=False),
         keeps_alive_after_stream=True,
     )
 
@@ -201,7 +201,7 @@ class Sglang(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, Parser):
                     found = await self.connection.call("/parse_function_call", body)
                     made = tuple((str(each["name"]), str(each["parameters"])) for each in found["calls"])
                     seen = replace(seen, content=found["normal_text"] or "", calls=made)
-        except Refused as refusal:
+        except CallRefused as refusal:
             if refusal.status >= 500:
                 raise
             return None

@@ -9,13 +9,13 @@ from driftgate.engines.dialect import OBSERVED_TOP_K, Observation, Quirks
 from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.plain import MAX_TOP_K, Plain, PlainDialect
 from driftgate.engines.rows import make_row
-from driftgate.engines.values import Values
+from driftgate.engines.values import LogprobKind
 
 _ROUNDING_NATS = 0.01
 
 
 class SparkinferDialect(PlainDialect):
-    quirks = Quirks(logprobs=Values("raw", always_after_penalties=True))
+    quirks = Quirks(logprobs=LogprobKind("raw", always_after_penalties=True))
 
     def served_model(self, requested: str | None) -> str | None:
         return super().served_model(None)

@@ -7,7 +7,7 @@ from typing import Literal
 from driftgate.core.apis.asked import NO_PENALTIES
 from driftgate.core.evidence import Row
 from driftgate.core.wire.jsontext import Json
-from driftgate.engines.connection import Refused
+from driftgate.engines.connection import CallRefused
 from driftgate.engines.rows import NotLogprobs
 
 QUESTION = "Name some animals, and say where each of them lives."
@@ -23,7 +23,7 @@ NOISE_NATS = 0.3
 
 
 @dataclass(frozen=True, slots=True)
-class Values:
+class LogprobKind:
     """What the numbers that a server calls logprobs really are."""
 
     mode: Literal["raw", "processed", "logits"]
@@ -42,7 +42,7 @@ class Values:
         return self.always_after_penalties or self.mode != "raw"
 
 
-async def measure(rows: Rows, usual: Values) -> Values | None:
+async def measure(rows: Rows, usual: LogprobKind) -> LogprobKind | None:
     """Halving the temperature doubles the gaps between processed logprobs, and leaves raw ones alone.
 
     `usual` is what the engine's logprobs normally are. None means that the trial was inconclusive.
@@ -73,7 +73,7 @@ async def _penalised(rows: Rows) -> bool:
     greedy = {"temperature": 0, "max_tokens": 32}
     try:
         as_is, without = await rows(greedy), await rows(greedy | NO_PENALTIES)
-    except Refused:
+    except CallRefused:
         return False
     for one, other in zip(as_is, without, strict=False):
         if any(abs(one[token] - other[token]) > NOISE_NATS for token in one.keys() & other.keys()):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from driftgate.core.apis import PATHS, Habits, responses
+from driftgate.core.apis import PATHS, Translation, responses
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Delivered, EvidenceLevel, Reason, Reply, Row, Served, Unauditable
 from driftgate.core.evidence.penalties import Penalties
@@ -28,18 +28,18 @@ from driftgate.engines.capabilities import (
 from driftgate.engines.connection import Connection, InvalidCall
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import entries_in
-from driftgate.engines.fingerprints import Fingerprints
+from driftgate.engines.fingerprints import AnsweringBuilds
 from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.penalties import penalties_by_trial
 from driftgate.engines.rows import LOGIT, MAX_ALTERNATIVES, token_ids
 from driftgate.engines.threads import MANY_TOKENS, run_in_thread
-from driftgate.engines.values import Values
+from driftgate.engines.values import LogprobKind
 from driftgate.engines.vllm_continued import ContinuedChat
 from driftgate.engines.vllm_defaults import Defaults
 from driftgate.engines.vllm_parser import ParserRoutes
 from driftgate.engines.vllm_replies import row_of, scoring_of, served, served_response
 from driftgate.engines.vllm_reply_scoring import ReplyScoringRoute
-from driftgate.engines.watermark import Draws
+from driftgate.engines.watermark import PastDraws
 
 T = TypeVar("T")
 
@@ -81,10 +81,10 @@ _FINGERPRINT = re.compile(r"vllm-[\w.+-]{1,100}-[0-9a-f]{8}", re.ASCII)
 
 class VllmDialect(Dialect):
     quirks = Quirks(
-        logprobs=Values("raw", assumed=True),
+        logprobs=LogprobKind("raw", assumed=True),
         enforces_calls=True,
         ignore_eos_bans=False,
-        habits=Habits(known=True),
+        translation=Translation(known=True),
         keeps_alive_after_stream=True,
     )
 
@@ -129,10 +129,10 @@ class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, ImageReader, Par
     name = "vllm"
     dialect_class = VllmDialect
 
-    def __init__(self, connection: Connection, identity: Identity, values: Values | None = None) -> None:
-        super().__init__(connection, identity, values)
-        self._fingerprints = Fingerprints()
-        self._draws = Draws()
+    def __init__(self, connection: Connection, identity: Identity, kind: LogprobKind | None = None) -> None:
+        super().__init__(connection, identity, kind)
+        self._builds = AnsweringBuilds()
+        self._draws = PastDraws()
         self._priority: Json = {"priority": _LOW_PRIORITY}
 
     def forget_settings(self) -> None:
@@ -155,13 +155,13 @@ class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, ImageReader, Par
             context=int(context) if context else None,
         )
 
-    def notice(self, chunks: list[Json]) -> None:
+    def note_build(self, chunks: list[Json]) -> None:
         if chunks:
             self._note(chunks[-1].get("system_fingerprint"))
 
     def _note(self, fingerprint: object) -> None:
         if isinstance(fingerprint, str) and _FINGERPRINT.fullmatch(fingerprint):
-            before, now = self.identity.detail, self._fingerprints.note(fingerprint)
+            before, now = self.identity.detail, self._builds.note(fingerprint)
             if now != before:
                 self.identity = replace(self.identity, detail=now)
                 if before:
@@ -169,7 +169,7 @@ class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, ImageReader, Par
                 self.on_detail(bool(before))
 
     async def read(self, request: GenerationRequest, chunks: list[Json]) -> Reply:
-        truncated = request.may_use_grammar or self.values.mode == "processed"
+        truncated = request.may_use_grammar or self.logprob_kind.mode == "processed"
         hidden = request.body.get("include_reasoning") is False
 
         def choices() -> list[Served]:
@@ -280,8 +280,8 @@ class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, ImageReader, Par
     async def probing(
         self, model: str | None, top_k: int, exclusive: bool, salt: str | None = None
     ) -> AsyncIterator[Probe]:
-        await self.learn_values(model)
-        processed = self.values.mode == "processed"
+        await self.learn_logprob_kind(model)
+        processed = self.logprob_kind.mode == "processed"
 
         async def generate(prefix: list[int], fields: Json) -> tuple[Row, float]:
             fields |= {"logprobs": top_k, "return_tokens_as_token_ids": True}

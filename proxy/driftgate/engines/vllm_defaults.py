@@ -7,7 +7,7 @@ import msgspec
 from driftgate.core.apis.asked import NEUTRAL_SAMPLER
 from driftgate.core.wire.jsontext import Json
 from driftgate.engines.base import fresh_salt
-from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.connection import CallRefused, Connection
 from driftgate.engines.defaults import PROMPT, neutral_settings
 from driftgate.engines.learned import Learned
 from driftgate.engines.watermark import watermarks
@@ -39,7 +39,7 @@ class Defaults:
     async def _ask(self, model: str | None) -> dict[str, float] | None:
         try:
             settings = await self._render(model, {})
-        except Refused as refusal:
+        except CallRefused as refusal:
             if refusal.status in _NOT_OFFERED:
                 return None
             raise

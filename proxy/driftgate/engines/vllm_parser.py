@@ -7,7 +7,7 @@ from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Delivered
 from driftgate.core.wire.jsontext import Json, walk
 from driftgate.core.wire.reply import REFUSALS, delivered, parts_by_choice
-from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.connection import CallRefused, Connection
 from driftgate.engines.learned import Learned
 
 RENDER, DERENDER = "/v1/chat/completions/render", "/v1/chat/completions/derender"
@@ -50,7 +50,7 @@ class ParserRoutes:
         """None if the server lacks these routes, or does not take this request."""
         try:
             return await self._connection.call(path, body, tokens) if self._offered else None
-        except Refused as refusal:
+        except CallRefused as refusal:
             if refusal.status not in (*_NOT_OFFERED, *REFUSALS):
                 raise
             self._offered = refusal.status in REFUSALS

@@ -9,7 +9,7 @@ import numpy as np
 
 from driftgate.core.wire.jsontext import Json
 from driftgate.engines.capabilities import NOT_ALIGNED, Scoring
-from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.connection import CallRefused, Connection
 from driftgate.engines.rows import make_row
 
 PATH = "/inference/v1/generate"
@@ -34,7 +34,7 @@ class ReplyScoringRoute:
         body = {"model": model, "token_ids": prompt + [ids[0] for ids in wanted], "cache_salt": salt}
         try:
             answer = await call(PATH, body | {"sampling_params": sampling | sampling_for_reply}, 0)
-        except Refused as refusal:
+        except CallRefused as refusal:
             if refusal.status == 429 or refusal.status in (502, 503, 504):
                 raise
             self._refused_until = time.monotonic() + RETRY_SECONDS

@@ -23,7 +23,7 @@ async def watermarks(generate: Callable[[Json], Awaitable[str]]) -> bool:
     return True
 
 
-class Draws:
+class PastDraws:
     """Remembers each token after which a draw was made. The vocabulary bounds its size."""
 
     def __init__(self) -> None:

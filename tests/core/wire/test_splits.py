@@ -13,7 +13,7 @@ from bench.fuzz.replies import REQUESTS
 from bench.fuzz.sse import as_the_sdk_reads, check_reads
 from driftgate.core.evidence import AuditError, Delivered
 from driftgate.core.wire.jsontext import parse_object
-from driftgate.core.wire.reply import Opening, delivered, parts_by_choice
+from driftgate.core.wire.reply import FirstEvent, delivered, parts_by_choice
 from driftgate.core.wire.sse import EventSplitter
 
 ENDS = st.sampled_from([b"\n", b"\r\n", b"\r"])
@@ -78,7 +78,7 @@ def test_no_byte_is_lost_even_if_it_is_not_text(pieces, data):
 @given(st.sampled_from([200, 400, 422, 503]), st.data())
 def test_only_the_first_event_says_how_a_stream_opens(status, data):
     first = chunk(0, {}) if status == 200 else {"error": {"code": status}}
-    opening = Opening()
+    opening = FirstEvent()
     told = [opening.feed(each) for each in cut(data, framed(data, [first, {"error": {"code": 418}}]))]
     assert set(told) - {None} == {status}
 

@@ -7,7 +7,7 @@ import json
 import pytest
 from aiohttp import web
 
-from driftgate.serve.relay.sampler import Sampler
+from driftgate.serve.relay.sampler import RequestSampler
 from driftgate.settings import ServeSettings
 from tests.doubles import vllm_apis
 from tests.support.servers import CHAT, chat, open_stream, until
@@ -195,7 +195,7 @@ async def test_only_shedding_that_does_not_depend_on_the_request_is_neutral(
 async def test_a_control_passes_byte_for_byte_and_is_judged_from_its_text(
     start_lab, start_proxy, monkeypatch, stream
 ):
-    monkeypatch.setattr(Sampler, "draw", lambda *_, **__: ("control",))
+    monkeypatch.setattr(RequestSampler, "draw", lambda *_, **__: ("control",))
     lab, candidate = await start_lab(), await start_lab()
     sent = json.dumps(chat(stream=stream, max_tokens=8), indent=1).encode()
     proxy = await start_proxy(candidate, lab)
@@ -218,7 +218,7 @@ async def test_a_control_passes_byte_for_byte_and_is_judged_from_its_text(
     ("options", "per_sampled"), [({}, 0.1), ({"evidence": "text"}, 0), ({"sample_rate": 1}, 0)]
 )
 def test_there_is_one_control_for_ten_sampled_requests_as_far_as_any_are_left(options, per_sampled):
-    sampler = Sampler(ServeSettings(candidate="http://c", reference="http://r", **options))
+    sampler = RequestSampler(ServeSettings(candidate="http://c", reference="http://r", **options))
     draws = [sampler.draw(b"{}", readable=True) for _ in range(20_000)]
     assert draws.count(("control",)) == pytest.approx(draws.count(("base",)) * per_sampled, abs=1.9)
 

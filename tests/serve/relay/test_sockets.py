@@ -19,7 +19,7 @@ from driftgate.serve.http import client
 from driftgate.serve.http.exchange import Exchange
 from driftgate.serve.http.request import Request
 from driftgate.serve.relay.app import Relay
-from driftgate.serve.relay.sampler import Sampler
+from driftgate.serve.relay.sampler import RequestSampler
 from tests.support.servers import CHAT, Backend, chat, open_stream, until
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -211,7 +211,7 @@ async def test_what_is_not_http_is_refused_in_its_turn(start_keeping, start_prox
 
 
 async def test_a_bug_before_the_reply_gives_500(start_keeping, start_proxy, send, monkeypatch):
-    monkeypatch.setattr(Sampler, "draw", lambda *_, **__: {}["bug"])
+    monkeypatch.setattr(RequestSampler, "draw", lambda *_, **__: {}["bug"])
     reader, _ = await send(await start_proxy(await start_keeping()), posted(chat()))
     assert (await reader.read()).startswith(b"HTTP/1.1 500 ")
 

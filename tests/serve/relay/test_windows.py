@@ -7,7 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from driftgate.audit.looks import advice
+from driftgate.audit.looks import advice_on_window
 from driftgate.core.evidence import Finding, Record
 from driftgate.core.policy import load_policy
 from tests.doubles import flare, vllm_apis
@@ -107,8 +107,8 @@ async def test_no_token_after_a_gross_fault_is_released_and_the_candidate_is_can
         (Finding("text", "mismatches", 3, 1, 0), "default", "suspect"),
     ],
 )
-def test_a_look_convicts_only_on_what_the_whole_reply_must_have_too(finding, policy, expected):
-    assert advice(Record("violation", findings=[finding]), load_policy(policy)) == expected
+def test_a_window_convicts_only_on_what_the_whole_reply_must_have_too(finding, policy, expected):
+    assert advice_on_window(Record("violation", findings=[finding]), load_policy(policy)) == expected
 
 
 async def test_a_reference_that_is_probed_checks_every_position_and_each_once(start, start_lab, listen):

@@ -30,7 +30,7 @@ async def cold_cache(subject: Subject) -> list[Result]:
         how = "with cache_prompt: false" if switch == "cache_prompt" else "on driftgate's own calls"
         return [salt, subject.found("cold_cache", "ok", f"nothing is cached {how}", cached=0)]
     detail = f"driftgate's own calls reuse {cached} cached tokens, so a cache fault can repeat itself"
-    status = subject.grave if switch else "gap"  # worse if the engine claims to bypass its cache
+    status = subject.serious if switch else "gap"  # worse if the engine claims to bypass its cache
     fix = restart_with(subject.engine, "cache")
     return [salt, subject.found("cold_cache", status, detail, fix, cached=cached)]
 

@@ -10,7 +10,7 @@ from driftgate.audit.doctor.result import Result
 from driftgate.audit.doctor.subject import Subject, alternatives
 from driftgate.core.wire.reply import REFUSALS
 from driftgate.engines import OBSERVED_TOP_K, Prober
-from driftgate.engines.connection import Refused
+from driftgate.engines.connection import CallRefused
 from driftgate.engines.entries import ID_PREFIX
 from driftgate.engines.flare import Flare
 from driftgate.engines.sglang import Sglang
@@ -30,7 +30,7 @@ async def chosen_ids(subject: Subject) -> Result:
     try:
         if await _honoured(subject):
             return subject.found("chosen_ids", "ok", f"{field} is honoured")
-    except Refused as refusal:
+    except CallRefused as refusal:
         if refusal.status not in (*REFUSALS, 404):
             raise
         fix = "Export the package again, with a newer Flare." if isinstance(engine, Flare) else None

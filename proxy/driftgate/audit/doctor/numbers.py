@@ -37,7 +37,7 @@ async def determinism(subject: Subject, policy: Policy) -> Result:
         fix = restart_with(subject.engine, "determinism")
         return found("absent", detail, fix and f"{fix} That costs speed, and only a strict policy needs it.")
     detail += f"; the policy allows {policy.reference.max_self_diff:g}"
-    return found(subject.grave, detail, restart_with(subject.engine, "determinism"))
+    return found(subject.serious, detail, restart_with(subject.engine, "determinism"))
 
 
 def _largest(one: Served, other: Served) -> float:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from driftgate.audit.doctor.fixes import either, restart_with
-from driftgate.audit.doctor.result import Result, may_pass
+from driftgate.audit.doctor.result import Result, is_temporary
 from driftgate.audit.doctor.subject import Subject, alternatives
 from driftgate.core.config import printable
 from driftgate.core.evidence import STAND_IN, AuditError
@@ -12,7 +12,7 @@ from driftgate.engines.connection import InvalidCall
 from driftgate.engines.flare import Flare
 from driftgate.engines.plain import MAX_TOP_K, Plain
 from driftgate.engines.rows import MAX_ALTERNATIVES
-from driftgate.engines.values import Values
+from driftgate.engines.values import LogprobKind
 
 _LONGEST_NAME = 200
 
@@ -63,14 +63,14 @@ async def largest_top_k(subject: Subject) -> Result:
         return found("ok", f"{largest} or more" if largest == MAX_ALTERNATIVES else f"{largest} at most")
     flag = restart_with(engine, "top_k", top_k=needed)
     if not largest and engine.name == "vllm" and await _listed(subject, 0) is None:
-        return found(subject.grave, "refuses to give any logprob, as vLLM does when they are NaN")
+        return found(subject.serious, "refuses to give any logprob, as vLLM does when they are NaN")
     if not largest:
-        return found(subject.grave, "lists no alternatives", flag)
+        return found(subject.serious, "lists no alternatives", flag)
     detail = f"{largest} at most, and audits ask for {needed}"
     if accepted >= needed:
         return found("gap", detail + ", so kl sees less", flag)
     ours = f"Give driftgate --reference-top-k {largest}." if role == "reference" else None
-    return found(subject.grave, detail + ", which it refuses", either(flag, ours))
+    return found(subject.serious, detail + ", which it refuses", either(flag, ours))
 
 
 async def _listed(subject: Subject, top_k: int) -> int | None:
@@ -85,20 +85,20 @@ async def _listed(subject: Subject, top_k: int) -> int | None:
 
 
 async def logprobs(subject: Subject) -> Result:
-    return kind_of_logprobs(subject, await subject.engine.measure_values(subject.model))
+    return kind_of_logprobs(subject, await subject.engine.measure_logprob_kind(subject.model))
 
 
-def kind_of_logprobs(subject: Subject, values: Values | None) -> Result:
-    if values is None or values.assumed:
+def kind_of_logprobs(subject: Subject, kind: LogprobKind | None) -> Result:
+    if kind is None or kind.assumed:
         return subject.found("logprobs", "unknown", "a trial at two temperatures did not tell")
-    found = partial(subject.found, "logprobs", mode=values.mode, penalised=values.penalised)
+    found = partial(subject.found, "logprobs", mode=kind.mode, penalised=kind.penalised)
     to_raw = restart_with(subject.engine, "logprobs")
-    if values.mode == "logits":
+    if kind.mode == "logits":
         return found("unfit", "they are logits, not logprobs", to_raw)
-    if values.penalised and not subject.is_reference:
+    if kind.penalised and not subject.is_reference:
         detail = "they come after a default penalty, so they cannot be compared"
         return found("gap", detail, restart_with(subject.engine, "penalty"))
-    if values.mode == "raw":
+    if kind.mode == "raw":
         return found("ok", "raw")
     if subject.is_reference:
         return found("ok", "scaled by temperature, but audits ask it at temperature 0")
@@ -118,12 +118,12 @@ async def token_ids(subject: Subject) -> Result:
     try:
         served = (await engine.ask(request, body)).choices[0]
     except AuditError as error:
-        if may_pass(error):
+        if is_temporary(error):
             raise
         fix = None if subject.is_reference else "Give driftgate --evidence text."
-        return found(subject.grave, f"neither ids nor logprobs: {error}", fix)
+        return found(subject.serious, f"neither ids nor logprobs: {error}", fix)
     if served.non_finite:
-        return found(subject.grave, "its logprobs are NaN")
+        return found(subject.serious, "its logprobs are NaN")
     found = partial(found, logprobs=any(served.rows), prompt=bool(served.prompt_ids))
     if served.true_ids is None and any(token >= STAND_IN for token in served.token_ids):
         return found("absent", "tokens are named by their text only")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from driftgate.core.evidence import AuditError, Unauditable
-from driftgate.engines.connection import Connection, Refused
+from driftgate.engines.connection import CallRefused, Connection
 from driftgate.engines.rows import NotLogprobs
 
 Status = Literal["ok", "absent", "gap", "unfit", "unknown"]
@@ -39,12 +39,12 @@ async def attempt(
     except NotLogprobs:
         return [Result(trial, server, "unknown", "the values that came back are not logprobs")]
     except (AuditError, Unauditable) as error:
-        return [Result(trial, server, "unknown", str(error), measured={"may_pass": may_pass(error)})]
+        return [Result(trial, server, "unknown", str(error), measured={"may_pass": is_temporary(error)})]
     return found if isinstance(found, list) else [found]
 
 
-def may_pass(error: Exception) -> bool:
+def is_temporary(error: Exception) -> bool:
     """Whether the server was only away or busy."""
-    if isinstance(error, Refused):
+    if isinstance(error, CallRefused):
         return error.status == 429 or error.status > 501
     return isinstance(error, AuditError) and error.reason.endswith(("_timeout", "_unreachable"))

@@ -3,14 +3,14 @@
 from statistics import fmean
 
 from driftgate.audit.doctor.distance import distance
-from driftgate.audit.doctor.result import Result, may_pass
+from driftgate.audit.doctor.result import Result, is_temporary
 from driftgate.audit.doctor.subject import REPLY_TOKENS, Subject
 from driftgate.core.evidence import AuditError, Row, Served
 from driftgate.core.policy import Policy
 from driftgate.core.wire.reply import REFUSALS
 from driftgate.engines import Prober, RequestScorer, Scorer, Scoring
 from driftgate.engines.base import fresh_salt
-from driftgate.engines.connection import Refused
+from driftgate.engines.connection import CallRefused
 from driftgate.engines.flare import Flare
 from driftgate.engines.spelling import has_stand_ins
 
@@ -32,7 +32,7 @@ async def scoring(subject: Subject, policy: Policy) -> list[Result]:
         generated = await _probed(subject, prompt, tokens) if isinstance(engine, Prober) else served.rows
         scored = await _scored(subject, prompt, tokens) if scores else None
     except AuditError as error:
-        if may_pass(error):
+        if is_temporary(error):
             raise
         fix = "Use another build, or give driftgate --reference-engine openai to audit by regeneration."
         return [subject.found("scoring", "unfit", str(error), fix)]
@@ -75,7 +75,7 @@ async def _without_scoring(subject: Subject) -> Result:
     body = {"model": subject.model, "prompt": "The sea is", "max_tokens": 1, "prompt_logprobs": 1}
     try:
         answer = await subject.post(body)
-    except Refused as refusal:
+    except CallRefused as refusal:
         if refusal.status not in (*REFUSALS, 404):
             raise
         export = "Export the package with --prompt-logprobs." if isinstance(subject.engine, Flare) else None

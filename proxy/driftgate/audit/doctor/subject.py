@@ -36,7 +36,7 @@ class Subject:
         return self.role == "reference"
 
     @property
-    def grave(self) -> Status:
+    def serious(self) -> Status:
         """The status of a serious fault. It rules a reference out, but a faulty candidate can be audited."""
         return "unfit" if self.is_reference else "gap"
 

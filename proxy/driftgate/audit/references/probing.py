@@ -32,8 +32,10 @@ class ProbingReference:
     def __init__(self, judge: Judge, salt: str | None = None) -> None:
         """`salt` is one under which the reference may have cached this reply already."""
         self._judge = judge
-        self._looks = None if judge.session.server.cache.trust.fault else judge.looks
-        self._salt = judge.shared_salt or salt or (self._looks.salt if self._looks else fresh_salt())
+        self._window_checks = None if judge.session.server.cache.trust.fault else judge.window_checks
+        self._salt = (
+            judge.shared_salt or salt or (self._window_checks.salt if self._window_checks else fresh_salt())
+        )
         self._screened: Rows = {}
         self._fault: str | None = None
 
@@ -114,14 +116,14 @@ class ProbingReference:
         positions = probes.spread(known, count, judge.rng) + _telling(served, judge.decoding.greedy)
         if judge.session.is_long(served):
             positions.append(known[0])  # a fault of the candidate's cache shows most at the start
-        earlier = self._looks.rows_for(served) if self._looks and salt == self._salt else {}
-        if judge.looks:
+        earlier = self._window_checks.rows_for(served) if self._window_checks and salt == self._salt else {}
+        if judge.window_checks:
             positions = [at for at in everywhere if at not in earlier] or everywhere[-1:]
         probed = await probes.in_series(judge.session, served, positions, salt)
         self._screened = earlier | probed
         self._fault = await judge.try_cache(self._screened, next(iter(probed)), salt)
-        if self._looks and not self._fault:
-            self._looks.keep(served, earlier | probed)
+        if self._window_checks and not self._fault:
+            self._window_checks.keep(served, earlier | probed)
         return [] if self._fault else await judge.adopt("probes", self._screened)
 
     def _at_worst(self, findings: list[Finding], probed: Rows) -> list[tuple[Finding, Floats, Floats]]:

@@ -1,12 +1,12 @@
 """The APIs that driftgate can audit. Each is one subclass of `Api` (base.py), and one entry in `APIS`."""
 
-from driftgate.core.apis.base import Api, Endpoint, Habits
+from driftgate.core.apis.base import Api, Endpoint, Translation
 from driftgate.core.apis.chat import Chat, Completions
 from driftgate.core.apis.messages import Messages
 from driftgate.core.apis.ollama import OllamaChat, OllamaGenerate
 from driftgate.core.apis.responses import Responses
 
-__all__ = ["APIS", "API_AT", "PATHS", "Api", "Endpoint", "Habits"]
+__all__ = ["APIS", "API_AT", "PATHS", "Api", "Endpoint", "Translation"]
 
 APIS: dict[str, Api] = {
     api.name: api for api in (Chat(), Completions(), Responses(), Messages(), OllamaChat(), OllamaGenerate())

@@ -10,7 +10,7 @@ Endpoint = Literal["chat", "completions"]
 """The two shapes of request that an audit works on."""
 
 
-class Habits(NamedTuple):
+class Translation(NamedTuple):
     """How an engine makes a chat of a request on another API. The defaults are vLLM's."""
 
     known: bool = False
@@ -49,7 +49,7 @@ class Api:
         """Whether the request asks for a stream, as it says so. A valid one gives a bool."""
         return body.get("stream") or False
 
-    def translate(self, body: Json, habits: Habits) -> Json:
+    def translate(self, body: Json, translation: Translation) -> Json:
         """The request as a chat or a completion. Raises `Unauditable` if something would be lost."""
         return body
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from driftgate.core.apis.base import Api, Habits
+from driftgate.core.apis.base import Api, Translation
 from driftgate.core.wire.jsontext import Json
 
 
@@ -18,8 +18,8 @@ class Completions(Api):
     name = "completions"
     path = "/v1/completions"
 
-    def translate(self, body: Json, habits: Habits) -> Json:
-        if not (habits.templates_completions and isinstance(body.get("prompt"), str)):
+    def translate(self, body: Json, translation: Translation) -> Json:
+        if not (translation.templates_completions and isinstance(body.get("prompt"), str)):
             return body
         rest = {name: value for name, value in body.items() if name != "prompt"}
         return rest | {"messages": [{"role": "user", "content": body["prompt"]}]}

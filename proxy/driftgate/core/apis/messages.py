@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, ClassVar
 
-from driftgate.core.apis.base import Api, Habits
+from driftgate.core.apis.base import Api, Translation
 from driftgate.core.apis.chat import tool_call
 from driftgate.core.apis.images import image_part
 from driftgate.core.evidence import AuditError, Reason, Unauditable
@@ -27,7 +27,7 @@ class Messages(Api):
     last_events = ("message_stop",)
     repeatable: ClassVar[Json] = {"temperature": 0}  # it has no seed
 
-    def translate(self, body: Json, habits: Habits) -> Json:
+    def translate(self, body: Json, translation: Translation) -> Json:
         for name in _OF_CHAT:
             if body.get(name) is not None:
                 raise Unauditable(
@@ -35,11 +35,11 @@ class Messages(Api):
                 )
         turns = [{"role": "system", "content": body["system"]}] if body.get("system") else []
         translated = {
-            "messages": [each for turn in turns + body["messages"] for each in _turns(turn, habits)],
+            "messages": [each for turn in turns + body["messages"] for each in _turns(turn, translation)],
             "stop": body.get("stop_sequences") or None,
-            "tools": [_tool(tool, habits) for tool in body.get("tools") or ()] or None,
-            **_tool_choice(body.get("tool_choice") or {}, habits),
-            **(_output_settings(body) if habits.reads_all_options else {}),
+            "tools": [_tool(tool, translation) for tool in body.get("tools") or ()] or None,
+            **_tool_choice(body.get("tool_choice") or {}, translation),
+            **(_output_settings(body) if translation.reads_all_options else {}),
         }
         chat = without(body, _TRANSLATED)
         return chat | {name: value for name, value in translated.items() if value is not None}
@@ -56,12 +56,12 @@ class Messages(Api):
         return [*events, {"type": "message_delta", "delta": {"stop_reason": "max_tokens"}, **no_usage}]
 
 
-def _turns(turn: Json, habits: Habits) -> list[Json]:
+def _turns(turn: Json, translation: Translation) -> list[Json]:
     """One message as turns of a chat. Each tool result becomes a turn of its own."""
     role, content = turn["role"], turn["content"]
     if role == "system":
         texts = [content] if isinstance(content, str) else _texts(content)
-        return [{"role": role, "content": "".join(_without_billing(text, habits) for text in texts)}]
+        return [{"role": role, "content": "".join(_without_billing(text, translation) for text in texts)}]
     if isinstance(content, str):
         return [{"role": role, "content": content}]
 
@@ -75,11 +75,11 @@ def _turns(turn: Json, habits: Habits) -> list[Json]:
     own: Json = {"role": role, "content": "".join(part["text"] for part in parts) if plain else parts}
     if thought := "".join(block["thinking"] for block in of_kind("thinking")):
         own |= {"reasoning": thought, "reasoning_content": thought}
-    if calls := [_call(block, habits) for block in of_kind("tool_use")]:
+    if calls := [_call(block, translation) for block in of_kind("tool_use")]:
         own["tool_calls"] = calls
-    results = [each for block in of_kind("tool_result") for each in _result(block, habits)]
+    results = [each for block in of_kind("tool_result") for each in _result(block, translation)]
     said = [own] if parts or thought or calls else []
-    return results + said if habits.results_first else said + results
+    return results + said if translation.results_first else said + results
 
 
 def _part(block: Json) -> Json:
@@ -100,40 +100,40 @@ def _texts(blocks: list[Json]) -> list[str]:
     return [block["text"] for block in blocks if block["text"]]
 
 
-def _without_billing(text: str, habits: Habits) -> str:
+def _without_billing(text: str, translation: Translation) -> str:
     if not text.startswith(_BILLING_HEADER):
         return text
-    return _BILLING_STAMP.sub("fffff", text, count=1) if habits.keeps_billing_header else ""
+    return _BILLING_STAMP.sub("fffff", text, count=1) if translation.keeps_billing_header else ""
 
 
-def _call(block: Json, habits: Habits) -> Json:
+def _call(block: Json, translation: Translation) -> Json:
     compact = json.dumps(block["input"], separators=(",", ":"), ensure_ascii=False)
     return tool_call(
-        block["id"], block["name"], compact if habits.compact_json else json.dumps(block["input"])
+        block["id"], block["name"], compact if translation.compact_json else json.dumps(block["input"])
     )
 
 
-def _result(block: Json, habits: Habits) -> list[Json]:
+def _result(block: Json, translation: Translation) -> list[Json]:
     """A tool's turn cannot hold images, such as screenshots, so they follow in a turn of the user."""
     content = block.get("content") or ""
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    text = habits.between_results.join(_texts([each for each in blocks if each["type"] != "image"]))
+    text = translation.between_results.join(_texts([each for each in blocks if each["type"] != "image"]))
     images = [_part(each) for each in blocks if each["type"] == "image"]
     shown = [{"role": "user", "content": images}] if images else []
     return [{"role": "tool", "tool_call_id": block["tool_use_id"], "content": text}, *shown]
 
 
-def _tool(tool: Json, habits: Habits) -> Json:
+def _tool(tool: Json, translation: Translation) -> Json:
     if "input_schema" not in tool:
         raise Unauditable(Reason.UNSUPPORTED_OPTION, "a tool that the server defines itself")
     described = {name: tool[name] for name in ("name", "description") if name in tool}
-    strict = {"strict": tool["strict"]} if "strict" in tool and habits.reads_all_options else {}
+    strict = {"strict": tool["strict"]} if "strict" in tool and translation.reads_all_options else {}
     return {"type": "function", "function": described | {"parameters": tool["input_schema"]} | strict}
 
 
-def _tool_choice(choice: Json, habits: Habits) -> Json:
+def _tool_choice(choice: Json, translation: Translation) -> Json:
     named = {"type": "function", "function": {"name": choice.get("name")}}
-    if not habits.reads_all_options:
+    if not translation.reads_all_options:
         return {"tool_choice": "required" if choice.get("type") in ("any", "tool") else None}
     return {
         "tool_choice": {"any": "required", "tool": named}.get(choice.get("type", ""), choice.get("type")),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import ClassVar
 
-from driftgate.core.apis.base import Api, Habits
+from driftgate.core.apis.base import Api, Translation
 from driftgate.core.apis.chat import tool_call
 from driftgate.core.apis.fields import FIELDS
 from driftgate.core.apis.images import image_part
@@ -43,7 +43,7 @@ class OllamaChat(Api):
     def streams(self, body: Json) -> object:
         return True if body.get("stream") is None else body["stream"]
 
-    def translate(self, body: Json, habits: Habits) -> Json:
+    def translate(self, body: Json, translation: Translation) -> Json:
         """Other fields are left out, since Ollama ignores those that it does not know."""
         if not body.get(self.text_field) or body.get("_debug_render_only"):
             raise Neutral(Reason.CLIENT_ERROR, "the request only loads or unloads a model, or shows a prompt")

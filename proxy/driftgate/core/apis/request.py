@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from driftgate.core.apis import APIS, Endpoint, Habits
+from driftgate.core.apis import APIS, Endpoint, Translation
 from driftgate.core.apis.fields import FIELDS, UNKNOWN, Changes, Field
 from driftgate.core.apis.history import PREVIOUS
 from driftgate.core.apis.images import has_other_media, image_urls
@@ -42,10 +42,10 @@ class GenerationRequest:
         return cls.of(api, body)
 
     @classmethod
-    def of(cls, api: str, body: Json, habits: Habits = Habits()) -> Self:  # noqa: B008 (it is immutable)
+    def of(cls, api: str, body: Json, translation: Translation = Translation()) -> Self:  # noqa: B008 (it is immutable)
         kind = APIS[api]
         try:
-            translated = kind.translate(body, habits)
+            translated = kind.translate(body, translation)
         except (LookupError, TypeError, AttributeError):
             raise Unauditable(
                 Reason.CLIENT_ERROR, f"the request does not have the shape of {kind.path}"

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from driftgate.core.apis.base import Api, Habits
+from driftgate.core.apis.base import Api, Translation
 from driftgate.core.apis.chat import tool_call
 from driftgate.core.apis.images import image_part
 from driftgate.core.evidence import AuditError, Reason, Unauditable
@@ -36,8 +36,8 @@ class Responses(Api):
     length_field = "max_output_tokens"
     unstored: ClassVar[Json] = {"store": False}
 
-    def translate(self, body: Json, habits: Habits) -> Json:
-        return _as_chat(body, habits)
+    def translate(self, body: Json, translation: Translation) -> Json:
+        return _as_chat(body, translation)
 
     def as_chunks(self, payloads: list[Json]) -> list[Json]:
         return [_as_chunk(payloads)]
@@ -61,7 +61,7 @@ class Responses(Api):
         return True
 
 
-def _as_chat(body: Json, habits: Habits) -> Json:
+def _as_chat(body: Json, translation: Translation) -> Json:
     """Unknown fields are kept, so that they count as unknown options."""
     for name in _STATEFUL:
         if body.get(name):
@@ -87,7 +87,7 @@ def _as_chat(body: Json, habits: Habits) -> Json:
         ),
         "logprobs": LOGPROBS in (body.get("include") or ()) or None,
     }
-    if not habits.reads_all_options:
+    if not translation.reads_all_options:
         translated |= {"reasoning_effort": None, "response_format": None}
     if body.get("truncation") == "auto":  # a prompt that was cut is no longer what the reference renders
         translated["truncation"] = "auto"

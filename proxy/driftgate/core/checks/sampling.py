@@ -50,15 +50,15 @@ def check(transcript: Transcript, limits: Limits) -> CheckResult:
     tokens = [served.token_ids[at] for at in positions]
     scores = Scores.of([served.rows[at] for at in positions], tokens)
     ids, values = scores.ranked(LISTED)
-    elusive = np.isin(ids, list(served.elusive))
+    may_go_unreported = np.isin(ids, list(served.may_go_unreported))
     drawn = ids == np.reshape(tokens, (-1, 1))
     touched = _touched(served, positions, ids)
-    inside = _inside(values, sampler, touched) & ~elusive
+    inside = _inside(values, sampler, touched) & ~may_go_unreported
     fresh = ~np.isin(positions, list(transcript.repeated_draws))
     bets = fresh & (inside & drawn).any(axis=1) & (inside.sum(axis=1) > 1)
     ratios = _log_ratios(np.where(inside, values, -np.inf)[bets], drawn[bets], sampler.temperature)
     if sampler.observed and sampler.temperature <= 1 and not penalties.raises:
-        full = fresh & np.isfinite(values[:, -1]) & ~(elusive | touched)[:, :-1].any(axis=1)
+        full = fresh & np.isfinite(values[:, -1]) & ~(may_go_unreported | touched)[:, :-1].any(axis=1)
         for name in ("hotter", "much_hotter"):
             ratios[name] += _tail_log_ratio(
                 values[full, :-1], scores.served[full], sampler.temperature, _HEAT[name]

@@ -82,7 +82,7 @@ class Served:
     """Positions whose logprob the candidate gave for another token than the one it served."""
     complete: bool = True
     """Whether these are known to be all the tokens that were generated."""
-    elusive: frozenset[int] = frozenset()
+    may_go_unreported: frozenset[int] = frozenset()
     """Alternatives for which the engine would have given no logprob entry, had they been drawn."""
     names: Mapping[int, bytes] = field(default_factory=dict)
     """The bytes of each stand-in, and of the other tokens whose bytes came with them."""
@@ -96,7 +96,7 @@ class Served:
     """If `Decoding.masked`, the first position whose logprobs may be renormalised."""
     rows_show_grammar: bool = False
     """The engine is known to list only the tokens that its grammar allowed."""
-    later: Mapping[int, tuple[int, Row]] = field(default_factory=dict)
+    after_gap: Mapping[int, tuple[int, Row]] = field(default_factory=dict)
     """By position: the tokens and rows that follow a stretch which the engine did not report."""
     generated: int = 0
     """How many tokens the engine says that it generated, if it does not report them all."""

@@ -23,7 +23,7 @@ REMEMBERED = 200_000
 REPEAT_SPACING = 250
 """A repeated clean reply updates `Tally.last_clean` at most once in this many sampled requests."""
 
-WARY_ODDS = 10
+NEAR_FAIL_ODDS = 10
 """From these odds of a surprise on, the scores of each reply that adds to them are spot-checked."""
 
 CONVERSATION_SHARE = 0.05
@@ -146,8 +146,8 @@ class Tally:
         return against, min(wealth_under_budget(each.audits, each.against, budget) for each in rates)
 
     @property
-    def leans_to_surprise(self) -> bool:
-        return any(test.odds >= WARY_ODDS and not test.shown for test in self.surprise.values())
+    def near_surprise_fail(self) -> bool:
+        return any(test.odds >= NEAR_FAIL_ODDS and not test.shown for test in self.surprise.values())
 
     def _without_shared(self, record: Record) -> Record:
         """A fault that the reference has too counts neither toward a fail nor against a pass."""

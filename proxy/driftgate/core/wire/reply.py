@@ -32,7 +32,7 @@ def error_status(chunk: Json) -> int | None:
     return code if isinstance(code, int) and 400 <= code < 600 else 500
 
 
-class Opening:
+class FirstEvent:
     """Watches a stream's bytes for its first event, which may be an error in place of a status."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from driftgate.core.wire.jsontext import without
 from driftgate.core.wire.reply import delivered, parts_by_choice
 from driftgate.engines import Engine, Prober, Tokenizer
 from driftgate.engines.base import fresh_salt
-from driftgate.engines.connection import InvalidCall, Refused
+from driftgate.engines.connection import CallRefused, InvalidCall
 from driftgate.engines.rows import NotLogprobs
 from driftgate.engines.spelling import with_real_ids
 from driftgate.engines.threads import cancel_all
@@ -160,7 +160,7 @@ class _Recorder:
         return item
 
     def _leave_out(self, source: str, why: Unauditable | AuditError) -> None:
-        refused = isinstance(why, Refused) and why.status < 500 and why.status != 429
+        refused = isinstance(why, CallRefused) and why.status < 500 and why.status != 429
         self.result.failed += isinstance(why, AuditError) and not refused
         self.result.left_out[why.reason] += 1
         self.result.examples.setdefault(why.reason, f"{source}: {why.detail or why.reason}")
@@ -187,7 +187,7 @@ class _Recorder:
         text = seen.text.encode(errors="replace").decode()
         self.fingerprints.add(str(answer.get("system_fingerprint")))
         served = await with_real_ids(reply.choices[0], tokenizer)
-        if engine.values.always_after_penalties and (request.penalised or reply.decoding.exotic):
+        if engine.logprob_kind.always_after_penalties and (request.penalised or reply.decoding.exotic):
             raise Unauditable(
                 Reason.UNSUPPORTED_OPTION, "this engine's logprobs come after a penalty or a bias"
             )

@@ -12,7 +12,7 @@ from driftgate.core.evidence import AuditError, Delivered, Unauditable
 from driftgate.core.wire.jsontext import Json
 from driftgate.core.wire.reply import count, delivered, parts_by_choice
 from driftgate.engines import Engine
-from driftgate.engines.connection import Refused
+from driftgate.engines.connection import CallRefused
 from driftgate.offline.drill import words
 
 MAX_MODELS = 4
@@ -86,11 +86,11 @@ async def _length_of(text: str, engine: Engine, model: str | None) -> int:
     with suppress(AuditError):
         try:
             answer = await engine.connection.call(PATHS["completions"], common | {"prompt": text})
-        except Refused:
+        except CallRefused:
             try:
                 turns = [{"role": "user", "content": text}]
                 answer = await engine.connection.call(PATHS["chat"], common | {"messages": turns})
-            except Refused as refusal:
+            except CallRefused as refusal:
                 if refusal.status in (401, 403, 404):
                     raise ConfigError(f"{refusal.detail} The model asked for was {model!r}.") from None
                 raise
@@ -131,7 +131,7 @@ async def _serves(engine: Engine, path: str) -> bool:
     """The request is invalid, so that a server which has the route generates nothing."""
     try:
         await engine.connection.call(path, {"model": engine.dialect.served_model(None), "stream": "?"})
-    except Refused as refusal:
+    except CallRefused as refusal:
         return refusal.status not in (404, 405, 501)
     except AuditError:
         pass

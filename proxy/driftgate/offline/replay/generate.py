@@ -18,7 +18,7 @@ from driftgate.core.evidence import (
     Unauditable,
     Unavailable,
 )
-from driftgate.core.wire.reply import REFUSALS, Opening
+from driftgate.core.wire.reply import REFUSALS, FirstEvent
 from driftgate.engines.connection import JSON, Connection
 from driftgate.engines.http.connection import UpstreamError
 from driftgate.engines.http.upstream import Answer
@@ -40,16 +40,16 @@ class _LocalAuditor:
     def why_no_engine(self) -> str | None:
         return self.auditor.candidate.trouble
 
-    def take_part(self, sample: Collector) -> None:
-        self.target.payloads += sample.payloads
-        sample.payloads = []
+    def take_part(self, collector: Collector) -> None:
+        self.target.payloads += collector.payloads
+        collector.payloads = []
 
-    def submit(self, sample: Collector) -> None:
-        self.take_part(sample)
-        self.target.course, self.target.request = sample.course, sample.request
+    def submit(self, collector: Collector) -> None:
+        self.take_part(collector)
+        self.target.http, self.target.request = collector.http, collector.request
         self.auditor.enqueue(self.target)
 
-    def end(self, sample: Collector) -> None:
+    def end(self, collector: Collector) -> None:
         self.auditor.end(self.target)
 
 
@@ -68,43 +68,45 @@ async def send(auditor: Auditor, record: Record, body: bytes) -> tuple[Sample, C
     return sample, collector
 
 
-async def _generate(connection: Connection, sample: Collector, body: bytes, silence_seconds: float) -> None:
+async def _generate(
+    connection: Connection, collector: Collector, body: bytes, silence_seconds: float
+) -> None:
     """Leaves the sample submitted or ended."""
-    edited = sample.observe(body, {"content-type": "application/json"})
+    edited = collector.observe(body, {"content-type": "application/json"})
     # Images are sent, to see whether the candidate fails on them. The rest may need state or run tools.
-    if (why := sample.course.unjudgeable) and why[0] != Reason.MULTIMODAL:
-        sample.abandon(Unauditable(*why))
-    if not sample.collecting:
+    if (why := collector.http.unjudgeable) and why[0] != Reason.MULTIMODAL:
+        collector.abandon(Unauditable(*why))
+    if not collector.collecting:
         return
     try:
         refusal = None
         if edited is not None:
-            async with _post(connection, sample, edited, silence_seconds) as reply:
+            async with _post(connection, collector, edited, silence_seconds) as reply:
                 if reply.status in REFUSALS:
                     refusal = await reply.read(_REFUSAL_BYTES)
                 else:
-                    sample.answered(reply.status, reply.streamed)
-                    if (refusal := await _collect(reply, sample, may_retry=True)) is None:
+                    collector.answered(reply.status, reply.streamed)
+                    if (refusal := await _collect(reply, collector, may_retry=True)) is None:
                         return
-        async with _post(connection, sample, body, silence_seconds) as reply:
+        async with _post(connection, collector, body, silence_seconds) as reply:
             if refusal is None:
-                sample.answered(reply.status, reply.streamed)
+                collector.answered(reply.status, reply.streamed)
             else:
-                sample.retried(refusal, reply.status, reply.streamed)
-            await _collect(reply, sample, may_retry=False)
+                collector.retried(refusal, reply.status, reply.streamed)
+            await _collect(reply, collector, may_retry=False)
     except UpstreamError as error:
         kind = Unavailable if error.never_connected else AuditError
         detail = f"the connection to the candidate failed ({error.cause})"
-        sample.abandon(kind(Reason.CANDIDATE_BROKE_OFF, detail))
+        collector.abandon(kind(Reason.CANDIDATE_BROKE_OFF, detail))
     except TimeoutError:
-        sample.abandon(
+        collector.abandon(
             AuditError(Reason.CANDIDATE_BROKE_OFF, f"the candidate was silent for {silence_seconds:g} s")
         )
 
 
 @asynccontextmanager
 async def _post(
-    connection: Connection, sample: Collector, body: bytes, silence_seconds: float
+    connection: Connection, collector: Collector, body: bytes, silence_seconds: float
 ) -> AsyncIterator[Answer]:
     async def in_time(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         async for chunk in chunks:
@@ -113,16 +115,16 @@ async def _post(
 
     async with (
         asyncio.timeout(silence_seconds) as deadline,
-        connection.request(sample.course.path, body, JSON) as reply,
+        connection.request(collector.http.path, body, JSON) as reply,
     ):
         deadline.reschedule(asyncio.get_running_loop().time() + silence_seconds)
         reply.body = in_time(reply.chunks())
         yield reply
 
 
-async def _collect(reply: Answer, sample: Collector, may_retry: bool) -> bytes | None:
-    """Give the reply to the sample. If `may_retry`, a stream's opening refusal is returned instead."""
-    opening, start = Opening(), b""
+async def _collect(reply: Answer, collector: Collector, may_retry: bool) -> bytes | None:
+    """Give the reply to the collector. If `may_retry`, a stream's opening refusal is returned instead."""
+    opening, start = FirstEvent(), b""
     while (
         may_retry
         and reply.content_type == "text/event-stream"
@@ -137,9 +139,9 @@ async def _collect(reply: Answer, sample: Collector, may_retry: bool) -> bytes |
 
     async def chunks() -> AsyncIterator[bytes]:
         yield start
-        while sample.collecting and (chunk := await anext(reply.chunks(), None)):
+        while collector.collecting and (chunk := await anext(reply.chunks(), None)):
             yield chunk
 
-    async for _ in ReplyCopier(sample, reply.streamed).copying(chunks()):
+    async for _ in ReplyCopier(collector, reply.streamed).copying(chunks()):
         pass
     return None

@@ -8,9 +8,9 @@ import time
 from contextlib import suppress
 
 from driftgate.core.config import ConfigError
+from driftgate.core.setting_types import Shard
 from driftgate.runs.ledger import LedgerError
 from driftgate.runs.recorder import POLL_SECONDS, Recorder
-from driftgate.settings import Shard
 
 WHOLE = Shard(0, 1)
 

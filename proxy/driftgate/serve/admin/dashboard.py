@@ -6,12 +6,12 @@ import time
 
 from aiohttp import web
 
+from driftgate.core.setting_types import Address
 from driftgate.runs.ledger import Ledger, LedgerError, StoredRun
 from driftgate.runs.report import Audit, View, content_security_policy, look_up, render
 from driftgate.runs.run import Run
 from driftgate.serve.admin.access import host_of, may_see_content
 from driftgate.serve.admin.proxy import Proxy
-from driftgate.settings import Address
 
 LEDGER_SECONDS = 0.5
 """How long a page waits for the worst audits' records, before it is shown without them."""

@@ -9,10 +9,11 @@ import structlog
 from pydantic import BaseModel, ConfigDict
 
 from driftgate.core.policy import load_policy
+from driftgate.core.setting_types import Rate
 from driftgate.serve.admin.metrics import count_audit
 from driftgate.serve.ipc import AuditServer
 from driftgate.serve.meter import Meter
-from driftgate.settings import Mode, Rate, ServeSettings
+from driftgate.settings import Mode, ServeSettings
 
 log = structlog.get_logger()
 

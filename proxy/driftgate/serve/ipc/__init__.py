@@ -5,8 +5,8 @@ The messages of one audit, in order:
     relay                         auditor
       | --- Opened -------------->  |   a request was sampled
       | --- Collected ----------->  |   (any number) the next events of a long reply
-      | --- Look ---------------->  |   (--hold window only, any number) judge what has come so far
-      | <-- Looked ---------------  |   release it, go on holding it, or end the stream
+      | --- JudgeWindow --------->  |   (--hold window only, any number) judge what has come so far
+      | <-- WindowJudged ---------  |   release it, go on holding it, or end the stream
       | --- Submitted ----------->  |   the reply is complete, and is queued
       | --- Overdue ------------->  |   (block mode only) the relay stopped waiting
       | <-- Judged ---------------  |   the record has its outcome

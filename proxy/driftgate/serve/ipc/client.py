@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import structlog
 
 from driftgate.audit.collector import Budget, Collector
-from driftgate.audit.looks import Advice
+from driftgate.audit.looks import WindowAdvice
 from driftgate.audit.step_down import Shape, may_blame_fields
 from driftgate.core.evidence import CONTROL, AuditError, EvidenceLevel, Reason, Record, Traits, Unauditable
 from driftgate.engines import Dialect, dialect_of
@@ -21,8 +21,7 @@ from driftgate.serve.ipc.messages import (
     Counted,
     Ended,
     Judged,
-    Look,
-    Looked,
+    JudgeWindow,
     Lost,
     Opened,
     Overdue,
@@ -32,6 +31,7 @@ from driftgate.serve.ipc.messages import (
     Sync,
     ToAuditor,
     ToRelay,
+    WindowJudged,
 )
 from driftgate.serve.meter import Meter
 from driftgate.settings import MIB
@@ -59,9 +59,9 @@ class AuditClient:
         self.meter = Meter()
         self.on_state: Callable[[], None] = lambda: None
         self.gauges: Callable[[], dict[str, int]] = dict
-        self.samples: dict[str, Collector] = {}
+        self.collectors: dict[str, Collector] = {}
         """Samples that the auditor knows of and has not finished."""
-        self._looks: WeakValueDictionary[str, asyncio.Future[Advice]] = WeakValueDictionary()
+        self._window_checks: WeakValueDictionary[str, asyncio.Future[WindowAdvice]] = WeakValueDictionary()
         self._uncounted: dict[str, Record] = {}
         """Records sent to the auditor and not yet counted in the verdict."""
         self._field_failures: dict[str, Record] = {}
@@ -75,14 +75,14 @@ class AuditClient:
     def open(self, api: str | None, traits: Traits) -> Collector:
         """Begin an audit. The caller must `submit` or `abandon` the sample."""
         record = Record(traits=traits, waived=self.state.waived)
-        sample = Collector(api, record, self.candidate, self.state.policy, self.budget, self)
+        collector = Collector(api, record, self.candidate, self.state.policy, self.budget, self)
         if self.has_room(0):
-            self.samples[record.id], self._uncounted[record.id] = sample, record
+            self.collectors[record.id], self._uncounted[record.id] = collector, record
             self.send(Opened(api, record))
         else:
-            self._lose(sample)
+            self._lose(collector)
             self._keep_lost(record)
-        return sample
+        return collector
 
     def evidence_level(self, traits: Traits) -> EvidenceLevel:
         """Failures that the auditor has not heard of yet count too, so that no further client gets one."""
@@ -94,39 +94,39 @@ class AuditClient:
     def why_no_engine(self) -> str | None:
         return self.state.unknown
 
-    def take_part(self, sample: Collector) -> None:
+    def take_part(self, collector: Collector) -> None:
         if self.has_room(0):
-            self.send(Collected(sample.record.id), sample.payloads)
-            sample.payloads = []
+            self.send(Collected(collector.record.id), collector.payloads)
+            collector.payloads = []
         else:  # the socket is full of parts of dropped replies, which the budget no longer counts
-            sample.abandon(Unauditable(Reason.QUEUE_FULL))
+            collector.abandon(Unauditable(Reason.QUEUE_FULL))
 
-    def submit(self, sample: Collector) -> None:
-        identity = sample.dialect.identity if sample.dialect else None
-        message = Submitted(sample.record, sample.course, identity, sample.withholding)
-        self.send(message, [sample.request, *sample.payloads])
+    def submit(self, collector: Collector) -> None:
+        identity = collector.dialect.identity if collector.dialect else None
+        message = Submitted(collector.record, collector.http, identity, collector.hold_rule)
+        self.send(message, [collector.request, *collector.payloads])
 
-    def look(self, sample: Collector, payloads: int) -> asyncio.Future[Advice]:
+    def judge_window(self, collector: Collector, payloads: int) -> asyncio.Future[WindowAdvice]:
         """The future is never done if the sample ends first."""
-        self.take_part(sample)
-        answer: asyncio.Future[Advice] = asyncio.get_running_loop().create_future()
-        if sample.collecting:
-            self._looks[sample.record.id] = answer
-            identity = sample.dialect.identity if sample.dialect else None
-            self.send(Look(sample.record, sample.course, identity, payloads), [sample.request])
+        self.take_part(collector)
+        answer: asyncio.Future[WindowAdvice] = asyncio.get_running_loop().create_future()
+        if collector.collecting:
+            self._window_checks[collector.record.id] = answer
+            identity = collector.dialect.identity if collector.dialect else None
+            self.send(JudgeWindow(collector.record, collector.http, identity, payloads), [collector.request])
         return answer
 
-    def overdue(self, sample: Collector) -> None:
-        if sample.withholding:
-            self.send(Overdue(sample.record.id, sample.withholding._replace(overdue=True)))
+    def overdue(self, collector: Collector) -> None:
+        if collector.hold_rule:
+            self.send(Overdue(collector.record.id, collector.hold_rule._replace(overdue=True)))
 
-    def end(self, sample: Collector) -> None:
-        record = sample.record
-        if self.samples.pop(record.id, None):
+    def end(self, collector: Collector) -> None:
+        record = collector.record
+        if self.collectors.pop(record.id, None):
             self.send(Ended(record))
             if may_blame_fields(record):
                 self._field_failures[record.id] = record
-        sample.recorded.set()
+        collector.recorded.set()
 
     def capture(self, api: str, body: bytes, encoding: str) -> None:
         if self.has_room(len(body)):
@@ -165,8 +165,8 @@ class AuditClient:
                 log.error("link failed", error=type(error).__name__)
             self._channel = None
             self.informed.clear()
-            for sample in list(self.samples.values()):
-                self._lose(sample)
+            for collector in list(self.collectors.values()):
+                self._lose(collector)
             for record in self._uncounted.values():
                 self._keep_lost(record)
             self._uncounted.clear()
@@ -192,29 +192,29 @@ class AuditClient:
                 if self._lost and self.has_room(0):
                     self._tell_lost()
                 self._report(number)
-            case Looked(audit_id, advice) if answer := self._looks.pop(audit_id, None):
+            case WindowJudged(audit_id, advice) if answer := self._window_checks.pop(audit_id, None):
                 answer.set_result(advice)
             case Judged(audit_id, record):
-                sample = self.samples[audit_id] if record else self.samples.pop(audit_id)
-                sample.record = record or sample.record
-                sample.release()
-                self._uncounted[audit_id] = sample.record
+                collector = self.collectors[audit_id] if record else self.collectors.pop(audit_id)
+                collector.record = record or collector.record
+                collector.release()
+                self._uncounted[audit_id] = collector.record
             case Counted(audit_id):
                 del self._uncounted[audit_id]
                 self._field_failures.pop(audit_id, None)
-                if held := self.samples.pop(audit_id, None):
+                if held := self.collectors.pop(audit_id, None):
                     held.recorded.set()
 
     def _use_state(self, state: RelayState) -> None:
         self.state, self.budget.admitted_share = state, state.admitted_share
         self.candidate: Dialect | None = dialect_of(state.candidate) if state.candidate else None
 
-    def _lose(self, sample: Collector) -> None:
+    def _lose(self, collector: Collector) -> None:
         """The auditor is gone or stuck, so the audit cannot be finished."""
-        self.samples.pop(sample.record.id, None)
-        sample.collecting = False
-        if not sample.ended.is_set():
-            sample.end(_NO_AUDITOR)
+        self.collectors.pop(collector.record.id, None)
+        collector.collecting = False
+        if not collector.ended.is_set():
+            collector.end(_NO_AUDITOR)
 
     def _keep_lost(self, record: Record) -> None:
         if len(self._lost) < MAX_LOST:

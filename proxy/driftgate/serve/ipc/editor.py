@@ -47,24 +47,29 @@ class Editor:
             return nullcontext()
         return self._large_turn if size <= HUGE_BYTES else self._huge_turn
 
-    async def shown(self, sample: Collector, request: bytes, payload: bytes) -> bytes | None:
+    async def shown(self, collector: Collector, request: bytes, payload: bytes) -> bytes | None:
         if len(payload) <= LARGE_BYTES:
-            return sample.shown(payload)
+            return collector.shown(payload)
         if len(payload) > HUGE_BYTES and self._connect:
             with suppress(OSError, EOFError):
                 async with asyncio.timeout(_SECONDS):
-                    return await _ask(self._connect(), sample, request, payload)
-        return await asyncio.to_thread(sample.shown, payload)
+                    return await _ask(self._connect(), collector, request, payload)
+        return await asyncio.to_thread(collector.shown, payload)
 
 
-async def _ask(end: socket.socket, sample: Collector, request: bytes, payload: bytes) -> bytes | None:
-    assert sample.dialect is not None
-    assert sample.api is not None
+async def _ask(end: socket.socket, collector: Collector, request: bytes, payload: bytes) -> bytes | None:
+    assert collector.dialect is not None
+    assert collector.api is not None
     reader, writer = await asyncio.open_unix_connection(sock=end)
     with closing(writer):
-        logprobs = sample.record.evidence == "logprobs"
+        logprobs = collector.record.evidence == "logprobs"
         job = _Job(
-            sample.dialect.identity, sample.api, sample.header_fields, logprobs, len(request), len(payload)
+            collector.dialect.identity,
+            collector.api,
+            collector.header_fields,
+            logprobs,
+            len(request),
+            len(payload),
         )
         writer.writelines([pickle.dumps(job), request, payload])
         size, parts = int.from_bytes(await reader.readexactly(_LENGTH_BYTES)), []

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from driftgate.audit.course import Course
-from driftgate.audit.looks import Advice
-from driftgate.audit.outcome import Withholding
+from driftgate.audit.course import HttpFacts
+from driftgate.audit.looks import WindowAdvice
+from driftgate.audit.outcome import HoldRule
 from driftgate.audit.step_down import Allowance
 from driftgate.core.evidence import Record
 from driftgate.core.policy import Policy
@@ -74,31 +74,31 @@ class Submitted(NamedTuple):
     """Its blobs are the request and the reply's remaining payloads."""
 
     record: Record
-    course: Course
+    http: HttpFacts
     observed_as: Identity | None
     """The candidate for which the relay edited the request."""
-    withholding: Withholding | None
+    hold_rule: HoldRule | None
 
 
-class Look(NamedTuple):
+class JudgeWindow(NamedTuple):
     """Asks for the first `payloads` of a stream to be judged. Its blob is the request."""
 
     record: Record
-    course: Course
+    http: HttpFacts
     observed_as: Identity | None
     payloads: int
 
 
-class Looked(NamedTuple):
+class WindowJudged(NamedTuple):
     id: str
-    advice: Advice
+    advice: WindowAdvice
 
 
 class Overdue(NamedTuple):
     """The relay stopped waiting for a held reply's audit, and has answered the client."""
 
     id: str
-    withholding: Withholding
+    hold_rule: HoldRule
 
 
 class Ended(NamedTuple):
@@ -120,5 +120,5 @@ class Captured(NamedTuple):
     encoding: str
 
 
-ToAuditor = Opened | Collected | Look | Submitted | Overdue | Ended | Lost | Captured | Report
-ToRelay = Sync | Looked | Judged | Counted
+ToAuditor = Opened | Collected | JudgeWindow | Submitted | Overdue | Ended | Lost | Captured | Report
+ToRelay = Sync | WindowJudged | Judged | Counted

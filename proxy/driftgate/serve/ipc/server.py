@@ -12,7 +12,7 @@ from typing import Any
 import structlog
 
 from driftgate.audit import Auditor, Sample
-from driftgate.audit.looks import Looks
+from driftgate.audit.looks import WindowChecks
 from driftgate.core.evidence import AuditError, Reason, Record, Unauditable
 from driftgate.core.policy.traffic import MODEL
 from driftgate.core.verdict.culprits import Culprits
@@ -26,8 +26,7 @@ from driftgate.serve.ipc.messages import (
     Counted,
     Ended,
     Judged,
-    Look,
-    Looked,
+    JudgeWindow,
     Lost,
     Opened,
     Overdue,
@@ -37,6 +36,7 @@ from driftgate.serve.ipc.messages import (
     Sync,
     ToAuditor,
     ToRelay,
+    WindowJudged,
 )
 from driftgate.serve.meter import Meter
 from driftgate.settings import ServeSettings
@@ -54,8 +54,8 @@ class _Link:
     reported: int = 0
     gauges: dict[str, int] = field(default_factory=dict)
     samples: dict[str, Sample] = field(default_factory=dict)
-    looks: dict[str, asyncio.Task[None]] = field(default_factory=dict)
-    """The latest look at each stream that has not ended."""
+    window_checks: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+    """The check of the latest window, for each stream that has not ended."""
 
 
 class AuditServer:
@@ -80,7 +80,7 @@ class AuditServer:
     def use(self, settings: ServeSettings) -> None:
         self.settings = settings
         if settings.mode == "block" and settings.fails_over:  # it may come to serve clients
-            self.auditor.scorer.exclusive = False
+            self.auditor.shared_reference.exclusive = False
 
     @property
     def tripped(self) -> bool:
@@ -198,24 +198,30 @@ class AuditServer:
             await link.channel.close()
 
     def _hear(self, link: _Link, message: ToAuditor, blobs: list[bytes]) -> None:
-        if isinstance(message, Submitted | Ended) and (look := link.looks.pop(message.record.id, None)):
-            look.cancel()
+        if isinstance(message, Submitted | Ended) and (
+            checking := link.window_checks.pop(message.record.id, None)
+        ):
+            checking.cancel()
         match message:
             case Opened(api, record):
                 link.samples[record.id] = self.auditor.open(api, record)
             case Collected(audit_id):
                 link.samples[audit_id].payloads += blobs
-            case Look(record, course, observed_as, payloads):
+            case JudgeWindow(record, http, observed_as, payloads):
                 sample = link.samples[record.id]
-                part = Sample(sample.api, record, sample.run, sample.engine, sample.keep_content, course)
+                part = Sample(sample.api, record, sample.run, sample.engine, sample.keep_content, http)
                 part.request, part.payloads = blobs[0], sample.payloads[:payloads]
-                link.looks[record.id] = self._spawn(self._look(link, sample, part, observed_as))
-            case Submitted(record, course, observed_as, withholding):
+                link.window_checks[record.id] = self._spawn(
+                    self._judge_window(link, sample, part, observed_as)
+                )
+            case Submitted(record, http, observed_as, hold_rule):
                 sample = link.samples[record.id]
-                sample.record, sample.course, sample.withholding = record, course, withholding
+                sample.record, sample.http, sample.hold_rule = record, http, hold_rule
                 sample.request = blobs[0]
-                if withholding and course.streamed and self.settings.hold == "window":
-                    sample.looks = sample.looks or Looks()  # even a short reply has every position checked
+                if hold_rule and http.streamed and self.settings.hold == "window":
+                    sample.window_checks = (
+                        sample.window_checks or WindowChecks()
+                    )  # even a short reply has every position checked
                 sample.payloads += blobs[1:]
                 if sample.engine is None or sample.engine.identity != observed_as:
                     record.build_changed = True
@@ -223,9 +229,9 @@ class AuditServer:
                     self.auditor.end(sample, why)
                 else:
                     self.auditor.enqueue(sample)
-                self._spawn(self._answer(link, sample, held=withholding is not None))
-            case Overdue(audit_id, withholding) if audit_id in link.samples:
-                link.samples[audit_id].withholding = withholding
+                self._spawn(self._answer(link, sample, held=hold_rule is not None))
+            case Overdue(audit_id, hold_rule) if audit_id in link.samples:
+                link.samples[audit_id].hold_rule = hold_rule
             case Ended(record):
                 self._file(link, link.samples.pop(record.id).run, record)
             case Lost(records):
@@ -239,10 +245,12 @@ class AuditServer:
                     self.meter[key] += count
                 self._heard.set()
 
-    async def _look(self, link: _Link, sample: Sample, part: Sample, observed_as: Identity | None) -> None:
+    async def _judge_window(
+        self, link: _Link, sample: Sample, part: Sample, observed_as: Identity | None
+    ) -> None:
         same_build = sample.engine is not None and sample.engine.identity == observed_as
-        advice = await self.auditor.look(sample, part) if same_build else "hold"
-        link.channel.send(Looked(part.record.id, advice))
+        advice = await self.auditor.judge_window(sample, part) if same_build else "hold"
+        link.channel.send(WindowJudged(part.record.id, advice))
 
     async def _answer(self, link: _Link, sample: Sample, held: bool) -> None:
         await sample.ended.wait()

@@ -14,6 +14,7 @@ from driftgate.audit import Auditor
 from driftgate.audit.doctor import Preflight
 from driftgate.core.config import ConfigError
 from driftgate.core.policy import Policy, load_policy
+from driftgate.core.setting_types import Address
 from driftgate.serve.admin import Proxy, admin_app
 from driftgate.serve.admin.retention import prune_hourly
 from driftgate.serve.admin.webhook import announce_changes
@@ -22,7 +23,7 @@ from driftgate.serve.ipc.editor import Editor
 from driftgate.serve.ipc.messages import RelayState
 from driftgate.serve.relay import Relay
 from driftgate.serve.relay.capture import Capture
-from driftgate.settings import MIB, Address, ServeSettings
+from driftgate.settings import MIB, ServeSettings
 
 BACKLOG = 4096
 _FIRST_STATE_SECONDS = 10

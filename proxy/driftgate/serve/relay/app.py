@@ -21,7 +21,7 @@ from driftgate.serve.meter import SECONDS
 from driftgate.serve.relay.breaker import Breaker, generates
 from driftgate.serve.relay.hold import Hold
 from driftgate.serve.relay.sampled import SampledExchange
-from driftgate.serve.relay.sampler import Sampler
+from driftgate.serve.relay.sampler import RequestSampler
 from driftgate.serve.relay.spool import SpoolMemory
 from driftgate.settings import MIB
 
@@ -46,7 +46,7 @@ class Relay:
         self._max_requests = math.ceil(settings.max_requests / settings.workers)
         self._candidate = settings.upstream(settings.candidate)
         self._breaker = Breaker(audits)
-        self._sampler = Sampler(settings)
+        self._sampler = RequestSampler(settings)
         self.clients = Clients(self._handle, self._max_body)
         self._draining = self._drained = False
         self._open: set[Exchange] = set()
@@ -155,19 +155,19 @@ class Relay:
     async def _audit(self, exchange: Exchange, api: str | None, body: bytes, drawn: tuple[str, ...]) -> None:
         """Relay a sampled request, and deliver its answer."""
         exchange.sampled = CONTROL not in drawn
-        sample = self._audits.open(api, Traits(api or "other", len(body), len(self._open) - 1, drawn))
+        collector = self._audits.open(api, Traits(api or "other", len(body), len(self._open) - 1, drawn))
         try:
             sampled = SampledExchange(
-                exchange, body, self._candidate, sample, self._editor, self._spool_memory
+                exchange, body, self._candidate, collector, self._editor, self._spool_memory
             )
             await sampled.serve(self._hold if exchange.sampled else None, self._breaker)
         except Exception as error:
-            sample.abandon(error)
+            collector.abandon(error)
             raise
         finally:
             if self._drained:
-                sample.abandon(Unauditable(Reason.SHUTDOWN))
-            sample.client_left(exchange.awaits_server)
+                collector.abandon(Unauditable(Reason.SHUTDOWN))
+            collector.client_left(exchange.awaits_server)
 
     async def _upload(self, exchange: Exchange) -> bytes | Answer:
         """Read the whole request body, or return the error to answer with."""

@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
 from driftgate.audit.collector import PROGRESS, Collector
-from driftgate.audit.looks import Advice
+from driftgate.audit.looks import WindowAdvice
 from driftgate.core.apis import APIS
 from driftgate.core.evidence import Reason
 from driftgate.core.wire.sse import Event
@@ -23,7 +23,7 @@ from driftgate.serve.relay.hold import Hold, Withheld
 FIRST_WINDOW, WINDOW = 20, 64
 """In tokens. The first is short, so that the client sees text soon."""
 _MARGIN = 4
-"""The last tokens of a look wait for the next. Their text may be unfinished, and then is not judged."""
+"""The last tokens of a window wait for the next. Their text may be unfinished, and then is not judged."""
 _LONGEST_WAIT_SECONDS = 2
 """A slow candidate's window is closed after this long, full or not."""
 
@@ -48,33 +48,33 @@ def is_keepalive(event: Event) -> bool:
 
 class HeldStream:
     def __init__(
-        self, sample: Collector, hold: Hold, cancel: Callable[[], None], replacement: Replace
+        self, collector: Collector, hold: Hold, cancel: Callable[[], None], replacement: Replace
     ) -> None:
         """`cancel` ends the candidate's request. `replacement` gives the reference's stream, if it may."""
-        self._sample, self._hold, self._cancel, self._replacement = sample, hold, cancel, replacement
-        self._splitter = sample.splitter()
+        self._collector, self._hold, self._cancel, self._replacement = collector, hold, cancel, replacement
+        self._splitter = collector.splitter()
         self._held: deque[tuple[_Mark, bytes]] = deque()
-        self._kept = self._looked = _Mark()
+        self._kept = self._checked = _Mark()
         self._call_at: int | None = None
         """The tokens up to the first tool call. No window releases anything from there on."""
-        self._look: asyncio.Future[Advice] | None = None
-        self._looked_at = time.monotonic()
+        self._pending_check: asyncio.Future[WindowAdvice] | None = None
+        self._checked_at = time.monotonic()
         self._released = False
-        self._advice: Advice | None = None
-        """That of the latest look."""
-        sample.on_payload = self._count
+        self._advice: WindowAdvice | None = None
+        """The auditor's advice on the latest window."""
+        collector.on_payload = self._count
 
     async def events(self, chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
-        sample, hold = self._sample, self._hold
+        collector, hold = self._collector, self._hold
         reading: asyncio.Future[bytes | None] | None = None
-        ended = asyncio.ensure_future(sample.ended.wait())
+        ended = asyncio.ensure_future(collector.ended.wait())
         try:
-            while sample.collecting and hold.admit(sample):
+            while collector.collecting and hold.admit(collector):
                 reading = reading or asyncio.ensure_future(anext(chunks, None))
-                self._look_if_due()
-                waiting = [each for each in (reading, self._look, ended) if each]
+                self._check_window_if_due()
+                waiting = [each for each in (reading, self._pending_check, ended) if each]
                 await asyncio.wait(waiting, timeout=self._patience(), return_when=asyncio.FIRST_COMPLETED)
-                ready = self._heed_look()
+                ready = self._follow_advice()
                 if reading.done():
                     chunk, reading = reading.result(), None
                     if chunk is None:
@@ -82,12 +82,12 @@ class HeldStream:
                     ready += self._take(chunk)
                 if ready:
                     yield ready
-            if sample.course.cut_by_proxy:
+            if collector.http.cut_by_proxy:
                 await cancel_all(reading)
                 self._cancel()
-            if not (sample.withholding and sample.withholding.overdue):
-                await hold.settle(sample)
-            if why := hold.why_withheld(sample, self._advice == "convict") or self._unsettled():
+            if not (collector.hold_rule and collector.hold_rule.overdue):
+                await hold.settle(collector)
+            if why := hold.why_withheld(collector, self._advice == "convict") or self._unsettled():
                 await cancel_all(reading)
                 async for piece in await self._in_its_place(why.code, why.message):
                     yield piece
@@ -98,7 +98,7 @@ class HeldStream:
             async for chunk in chunks:
                 yield chunk
         finally:
-            sample.on_payload = None
+            collector.on_payload = None
             ended.cancel()
             await cancel_all(reading)
 
@@ -121,41 +121,41 @@ class HeldStream:
             self._held.append((self._kept, event.raw))
         return alive
 
-    def _look_if_due(self) -> None:
-        size = WINDOW if self._looked.tokens else FIRST_WINDOW
-        full = self._kept.tokens - self._looked.tokens >= size
-        if self._hold.windows and not self._look and (full or self._patience() == 0):
-            marks = [mark for mark, _ in self._held if mark > self._looked] or [self._kept]
-            fitting = (each for each in marks if each.tokens <= self._looked.tokens + size)
-            self._looked, self._looked_at = max(fitting, default=marks[0]), time.monotonic()
-            self._look = self._hold.audits.look(self._sample, self._looked.payloads)
+    def _check_window_if_due(self) -> None:
+        size = WINDOW if self._checked.tokens else FIRST_WINDOW
+        full = self._kept.tokens - self._checked.tokens >= size
+        if self._hold.windows and not self._pending_check and (full or self._patience() == 0):
+            marks = [mark for mark, _ in self._held if mark > self._checked] or [self._kept]
+            fitting = (each for each in marks if each.tokens <= self._checked.tokens + size)
+            self._checked, self._checked_at = max(fitting, default=marks[0]), time.monotonic()
+            self._pending_check = self._hold.audits.judge_window(self._collector, self._checked.payloads)
 
     def _patience(self) -> float | None:
-        """The seconds until the look under way is overdue or, without one, until the next is due."""
-        has_text = self._hold.windows and self._kept.tokens - self._looked.tokens > _MARGIN
-        wait = self._hold.seconds if self._look else _LONGEST_WAIT_SECONDS if has_text else None
-        return wait and max(0.0, self._looked_at + wait - time.monotonic())
+        """The seconds until the pending check is overdue or, without one, until the next window is due."""
+        has_text = self._hold.windows and self._kept.tokens - self._checked.tokens > _MARGIN
+        wait = self._hold.seconds if self._pending_check else _LONGEST_WAIT_SECONDS if has_text else None
+        return wait and max(0.0, self._checked_at + wait - time.monotonic())
 
-    def _heed_look(self) -> bytes:
+    def _follow_advice(self) -> bytes:
         """Returns what may now be released."""
-        sample, look = self._sample, self._look
-        if look is None or not (look.done() or self._patience() == 0) or not sample.collecting:
+        collector, pending = self._collector, self._pending_check
+        if pending is None or not (pending.done() or self._patience() == 0) or not collector.collecting:
             return b""
-        self._advice, self._look = look.result() if look.done() else "unfinished", None
+        self._advice, self._pending_check = pending.result() if pending.done() else "unfinished", None
         if self._advice == "release":
-            cleared = self._looked.tokens - _MARGIN
+            cleared = self._checked.tokens - _MARGIN
             return self._release(cleared if self._call_at is None else min(cleared, self._call_at - 1))
         if self._advice == "unfinished":  # what has come is still audited, and may yet be a violation
-            rule = self._hold.rule(sample.policy)._replace(overdue=True)
-            sample.withholding = rule if rule.reject_unfinished else None
-        if sample.withholding and self._advice in ("convict", "unfinished"):
-            sample.cut_short()
+            rule = self._hold.rule(collector.policy)._replace(overdue=True)
+            collector.hold_rule = rule if rule.reject_unfinished else None
+        if collector.hold_rule and self._advice in ("convict", "unfinished"):
+            collector.cut_short()
         return b""
 
     def _unsettled(self) -> Withheld | None:
         """A stream that the candidate broke off gets no last audit, so nothing clears what is in doubt."""
-        record = self._sample.record
-        broken = self._sample.ended.is_set() and record.reason in _BROKEN_OFF
+        record = self._collector.record
+        broken = self._collector.ended.is_set() and record.reason in _BROKEN_OFF
         if broken and (self._advice == "suspect" or self._call_at is not None):
             return Withheld(502, "upstream_failed", f"The model server failed mid-reply. Audit {record.id}.")
         return None
@@ -170,4 +170,4 @@ class HeldStream:
 
     async def _in_its_place(self, code: str, message: str) -> AsyncIterator[bytes]:
         theirs = None if self._released else await self._replacement()
-        return theirs or chain([APIS[self._sample.api or "chat"].error_event(code, message)])
+        return theirs or chain([APIS[self._collector.api or "chat"].error_event(code, message)])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from driftgate.audit.collector import Collector
-from driftgate.audit.outcome import SKIPS_DUE_TO_THE_REQUEST, Withholding
+from driftgate.audit.outcome import SKIPS_DUE_TO_THE_REQUEST, HoldRule
 from driftgate.core.evidence import Unauditable
 from driftgate.core.policy import CHECK_NAMES, Policy
 from driftgate.engines.http.upstream import Answer
@@ -39,54 +39,54 @@ class Hold:
     replaces: bool = False
     """A convicted reply is replaced by the reference's answer."""
 
-    def rule(self, policy: Policy) -> Withholding:
+    def rule(self, policy: Policy) -> HoldRule:
         blocking = tuple(check for check in CHECK_NAMES if policy.action(check) == "block")
-        return Withholding(blocking, self.reject_unfinished, awaits_shared=self.replaces)
+        return HoldRule(blocking, self.reject_unfinished, awaits_shared=self.replaces)
 
-    def admit(self, sample: Collector) -> bool:
+    def admit(self, collector: Collector) -> bool:
         """Whether to hold the reply. One that cannot be judged is either let through, or refused at once."""
-        if sample.collecting and (why := sample.course.unjudgeable):
+        if collector.collecting and (why := collector.http.unjudgeable):
             if self.reject_unfinished and why[0] not in SKIPS_DUE_TO_THE_REQUEST:
-                sample.abandon(Unauditable(*why))
+                collector.abandon(Unauditable(*why))
             else:
-                sample.withholding = None
-        return sample.withholding is not None
+                collector.hold_rule = None
+        return collector.hold_rule is not None
 
-    async def read(self, answer: Answer, sample: Collector, held: Spool) -> bool:
+    async def read(self, answer: Answer, collector: Collector, held: Spool) -> bool:
         """Read the reply into `held` for as long as the sample collects it.
 
         It returns False sooner if the candidate sends keep-alives, which its client may be waiting for.
         """
         start, keeps_alive, at_line_start = time.monotonic(), False, True
-        while sample.collecting and (chunk := await anext(answer.chunks(), None)) is not None:
+        while collector.collecting and (chunk := await anext(answer.chunks(), None)) is not None:
             await held.add(chunk)
             if answer.in_plain_events:
                 keeps_alive = keeps_alive or bool(_KEEPALIVE.search(chunk, not at_line_start))
                 at_line_start = chunk.endswith(b"\n") if chunk else at_line_start
-                if keeps_alive and sample.collecting and time.monotonic() - start >= _SILENT_SECONDS:
+                if keeps_alive and collector.collecting and time.monotonic() - start >= _SILENT_SECONDS:
                     return False
         return True
 
-    async def settle(self, sample: Collector) -> None:
+    async def settle(self, collector: Collector) -> None:
         """Wait for the audit of a reply that has been read."""
-        if sample.withholding is None:  # the reply turned out to be a refusal, or is not held any more
+        if collector.hold_rule is None:  # the reply turned out to be a refusal, or is not held any more
             return
         with suppress(TimeoutError):
             async with asyncio.timeout(self.seconds):
-                await sample.ended.wait()
-            if sample.record.withheld:
+                await collector.ended.wait()
+            if collector.record.withheld:
                 async with asyncio.timeout(_COUNTED_SECONDS):
-                    await sample.recorded.wait()
-        if not sample.ended.is_set():
-            self.audits.overdue(sample)
+                    await collector.recorded.wait()
+        if not collector.ended.is_set():
+            self.audits.overdue(collector)
 
-    def why_withheld(self, sample: Collector, convicted: bool = False) -> Withheld | None:
-        """`convicted` says that a look has already found a violation."""
-        record, ended = sample.record, sample.ended.is_set()
-        unfinished = self.reject_unfinished and sample.withholding is not None
-        if not convicted and (sample.collecting or not (record.withheld if ended else unfinished)):
+    def why_withheld(self, collector: Collector, convicted: bool = False) -> Withheld | None:
+        """`convicted` says that the check of a window has already found a violation."""
+        record, ended = collector.record, collector.ended.is_set()
+        unfinished = self.reject_unfinished and collector.hold_rule is not None
+        if not convicted and (collector.collecting or not (record.withheld if ended else unfinished)):
             return None
-        checks = self.rule(sample.policy).blocked_by(record) if ended else []
+        checks = self.rule(collector.policy).blocked_by(record) if ended else []
         if checks or convicted:
             named = f" ({', '.join(checks)})" * bool(checks)
             message = f"The reply failed its audit{named} and was withheld. Audit {record.id}."
@@ -94,16 +94,16 @@ class Hold:
         message = f"The reply's audit could not finish, so it was withheld. Audit {record.id}."
         return Withheld(503, "audit_unfinished", message)
 
-    def refusal(self, sample: Collector) -> Answer | None:
+    def refusal(self, collector: Collector) -> Answer | None:
         """What the client gets in place of the reply, if anything."""
-        if (why := self.why_withheld(sample)) is None:
+        if (why := self.why_withheld(collector)) is None:
             return None
         # The OpenAI SDKs retry a 502, and would most likely get the same reply, unsampled.
         no_retry = [(b"X-Should-Retry", b"false")] * (why.status == 502)
-        return refusal(*why, [(b"X-Driftgate-Audit", sample.record.id.encode()), *no_retry])
+        return refusal(*why, [(b"X-Driftgate-Audit", collector.record.id.encode()), *no_retry])
 
-    def may_replace(self, sample: Collector) -> bool:
+    def may_replace(self, collector: Collector) -> bool:
         """The reference's answer is no better if it has the same fault."""
-        record, rule = sample.record, self.rule(sample.policy)
-        convicted = sample.ended.is_set() and record.withheld and rule.blocked_by(record)
+        record, rule = collector.record, self.rule(collector.policy)
+        convicted = collector.ended.is_set() and record.withheld and rule.blocked_by(record)
         return self.replaces and bool(convicted) and not any(each.shared for each in record.findings)

@@ -33,7 +33,7 @@ class SampledExchange:
         exchange: Exchange,
         body: bytes,
         upstream: Upstream,
-        sample: Collector,
+        collector: Collector,
         editor: Editor,
         memory: SpoolMemory,
     ) -> None:
@@ -43,7 +43,7 @@ class SampledExchange:
         """The header that keeps a server from compressing its reply, if the client would allow that."""
         self._body = self._decoded = body
         self._upstream = upstream
-        self._sample = sample
+        self._collector = collector
         self._editor = editor
         self._editing, self._held = Spool(memory), Spool(memory)
         self._held_events: AsyncGenerator[bytes] | None = None
@@ -58,21 +58,21 @@ class SampledExchange:
             self._held.clear()
 
     async def _answer(self, hold: Hold | None, breaker: Breaker) -> Answer:
-        sample = self._sample
-        sample.record.traceparent = identifier(self._request.header(b"traceparent"))
-        sample.record.request_id = identifier(self._request.header(b"x-request-id"))
+        collector = self._collector
+        collector.record.traceparent = identifier(self._request.header(b"traceparent"))
+        collector.record.request_id = identifier(self._request.header(b"x-request-id"))
         if hold:
-            sample.withholding = rule = hold.rule(sample.policy)
-            sample.record.withheld = sample.ended.is_set() and rule.withholds(sample.record)
+            collector.hold_rule = rule = hold.rule(collector.policy)
+            collector.record.withheld = collector.ended.is_set() and rule.withholds(collector.record)
         try:
             edited = self._edited()
-            hold = hold if hold and hold.admit(sample) else None
-            answer = hold and hold.refusal(sample)
+            hold = hold if hold and hold.admit(collector) else None
+            answer = hold and hold.refusal(collector)
             if not answer:
                 answer = await (
                     self._send_untouched() if edited is None else self._send_edited(edited, bool(hold))
                 )
-                if hold and hold.admit(sample) and answer.status != 101:  # a tunnel cannot be held
+                if hold and hold.admit(collector) and answer.status != 101:  # a tunnel cannot be held
                     answer = await self._after_hold(answer, hold, breaker)
         except UpstreamError as error:
             self._broke(error)
@@ -80,52 +80,54 @@ class SampledExchange:
         return answer
 
     async def _after_hold(self, answer: Answer, hold: Hold, breaker: Breaker) -> Answer:
-        sample = self._sample
-        in_windows = hold.windows and answer.in_plain_events and sample.collecting
-        whole = not in_windows and await hold.read(answer, sample, self._held)
+        collector = self._collector
+        in_windows = hold.windows and answer.in_plain_events and collector.collecting
+        whole = not in_windows and await hold.read(answer, collector, self._held)
         answer = replace(answer, body=self._held.pieces(then=answer.chunks()))
         if whole:
-            await hold.settle(sample)
-            return await self._replacement(hold, breaker) or hold.refusal(sample) or answer
+            await hold.settle(collector)
+            return await self._replacement(hold, breaker) or hold.refusal(collector) or answer
 
         async def replaced() -> AsyncIterator[bytes] | None:
             theirs = await self._replacement(hold, breaker)
             if not (theirs and theirs.in_plain_events):
                 return None
-            lines = sample.api and APIS[sample.api].streams_lines
+            lines = collector.api and APIS[collector.api].streams_lines
             return chain([] if lines else [b": X-Driftgate-Served-By: reference\n\n"], theirs.chunks())
 
-        self._held_events = HeldStream(sample, hold, self._exchange.close, replaced).events(answer.chunks())
+        self._held_events = HeldStream(collector, hold, self._exchange.close, replaced).events(
+            answer.chunks()
+        )
         answer.set(b"Content-Length", None)
         return replace(answer, body=self._held_events)
 
     async def _replacement(self, hold: Hold, breaker: Breaker) -> Answer | None:
         """The reference's answer, if it may take a convicted reply's place and is no error."""
-        if not hold.may_replace(self._sample):
+        if not hold.may_replace(self._collector):
             return None
         try:
             answer = await breaker.from_reference(self._exchange, self._body, self._uncompressed)
         except UpstreamError:
             return None
-        answer.set(b"X-Driftgate-Audit", self._sample.record.id.encode())
+        answer.set(b"X-Driftgate-Audit", self._collector.record.id.encode())
         return answer if answer.status == 200 else None
 
     def _edited(self) -> bytes | None:
-        sample, request = self._sample, self._request
+        collector, request = self._collector, self._request
         headers = {name.decode(): request.header(name) for name in request.named}
-        if sample.api:
-            sample.course.path = request.path
+        if collector.api:
+            collector.http.path = request.path
         encoding = headers.get("content-encoding", "identity").lower()
         try:
             self._decoded = decoded_body(self._body, encoding, MAX_REQUEST_BYTES + 1)
         except ValueError as error:
-            sample.cannot_judge(Unauditable(Reason.ENCODED_REQUEST, str(error)))
-        edited = sample.observe(self._decoded, headers)
+            collector.cannot_judge(Unauditable(Reason.ENCODED_REQUEST, str(error)))
+        edited = collector.observe(self._decoded, headers)
         return gzip.compress(edited, compresslevel=1) if edited and encoding != "identity" else edited
 
     async def _send(self, body: bytes, decoded: bool = False) -> Answer:
         plain = self._uncompressed if decoded else None
-        answer, record = await self._exchange.send(self._upstream, body, plain), self._sample.record
+        answer, record = await self._exchange.send(self._upstream, body, plain), self._collector.record
         record.request_id = record.request_id or identifier(
             answer.named.get(b"x-request-id", b"").decode("latin-1")
         )
@@ -136,52 +138,52 @@ class SampledExchange:
     async def _send_untouched(self) -> Answer:
         tunnel = self._request.is_websocket
         answer = await (open_tunnel(self._exchange, self._upstream) if tunnel else self._send(self._body))
-        self._sample.answered(answer.status, answer.streamed)
+        self._collector.answered(answer.status, answer.streamed)
         return self._tapped(answer)
 
     def _tapped(self, answer: Answer) -> Answer:
         """The client gets the reply byte for byte as it comes, and the sample gets a copy."""
         if answer.encoding not in (b"identity", *INFLATABLE):
-            self._sample.abandon(
+            self._collector.abandon(
                 Unauditable(Reason.ENCODED_REQUEST, "the reply is compressed, but not by gzip")
             )
-        if not self._sample.collecting:
+        if not self._collector.collecting:
             return answer
-        tap = ReplyCopier(self._sample, answer.streamed, compressed=answer.encoding in INFLATABLE)
+        tap = ReplyCopier(self._collector, answer.streamed, compressed=answer.encoding in INFLATABLE)
         return replace(answer, body=self._watched(tap.copying(answer.chunks())))
 
     async def _send_edited(self, edited: bytes, held: bool) -> Answer:
         answer = await self._send(edited, decoded=True)
         if answer.status in REFUSALS:
             return await self._without_fields(await answer.read(_ERROR_BYTES))
-        self._sample.answered(answer.status, answer.streamed)
+        self._collector.answered(answer.status, answer.streamed)
         if answer.status != 200 or answer.encoding != b"identity":
             return self._tapped(answer)
         answer.set(b"Content-Length", None)
         if not answer.streamed:
             return await self._plain(answer)
-        stream = SampledStream(self._exchange, self._decoded, self._sample, self._editor, self._editing)
+        stream = SampledStream(self._exchange, self._decoded, self._collector, self._editor, self._editing)
         events = stream.events(answer.chunks(None if held else stream.pass_on), self._stream_without_fields)
         return replace(answer, body=self._watched(events))
 
     async def _without_fields(self, refusal: bytes) -> Answer:
         """The candidate refused, perhaps because of the audit's fields, so send the original request."""
-        answer = await self._send(self._body, decoded=bool(self._sample.record.traits.streamed))
-        self._sample.retried(refusal, answer.status, answer.streamed)
+        answer = await self._send(self._body, decoded=bool(self._collector.record.traits.streamed))
+        self._collector.retried(refusal, answer.status, answer.streamed)
         return self._tapped(answer)
 
     async def _plain(self, answer: Answer) -> Answer:
-        spool, sample = self._editing, self._sample
+        spool, collector = self._editing, self._collector
         async for chunk in answer.chunks():
             await spool.add(chunk)
             if spool.size > MAX_EDITED_BYTES:
-                sample.abandon(Unauditable(Reason.TOO_LARGE))
+                collector.abandon(Unauditable(Reason.TOO_LARGE))
                 return replace(answer, body=spool.pieces(then=answer.chunks()))
         async with self._editor.turn(spool.size):
             whole = await spool.take()
-            shown = await self._editor.shown(sample, self._decoded, whole) or whole
-            sample.keep(whole)
-            sample.submit()
+            shown = await self._editor.shown(collector, self._decoded, whole) or whole
+            collector.keep(whole)
+            collector.submit()
             await spool.add(shown)
         answer.set(b"Content-Length", b"%d" % spool.size)
         return replace(answer, body=spool.pieces())
@@ -209,4 +211,4 @@ class SampledExchange:
 
     def _broke(self, error: UpstreamError) -> None:
         kind = AuditError if self._exchange.connected else Unavailable
-        self._sample.abandon(kind(Reason.CANDIDATE_BROKE_OFF, str(error)))
+        self._collector.abandon(kind(Reason.CANDIDATE_BROKE_OFF, str(error)))

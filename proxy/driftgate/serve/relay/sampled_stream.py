@@ -28,15 +28,15 @@ class _Refused(Exception):
 
 class SampledStream:
     def __init__(
-        self, exchange: Exchange, request: bytes, sample: Collector, editor: Editor, spool: Spool
+        self, exchange: Exchange, request: bytes, collector: Collector, editor: Editor, spool: Spool
     ) -> None:
         self._exchange = exchange
         self._request = request
-        self._sample = sample
+        self._collector = collector
         self._editor = editor
         self._spool = spool
         """The start of a long event, whose latest bytes are in the splitter."""
-        self._splitter = sample.splitter()
+        self._splitter = collector.splitter()
         self._begun = False
 
     async def events(
@@ -57,7 +57,7 @@ class SampledStream:
                     await spool.add(bytes(splitter.rest[:-_BLANK_LINE_START_BYTES]))
                     del splitter.rest[:-_BLANK_LINE_START_BYTES]
                 if spool.size > MAX_EDITED_BYTES:
-                    self._sample.abandon(Unauditable(Reason.TOO_LARGE))
+                    self._collector.abandon(Unauditable(Reason.TOO_LARGE))
                     async for piece in spool.pieces():
                         yield piece
         except _Refused as refused:
@@ -67,20 +67,20 @@ class SampledStream:
         self._begun = True  # a stream that ends inside its first event has refused nothing
         if splitter.rest:
             await self._edit_spooled(bytes(splitter.rest))
-        self._sample.submit()
+        self._collector.submit()
         async for piece in spool.pieces():
             yield piece
 
     def pass_on(self, chunk: bytes) -> bool:
         """Edit and send `chunk` with no task to wake. False if it is left to `events`, which can wait."""
-        splitter, sample = self._splitter, self._sample
+        splitter, collector = self._splitter, self._collector
         unedited = self._spool.size + len(splitter.rest) + len(chunk)
         if not self._begun or unedited > _AT_ONCE_BYTES or self._exchange.behind:
             return False
         shown = b""
         for event in splitter.feed(chunk):
-            data = self._sample.keep_event(event)
-            shown += event.raw if data is None else _with(event, sample.shown(data))
+            data = self._collector.keep_event(event)
+            shown += event.raw if data is None else _with(event, collector.shown(data))
         self._exchange.write(shown)
         return True
 
@@ -98,10 +98,10 @@ class SampledStream:
             if b'"error"' in event.data and error_status(parse_for_editing(event.data)[0] or {}) in REFUSALS:
                 raise _Refused(event.data)
             self._begun = True
-        data = self._sample.keep_event(event)
+        data = self._collector.keep_event(event)
         if data is None:
             return event.raw
-        return _with(event, await self._editor.shown(self._sample, self._request, data))
+        return _with(event, await self._editor.shown(self._collector, self._request, data))
 
 
 def _with(event: Event, edited: bytes | None) -> bytes:

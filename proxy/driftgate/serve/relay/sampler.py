@@ -9,7 +9,7 @@ _MAX_CONTROLS_OWED = 100
 """Without this limit, lowering the rate after a long time at 1 would start a flood of control requests."""
 
 
-class Sampler:
+class RequestSampler:
     """Draws from the system's randomness, so no client can predict a draw or lower its chance."""
 
     def __init__(self, settings: ServeSettings) -> None:
