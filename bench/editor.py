@@ -21,7 +21,7 @@ from msgspec.json import encode
 from bench.relay import dialect as mock
 from bench.relay import model
 from bench.relay.tables import cell, show
-from driftgate.audit.collector import shown
+from driftgate.audit.collecting.collector import shown
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Record
 from driftgate.engines import Identity, dialect_of

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from driftgate.audit.throttle import Throttle
+from driftgate.audit.calls.throttle import Throttle
 from tests.support.servers import Backend, chat, completion, rewriting, until
 
 MIX = {

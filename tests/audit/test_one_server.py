@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 
 from bench.labs import record_baseline
-from driftgate.audit import baseline as rounds
-from driftgate.audit.throttle import OWN_SHARE, Throttle
+from driftgate.audit.baseline import rounds
+from driftgate.audit.calls.throttle import OWN_SHARE, Throttle
 from driftgate.core.config import ConfigError
 from driftgate.core.evidence import BASELINE, Traits
 from driftgate.core.verdict import Fold, Situation, Tally, statement
@@ -129,7 +129,7 @@ async def test_a_baseline_is_no_evidence_for_a_pass_and_is_tried_again(
     start_lab, start_proxy, baseline, write_policy, monkeypatch
 ):
     monkeypatch.setattr(
-        "driftgate.audit.throttle.OWN_SHARE", 1
+        "driftgate.audit.calls.throttle.OWN_SHARE", 1
     )  # or each prompt would be followed by a pause
     lab = await start_lab(dtype="bfloat16")
     proxy = await start_proxy(lab, SELF, baseline=baseline, policy=write_policy(QUICK_PASS))

@@ -8,8 +8,8 @@ import pytest
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Unauditable
 from driftgate.engines import Identity
-from driftgate.engines.llamacpp import LlamaCpp
-from driftgate.engines.vllm import Vllm
+from driftgate.engines.llamacpp.engine import LlamaCpp
+from driftgate.engines.vllm.engine import Vllm
 from tests.support.paths import DATA
 
 WIRE = DATA / "wire"

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from driftgate.audit.judge import Judgement
-from driftgate.audit.retokenize import acquit_other_spellings
+from driftgate.audit.from_text.retokenize import acquit_other_spellings
+from driftgate.audit.references.judge import Judgement
 from driftgate.core.evidence import AuditError, Finding, Reason, Served, Unauditable
 from driftgate.core.evidence.penalties import Penalties
 from driftgate.core.evidence.penalty_bounds import allowed_for
 from driftgate.engines import learned
-from driftgate.engines.vllm_defaults import RENDER
-from driftgate.engines.watermark import PastDraws
+from driftgate.engines.vllm.defaults import RENDER
+from driftgate.engines.vllm.watermark import PastDraws
 from tests.support.servers import CHAT, COMPLETIONS, Backend, chat
 
 pytestmark = pytest.mark.slow

@@ -5,11 +5,11 @@ from itertools import groupby
 
 import pytest
 
-from driftgate.audit.session import model_there
+from driftgate.audit.calls.session import model_there
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Binding
 from driftgate.core.policy import load_policy
-from driftgate.engines.fingerprints import PATIENCE, AnsweringBuilds
+from driftgate.engines.vllm.fingerprints import PATIENCE, AnsweringBuilds
 from driftgate.runs.ledger import Ledger
 from tests.doubles import sglang
 from tests.support.servers import CHAT, chat, events

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from driftgate.audit import call_meter, probes, shared_cache
-from driftgate.audit.prefixes import SentPrefixes, blocks_of
-from driftgate.audit.throttle import Throttle
+from driftgate.audit.calls import call_meter, probes, shared_cache
+from driftgate.audit.calls.prefixes import SentPrefixes, blocks_of
+from driftgate.audit.calls.throttle import Throttle
 from driftgate.core.evidence import Cost
 from driftgate.engines.call_size import CallSize
 from driftgate.lab import Faults

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from driftgate.core.wire.jsontext import LARGE_BYTES
-from driftgate.engines.vllm_replies import scoring_of
+from driftgate.engines.vllm.replies import scoring_of
 
 PROMPT, REPLY = list(range(1000, 1600)), list(range(2000, 2010))
 AWKWARD = ['},{"1', "},{", '"prompt_logprobs":[', "\\", "}}, {"]

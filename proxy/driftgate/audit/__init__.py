@@ -2,14 +2,20 @@
 
 A reply goes through these modules in order:
 
-collector              edits the request and collects the reply (`step_down` says how much to ask for)
+collecting/            edits the request and collects the reply
 auditor, pipeline      queue it as a `Sample`
 reading, refusal       work out what the client got, or whether the reference would have refused too
-examine, stages        take each choice through its prompt, model and delivery stages
-judge, references/     the model stage: screen the reference's logprobs, then confirm what looks wrong
+stages/                takes each choice through its prompt, model and delivery stages
 conclude, outcome      give the record its one outcome
 
-The other modules each put one question to the reference, through a `Session`.
+The stages use these:
+
+references/            screens the reference's logprobs, then confirms what looks wrong
+from_text/             finds the tokens of a reply that came as text alone
+questions/             asks the reference for anything else that a check needs
+calls/                 makes, counts and throttles the calls to the reference
+
+`windows` judges a stream before it has ended. `baseline/` and `doctor/` send requests of their own.
 """
 
 from driftgate.audit.auditor import Auditor

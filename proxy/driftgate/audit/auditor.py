@@ -10,21 +10,21 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-from driftgate.audit.baseline import Baseline, open_baseline
-from driftgate.audit.collector import Budget
-from driftgate.audit.examine import Examination
+from driftgate.audit.baseline.rounds import Baseline, open_baseline
+from driftgate.audit.calls.session import ReferenceServer
+from driftgate.audit.calls.throttle import Throttle
+from driftgate.audit.collecting.collector import Budget
+from driftgate.audit.collecting.step_down import StepDown
 from driftgate.audit.live_verdict import live_verdict
-from driftgate.audit.looks import WindowAdvice, WindowChecks, advice_on_window
 from driftgate.audit.outcome import close_record
 from driftgate.audit.parse_limiter import ParseLimiter
 from driftgate.audit.pipeline import Pipeline
 from driftgate.audit.reading import ReadReply, read_reply
 from driftgate.audit.refusal import settle_refusal
 from driftgate.audit.sample import Sample
-from driftgate.audit.session import ReferenceServer
-from driftgate.audit.stages import reference_is_gone
-from driftgate.audit.step_down import StepDown
-from driftgate.audit.throttle import Throttle
+from driftgate.audit.stages.examine import Examination
+from driftgate.audit.stages.steps import reference_is_gone
+from driftgate.audit.windows import WindowAdvice, WindowChecks, advice_on_window
 from driftgate.core.apis.conversations import Conversations
 from driftgate.core.apis.history import History
 from driftgate.core.config import ConfigError

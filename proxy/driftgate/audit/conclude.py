@@ -5,7 +5,7 @@ from typing import get_args
 
 import numpy as np
 
-from driftgate.audit.judge import Judgement
+from driftgate.audit.references.judge import Judgement
 from driftgate.core.checks import NUMERIC_CHECKS, CheckResult
 from driftgate.core.evidence import (
     AuditError,

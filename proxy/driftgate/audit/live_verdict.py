@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from driftgate.audit.step_down import StepDown
+from driftgate.audit.collecting.step_down import StepDown
 from driftgate.core.evidence import Reason
 from driftgate.core.verdict import Situation
 from driftgate.core.verdict.forecast import seconds_to_verdict

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
 from driftgate.core.evidence import Reason, Unauditable
-from driftgate.engines.threads import cancel_all
+from driftgate.engines.tasks import cancel_all
 
 Job = TypeVar("Job")
 

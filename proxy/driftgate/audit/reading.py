@@ -11,7 +11,7 @@ from driftgate.core.evidence import AuditError, Delivered, Reason, Unauditable
 from driftgate.core.evidence.record import identifier
 from driftgate.core.wire.jsontext import LARGE_BYTES, Json, parse_object
 from driftgate.core.wire.reply import delivered, error_status, failure, parts_by_choice, usage
-from driftgate.engines.threads import run_in_thread
+from driftgate.engines.tasks import run_in_thread
 
 _TOKENS_WITHOUT_TEXT = 8
 """An honest choice may spend this many on markers, parts of a character and its end token."""

@@ -3,8 +3,8 @@
 import asyncio
 import gzip
 
+from driftgate.audit.calls.session import ReferenceServer, model_there
 from driftgate.audit.sample import Sample
-from driftgate.audit.session import ReferenceServer, model_there
 from driftgate.core.apis import APIS, PATHS
 from driftgate.core.apis.asked import asked
 from driftgate.core.apis.history import PREVIOUS

@@ -3,9 +3,9 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from driftgate.audit.course import HttpFacts
-from driftgate.audit.looks import WindowChecks
+from driftgate.audit.collecting.http_facts import HttpFacts
 from driftgate.audit.outcome import HoldRule
+from driftgate.audit.windows import WindowChecks
 from driftgate.core.evidence import Record
 from driftgate.engines import Engine
 from driftgate.runs.run import Run

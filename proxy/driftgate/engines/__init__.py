@@ -1,4 +1,4 @@
-"""Talking to inference servers. Each kind of engine has one module, which defines two classes:
+"""Talking to inference servers. Each kind of engine has one module or folder, which defines two classes:
 
 - a `Dialect` (dialect.py), which edits a request so that the engine reports its tokens. It does no I/O.
 - an `Engine` (base.py), which identifies a server, reads its replies, and makes driftgate's own calls. It

@@ -20,9 +20,9 @@ from driftgate.engines.connection import Connection, InvalidCall
 from driftgate.engines.dialect import Dialect
 from driftgate.engines.identity import Identity
 from driftgate.engines.learned import Learned
+from driftgate.engines.logprob_kind import QUESTION, LogprobKind, measure
 from driftgate.engines.rows import MAX_ALTERNATIVES, NotLogprobs
 from driftgate.engines.tokenizer import ModelTokenizer
-from driftgate.engines.values import QUESTION, LogprobKind, measure
 
 _MAX_TOKENIZERS = 256
 

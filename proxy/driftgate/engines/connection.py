@@ -17,7 +17,7 @@ from driftgate.engines.http.connection import UpstreamError
 from driftgate.engines.http.headers import Fields
 from driftgate.engines.http.upstream import Answer, Upstream
 from driftgate.engines.silence import Silence
-from driftgate.engines.threads import run_in_thread
+from driftgate.engines.tasks import run_in_thread
 
 JSON: Fields = [(b"Content-Type", b"application/json")]
 

@@ -13,7 +13,7 @@ from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Decoding, EvidenceLevel
 from driftgate.core.wire.jsontext import Json
 from driftgate.engines.identity import Identity
-from driftgate.engines.values import LogprobKind
+from driftgate.engines.logprob_kind import LogprobKind
 
 OBSERVED_TOP_K = 5
 """Alternatives asked of the candidate at each position. KL over 5 tells builds apart as fast as over 20."""

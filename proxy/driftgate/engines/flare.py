@@ -17,10 +17,10 @@ from driftgate.engines.connection import Connection, InvalidCall
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import ID_PREFIX, asking_for_usage, counted_choices, entries_in, entries_of
 from driftgate.engines.identity import UNKNOWN, Identity
+from driftgate.engines.logprob_kind import LogprobKind
 from driftgate.engines.plain import MAX_TOP_K
 from driftgate.engines.rows import MAX_ALTERNATIVES, is_nan, token_ids
-from driftgate.engines.values import LogprobKind
-from driftgate.engines.vllm_replies import names_another, row_of, scoring_of
+from driftgate.engines.vllm.replies import names_another, row_of, scoring_of
 
 _AS_IDS = {"return_tokens_as_token_ids": True}
 

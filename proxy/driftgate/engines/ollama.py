@@ -18,8 +18,8 @@ from driftgate.core.wire.jsontext import Json, parse_object
 from driftgate.engines.connection import CallRefused, Connection
 from driftgate.engines.dialect import OBSERVED_TOP_K, Observation, Quirks
 from driftgate.engines.identity import UNKNOWN, Identity
+from driftgate.engines.logprob_kind import LogprobKind
 from driftgate.engines.plain import OLLAMA, Plain, PlainDialect
-from driftgate.engines.values import LogprobKind
 
 _DEFAULT_PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0, "frequency_penalty": 0}
 _DEFAULT_SAMPLER = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0}

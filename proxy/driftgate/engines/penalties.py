@@ -10,8 +10,8 @@ from driftgate.core.wire.jsontext import Json
 from driftgate.engines.base import Engine
 from driftgate.engines.capabilities import Scorer
 from driftgate.engines.dialect import OBSERVED_TOP_K
+from driftgate.engines.logprob_kind import NOISE_NATS
 from driftgate.engines.rows import LOGIT
-from driftgate.engines.values import NOISE_NATS
 
 _TRIAL_TOKENS = 96
 _LARGEST = 2.0

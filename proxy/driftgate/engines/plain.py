@@ -14,7 +14,7 @@ from driftgate.engines.connection import Connection
 from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quirks
 from driftgate.engines.entries import asking_for_usage, counted_choices
 from driftgate.engines.identity import UNKNOWN, Identity
-from driftgate.engines.values import LogprobKind
+from driftgate.engines.logprob_kind import LogprobKind
 
 MAX_TOP_K = 20
 

@@ -15,11 +15,11 @@ from driftgate.engines.connection import Connection
 from driftgate.engines.dialect import Dialect
 from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.plain import OLLAMA, Plain
-from driftgate.engines.vllm import Vllm
+from driftgate.engines.vllm.engine import Vllm
 
 _CLASSES = (
-    "vllm.Vllm",
-    "llamacpp.LlamaCpp",
+    "vllm.engine.Vllm",
+    "llamacpp.engine.LlamaCpp",
     "sglang.Sglang",
     "sparkinfer.Sparkinfer",
     "flare.Flare",

@@ -32,10 +32,10 @@ from driftgate.engines.dialect import OBSERVED_TOP_K, Dialect, Observation, Quir
 from driftgate.engines.entries import counted_choices, entries_of, served_from
 from driftgate.engines.identity import UNKNOWN, Identity
 from driftgate.engines.learned import Learned
+from driftgate.engines.logprob_kind import LogprobKind
 from driftgate.engines.penalties import penalties_by_trial
 from driftgate.engines.rows import MAX_ALTERNATIVES, make_row, token_ids
-from driftgate.engines.values import LogprobKind
-from driftgate.engines.vllm import with_template_arguments
+from driftgate.engines.vllm.engine import with_template_arguments
 
 _UNSUPPORTED = ("lora_path", "input_ids", "session_params", "custom_logit_processor")
 _FOR_TOKENIZE = (

@@ -7,9 +7,9 @@ from driftgate.engines.capabilities import NOT_ALIGNED, RequestScorer, Scoring
 from driftgate.engines.connection import Connection
 from driftgate.engines.dialect import OBSERVED_TOP_K, Observation, Quirks
 from driftgate.engines.identity import UNKNOWN, Identity
+from driftgate.engines.logprob_kind import LogprobKind
 from driftgate.engines.plain import MAX_TOP_K, Plain, PlainDialect
 from driftgate.engines.rows import make_row
-from driftgate.engines.values import LogprobKind
 
 _ROUNDING_NATS = 0.01
 

@@ -5,7 +5,7 @@ import shlex
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
 
-from driftgate.audit.session import model_there
+from driftgate.audit.calls.session import model_there
 from driftgate.core.checks.kl import bucketed_kl
 from driftgate.core.config import ConfigError
 from driftgate.core.evidence import (

@@ -53,7 +53,7 @@ async def test_a_bug_at_either_end_costs_one_audit_and_not_the_link(
 
 
 async def test_a_long_stream_is_handed_over_in_parts_and_audited_whole(start_lab, start_proxy, monkeypatch):
-    monkeypatch.setattr("driftgate.audit.collector._PAYLOADS_AT_ONCE", 4)
+    monkeypatch.setattr("driftgate.audit.collecting.collector._PAYLOADS_AT_ONCE", 4)
     proxy = await start_proxy(await start_lab(), await start_lab())
     record = await proxy.audit(chat(stream=True, max_tokens=21, ignore_eos=True))
     assert (record.outcome, record.choices[0].checked) == ("clean", 21)

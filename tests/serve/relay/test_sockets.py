@@ -13,7 +13,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from driftgate.audit.collector import Collector
+from driftgate.audit.collecting.collector import Collector
 from driftgate.engines.http import upstream
 from driftgate.serve.http import client
 from driftgate.serve.http.exchange import Exchange

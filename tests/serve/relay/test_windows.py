@@ -7,7 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from driftgate.audit.looks import advice_on_window
+from driftgate.audit.windows import advice_on_window
 from driftgate.core.evidence import Finding, Record
 from driftgate.core.policy import load_policy
 from tests.doubles import flare, vllm_apis

@@ -14,7 +14,7 @@ from driftgate.engines.connection import CallRefused
 from driftgate.engines.entries import ID_PREFIX
 from driftgate.engines.flare import Flare
 from driftgate.engines.sglang import Sglang
-from driftgate.engines.threads import cancel_all
+from driftgate.engines.tasks import cancel_all
 
 _IDS = [100, 101, 102]
 """Enough tokens that a top list of one cannot hold them all by chance."""

@@ -1,6 +1,6 @@
 """How far apart two sets of logprobs for one position are, in nats."""
 
-from driftgate.audit.judge import TAIL
+from driftgate.audit.references.judge import TAIL
 from driftgate.core.evidence import Row
 
 _RANKS = 4

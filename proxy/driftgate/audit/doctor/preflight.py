@@ -15,7 +15,7 @@ from driftgate.audit.doctor.subject import Subject, choose_models
 from driftgate.core.evidence import Unauditable
 from driftgate.core.wire.jsontext import Json
 from driftgate.engines import OBSERVED_TOP_K, Engine, Server
-from driftgate.engines.threads import cancel_all
+from driftgate.engines.tasks import cancel_all
 from driftgate.settings import ServeSettings
 
 RETRY_SECONDS = 60.0

@@ -10,9 +10,9 @@ from driftgate.core.evidence import STAND_IN, AuditError
 from driftgate.engines import Engine
 from driftgate.engines.connection import InvalidCall
 from driftgate.engines.flare import Flare
+from driftgate.engines.logprob_kind import LogprobKind
 from driftgate.engines.plain import MAX_TOP_K, Plain
 from driftgate.engines.rows import MAX_ALTERNATIVES
-from driftgate.engines.values import LogprobKind
 
 _LONGEST_NAME = 200
 

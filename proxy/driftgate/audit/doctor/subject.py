@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from driftgate.audit.calls.session import model_there
 from driftgate.audit.doctor.result import Result, Status
-from driftgate.audit.session import model_there
 from driftgate.core.apis import PATHS, Endpoint
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Served, Unauditable
 from driftgate.core.wire.jsontext import Json
 from driftgate.engines import Engine, RequestScorer, Scorer
 from driftgate.engines.entries import entries_in
+from driftgate.engines.logprob_kind import QUESTION
 from driftgate.engines.rows import MAX_ALTERNATIVES, SENTINEL, is_nan
-from driftgate.engines.values import QUESTION
 
 REPLY_TOKENS = 12
 

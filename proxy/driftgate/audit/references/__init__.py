@@ -9,11 +9,11 @@ A new way is one module with those two methods, and one line in `LIVE_REFERENCES
 from collections.abc import Callable
 from typing import Protocol
 
-from driftgate.audit.judge import Judge
+from driftgate.audit.calls.session import Session
+from driftgate.audit.references.judge import Judge
 from driftgate.audit.references.probing import ProbingReference
 from driftgate.audit.references.regenerating import RegeneratingReference
 from driftgate.audit.references.scoring import ScoringReference
-from driftgate.audit.session import Session
 from driftgate.core.evidence import Finding, Reason, Unauditable
 from driftgate.engines import Prober
 

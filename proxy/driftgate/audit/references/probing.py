@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from driftgate.audit import probes
-from driftgate.audit.judge import Judge, Rows, findings_in
+from driftgate.audit.calls import probes
+from driftgate.audit.references.judge import Judge, Rows, findings_in
 from driftgate.core.checks.health import loop_start
 from driftgate.core.evidence import AuditError, Finding, Floats, Row, Served
 from driftgate.engines.base import fresh_salt

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from driftgate.audit.judge import Judgement, Rows, findings_in
+from driftgate.audit.references.judge import Judgement, Rows, findings_in
 from driftgate.core.checks import REFERENCE_CHECKS
 from driftgate.core.evidence import Decoding, Evidence, Finding, Served
 from driftgate.core.policy import Policy, run_checks

@@ -7,8 +7,8 @@ both servers had the same prefix, so their logprobs can be compared that far. No
 from contextlib import suppress
 from dataclasses import replace
 
-from driftgate.audit.judge import Judge, Rows, findings_in
-from driftgate.audit.rendering import require_same_length
+from driftgate.audit.questions.rendering import require_same_length
+from driftgate.audit.references.judge import Judge, Rows, findings_in
 from driftgate.core.checks.markup import SPECIAL
 from driftgate.core.evidence import (
     STAND_IN,

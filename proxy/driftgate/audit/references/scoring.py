@@ -1,7 +1,7 @@
 """A reference that scores the whole reply in one call. Scoring can be wrong, so cold probes confirm it."""
 
-from driftgate.audit import probes
-from driftgate.audit.judge import Judge, Rows, largest_difference
+from driftgate.audit.calls import probes
+from driftgate.audit.references.judge import Judge, Rows, largest_difference
 from driftgate.audit.references.probing import ProbingReference
 from driftgate.core.evidence import Finding, Row, mass
 from driftgate.engines import Scoring

@@ -5,11 +5,11 @@ import random
 from dataclasses import replace
 from typing import NamedTuple
 
-from driftgate.audit import probes
-from driftgate.audit.judge import Judge, Judgement, Results, Rows
+from driftgate.audit.calls import probes
+from driftgate.audit.calls.session import Session
 from driftgate.audit.references import judge_against, judge_live
+from driftgate.audit.references.judge import Judge, Judgement, Results, Rows
 from driftgate.audit.references.recorded import RecordedReference
-from driftgate.audit.session import Session
 from driftgate.core.checks import REFERENCE_CHECKS, CheckResult, divergence
 from driftgate.core.checks.kl import bucketed_kl
 from driftgate.core.checks.result import first_difference, shared_positions

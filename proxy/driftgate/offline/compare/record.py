@@ -18,7 +18,7 @@ from driftgate.engines.base import fresh_salt
 from driftgate.engines.connection import CallRefused, InvalidCall
 from driftgate.engines.rows import NotLogprobs
 from driftgate.engines.spelling import with_real_ids
-from driftgate.engines.threads import cancel_all
+from driftgate.engines.tasks import cancel_all
 from driftgate.offline.logs import Inputs
 from driftgate.runs.recordings import Item, Origin, RecordingWriter, inconsistency, request_key
 from driftgate.runs.recordings.model import Position

@@ -6,10 +6,10 @@ from contextlib import AsyncExitStack, closing
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from driftgate.audit.calls.session import ReferenceServer
 from driftgate.audit.conclude import Choice, conclude
 from driftgate.audit.outcome import close_record
 from driftgate.audit.pipeline import Pipeline
-from driftgate.audit.session import ReferenceServer
 from driftgate.core.checks import health
 from driftgate.core.config import ConfigError, printable
 from driftgate.core.evidence import (

@@ -8,13 +8,13 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from driftgate.audit import Auditor, Sample
-from driftgate.audit.collector import Collector
+from driftgate.audit.collecting.collector import Collector
 from driftgate.core.apis.conversations import Conversations
 from driftgate.core.config import ConfigError
 from driftgate.core.evidence import Progress, Record, Traits, fingerprint
 from driftgate.core.verdict.coverage import unread_holds_back
 from driftgate.core.wire.jsontext import dump
-from driftgate.engines.threads import cancel_all
+from driftgate.engines.tasks import cancel_all
 from driftgate.offline.logs import Entry, Inputs
 from driftgate.offline.replay.generate import send
 from driftgate.offline.replay.shards import WHOLE, finish, reopen, wait_for_other_shards

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from driftgate.audit import Auditor, Sample
-from driftgate.audit.collector import Collector
-from driftgate.audit.reply_copier import ReplyCopier
+from driftgate.audit.collecting.collector import Collector
+from driftgate.audit.collecting.reply_copier import ReplyCopier
 from driftgate.core.evidence import (
     AuditError,
     EvidenceLevel,

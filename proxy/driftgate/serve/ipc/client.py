@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 
 import structlog
 
-from driftgate.audit.collector import Budget, Collector
-from driftgate.audit.looks import WindowAdvice
-from driftgate.audit.step_down import Shape, may_blame_fields
+from driftgate.audit.collecting.collector import Budget, Collector
+from driftgate.audit.collecting.step_down import Shape, may_blame_fields
+from driftgate.audit.windows import WindowAdvice
 from driftgate.core.evidence import CONTROL, AuditError, EvidenceLevel, Reason, Record, Traits, Unauditable
 from driftgate.engines import Dialect, dialect_of
 from driftgate.serve.ipc.channel import Channel

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, closing, nullcontext, suppress
 from typing import NamedTuple
 
-from driftgate.audit.collector import Collector, shown
+from driftgate.audit.collecting.collector import Collector, shown
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.wire.jsontext import LARGE_BYTES, Json, parse_object
 from driftgate.engines import Identity, dialect_of

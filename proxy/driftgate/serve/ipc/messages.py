@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from driftgate.audit.course import HttpFacts
-from driftgate.audit.looks import WindowAdvice
+from driftgate.audit.collecting.http_facts import HttpFacts
+from driftgate.audit.collecting.step_down import Allowance
 from driftgate.audit.outcome import HoldRule
-from driftgate.audit.step_down import Allowance
+from driftgate.audit.windows import WindowAdvice
 from driftgate.core.evidence import Record
 from driftgate.core.policy import Policy
 from driftgate.engines import Identity

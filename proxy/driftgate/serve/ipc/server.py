@@ -12,12 +12,12 @@ from typing import Any
 import structlog
 
 from driftgate.audit import Auditor, Sample
-from driftgate.audit.looks import WindowChecks
+from driftgate.audit.windows import WindowChecks
 from driftgate.core.evidence import AuditError, Reason, Record, Unauditable
 from driftgate.core.policy.traffic import MODEL
 from driftgate.core.verdict.culprits import Culprits
 from driftgate.engines import Identity
-from driftgate.engines.threads import cancel_all
+from driftgate.engines.tasks import cancel_all
 from driftgate.runs.run import Run
 from driftgate.serve.ipc.channel import Channel
 from driftgate.serve.ipc.messages import (

@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from driftgate.audit.session import model_there
+from driftgate.audit.calls.session import model_there
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Unauditable
 from driftgate.core.wire.jsontext import dump, parse_object

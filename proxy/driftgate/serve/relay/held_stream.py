@@ -11,12 +11,12 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
-from driftgate.audit.collector import PROGRESS, Collector
-from driftgate.audit.looks import WindowAdvice
+from driftgate.audit.collecting.collector import PROGRESS, Collector
+from driftgate.audit.windows import WindowAdvice
 from driftgate.core.apis import APIS
 from driftgate.core.evidence import Reason
 from driftgate.core.wire.sse import Event
-from driftgate.engines.threads import cancel_all
+from driftgate.engines.tasks import cancel_all
 from driftgate.serve.http.exchange import chain
 from driftgate.serve.relay.hold import Hold, Withheld
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from driftgate.audit.collector import Collector
+from driftgate.audit.collecting.collector import Collector
 from driftgate.audit.outcome import SKIPS_DUE_TO_THE_REQUEST, HoldRule
 from driftgate.core.evidence import Unauditable
 from driftgate.core.policy import CHECK_NAMES, Policy

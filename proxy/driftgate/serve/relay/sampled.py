@@ -4,8 +4,8 @@ import gzip
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 
-from driftgate.audit.collector import MAX_REQUEST_BYTES, Collector
-from driftgate.audit.reply_copier import ReplyCopier
+from driftgate.audit.collecting.collector import MAX_REQUEST_BYTES, Collector
+from driftgate.audit.collecting.reply_copier import ReplyCopier
 from driftgate.core.apis import APIS
 from driftgate.core.evidence import AuditError, Reason, Unauditable, Unavailable
 from driftgate.core.evidence.record import identifier

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 
-from driftgate.audit.collector import Collector
+from driftgate.audit.collecting.collector import Collector
 from driftgate.core.evidence import Reason, Unauditable
 from driftgate.core.wire.jsontext import LARGE_BYTES, parse_for_editing
 from driftgate.core.wire.reply import REFUSALS, error_status

@@ -14,7 +14,7 @@ from typing import IO
 
 import structlog
 
-from driftgate.audit.collector import PART_OVERHEAD_BYTES
+from driftgate.audit.collecting.collector import PART_OVERHEAD_BYTES
 from driftgate.core.wire.jsontext import LARGE_BYTES
 from driftgate.serve.ipc.editor import joined
 

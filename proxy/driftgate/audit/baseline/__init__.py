@@ -1,0 +1,1 @@
+"""`--baseline`: `rounds` chooses prompts from a trusted recording, and `item` compares the reply to one."""

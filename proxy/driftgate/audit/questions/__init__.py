@@ -1,0 +1,1 @@
+"""Each module asks the reference one kind of question, whose answer a check needs besides the logprobs."""
