@@ -16,6 +16,7 @@ import yaml
 
 from tests.real.process import installed, run
 from tests.support.process import eventually
+from tests.support.servers import COMPLETIONS, completion, events
 
 ROOT = Path(__file__).parents[2]
 DOCKER = ROOT / "docker"
@@ -102,6 +103,15 @@ def running(command, variables=None, **options):
             yield process
         finally:
             process.terminate()
+
+
+def assert_finishes_its_stream_when_stopped(pod):
+    body = json.dumps(completion(max_tokens=1000, ignore_eos=True, stream=True)).encode()
+    request = urllib.request.Request(pod.url + COMPLETIONS, body, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request) as reply:
+        pod.terminate()
+        assert events(reply.read())[-1]["choices"][0]["finish_reason"] == "length"
+    assert pod.wait(60) == 0
 
 
 def wait_until_answered(url):

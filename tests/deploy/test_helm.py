@@ -15,9 +15,17 @@ from yarl import URL
 
 from driftgate.settings import ServeSettings, load_settings
 from tests.deploy.cluster import api_server
-from tests.deploy.support import DOCKER, ROOT, WIDE_POLICY, free_ports, running, wait_until_answered
+from tests.deploy.support import (
+    DOCKER,
+    ROOT,
+    WIDE_POLICY,
+    assert_finishes_its_stream_when_stopped,
+    free_ports,
+    running,
+    wait_until_answered,
+)
 from tests.support.process import DRIFTGATE, eventually, fetch, lab
-from tests.support.servers import COMPLETIONS, completion, events
+from tests.support.servers import COMPLETIONS, completion
 
 pytestmark = pytest.mark.services
 
@@ -367,12 +375,7 @@ def test_a_pod_audits_is_scraped_and_finishes_its_stream_when_stopped(release, a
     with urllib.request.urlopen(url) as reply:
         assert b'driftgate_verdict{verdict="pass"} 1' in reply.read()
 
-    body = json.dumps(completion(max_tokens=1000, ignore_eos=True, stream=True)).encode()
-    request = urllib.request.Request(pod.url + COMPLETIONS, body, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request) as reply:
-        pod.terminate()
-        assert events(reply.read())[-1]["choices"][0]["finish_reason"] == "length"
-    assert pod.wait(60) == 0
+    assert_finishes_its_stream_when_stopped(pod)
 
 
 def test_each_analysis_judges_only_its_own_build_on_every_replica(release, auditing, start_pod):

@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-import urllib.request
 from contextlib import ExitStack
 
 import pytest
@@ -13,6 +12,7 @@ from yarl import URL
 from driftgate.settings import ServeSettings
 from tests.deploy.support import (
     WIDE_POLICY,
+    assert_finishes_its_stream_when_stopped,
     free_ports,
     on_loopback,
     output,
@@ -24,7 +24,7 @@ from tests.deploy.support import (
 )
 from tests.support.postgres import PASSWORD, postgres
 from tests.support.process import DRIFTGATE, eventually, fetch, lab
-from tests.support.servers import COMPLETIONS, completion, events
+from tests.support.servers import COMPLETIONS, completion
 
 pytestmark = pytest.mark.services
 
@@ -147,12 +147,7 @@ def test_the_engine_outlives_the_drain_and_names_the_run(cluster):
 
 def test_a_stopped_pod_finishes_its_stream(start_pod):
     process = start_pod("sidecar")
-    body = json.dumps(completion(max_tokens=1000, ignore_eos=True, stream=True)).encode()
-    request = urllib.request.Request(process.url + COMPLETIONS, body, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request) as reply:
-        process.terminate()
-        assert events(reply.read())[-1]["choices"][0]["finish_reason"] == "length"
-    assert process.wait(60) == 0
+    assert_finishes_its_stream_when_stopped(process)
 
 
 def test_flaggers_canary_pods_share_a_run_that_the_primary_is_not_in(start_pod):
