@@ -75,7 +75,7 @@ class Auditor:
         self.candidate.on_detail = self.reference.on_detail = self._bind
         self.step_down = StepDown()
         self.identified = asyncio.Event()
-        """Set when the first try to identify both servers has ended, however it went."""
+        """Set once the first attempt to identify both servers has ended, whether or not it succeeded."""
         self.budget = Budget(int(settings.queue_mib * MIB), int(settings.max_reply_mib * MIB))
         self._parse_limiter = ParseLimiter(self.budget.size)
         self._command = command
@@ -125,7 +125,7 @@ class Auditor:
         await self.reference.close()
 
     async def ready(self) -> None:
-        """Wait until both servers have had time to say what they are. The first try is a short one."""
+        """Wait for the first, short attempt to identify both servers, and retry any that timed out."""
         await self.identified.wait()
         for server in (self.candidate, self.reference):
             if server.problem and server.problem.reason.endswith("_timeout"):
@@ -176,11 +176,12 @@ class Auditor:
         close_record(record, why, sample.hold_rule)
         sample.request, sample.payloads = b"", []
         sample.ended.set()
-        if not (record.item and record.reason == Reason.SHUTDOWN):  # a resumed replay sends that one again
+        # A replayed request that shutdown interrupted is not stored, so a resumed replay sends it again.
+        if not (record.item and record.reason == Reason.SHUTDOWN):
             self.file(sample.run, record, sample.recorded)
 
     def file(self, run: Run, record: Record, recorded: asyncio.Event) -> None:
-        """Have an audit that has its outcome stored and counted."""
+        """Pass a finished audit's record to the recorder, which stores it and counts it in the verdict."""
         run.open_audits.pop(record.id, None)
         record.by_itself = self.shared_reference.is_candidate
         record.oldest_open = next(iter(run.open_audits.values()), None)
@@ -188,7 +189,7 @@ class Auditor:
         if record.traits.reply_tokens is not None:
             run.durations.append(time.time() - record.time)
         self.step_down.ended(record, time.time())
-        # Under load, clean records share a write, since one for each would be a fifth of an audit's cost.
+        # Under load, clean records are written in batches. A write for each would be 1/5 of an audit's cost.
         busy = self._pipeline.waiting and isinstance(self.settings, ServeSettings)
         self.recorder.add(run, record, recorded, at_once=not (busy and record.outcome == "clean"))
 
@@ -214,7 +215,7 @@ class Auditor:
     def verdict(
         self, doubt: str | None = None, unsure: str | None = None, unread: Mapping[str, int] | None = None
     ) -> dict[str, Any]:
-        """The arguments are the caller's own part of the `Situation`."""
+        """The current verdict. The arguments are the fields of `Situation` that only the caller knows."""
         situation = Situation(
             time.time(),
             self._build(),
@@ -249,7 +250,8 @@ class Auditor:
         if not sample.record.findings:
             async with self._turns, self._parse_limiter.reserve(sum(map(len, sample.payloads))):
                 await self._audit(sample)
-        if sample.record.findings:  # the candidate may have been replaced, and the new build be to blame
+        # Check the build again: if the candidate was just replaced, the findings may be the new build's.
+        if sample.record.findings:
             await self.candidate.identify(FIRST_TRY_SECONDS)
 
     def _examined(self, sample: Sample, why: Exception | None) -> None:
@@ -277,7 +279,10 @@ class Auditor:
             raise sample.http.why_unfinished
 
     async def _audit_start(self, sample: Sample, reply: ReadReply) -> None:
-        """Some engines give token ids only at the end of a stream, so this falls back to the text."""
+        """Audit the start of an unfinished stream.
+
+        This falls back to the text alone, since some engines give token ids only at a stream's end.
+        """
         examination = partial(
             Examination, sample, reply, self.shared_reference, self._conversations, self._rng
         )

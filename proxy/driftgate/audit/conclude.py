@@ -1,4 +1,4 @@
-"""Naming an audit's one outcome, from what was found in each of its choices."""
+"""Combines the results of a reply's choices into the audit's one outcome."""
 
 from dataclasses import dataclass, field, replace
 from typing import get_args
@@ -26,16 +26,16 @@ Problem = Unauditable | AuditError
 class Choice:
     served: Served
     own: dict[str, CheckResult]
-    """The results of the checks that need no reference's logprobs."""
+    """The results of the checks that do not use the reference's logprobs."""
     judgement: Judgement = field(default_factory=Judgement)
     unverified: set[Stage] = field(default_factory=set)
     transcript: Transcript | None = None
     swallowed: bool = False
-    """Its tokens spell some text, and the client got none."""
+    """The choice's tokens decode to some text, but the client got none."""
 
     @property
     def suspect(self) -> bool:
-        """Whether it shows anything wrong that an option of the request might explain."""
+        """Whether the choice has a finding or a doubt that an unknown request option might explain."""
         own = (result for name, result in self.own.items() if name != "health")
         judged = self.judgement.confirmed or self.swallowed
         return bool(judged) or any(result.findings or result.doubted for result in own)
@@ -60,7 +60,7 @@ class Choice:
 
 
 def conclude(record: Record, choices: list[Choice], problem: Problem | None, empty: bool) -> None:
-    """Fill in the record. Unless it is a violation, raises whatever keeps it from being clean."""
+    """Fill in the record. Unless it is a violation, raise the reason for a skip or an error, if any."""
     for choice in choices:
         _add(record, choice)
     fault = next(filter(None, (choice.judgement.reference_fault for choice in choices)), None)
@@ -96,7 +96,7 @@ def conclude(record: Record, choices: list[Choice], problem: Problem | None, emp
 
 
 def _withheld_by_both(choice: Choice) -> bool:
-    """Its tokens had text, and were checked: the reference was made to write it, and withheld it too."""
+    """Whether the reference, when made to write the choice's text, also delivered none of it."""
     transcript = choice.transcript
     return bool(transcript and transcript.witness and transcript.reference_does_it_too)
 
@@ -104,7 +104,7 @@ def _withheld_by_both(choice: Choice) -> bool:
 def _add(record: Record, choice: Choice) -> None:
     served, judgement = choice.served, choice.judgement
     results = judgement.results | choice.own
-    # Health has a result from the transcript and one from the rows.
+    # `health` runs twice, on the transcript and on the rows, so merge the two sets of measures.
     if (loop := judgement.results.get("health")) and loop.measures:
         results["health"] = CheckResult(loop.measures | results["health"].measures)
     found = [*(each for result in choice.own.values() for each in result.findings), *judgement.confirmed]

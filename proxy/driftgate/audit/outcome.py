@@ -19,18 +19,19 @@ SKIPS_DUE_TO_THE_REQUEST = (
     Reason.NO_CHECK_APPLIED,
     Reason.EMPTY_REPLY,
 )
-"""An audit that judged nothing for any other reason is unfinished."""
+"""Skips that the request itself causes. An audit that judged nothing for any other reason is unfinished, and
+`--on-unfinished reject` withholds its reply, unless the candidate itself failed the request."""
 
 
 class HoldRule(NamedTuple):
-    """The rule for one held reply."""
+    """Decides whether block mode withholds one held reply from its client."""
 
     blocking_checks: tuple[str, ...]
     reject_unfinished: bool
     overdue: bool = False
     """The relay stopped waiting, and has already treated the audit as unfinished."""
     awaits_shared: bool = False
-    """What the client gets depends on whether the reference has the same fault."""
+    """A violation is replaced by the reference's answer unless the fault is shared, so wait to find out."""
 
     def blocked_by(self, record: Record) -> list[str]:
         checks = dict.fromkeys(finding.check for finding in record.findings)
@@ -49,7 +50,7 @@ class HoldRule(NamedTuple):
 
 
 def close_record(record: Record, why: Exception | None, hold_rule: HoldRule | None = None) -> None:
-    """Give the record the outcome that `why` stands for. With no `why`, it keeps the one that it has."""
+    """Set the record's outcome from the exception `why`, if any, and note whether the reply is withheld."""
     if isinstance(why, Unauditable | AuditError):
         record.end_with(why)
     elif why is not None:

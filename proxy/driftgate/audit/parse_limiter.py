@@ -1,4 +1,4 @@
-"""Limits how many long replies are in memory as objects, which take several times their bytes."""
+"""Limits how many long replies are parsed at once, since each then takes several times its JSON's size."""
 
 import asyncio
 import gc
@@ -16,13 +16,14 @@ class ParseLimiter:
         self._size = size
         self._used = 0
         self._uncollected = 0
-        """Bytes released since the last `gc.collect`. A failed audit leaves its reply in a cycle."""
+        """Bytes released since the last `gc.collect`. After a failed audit, a reference cycle keeps the
+        parsed reply in memory until then."""
         self._first_in_line = asyncio.Lock()
         self._freed = asyncio.Event()
 
     @asynccontextmanager
     async def reserve(self, size: int) -> AsyncIterator[None]:
-        """Wait for room to parse a reply, first come first served. One over the limit is parsed alone."""
+        """Wait in line for room to parse a reply. A reply larger than the whole limit is parsed alone."""
         if size <= LARGE_BYTES:
             yield
             return

@@ -14,7 +14,7 @@ from driftgate.core.wire.reply import delivered, error_status, failure, parts_by
 from driftgate.engines.tasks import run_in_thread
 
 _TOKENS_WITHOUT_TEXT = 8
-"""An honest choice may spend this many on markers, parts of a character and its end token."""
+"""Tokens that an honest choice may spend on markers, parts of a character and its end token."""
 _MAY_EXPLAIN_NO_TEXT = ("stop", "stop_sequences", "logit_bias", "ignore_eos", "min_tokens", "audio", "echo")
 _TEXT_KEYS = ("role", "content", "reasoning", "reasoning_content")
 _RESHAPE_THE_REPLY = ("background", "response_fields")
@@ -27,15 +27,15 @@ class ReadReply:
     """The reply in the shape of a chat or a completion."""
     delivered: dict[int, Delivered]
     long: bool
-    """Whether work on it takes so long that it belongs in a thread."""
+    """Whether the reply is so large that CPU work on it should run in a thread."""
     whole: bool = True
     """False if the client left first. The text may then lag behind the tokens."""
     continued: bool = False
-    """The request named its earlier turns, and `request` has them as driftgate remembers them."""
+    """The request has a `previous_response_id`, and `request` includes the turns remembered for that id."""
 
 
 async def read_reply(sample: Sample, history: History) -> ReadReply:
-    """Parse the reply. A failure that it shows by itself is raised even if the request cannot be judged."""
+    """Parse the reply. A failure that is evident from the reply is raised even if it cannot be judged."""
     assert sample.engine is not None
     http, connection = sample.http, sample.engine.connection
     if http.status != 200:
@@ -93,7 +93,7 @@ async def read_reply(sample: Sample, history: History) -> ReadReply:
 
 
 def _own_id(payloads: list[Json]) -> str | None:
-    """A stream of Responses or Messages has it one level down in its first event."""
+    """The id that the server gave the reply. A Responses or Messages stream nests it in its first event."""
     holders = (holder for each in payloads for holder in (each, each.get("response"), each.get("message")))
     return next(
         filter(None, (identifier(each.get("id")) for each in holders if isinstance(each, dict))), None
@@ -116,7 +116,7 @@ def _with_limit_reached(
 
 
 def _require_text(body: Json, payloads: list[Json], chunks: list[Json], seen: dict[int, Delivered]) -> None:
-    """Where nobody sees the tokens, only their count shows that a reply was swallowed."""
+    """Raise if the usage counts many tokens but the client got no text. For replies without token ids."""
     _, generated = usage(chunks) or (0, 0)
     if generated <= _TOKENS_WITHOUT_TEXT * len(seen) or any(each.text for each in seen.values()):
         return
@@ -133,7 +133,7 @@ def _require_text(body: Json, payloads: list[Json], chunks: list[Json], seen: di
 
 
 def _has_other_output(payload: Json) -> bool:
-    """Such as a refusal, encrypted reasoning, or a kind of tool call that `Delivered` does not hold."""
+    """Whether there is output that `Delivered` omits, such as a refusal or encrypted reasoning."""
     turns = [each.get("delta") or each.get("message") or {} for each in payload.get("choices") or ()]
     items = [*((payload.get("response") or payload).get("output") or ()), *(payload.get("content") or ())]
     items += [part for item in items if item.get("type") == "message" for part in item.get("content") or ()]

@@ -1,4 +1,4 @@
-"""Settling a refusal: the request was a bad one only if the reference refuses it too."""
+"""Judges a request that the candidate refused. It was a bad request only if the reference refuses it too."""
 
 import asyncio
 import gzip
@@ -17,11 +17,11 @@ from driftgate.engines.call_size import SHORT_TOKENS, CallSize, tokens_in
 from driftgate.engines.connection import Connection
 
 _NO_ANSWER = (401, 403, 408, 429)
-"""From the reference, these say nothing about the request."""
+"""Statuses from the reference that do not show whether the request was valid."""
 _NO_ROUTE = (404, 405)
 _HARM_OTHERS = ("prompt_logprobs", "logprob_token_ids")
 MAX_WAIT_SECONDS = 10
-"""A refusal comes at once. A slower reply to a short prompt is dropped, which ends its generation."""
+"""The wait for the reference, on a short prompt. Refusals are quick, and hanging up ends a generation."""
 
 
 async def settle_refusal(sample: Sample, status: int, reference: ReferenceServer) -> Unauditable | AuditError:
@@ -92,7 +92,7 @@ async def _status_on_reference(sample: Sample, body: Json, reference: ReferenceS
 
 
 async def _status(connection: Connection, path: str, headers: dict[str, str], body: bytes) -> int:
-    """A stream is dropped at its first event, which stops the generation."""
+    """The reference's status. A stream is closed at its first event, which stops the generation."""
     if headers.get("content-encoding", "identity").lower() != "identity":
         body = gzip.compress(body, compresslevel=1)
     fields = [(name.encode(), value.encode(errors="surrogateescape")) for name, value in headers.items()]

@@ -27,7 +27,7 @@ class Sample:
     window_checks: WindowChecks | None = None
     """Set if the reply is released in windows."""
     is_window: bool = False
-    """This is a copy with the start of a stream, and its record is not kept."""
+    """True for a temporary copy that holds only the start of a stream. Its record is not stored."""
     queued: bool = False
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once the record has its outcome."""
@@ -35,7 +35,7 @@ class Sample:
     """Set once the verdict includes the record."""
 
     def decide(self) -> None:
-        """Let a held reply's client be answered now, since nothing that is left to do can change that."""
+        """Release or withhold a held reply before its audit ends. Call this once the findings are final."""
         if self.hold_rule and self.hold_rule.awaits_shared:
             return
         self.record.withheld = self.hold_rule is not None and self.hold_rule.withholds(self.record)

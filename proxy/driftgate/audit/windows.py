@@ -24,7 +24,7 @@ _NEVER_JUDGED = (
     Reason.HIDDEN_TOKENS,
     Reason.NO_CHECK_APPLIED,
 )
-"""The last audit would release such a reply unjudged, so nothing is gained by holding it."""
+"""The audit of the whole reply would skip it for these reasons and release it, so holding gains nothing."""
 
 
 WindowAdvice = Literal["release", "hold", "suspect", "convict", "unfinished"]
@@ -42,7 +42,7 @@ class WindowChecks:
     """By choice: its prompt and tokens when it was last screened, and the reference's rows."""
 
     def rows_for(self, served: Served) -> dict[int, Row]:
-        """Those that still fit. Text can be tokenised otherwise once more of it has come."""
+        """The saved rows whose tokens are unchanged. Text may be tokenised differently once more has come."""
         ids, rows = self._probed.get(served.index, ([], {}))
         same = first_difference(ids, served.prompt_ids + served.token_ids) - len(served.prompt_ids)
         return {at: row for at, row in rows.items() if at < same}
@@ -52,7 +52,10 @@ class WindowChecks:
 
 
 def advice_on_window(record: Record, policy: Policy) -> WindowAdvice:
-    """`record` is a window's. From text alone nothing convicts early, as the usage comes last."""
+    """What the relay should do with a window, given the record of its audit.
+
+    An audit from text alone never convicts early, since it needs the usage, which ends the stream.
+    """
     if blocking := [each for each in record.findings if policy.action(each.check) == "block"]:
         lasting = record.evidence != "text" and any(_lasts(each, policy) for each in blocking)
         return "convict" if lasting else "suspect"
@@ -64,7 +67,10 @@ def advice_on_window(record: Record, policy: Policy) -> WindowAdvice:
 
 
 def _lasts(finding: Finding, policy: Policy) -> bool:
-    """Whether more tokens cannot undo it. They can dilute a mean, or add to the positions that are spared."""
+    """Whether the finding must also hold for the whole reply.
+
+    More tokens can dilute a mean, or raise the number of positions that `spare_fraction` excuses.
+    """
     spares = getattr(getattr(policy, finding.check), "spare_fraction", 0)
     certain = finding.check in _AT_ONE_POSITION or (finding.check == "health" and finding.gross)
     return certain and not (finding.pooled or spares)

@@ -1,7 +1,7 @@
 """Sends one recorded request to the candidate, and compares its prompt's ids and its logprobs.
 
-Two greedy replies can be compared only until they part. So from there the candidate is sent the recorded
-tokens as a prompt, until enough positions have been compared.
+Two greedy replies can be compared only up to their first differing token. From there, the candidate is sent
+the recorded tokens as a prompt, until enough positions have been compared.
 """
 
 from collections.abc import Mapping
@@ -117,7 +117,7 @@ class ItemComparison:
         }
 
     async def _grammar_results(self, served: Served) -> dict[str, CheckResult]:
-        """A schema's grammar lets a reply begin with a bracket, white space or a thought's marker."""
+        """Is the schema applied? Its grammar allows only a bracket, white space or a marker at the start."""
         start = (await self._tokenizer.decode(served.token_ids[: served.certain])).lstrip()
         if self._policy.action("structure") == "off" or not start or start.startswith(("{", "[", "<")):
             return {}
@@ -133,7 +133,7 @@ class ItemComparison:
         return run_checks({"prompt": prompt.check}, transcript, self._policy)
 
     async def _along_recording(self, reply: Served, length: int) -> Served:
-        """The candidate's pick and row after each of the recorded reply's first prefixes."""
+        """The candidate's pick and row at up to `length` positions, each given the recorded prefix."""
         recorded, picks, rows = self._recorded, list[int](), []
         for call in range(_MAX_CALLS):
             if call or reply.prompt_ids != recorded.prompt_ids:  # its template may have written today's date

@@ -1,4 +1,4 @@
-"""Holds the candidate against a trusted build's recording: on each new run, and then at intervals.
+"""Compares the candidate with a trusted build's recording: on each new run, and then at intervals.
 
 A round takes a few prompts, and at least one of each kind that the recording has. If one of them differs, the
 round goes on with more of that kind, until the run has failed or those are used up.
@@ -26,10 +26,11 @@ from driftgate.settings import AuditSettings, ServeSettings
 
 PROMPTS_PER_ROUND = 8
 PROMPTS_AFTER_FINDING = 64
-"""Of its kind. That is enough clean ones to show that a single finding is within the default budget."""
+"""How many more prompts of the same kind are sent after a finding. If all are clean, that is enough to show
+that the one finding is within the default budget."""
 INTERVAL_SECONDS = 600
 RETRY_SECONDS = 30
-"""The pause after a round in which the candidate failed a request. It doubles, up to the usual one."""
+"""The pause after a round in which the candidate failed a request. It doubles, up to `INTERVAL_SECONDS`."""
 _POLL_SECONDS = 0.2
 _MAX_ERRORS = 3
 
@@ -81,7 +82,7 @@ class Baseline:
         return run if candidate.engine and not candidate.problem and run.loaded else None
 
     def _is_settled(self, run: Run) -> bool:
-        """After a fail, a scoped breaker lets some traffic go on, so the build still needs comparing."""
+        """Whether the run has failed for all traffic. If a scoped breaker lets some through, rounds go on."""
         culprits = run.tally.culprits.get(self._scope)
         return run.tally.fail.failed and (culprits is None or culprits.everybody)
 
@@ -106,7 +107,7 @@ class Baseline:
         return errors
 
     def _drawn(self, run: Run) -> deque[str]:
-        """A round's prompts. Those that were not clean before are sent again."""
+        """A round's prompts: a random draw across the kinds, plus some that were violations or unjudged."""
         kinds = [self._rng.sample(names, len(names)) for names in self._kinds.values()]
         in_turns = [name for name in chain(*zip_longest(*kinds)) if name]
         again = [name for name in in_turns if run.tally.baseline.get(name) in ("violation", "unjudged")]
@@ -127,7 +128,8 @@ class Baseline:
         except Exception as error:
             why = error
         self._throttle.took(time.monotonic() - start)
-        if record.findings:  # the candidate may have been replaced, and the new build be to blame
+        # Check the build again: if the candidate was just replaced, the findings may be the new build's.
+        if record.findings:
             await self._candidate.identify(FIRST_TRY_SECONDS)
         record.build_changed = run is not self._recorder.run
         close_record(record, why)
@@ -141,7 +143,7 @@ def open_baseline(path: Path) -> Recording:
 
 
 def _kind(item: Item) -> str:
-    """Prompts of one kind are likely to show the same faults. Lengths differ in kind by a factor of 4."""
+    """A key for prompts that are likely to show the same faults. Lengths are grouped by factors of 4."""
     depth = ((len(item.prompt_ids) // 256).bit_length() + 1) // 2
     traits = item.model, item.endpoint, item.decoding.steered, bool(item.request.get("tools")), depth
     checks = ends_by_itself(item), opens_json(item)

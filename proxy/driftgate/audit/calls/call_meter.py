@@ -1,6 +1,7 @@
-"""Counts and throttles one audit's calls to the reference, by the tokens that each has it compute.
+"""Counts and throttles one audit's calls to the reference, by the tokens that the reference computes.
 
-A call is paced by an estimate of what the reference has cached. If the answer tells, that corrects it.
+A call is paced by an estimate of how much of its prompt is cached. The answer's own count of cached tokens,
+if it has one, then corrects the estimate.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ from driftgate.core.wire.jsontext import Json
 from driftgate.engines.call_size import SHORT_TOKENS, CallSize, cached_tokens_in, prompt_tokens_in
 
 _TELLING_SECONDS = 1
-"""A prefill that took less cannot be told from a cached call by its time."""
+"""A prefill faster than this cannot be told from a cache hit by timing."""
 
 
 class CallMeter:
@@ -23,17 +24,17 @@ class CallMeter:
         """How many answers said that they had read the cache."""
         self._throttle, self._prefixes, self._cost = throttle, prefixes, cost
         self._longest: dict[str, int] = {}
-        """By salt. An audit's calls under one salt are all prefixes of one sequence of tokens."""
+        """The longest prompt sent under each salt. One audit's prompts under a salt share one sequence."""
         self._prefill_seconds = 0.0
         """How long this audit's cold prefill took, until a quicker call shows that it was cached."""
 
     async def __call__(self, body: Json, size: CallSize) -> Callable[[Json | None], None]:
-        """Wait until the call may be made. Then pass the result its answer, or None if it was refused."""
+        """Wait for the throttle. Returns a callback to call with the answer, or with None on a refusal."""
         salt, cost = str(body.get("cache_salt") or ""), self._cost
         longest = self._longest.get(salt, 0)
         blocks = blocks_of(salt, size.ids or []) if salt and size.prompt > max(longest, SHORT_TOKENS) else []
         expected = min(size.prompt, max(longest, self._prefixes.known(blocks)))
-        if body.get("cache_prompt"):  # llama.cpp, whose answer always tells
+        if body.get("cache_prompt"):  # llama.cpp, whose answer always reports the cached tokens
             expected = size.prompt
         paced, scores = size.prompt - expected + size.written, _is_scoring(body)
         await asyncio.sleep(self._throttle.delay(paced, time.monotonic()))
@@ -65,7 +66,7 @@ class CallMeter:
         return correct
 
     def _by_time(self, expected: int, prompt: int, seconds: float) -> int:
-        """For an answer that gives no count: `expected`, unless the call was as slow as a whole prefill."""
+        """Guess the cached tokens by timing: `expected`, or 0 if the call was about as slow as a prefill."""
         if expected < prompt / 2:
             self._prefill_seconds = seconds if prompt > SHORT_TOKENS and seconds > _TELLING_SECONDS else 0
         elif seconds > self._prefill_seconds / 2 > 0:

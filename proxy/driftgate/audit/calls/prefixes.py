@@ -22,7 +22,7 @@ class SentPrefixes:
         self._prefills: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
     def known(self, blocks: list[int]) -> int:
-        """How many of a prompt's first tokens it has read."""
+        """How many leading tokens of a prompt were sent to the reference before, and so may be cached."""
         return _BLOCK_TOKENS * len(list(takewhile(self._blocks.__contains__, blocks)))
 
     def note(self, blocks: list[int]) -> None:
@@ -33,6 +33,6 @@ class SentPrefixes:
             self._blocks.popitem(last=False)
 
     def prefilling(self, salt: str, prompt: list[int]) -> asyncio.Lock:
-        """Prompts whose first unread block is the same take turns, or each would compute what they share."""
+        """A lock shared by prompts with the same first uncached block, so that it is computed only once."""
         unread = next((each for each in blocks_of(salt, prompt) if each not in self._blocks), None)
         return asyncio.Lock() if unread is None else self._prefills.setdefault(unread, asyncio.Lock())

@@ -31,7 +31,7 @@ def spread(positions: Sequence[int], count: int, rng: random.Random) -> list[int
 async def cold(
     session: Session, served: Served, positions: Iterable[int], screen: Mapping[int, Row]
 ) -> dict[int, Row]:
-    """Rows that each cost a whole prefill, and read no cache. They cover `screen`'s tokens too."""
+    """Probe each position with a cold cache, at a whole prefill each. Also asks for `screen`'s tokens."""
     rows = {}
     for at in sorted(set(positions)):
         async with session.probing(None) as probe:
@@ -40,10 +40,11 @@ async def cold(
 
 
 async def in_series(session: Session, served: Served, positions: Iterable[int], salt: str) -> dict[int, Row]:
-    """Rows that share the cache under `salt`, in the order in which they were asked for.
+    """Probe the positions under one `salt`, so that they share a cache. Rows are in the order probed.
 
-    A cache of blocks is filled by the last position, and then serves the others as a batch. Any other cache
-    can only grow, so it is asked one position after another.
+    For a long prompt on a `SaltedCache` engine, the last position goes first and fills the cache, and the
+    others follow in batches. Other caches can only be extended, so positions go one at a time, in rising
+    order.
     """
     long, cache = session.is_long(served), session.server.cache
     batched = long and isinstance(session.engine, SaltedCache)

@@ -29,7 +29,7 @@ from driftgate.engines.plain import spellings
 from driftgate.settings import AuditSettings, GeneratingSettings, ServeSettings, Settings
 
 _ANY_LENGTH = 1 << 24
-"""The cap for a reference that does not tell its context."""
+"""The cap on tokens when neither the settings nor the reference's context length give one."""
 
 
 class ReferenceServer:
@@ -106,9 +106,9 @@ class Session:
     cost: Cost
     meter: CallMeter
     client_salt: object
-    """What the request itself said to keep its cache apart from other clients'."""
+    """The request's own `cache_salt` and `extra_key`, which keep its cache apart from other clients'."""
     continuation: Continuation | None = None
-    """Set if the prompt has images. Its token ids alone must then never reach the model."""
+    """Set if the prompt has images. Token ids omit them, so the reference must continue the chat instead."""
     only_top: bool = False
     """Rows must list the reference's likeliest tokens, and need not have the served one."""
 
@@ -145,11 +145,12 @@ class Session:
         return served.first(limit - served.prompt_tokens)
 
     async def score(self, served: Served, salt: str | None) -> Scoring | None:
-        """None if the reference has no safe way to score this much. Only a long prompt uses `salt`."""
+        """Score the reply in one call, or return None if that is unsafe. Only a long prompt uses `salt`."""
         engine, settings = self.engine, self.server.settings
         cold_by_choice = not isinstance(settings, GeneratingSettings) or settings.reference_cache == "cold"
         prompt, top_k = served.prompt_ids, settings.reference_top_k
-        # Scoring a long prompt too can run a reference out of memory, so it takes both these settings.
+        # `scorer` scores the prompt too, and a long one can run the reference out of memory. So that needs
+        # both `--reference-max-tokens` and `--reference-cache cold`.
         if self.scorer and (not self.is_long(served) or (settings.reference_max_tokens and cold_by_choice)):
             if self.continuation:
                 return await self.continuation.score(served.token_ids, top_k)
@@ -192,7 +193,7 @@ class Session:
 
     @asynccontextmanager
     async def caching(self, served: Served) -> AsyncIterator[Json]:
-        """The fields that make a call about this choice warm. Empty if it may not be."""
+        """The request fields that let a call about this choice use the shared cache. Empty if it may not."""
         if salt := self.shared_salt(served):
             async with self.engine.caching(salt, served.prompt_ids, self.server.exclusive) as fields:
                 yield fields

@@ -36,12 +36,12 @@ class SharedCache:
         return hashlib.blake2b(dump(client_salt), key=self._secret, digest_size=16).hexdigest()
 
     def doubt(self, fault: str) -> None:
-        """Nothing that was cached under the present salts is read again."""
+        """Stop trusting the cache, and change the salts so that nothing cached so far is read again."""
         self.trust.contradicted(fault)
         self._engine = None
 
     def found_missing(self) -> None:
-        """The reference caches nothing. The next salt is new, so that its first probe is known to be cold."""
+        """Note that the reference caches nothing. Change the salts, so that the next try starts cold."""
         self._missing_until, self._engine = time.monotonic() + _RETRY_SECONDS, None
 
     @property

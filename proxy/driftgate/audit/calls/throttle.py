@@ -5,11 +5,11 @@ from collections import deque
 from statistics import fmean
 
 _TOLERATED_BACKLOG_SECONDS = 10
-"""Each further span of this length halves the share of the sample that is audited."""
+"""Beyond this backlog, each further span of this length halves the share of the sample that is audited."""
 _RECENT_AUDITS = 100
 
 OWN_SHARE = 0.1
-"""The most of its time that a serving candidate spends on calls that audit it."""
+"""The largest share of a candidate's time that audit calls may take while it also serves clients."""
 _OWN_BURST_SECONDS = 60
 
 

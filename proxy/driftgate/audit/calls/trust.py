@@ -16,7 +16,7 @@ class Trust:
 
     @property
     def proven(self) -> bool:
-        """Whether it is trusted, and has been seen to match at least once."""
+        """Whether the shortcut is trusted, and has matched a second answer at least once."""
         return self.fault is None and self._matches > 0
 
     def contradicted(self, fault: str) -> None:

@@ -1,1 +1,1 @@
-"""The part of an audit that runs beside the traffic, and waits for nothing. Start at `collector`."""
+"""The part of an audit that runs in the request's path, and so never waits. Start at `collector`."""

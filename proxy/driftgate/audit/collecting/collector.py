@@ -65,7 +65,7 @@ class Budget:
 
     @property
     def admits(self) -> bool:
-        """Whether to begin another sample. Keeping room for open ones lets long replies be audited too."""
+        """Whether to begin another sample. Room is reserved, so that long replies under way can finish."""
         return self.size - self.used >= min(self.max_reply, self.size / 2)
 
 
@@ -113,13 +113,13 @@ class Collector:
         self.ended = asyncio.Event()
         """Set once the record has its outcome."""
         self.recorded = asyncio.Event()
-        """Set once the verdict includes it."""
+        """Set once the verdict includes the record."""
         self._budget = budget
         self._destination = destination
         self.observation: Observation | None = None
         """How the request was edited, if it was."""
         self.header_fields: Json = {}
-        """The body fields that the client's headers stand for."""
+        """Request options that the client sent as headers, as the equivalent body fields."""
         self.on_payload: Callable[[bytes], None] | None = None
         self._bytes = 0
         self._heard = time.monotonic()
@@ -204,7 +204,7 @@ class Collector:
         self.record.traits.media = self.record.traits.media or why.reason == Reason.MULTIMODAL
 
     def answered(self, status: int, streamed: bool = False) -> None:
-        """Take note of the reply's head. Nothing more is collected unless its status is 200."""
+        """Note the reply's HTTP status. Nothing more is collected unless it is 200."""
         if not self.collecting:
             return
         self.http.status, self.http.streamed = status, streamed
@@ -227,7 +227,7 @@ class Collector:
         """Add an event's data, or the next part of a plain reply, to the evidence."""
         if not (self.http.streamed and self.api) or PROGRESS.search(payload):
             self._heard = time.monotonic()
-        # Catch a server error at once: if the audit's fields cause it, they must stop being sent.
+        # Catch a server error at once, so that `StepDown` can drop the audit's fields if they cause it.
         if b'"error"' in payload[:_ERROR_WITHIN_BYTES] and len(payload) < LARGE_BYTES:
             status = error_status(parse_object(payload) or {})
             if status and status >= 500:
@@ -247,7 +247,7 @@ class Collector:
             self.charge(len(event.raw))
             return None
         if data.strip() == DONE:
-            self.submit()  # now, since clients hang up on reading it
+            self.submit()  # do not wait for the stream's end: clients hang up on reading [DONE]
             return None
         self.keep(data)
         if event.name in _LAST_EVENTS:
@@ -343,5 +343,5 @@ def shown(api: str | None, observation: Observation, payload: bytes, alone: bool
         if chunk is None or not (api and APIS[api].may_hold_evidence(chunk)):
             return payload
         return write(chunk) if observation.hide(chunk) else None
-    except Exception:  # the audit meets the same chunk, and reports it
+    except Exception:  # the audit parses the same chunk later, and reports the error
         return payload

@@ -11,15 +11,15 @@ HEADERS_THAT_MAY_BE_REFUSED = ("content-type", "content-encoding", "anthropic-ve
 class HttpFacts:
     path: str
     headers: dict[str, str] = field(default_factory=dict)
-    """Those of `HEADERS_THAT_MAY_BE_REFUSED` that it had. The reference gets them if it is asked too."""
+    """The request's `HEADERS_THAT_MAY_BE_REFUSED`. They go to the reference when a refusal is checked."""
     unjudgeable: tuple[Reason, str | None] | None = None
-    """Why the reply cannot be judged, as a reason and its detail. The candidate can still fail it."""
+    """Why the reply cannot be judged, as a reason and its detail. A candidate's error still counts."""
     status: int = 200
     streamed: bool = False
-    """If not, the payloads are the parts of one body."""
+    """If true, the sample's payloads are a stream's events. If false, they are parts of one body."""
     client_left: bool = False
     cut_by_proxy: bool = False
-    """It was block mode that ended the stream, on the client's behalf."""
+    """Block mode ended the stream early. `client_left` is then set too."""
     stalled_for: float | None = None
     """The candidate's silence when the client left, in seconds, if that was over the policy's limit."""
 
@@ -32,7 +32,7 @@ class HttpFacts:
 
     @property
     def why_unfinished(self) -> AuditError | Neutral:
-        """For a reply whose client left before it had ended."""
+        """The outcome for a reply that the client, or block mode, cut off before its end."""
         if self.cut_by_proxy:
             return AuditError(Reason.REFERENCE_TIMEOUT, "a window was not judged within --hold-seconds")
         return self.stall or Neutral(Reason.CLIENT_LEFT)

@@ -13,7 +13,7 @@ class ReplyCopier:
         self._splitter = collector.splitter() if streamed else None
         self._inflater = Inflater() if compressed else None
         self._unended = 0
-        """Bytes charged for an event whose end has not come."""
+        """Bytes of an incomplete event that are counted against the memory budget."""
 
     async def copying(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         """Yields `chunks` as they are, and submits the sample at their end."""
@@ -27,7 +27,7 @@ class ReplyCopier:
             except ValueError as error:
                 collector.abandon(AuditError(Reason.CANDIDATE_BAD_REPLY, str(error)))
             if not collector.collecting:
-                self._splitter = None  # what it holds is not charged any more
+                self._splitter = None  # free its buffer, which the budget no longer counts
             yield chunk
         if self._splitter:
             collector.charge(-self._unended)

@@ -19,7 +19,8 @@ MAX_REFUSALS = 3
 RETRY_SECONDS = 600
 """How long until the fields are tried again. After failures, the wait doubles with each try."""
 
-# This many edited answers in a row, or unedited failures in a row, show that the fields were not to blame.
+# The audit's fields are cleared of blame after this many successes in a row with them, or this many failures
+# in a row without them.
 _EDITED_ANSWERS = 10
 _UNEDITED_FAILURES = 2
 
@@ -32,7 +33,7 @@ log = structlog.get_logger()
 
 
 class Shape(NamedTuple):
-    """Requests that an engine serves by the same code. The audit's fields may break only some shapes."""
+    """A class of requests that take one code path in an engine. The audit's fields may break only some."""
 
     api: str
     model: str | None
@@ -60,7 +61,7 @@ class Allowance(NamedTuple):
     def level(
         self, traits: Traits, wanted: EvidenceLevel, failed_since: Sequence[Shape] = ()
     ) -> EvidenceLevel:
-        """`failed_since` has the shape of each failure that this copy may not include."""
+        """The level to ask for. `failed_since` has the shape of each failure too recent for this copy."""
         shape = Shape.of(traits)
         if shape in self.working:
             left = self.working[shape] - failed_since.count(shape)
@@ -118,7 +119,7 @@ class StepDown:
         """Each shape's lowered level, and the time at which that expires."""
 
     def answered(self, record: Record) -> None:
-        """The candidate answered the request as it was first sent."""
+        """Note that the candidate answered with 200 on the first try, with any added fields in place."""
         shape = Shape.of(record.traits)
         if record.evidence == "text":
             del self._unedited_failures[shape]

@@ -38,7 +38,7 @@ def evidence_level(candidate: Subject, results: list[Result]) -> str:
 
 
 def mismatch(candidate: Subject, reference: Subject, results: list[Result]) -> list[Result]:
-    """Each server may work, and yet the two have no way to name tokens that both understand."""
+    """An `unfit` result if the two servers, though each works, have no common way to identify tokens."""
     ours, theirs = candidate.engine, reference.engine
     if evidence_level(candidate, results) == "text":
         stuck = not (isinstance(theirs, Tokenizer) and isinstance(theirs, Prober))

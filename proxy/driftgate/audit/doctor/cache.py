@@ -1,4 +1,7 @@
-"""Tests that driftgate's own calls miss the prefix cache. Zero cached tokens only counts after a hit."""
+"""Tests that driftgate's own calls miss the prefix cache.
+
+A count of 0 cached tokens proves that only if the server has also been seen to report a hit.
+"""
 
 import random
 

@@ -24,7 +24,7 @@ TRIALS = (
 
 
 async def check_up(settings: DoctorSettings, starting: Callable[[str], object] = str) -> Json:
-    """The object that `--json` prints. `starting` is told of each trial as it begins."""
+    """Run the trials, and return what `--json` prints. `starting` is called with each trial's name."""
     policy, timeout = load_policy(settings.policy), settings.timeout
     ours = settings.connect("candidate", timeout)
     theirs = settings.connect("reference", timeout)
@@ -101,7 +101,7 @@ class _Checkup:
             await self._try_chosen_ids(reference)
 
     async def _try_server(self, subject: Subject) -> bool:
-        """Whether the server gives logprobs that further trials can use."""
+        """Run one server's trials. Returns whether it gives logprobs that further trials can use."""
         await self._try("top_k", subject, reporting.largest_top_k(subject))
         if subject.top_k and any_unfit(await self._try("logprobs", subject, reporting.logprobs(subject))):
             return False

@@ -1,4 +1,4 @@
-"""Trials of asking for chosen tokens' logprobs.
+"""Trials of asking for the logprobs of given token ids, as with vLLM's `logprob_token_ids`.
 
 On vLLM that wipes the logprobs of every other request in the batch, whoever sent it. So these trials are for
 the reference only, and never run beside live traffic.

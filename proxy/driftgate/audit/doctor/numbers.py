@@ -1,4 +1,4 @@
-"""Trials of whether a server's numbers repeat, and of how near the two servers' are."""
+"""Trials of whether a server's logprobs are repeatable, and of how close the two servers' logprobs are."""
 
 import asyncio
 from functools import partial

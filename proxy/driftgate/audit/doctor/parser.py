@@ -1,4 +1,4 @@
-"""Finds out whether the reference offers its parser, the stronger check on tool calls and reasoning."""
+"""Finds out whether the reference exposes its parser, for a stronger check of tool calls and reasoning."""
 
 from driftgate.audit.doctor.fixes import restart_with
 from driftgate.audit.doctor.result import Result

@@ -25,7 +25,7 @@ log = structlog.get_logger()
 
 
 class Preflight:
-    """An async context manager."""
+    """An async context manager that runs the trials in a background task while it is open."""
 
     def __init__(self, settings: ServeSettings, candidate: Server, reference: Server) -> None:
         self._settings = settings

@@ -1,4 +1,4 @@
-"""Trials of whether the two servers make the same tokens of the same words. Each call is a token at most."""
+"""Trials of whether the two servers tokenise and template alike. No call generates more than one token."""
 
 from dataclasses import dataclass
 

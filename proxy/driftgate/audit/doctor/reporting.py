@@ -1,4 +1,4 @@
-"""Trials of what one server tells: what it is, its token ids, and how many logprobs of what kind."""
+"""Trials of what one server reports: its identity, its token ids, and how many logprobs of what kind."""
 
 from functools import partial
 
@@ -76,7 +76,7 @@ async def largest_top_k(subject: Subject) -> Result:
 async def _listed(subject: Subject, top_k: int) -> int | None:
     request = subject.request()
     body = subject.engine.for_recording(request, top_k)
-    if "n_probs" not in body:  # past the dialect's own cap
+    if "n_probs" not in body:  # ask for `top_k` even if the dialect would cap it
         body |= request.asking_for_logprobs(top_k)
     try:
         return max(map(len, alternatives(await subject.post(body))), default=0)

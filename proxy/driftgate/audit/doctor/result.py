@@ -9,7 +9,8 @@ from driftgate.engines.connection import CallRefused, Connection
 from driftgate.engines.rows import NotLogprobs
 
 Status = Literal["ok", "absent", "gap", "unfit", "unknown"]
-"""`absent` is worked around, a `gap` narrows or endangers audits, and `unfit` rules them out."""
+"""`absent`: a missing feature that audits work around. `gap`: narrows or endangers audits. `unfit`: rules
+them out."""
 
 PAIR = "pair"
 

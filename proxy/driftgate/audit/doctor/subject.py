@@ -53,7 +53,7 @@ class Subject:
         return GenerationRequest(self.endpoint, prompt | settings)
 
     async def can_score(self) -> bool:
-        """Whether it gives a whole reply's logprobs in one call."""
+        """Whether the server gives a whole reply's logprobs in one call."""
         engine = self.engine
         return isinstance(engine, RequestScorer) or (
             isinstance(engine, Scorer) and await engine.offers_scoring()
@@ -69,7 +69,7 @@ class Subject:
         return (await self.engine.ask(request, self.engine.for_recording(request, self.top_k))).choices[0]
 
     async def reply(self) -> Served:
-        """Like `generate`, but asked once."""
+        """Like `generate`, but the first reply is kept and reused."""
         self._reply = self._reply or await self.generate()
         return self._reply
 

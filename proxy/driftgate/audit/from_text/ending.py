@@ -1,4 +1,4 @@
-"""For a reply that is audited from its text alone: is that all the text?
+"""Checks that a reply which is audited from its text alone has not lost its end.
 
 The start of a good reply agrees with the reference as well as the whole does. So the text must also account
 for the tokens that were generated, and the reference must be ready to stop where it stops.
@@ -19,7 +19,7 @@ from driftgate.engines import ModelTokenizer
 from driftgate.engines.spelling import with_real_ids
 
 _LAST_TOKENS = 8
-"""How far back from the end the reference may be started, and how far beyond it it is followed."""
+"""The reference starts at most this many tokens before the reply's end, and runs this many past it."""
 
 
 _TEMPLATE_TOKENS = 16
@@ -35,7 +35,9 @@ async def require_whole_text(
 ) -> None:
     """Add a finding if both the usage and the reference show that text is missing. Raise if it may be.
 
-    If the judge has not `agreed` with the tokens, the reference starts at the first one that is not its best.
+    `agreed` says that the model stage checked the whole reply. If it did not, the reference continues from
+    the first served token that is not its own best. A token within `tie` nats of the best counts as a
+    possible pick.
     """
     served, asked, seen = transcript.served, transcript.asked, transcript.delivered
     assert seen is not None
@@ -58,7 +60,7 @@ async def require_whole_text(
     flips = [at for at, row in judgement.rows.items() if row.get(ids[at]) != max(row.values(), default=0)]
     start = len(served.token_ids) if agreed else min(flips, default=len(served.token_ids))
     if len(ids) - start > _LAST_TOKENS:
-        return  # the judge has already found that it cannot follow this reply
+        return  # the model stage has already reported that it could not check this reply
     prefix = served.prompt_ids + ids[:start]
     if len(prefix) + 2 * _LAST_TOKENS > session.max_tokens:
         raise Unauditable(Reason.TOO_LONG, "the reference has no room to show how the reply would go on")
@@ -66,7 +68,7 @@ async def require_whole_text(
     follow = partial(_continuation, transcript, prefix, ids[start:], room, tie, session)
     async with session.caching(served) as warm:
         way, steps = await follow(warm)
-    if warm and way == "goes on":  # that could convict, so it must not rest on the cache
+    if warm and way == "goes on":  # this result could convict, so repeat it on a cold cache
         way, steps = await follow({})
     unspelled = _unspelled(transcript)
     if way == "ends" and (generated or 0) <= start + steps + unspelled:

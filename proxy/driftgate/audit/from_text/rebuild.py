@@ -1,8 +1,8 @@
-"""Rebuilds the tokens of a reply whose client got reasoning, tool calls or JSON, from that and its usage.
+"""Rebuilds the tokens of a reply from its usage and the reasoning, tool calls or JSON that the client got.
 
-Of the ways in which the model may have written it, the one with the right count of tokens is taken. Markup
-and layout are never judged. Reasoning and text are certain if the count is exact. Calls, and the text beside
-them, stay a guess, which can hold a pass back, but never convict.
+The model may have written these in several layouts, and the one closest to the usage's token count is taken.
+Markup and layout are never judged. Reasoning and text are certain if the count is exact. Calls, and the text
+beside them, stay a guess, which can hold a pass back, but never convict.
 """
 
 from bisect import bisect_left
@@ -27,9 +27,10 @@ from driftgate.engines.connection import CallRefused
 _MAX_WORDINGS = 64
 _UNACCOUNTED = Reason.TOKENS_UNCERTAIN, "what the client got does not account for the tokens generated"
 _SPARE_OF_FORCED, _SPARE_OF_CALLS, _SPARE_OF_PROSE = (16, 0.25), (6, 0.1), (3, 0.03)
-"""How far the count may be off, in tokens and as a share, for a layout that is none of the guesses.
+"""How far the token count may be off, as (tokens, share of the reply), if no guessed layout is exact.
 
-A grammar allows any layout, and a thought's markup varies least. More than this may be lost text.
+A grammar allows any layout, so it gets the most room, and reasoning markup varies least. A larger difference
+may mean lost text.
 """
 
 
@@ -41,7 +42,7 @@ async def rebuilt(
     generated: int | None,
     session: Session,
 ) -> Served:
-    """`served`, which has only its prompt, with the reply's tokens."""
+    """Add the reply's rebuilt tokens to `served`, which so far has only its prompt."""
     tokenizer, wanted = session.text_tokenizer, asked(request)
     seen = replace(seen, content="") if seen.calls and not seen.content.strip() else seen
     templated = await _templated(request, seen.calls, session) if seen.calls else None
@@ -72,13 +73,14 @@ async def rebuilt(
     )
     schemas = dump([wanted.schema, binding]).decode()
     values = value_spans(wording.text, start, documents, schemas, numbers=not request.forces_grammar)
-    if not (prose or values) and not request.forces_grammar:  # the choice of a tool is all that it holds
+    if not (prose or values) and not request.forces_grammar:  # only the tools' names are left to judge
         if off_by > 1:  # its arguments may have been lost
             raise Unauditable(*_UNACCOUNTED)
         values = value_spans(wording.text, start, [dump(name).decode() for name, _ in seen.calls], "", False)
 
     starts = [0, *accumulate(map(len, await tokenizer.pieces(ids)))][:-1]
-    # A sampled reply's test needs the draw that ends a span too. In a greedy one that may be other markup.
+    # For a sampled reply, also judge the token that ends a span. In a greedy reply that token is left out,
+    # since the model may have written other markup there.
     in_prose, in_values = (_within(starts, spans, and_next=not greedy) for spans in (prose, values))
     # Text that came with calls may have stood after them, or between them.
     guess_start = wording.prose[-1][0] if seen.calls and seen.content else start
@@ -88,7 +90,7 @@ async def rebuilt(
         not (off_by or seen.calls or request.forces_grammar or greedy or wanted.stops)
         and seen.finish_reason == "stop"
     ):
-        ending = await ending_token(served, tokenizer)  # where it ended was a draw too
+        ending = await ending_token(served, tokenizer)  # the end token was sampled too, so it is judged
         in_prose |= set(range(len(ids), len(ids + ending)))
         ids = ids + ending
     return replace(

@@ -23,10 +23,10 @@ from driftgate.engines import Engine, ModelTokenizer
 from driftgate.engines.base import fresh_salt
 
 _STOP_TOKENS = 16
-"""Tokens that a stop string may take with it."""
+"""How many generated tokens a stop string may remove from the text."""
 
 _PART_TOKENS = 8
-"""Tokens that it may take to spell part of one."""
+"""The most tokens that a fragment of one token may become when it is tokenised on its own."""
 
 _MAX_FURTHER_PROBES = 256
 
@@ -42,7 +42,7 @@ async def from_text(
     session: Session,
     prompt_count: int = 0,
 ) -> Reply:
-    """`prompt_count` is for a stream that has told that much of its usage, and has not ended."""
+    """Rebuild a reply's tokens. `prompt_count` is for an unfinished stream that has reported only that."""
     wanted = asked(request)
     steered = candidate.dialect.decoding(request.without_grammar).steered
     if steered or (request.forces_grammar and not (wanted.must_call or wanted.schema is not None)):
@@ -89,7 +89,7 @@ async def _as_plain_text(
     spare = 1 + _STOP_TOKENS * stops + (0 if greedy else 1 + RESPELLED * len(ids))
     if generated and generated > len(served.token_ids) + spare:
         return replace(served, guessed_from=0)  # other tokens spelled it, or some left no text
-    # Its end was a draw too. That is known only if no white space was trimmed before it.
+    # The end token was sampled too. Its position is known only if no white space was trimmed before it.
     if not (greedy or stops) and seen.finish_reason == "stop" and generated and generated <= len(ids) + 1:
         ids = ids + await ending_token(served, tokenizer)
         served = replace(served, token_ids=ids, rows=[{} for _ in ids])
@@ -97,7 +97,7 @@ async def _as_plain_text(
 
 
 async def _without_last_word(served: Served, text: str, tokenizer: ModelTokenizer) -> Served:
-    """A text may end in part of a token that a stop string cut, or that was held back for one."""
+    """Drop the last word, which may be part of a token that was cut or held back for a stop string."""
     ids, head = served.token_ids, _LAST_WORD.sub("", text)
     shared = first_difference(ids, await tokenizer.encode(head)) if head else 0
     kept = max(min(shared, len(ids) - 1), len(ids) - _PART_TOKENS)
@@ -133,7 +133,7 @@ async def acquit_other_spellings(served: Served, judgement: Judgement, session: 
                 raise Unauditable(
                     Reason.TOKENS_UNCERTAIN, "the reference would spell the same text with other tokens"
                 )
-        # An earlier gap may be one that a default penalty explains.
+        # Keep going until a finding's own position, since a default penalty may explain an earlier mismatch.
         if any(at in (finding.position, *finding.suspects) for finding in confirmed if not finding.pooled):
             break
     judgement.confirmed, judgement.flagged = confirmed, False

@@ -1,7 +1,8 @@
 """Asks the reference whether its grammar forbids a reply that breaks its schema.
 
-The reference answers greedily under the same grammar. Where its text first leaves the reply's, it has passed
-over the reply's token. If that token is likelier than one that the grammar allowed, it was forbidden.
+The reference answers greedily under the same grammar. Where its text first differs from the reply's, it did
+not pick the reply's token. If that token is likelier than one that the grammar allowed, the grammar forbade
+it.
 """
 
 from dataclasses import replace
@@ -29,7 +30,7 @@ _TEMPLATE_TOKENS = 128
 async def grammar_forbids(
     transcript: Transcript, breach: Breach, request: GenerationRequest, candidate: Engine, session: Session
 ) -> bool | None:
-    """None if neither the request itself, nor a request to copy the reply, settles it."""
+    """Try the request itself, and then a request to copy the reply. None if neither gives an answer."""
     engine, served, seen = session.engine, transcript.served, transcript.delivered
     assert seen is not None
     # Another engine's grammar may forbid the text for its layout, and not for the breach.

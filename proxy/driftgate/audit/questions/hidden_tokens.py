@@ -1,9 +1,10 @@
 """Rebuilds the tokens that a stream did not report.
 
-llama.cpp reports a token only with a delta, so the markup of a thought or a call leaves a gap, and often a
-whole call does. Its running count gives each gap's length. A gap is filled with the reference's likeliest
-tokens or, for calls, with what the candidate's chat template writes for them. The result is used only if it
-accounts for what the client got.
+llama.cpp reports a token only if it produces a stream delta. So the markup around reasoning or a tool call
+leaves a gap, and often a whole call does. The stream's running token count gives each gap's length. A gap is
+filled with the reference's likeliest tokens or, for calls, with what the candidate's chat template writes for
+them. The result is used if it accounts for what the client got. A greedy reply otherwise keeps the first
+guess.
 
 Filled tokens are a guess, which can clear a reply but never convict it. The exception is a gap outside any
 call that the reference is all but sure of.
@@ -24,7 +25,7 @@ MAX_HIDDEN_TOKENS = 1024
 SURE = 0.995
 
 _GREEDY_TEMPERATURE = 0.25
-"""A greedy pick counts as sure if it would be at this temperature, which takes a lead of about 1.3 nats."""
+"""A greedy pick is sure if its chance at this temperature reaches `SURE`. That takes a lead of 1.3 nats."""
 
 
 async def with_hidden_tokens(

@@ -25,7 +25,7 @@ _CONTEXT_RESERVE = 8
 
 _PROMPT = "Count upward from one."
 _PROMPT_TOKENS = 64
-"""Room for that in a chat template."""
+"""An upper bound on the tokens of `_PROMPT` with a chat template around it."""
 
 _SHORTEST_TRIAL = 32
 _TOKENLESS_EVENTS = 8
@@ -67,7 +67,10 @@ async def reference_cuts_too(session: Session, endpoint: Endpoint, limited: bool
 
 
 async def _cap_below(length: int, session: Session, endpoint: Endpoint, limited: bool) -> int | None:
-    """The trial is streamed, since only hanging up can end a reply that has no limit."""
+    """The reference's own cap on a reply's tokens, if it is below `length`.
+
+    The trial is streamed, since only hanging up can end a reply that has no limit.
+    """
     connection, path = session.engine.connection, PATHS[endpoint]
     body: Json = {"model": session.model, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}}

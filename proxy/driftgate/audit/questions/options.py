@@ -51,7 +51,7 @@ class _Answer:
 
 
 class Options(NamedTuple):
-    """One request's opaque options. `model` is the candidate's."""
+    """One request's options that no check can allow for. `model` is the candidate's name for the model."""
 
     request: GenerationRequest
     candidate: Engine
@@ -60,7 +60,7 @@ class Options(NamedTuple):
 
     @staticmethod
     def of(request: GenerationRequest) -> Json:
-        """Fields that route a request or carry a credential change no reply, and are never passed on."""
+        """The options, without routing and credential fields, which change no reply and are never sent on."""
         return without_routing(request.opaque)
 
     @property
@@ -94,9 +94,7 @@ class Options(NamedTuple):
 
     @property
     def _key(self) -> str:
-        """A sampler's option does nothing to a greedy request, so greedy and sampled ones are tried
-        separately.
-        """
+        """The cache key. It includes whether the request is greedy, since sampler options then do nothing."""
         request = self.request
         kind = str(self.candidate.identity), self.model, request.api, request.decoding.greedy
         return fingerprint(dump([*kind, sorted(self.of(request).items())]))

@@ -1,4 +1,4 @@
-"""Having the reference make its own prompt of a request, with every field that shapes one."""
+"""Has the reference render a request into prompt tokens, using every field that affects the prompt."""
 
 import re
 from dataclasses import replace
@@ -56,9 +56,11 @@ async def with_rendered(
 async def with_earlier_turns(
     transcript: Transcript, request: GenerationRequest, session: Session
 ) -> Transcript:
-    """For a request that named its earlier turns. Engines differ in which of their parts they keep.
+    """Like `with_rendered`, for a request with a `previous_response_id`.
 
-    So a prompt that differs is only unverified if it has all but the model's own turns, and else in doubt.
+    Engines differ in which parts of earlier turns they keep. So if the candidate's prompt differs but has the
+    text of every turn other than the assistant's, it is left unverified. If it lacks some of that text, the
+    `prompt` check reports a doubt, and not a violation.
     """
     own, tokenizer = transcript.served.prompt_ids, session.tokenizer
     if not (tokenizer and isinstance(session.engine, Prober)):
@@ -75,7 +77,7 @@ async def with_earlier_turns(
 async def with_counted(
     transcript: Transcript, request: GenerationRequest, candidate: Engine, session: Session
 ) -> Transcript:
-    """The candidate's usage gives its prompt another length than expected. Add the reference's own count.
+    """Add the reference's count of prompt tokens, for when the candidate's usage gives an unexpected one.
 
     A reference of the same engine gets the request as it was sent, so that no translation is to blame.
     """

@@ -69,14 +69,14 @@ async def with_expected(
     ):
         ids = ids[:-1]
     text = decoded[: min(stops)] if stops else without_end_token(decoded).removesuffix(transcript.ending)
-    # Engines differ in the format that they force on a required call, but not in how they read a free one.
+    # Engines differ in the format that they force on a required tool call, but parse an optional one alike.
     chat = request if same_engine or not request.must_call else request.without_grammar
     expected = await engine.parse(session.model, chat, served.prompt_ids, ids, text) if ids else None
     return replace(transcript, expected=expected)
 
 
 def _lost_markers(transcript: Transcript, written: str) -> list[str]:
-    """What looks like markup and did not reach the client. From the first call on, it may be the call's."""
+    """Markers that did not reach the client. Those from the first tool call on may be its own markup."""
     seen = transcript.delivered
     if seen is None:
         return []
@@ -181,7 +181,7 @@ async def with_sampler(
 
 
 async def known_sampler(request: GenerationRequest, candidate: Engine, session: Session) -> Sampler | None:
-    """The settings under which the candidate should have drawn afresh, if they are all known."""
+    """The candidate's sampler settings. None if any is unknown, or a server-wide seed fixes the draws."""
     quirks = candidate.dialect.quirks
     if not quirks.samples_as_asked or (candidate.identity.fixed_seed and not request.sets("seed")):
         return None

@@ -8,7 +8,8 @@ from driftgate.core.evidence import Reason, Served, Unauditable
 from driftgate.engines import ImageReader
 
 ENOUGH_POSITIONS = 8
-"""A reply whose text tokenises otherwise from some point on is clean only if this much came before."""
+"""A continued chat takes the reply as text, which may tokenise differently from some position on. The reply
+can be clean only if at least this many positions come before that."""
 
 
 def continuing(session: Session, request: GenerationRequest) -> Session:

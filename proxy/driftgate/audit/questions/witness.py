@@ -1,7 +1,7 @@
 """Has the reference write the same text as the candidate, to see how its own parsers deliver it.
 
-That tells a fault of the candidate from a habit of the engine. If the two deliver the same faulty reply, the
-fault is *shared*: the candidate is no worse than the reference.
+That separates a fault of the candidate from the engine's normal behaviour. If the two deliver the same faulty
+reply, the fault is *shared*: the candidate is no worse than the reference.
 """
 
 from dataclasses import replace
@@ -38,7 +38,7 @@ _settings: WeakKeyDictionary[Engine, set[str]] = WeakKeyDictionary()
 async def with_witness(
     transcript: Transcript, fault: Fault, request: GenerationRequest, session: Session
 ) -> Transcript:
-    """The transcript with the reference's own delivery. It is unchanged if that cannot be had."""
+    """Add what the reference delivers for the same text. Unchanged if it cannot be made to write that."""
     known = _settings.setdefault(session.engine, set())
     shaping = {name: value for name, value in request.shaping.items() if name != "tools"}
     key = fingerprint(dump([session.model, request.api, request.streamed, fault.what, shaping]))
@@ -76,7 +76,8 @@ def _compared(
     ours, text = transcript.delivered, without_end_token(transcript.written or "")
     assert ours is not None
     written = without_end_token(written)
-    if own.after_gap:  # its stream hides tokens too, so only its delivery and its count can be compared
+    # The reference's stream hides tokens too, so compare only its delivery and its token count.
+    if own.after_gap:
         same = own.generated == transcript.served.generated and delivery.is_same(transcript, seen)
         return replace(transcript, witness=seen, reference_does_it_too=True) if same else None
     same_answer = written[thought_end(written) :].strip() == text[thought_end(text) :].strip()

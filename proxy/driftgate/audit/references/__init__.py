@@ -1,4 +1,4 @@
-"""The ways of holding a reply against the reference's logprobs. Each works in two steps:
+"""The ways of checking a reply against the reference's logprobs. Each works in two steps:
 
 screen    Get the reference's logprobs cheaply, run the checks on them, and return what looks wrong.
 confirm   Ask again by a second route, and record in the judgement only the findings that hold.

@@ -50,7 +50,7 @@ TAIL = -10.0
 
 @dataclass(slots=True)
 class Judgement:
-    """Filled in step by step, so that it is still true if the reference stops answering midway."""
+    """The model stage's result for one choice. It stays valid if the reference stops answering midway."""
 
     method: Method | None = None
     rows: Rows = field(default_factory=dict)
@@ -60,7 +60,7 @@ class Judgement:
     """The screen found something that was neither confirmed nor cleared."""
     reference_fault: str | None = None
     contradicted_again: str | None = None
-    """How the reference contradicted itself, if it had done so before and was not trusted again yet."""
+    """How the reference contradicted itself, if it was still distrusted for an earlier contradiction."""
     self_diff: float | None = None
     """The largest difference between the reference's scoring and its probes, in nats."""
 
@@ -77,9 +77,9 @@ class Judge:
     candidate_tokenizer: ModelTokenizer | None = None
     """This and `request` are needed only by a reference that takes no token ids."""
     compare: Callable[[Served, Rows, Decoding, Policy], Results] | None = None
-    """Runs the checks in place of the usual way, where the live server is not the trusted one."""
+    """Replaces the usual run of the checks, when `compare` has a live candidate and a recorded reference."""
     near_surprise_fail: bool = False
-    """The run's `surprise` test leans toward a fail, so each reply that adds to it gets a cold probe."""
+    """The run's `surprise` test is near a fail, so each reply that it measures gets a cold probe."""
     window_checks: WindowChecks | None = None
     """Set for a reply that is released in windows. Every position is then screened, but only once."""
     shared_salt: str | None = None
@@ -146,7 +146,7 @@ class Judge:
         }
 
     def worth_confirming(self, findings: list[Finding]) -> list[Finding]:
-        """Each cold probe costs a prefill. So on a long prompt, only the worst finding for each action."""
+        """On a long prompt, where cold probes are costly, keep only the worst finding per policy action."""
         if not self.session.is_long(self.served):
             return findings
         by_severity = sorted(findings, key=lambda each: each.severity)
@@ -162,7 +162,7 @@ class Judge:
         return self.rng.random() < self.policy.reference.spot_check_rate
 
     def most_surprising(self) -> set[int]:
-        """The position to probe cold, if this reply could do much to fail the run without a finding."""
+        """The most surprising position, to probe cold if this reply could push `surprise` toward a fail."""
         result = self.judgement.results.get(surprise.CHECK.name)
         if (
             not result
@@ -188,7 +188,7 @@ class Judge:
         return self.contradiction(screen, probed, lists_best, "cached and its cold answers")
 
     async def try_cache(self, screen: Rows, at: int, salt: str, lists_best: bool = True) -> str | None:
-        """While the cache is new or doubted, see whether it repeats a row that `screen` computed afresh."""
+        """Test a new or distrusted cache: probe position `at` again, and say how it differs from `screen`."""
         session, trust = self.session, self.session.server.cache.trust
         long, reads = session.is_long(self.served), session.meter.cache_reads
         if trust.proven if long else not trust.fault:
@@ -205,7 +205,7 @@ class Judge:
         return self.session.server.cache.trust.fault if self.shared_salt else None
 
     def distrust_cache(self, fault: str) -> None:
-        """Unless it has a finding to show, what the screen measured is dropped."""
+        """Blame the reference's cache, and drop the screen's results unless they flagged something."""
         if not self.judgement.flagged:
             self.judgement.rows, self.judgement.results = {}, {}
         self.judgement.reference_fault = fault
@@ -225,7 +225,7 @@ class Judge:
             trust.matched(self.policy.reference.recovery_audits)
 
     def require_known_penalties(self) -> None:
-        """A reply is not clean if a pick was excused only because the reference could not be asked."""
+        """Raise if the checks were relaxed because a call to learn the penalties or end tokens failed."""
         if self._penalties_unknown and not self.judgement.confirmed:
             self.judgement.flagged = True
             raise self._penalties_unknown
@@ -247,7 +247,7 @@ class Judge:
         return results
 
     def check_within(self, rows: Rows, screen: Rows | None) -> Results:
-        """Check `rows`. A check's `spare_fraction` is taken of the whole `screen`, not again of these few."""
+        """Check `rows`. The positions that `spare_fraction` excuses are chosen from the whole `screen`."""
         results, shares = self._check(rows, self.policy), _spared_shares(self.policy)
         if not (screen and shares):
             return results
@@ -279,12 +279,15 @@ class Judge:
         return results
 
     def _penalised(self, rows: Rows) -> Rows:
-        """`rows`, after the most that the reference's default penalties and the request's own could do."""
+        """`rows`, adjusted for the largest effect of the reference's default penalties and the request's."""
         served = self.served
         return allowed_for(served.penalties, served, allowed_for(self.session.engine.penalties, served, rows))
 
     async def _learn_end_tokens(self, rows: Rows, results: Results) -> bool:
-        """Ask whether the worst picks only avoided an end token that was banned. True if that is news."""
+        """Find out whether the tokens passed over at the worst positions are end tokens that were banned.
+
+        True if this changed the known end tokens, so that the checks must run again.
+        """
         penalties = self.served.penalties
         blamed = self.suspects(each for each in findings_in(results) if each.check in PICK_CHECKS)
         suspects = {at: rows[at] for at in blamed if penalties.bans_ends(at)}

@@ -16,13 +16,13 @@ from driftgate.engines.base import fresh_salt
 from driftgate.engines.rows import LOGIT
 
 _ALL_PROBES_FROM_TOKENS = 8192
-"""A cached probe recomputes up to a block, which is 128 tokens on a CPU. So a warm screen of fewer tokens
-than this has fewer probes, in proportion, and 32 of them never cost more than half a cold prefill."""
+"""A warm screen of fewer tokens than this gets fewer probes, in proportion. A cached probe recomputes up to
+one cache block (128 tokens on a CPU), so the default 32 probes then cost at most half a cold prefill."""
 
 _LOOP_POSITIONS, _ODD_PICKS = 8, 4
 
 _BORNE_OUT = 0.75
-"""A cold probe bears a cached one out if it finds at least this share of the same difference."""
+"""A cold probe confirms a cached one if it finds at least this share of the difference from the candidate."""
 
 _OVERSTATED = "twice, its cached answers were further from the candidate's than its cold ones"
 _READ_CACHE = "it read its cache despite a fresh salt, so it cannot confirm a finding"
@@ -73,7 +73,8 @@ class ProbingReference:
         judge, chosen = self._judge, self._judge.worth_confirming(findings)
         confirmed = await self._findings_at_single_positions(probed)
         for finding, claimed, found in self._at_worst(chosen, probed):
-            excess = float(np.maximum(claimed - found, 0).mean())  # it may be additive, or a factor
+            # The screen's error may be an offset or a factor, so allow for both.
+            excess = float(np.maximum(claimed - found, 0).mean())
             least = min(finding.value - excess, finding.value * self._share(finding, claimed, found))
             if least > finding.limit:
                 confirmed.append(judge.graded(finding, least))
@@ -83,7 +84,11 @@ class ProbingReference:
             await self._settle(confirmed)
 
     async def decide_alone(self, worst: Rows) -> None:
-        """Judge without the earlier screen. Means come from new random positions, as `worst` is biased."""
+        """Discard the earlier screen, and judge by a new one under a fresh salt.
+
+        `worst` has the cold probes of the earlier screen's worst positions. They would bias a mean, so means
+        come from new random positions.
+        """
         judge = self._judge
         findings = await self._screen(fresh_salt(), warm=False)
         chosen = judge.worth_confirming(findings)
@@ -105,7 +110,7 @@ class ProbingReference:
             await self._settle(confirmed)
 
     async def _screen(self, salt: str, warm: bool) -> list[Finding]:
-        """Probe positions from all over the reply. If the cache fails its trial, nothing is adopted."""
+        """Probe positions from all over the reply. If the cache then fails `try_cache`, no row is used."""
         judge, served = self._judge, self._judge.served
         count = judge.policy.reference.screening_probes
         if warm:
@@ -141,8 +146,8 @@ class ProbingReference:
     def _share(self, finding: Finding, claimed: Floats, found: Floats) -> float:
         """How much of a mean the cold probes bear out. 0 if a penalty has since explained it all.
 
-        An honest reply may have one real outlier. That vouches only for itself, and the other probes for the
-        rest of the reply.
+        An honest reply may have one real outlier. So confirming the worst position counts for that position
+        alone, and the other probes decide how much of the rest of the reply is confirmed.
         """
         if not claimed.any():
             return 0
@@ -174,7 +179,7 @@ class ProbingReference:
             await judge.settle(confirmed)
 
     async def _try_scoring_again(self) -> None:
-        """Let scoring that lost its trust earn it back by matching these probes. The audit is unaffected."""
+        """Test distrusted scoring against these probes, so that it can regain trust. No finding changes."""
         judge = self._judge
         if self._fault or (judge.session.is_long(judge.served) and not judge.spot_check_is_due()):
             return
@@ -187,13 +192,13 @@ class ProbingReference:
 
 
 def _comparable(probed: Row, screened: Row) -> Row:
-    """A probe that was made for another screen may have been asked for tokens that this one was not."""
+    """Keep `probed`'s best token and those in `screened`. An earlier screen may have asked for others."""
     best = max(probed.values(), default=0)
     return {token: value for token, value in probed.items() if token in screened or value == best}
 
 
 def _telling(served: Served, greedy: bool) -> list[int]:
-    """Positions that the reply itself points to, and that a sample would probably miss.
+    """Suspicious positions, judging by the reply alone, that a random sample would probably miss.
 
     They are the start of a final loop, and the greedy picks that were not the candidate's own best.
     """

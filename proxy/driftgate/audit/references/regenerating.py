@@ -25,7 +25,7 @@ from driftgate.engines.entries import is_whole
 from driftgate.engines.spelling import has_stand_ins
 
 ENOUGH_POSITIONS = 8
-"""A reply is clean only if the two stayed together this long, or to its end."""
+"""A reply is clean only if the reference's own reply matches it for this many positions, or to its end."""
 
 _FULL_LIST = 10
 
@@ -153,7 +153,7 @@ class RegeneratingReference:
         return {at: self._bounds.get(at, {}) | row for at, row in rows.items()}
 
     def _bound(self, row: Row, at: int, theirs: Served) -> Row:
-        """A served token that a full list lacks gets the most that it can have, in the candidate's favour."""
+        """An upper bound, in the candidate's favour, for a served token that a full top list lacks."""
         token = self._judge.served.token_ids[at]
         name = self._judge.served.names.get(token, b"").strip()
         respelled = any(theirs.names.get(each, b"").strip() == name != b"" for each in theirs.rows[at])
@@ -163,6 +163,6 @@ class RegeneratingReference:
 
 
 def _with_ids(rows: Rows) -> Rows:
-    """What can be held against scoring, which knows every token by its id and so lists no stand-in."""
+    """The rows without stand-in ids, to compare with scoring, which lists only real ids."""
     kept = {at: {token: row[token] for token in row if token < STAND_IN} for at, row in rows.items()}
     return {at: row for at, row in kept.items() if row}

@@ -17,7 +17,7 @@ class ScoringReference:
         self._scored: Rows = {}
 
     async def screen(self) -> list[Finding]:
-        """A server may decline to score a long prompt's reply, which is then probed."""
+        """Score the reply. If the server cannot, as may happen after a long prompt, probe it instead."""
         judge = self._judge
         self._scoring = scoring = await judge.session.score(judge.served, self._salt)
         if scoring is None:
@@ -55,14 +55,14 @@ class ScoringReference:
             judge.distrust_cache(fault)  # if scoring is to blame instead, the cold audits will show that
         elif fault:
             judge.distrust_scoring(fault)
-        elif cache_fault:  # this audit's own evidence read no cache
+        elif cache_fault:  # this audit's scores and probes read no cache, so its result stands
             judge.session.server.cache.doubt(cache_fault)
         await (
             self._probing.decide_alone(probed) if fault else self._probing.keep_borne_out(findings, probed)
         )
 
     def _spot_check(self) -> set[int]:
-        """The positions, if one is due. Scoring has been seen to break at the first positions alone."""
+        """The positions to spot-check, if any. One is the first, since scoring can break there alone."""
         judge = self._judge
         scored = list(judge.judgement.rows)
         positions = [min(scored), judge.rng.choice(scored)] if judge.spot_check_is_due() else []
@@ -71,7 +71,7 @@ class ScoringReference:
         return set(positions)
 
     async def _with_best(self, scored: Rows) -> Rows:
-        """Probe the rows whose unlisted tokens could hold a better one. Those left over go unchecked."""
+        """Probe the rows that may omit the likeliest token. Any beyond `screening_probes` are dropped."""
         judge = self._judge
         unsure = sorted((at for at in scored if _room(scored[at]) > 0), key=lambda at: -_room(scored[at]))
         asked = unsure[: judge.policy.reference.screening_probes]

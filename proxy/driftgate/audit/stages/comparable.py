@@ -18,7 +18,7 @@ from driftgate.engines.spelling import has_stand_ins, with_real_ids
 NOT_LOGPROBS = Reason.NOT_LOGPROBS, "the candidate reports logits. On vLLM, set --logprobs-mode raw_logprobs"
 
 _COLDEST = 0.01
-"""Below this temperature, one engine rounds it up, and another uses it as it is or turns greedy."""
+"""Engines disagree on temperatures below this: they round them up, use them as given, or decode greedily."""
 
 
 def allowing_for_penalties(reply: Reply, request: GenerationRequest, candidate: Engine) -> Reply:
@@ -52,7 +52,7 @@ def allowing_for_processing(reply: Reply, request: GenerationRequest, candidate:
 
 
 def shows_own_defaults(served: Served, candidate: Engine) -> bool:
-    """Whether a greedy reply passes over its own best tokens in a way that a default setting explains."""
+    """Whether a greedy reply skips the candidate's own top tokens, and a server default could be why."""
     rows = allowed_for(served.penalties, served, dict(enumerate(served.rows))).values()
     passed_over = {
         at: best
@@ -65,7 +65,10 @@ def shows_own_defaults(served: Served, candidate: Engine) -> bool:
 
 
 def penalty_explains(served: Served, passed_over: Mapping[int, int]) -> bool:
-    """A penalty can only hold back a token that has come before, and `min_tokens` may hold back any."""
+    """Whether a penalty could explain each top token that was not picked (`passed_over`, by position).
+
+    A penalty only lowers a token that has appeared before. `min_tokens` may ban any token.
+    """
     if not served.prompt_ids or served.guessed_from is not None:
         return True
     first = {token: at for at, token in reversed(list(enumerate(served.token_ids)))}
@@ -93,7 +96,10 @@ def acquit_default_penalty(served: Served, judgement: Judgement) -> None:
 
 
 async def with_ids(served: Served, candidate: Engine, model: str | None, session: Session) -> Served:
-    """Look up real token ids. Stand-ins remain only if the reference also names tokens by their bytes."""
+    """Replace stand-in ids, which are made from tokens' bytes, with real ids.
+
+    Stand-ins remain only if the reference also names tokens by their bytes.
+    """
     if tokenizer := session.tokenizer or candidate.tokenizer(model):
         return await with_real_ids(served, tokenizer)
     if isinstance(session.engine, Prober) and has_stand_ins(served):

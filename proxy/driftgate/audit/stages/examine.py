@@ -45,7 +45,7 @@ _NO_HISTORY = (
 )
 
 _TELLING_BET = 9.0
-"""A sampling measure this high, in nats, is suspicious: an honest one has it once in 8,000 replies."""
+"""A sampling bet that gains this many nats is suspicious: only 1 honest reply in 8,000 reaches it."""
 
 
 class Examination:
@@ -174,7 +174,7 @@ class Examination:
         return choice
 
     def _policy_for(self, served: Served) -> Policy:
-        """Turn off the checks that need a fact which came from the reference and not from the candidate."""
+        """The policy without the checks that need tokens or a prompt that the candidate did not report."""
         missing = Fact.TOKENS | Fact.END_TOKENS if self._from_text else Fact.NONE
         if not (served.prompt_ids or served.prompt_count):
             missing |= Fact.PROMPT
@@ -187,7 +187,7 @@ class Examination:
         suspect = next((each for each in choices if each.suspect or _best_bet(each) > _TELLING_BET), None)
         suspicious = suspect is not None
         if not (suspect or (options and options.known_to_matter is False)):
-            # The surprise test is all that judges such a reply, so its options are always settled.
+            # Only `surprise` judges a sampled reply with no logprobs, so always try its options.
             suspect = next((each for each in choices if _measured(each.judgement.results, "surprise")), None)
         # The sampler test uses this reply only if the options were already known to do nothing. Asking only
         # when its result is suspicious would bias the test.

@@ -48,7 +48,7 @@ def _message(seen: Delivered) -> Json:
 
 
 async def name_tokens(kept: Json, suspects: set[int], tokenizer: ModelTokenizer) -> None:
-    """Add the text of a choice's tokens, so that it can be shown when no server is there to ask."""
+    """Add the text of a choice's tokens, so that the record can be shown without a running tokeniser."""
     served, theirs = kept["token_ids"][:MAX_NAMED], kept["reference_rows"]
     others = [token for at, row in theirs.items() if at < MAX_NAMED for token in top(row, 1)]
     for at in suspects & theirs.keys():

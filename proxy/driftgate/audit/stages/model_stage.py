@@ -1,6 +1,7 @@
-"""The model stage of one choice: its tokens are held against the reference's logprobs.
+"""The model stage of one choice: its tokens are checked against the reference's logprobs.
 
-Most of this decides what those may be held to, given grammars, default settings and a prompt that is assumed.
+Most of this module decides what can fairly be compared, given grammars, a server's default settings, and a
+prompt that the candidate did not report.
 """
 
 from contextlib import suppress
@@ -37,7 +38,7 @@ class ModelStage:
     def __init__(self, subject: Subject, choice: Choice, transcript: Transcript, session: Session) -> None:
         self.transcript = transcript
         self.agreed = False
-        """The whole reply was within the reference's reach, and the stage ran to its end."""
+        """The reference could check the whole reply, and the stage ran to its end, findings or not."""
         self._subject = subject
         self._policy = subject.policy
         self._choice = choice
@@ -46,7 +47,7 @@ class ModelStage:
         self._doubt = _doubt(subject, choice.served, session)
 
     async def run(self, transcript: Transcript) -> None:
-        """`transcript` is what the earlier steps made of the choice. `self.transcript` adds to it."""
+        """`transcript` comes from the earlier steps. The updated one is left in `self.transcript`."""
         self.transcript = transcript
         subject, choice, session = self._subject, self._choice, self._session
         if all(self._policy.action(name) == "off" for name in NUMERIC_CHECKS):
@@ -135,10 +136,12 @@ class ModelStage:
             if subject.from_text:
                 raise Unauditable(Reason.NO_CHECK_APPLIED, _SAMPLER_UNKNOWN)
             return False
-        if not subject.is_window:  # the last audit would find each draw repeated
+        # The candidate remembers these draws, so after a window the final audit would see them as repeats.
+        if not subject.is_window:
             repeated = await subject.candidate.repeated_draws(session.engine, session.model, served.token_ids)
             served = replace(served, unjudged=served.unjudged | repeated)
-        if subject.from_text and served.steered_from is not None:  # it made no call, so probably none applied
+        # The reply has no tool call, so probably no grammar applied.
+        if subject.from_text and served.steered_from is not None:
             served = replace(served, steered_from=None, guessed_from=min(served.certain, served.steered_from))
         served = replace(served, sampler=replace(drawn, listed=session.server.settings.reference_top_k))
         # If the reference may have another prompt, its draws must not fail the run.
@@ -155,7 +158,7 @@ class ModelStage:
         if (start := await transcribe.steered_from(transcript, text, session)) is None:
             return None
         in_force = None
-        with suppress(AuditError):  # not knowing only makes the checks allow for a grammar
+        with suppress(AuditError):  # if this fails, the checks just allow for a grammar
             in_force = await candidate.uses_grammar(subject.model, subject.request)
         same_build = (candidate.name, candidate.identity.version) == (
             session.engine.name,
@@ -172,7 +175,7 @@ class ModelStage:
             raise self._doubt
 
     def _unchecked_end(self) -> Unauditable | None:
-        """A reply is clean only if none of it was beyond the reference's reach."""
+        """Why the reply's end went unchecked, if it did. Such a reply cannot be clean."""
         served, subject = self._choice.served, self._subject
         known, context = len(served.token_ids), subject.candidate.identity.context
         if len(self._session.fit(served).token_ids) < known or (

@@ -49,7 +49,7 @@ class Stages:
         self._session = session
         self._problems = problems
         self._refill: tuple[Callable[[None], Awaitable[Transcript]], list[int]] | None = None
-        """If hidden tokens were filled in from a warm cache: how to do that again, and what it gave."""
+        """If hidden tokens were filled in from a warm cache: a function to redo that, and the ids it gave."""
         self._model_stage = ModelStage(subject, choice, transcript, session)
 
     async def run(self) -> None:
@@ -102,7 +102,8 @@ class Stages:
     async def confirm_hidden_tokens(self) -> None:
         """Tokens that were filled in from a warm cache support a finding only if a fresh salt gives them too.
 
-        Filling always reads some cache, so they support none while that is doubted.
+        Even under a fresh salt, the probes that fill a gap read each other's cache. So while the cache is not
+        trusted, filled tokens support no finding.
         """
         if not self._refill:
             return
@@ -136,7 +137,7 @@ class Stages:
             self.transcript = replace(self.transcript, opens_thought=opened)
 
     async def _parsers(self) -> None:
-        """Get the reference's reading of the tokens, and its own delivery if a difference may be harmless."""
+        """Have the reference parse the tokens and, if a difference may be harmless, write the same text."""
         subject, session = self._subject, self._session
         if subject.from_text or self.transcript.decoded is None or not self._policy.wants(Fact.DECODED):
             return
@@ -188,7 +189,7 @@ class Stages:
     async def _length(self) -> None:
         subject, served, session = self._subject, self._choice.served, self._session
         if subject.from_text and not subject.generated:
-            return  # `require_whole_text` has held the text to the request's limit
+            return  # `require_whole_text` has compared the text's length with the request's limit
         most = self._generated()
         context = subject.candidate.identity.context or session.engine.identity.context
         if not (
@@ -205,7 +206,7 @@ class Stages:
             )
 
     def _generated(self) -> int:
-        """The choice's count of tokens or, if neither its list nor the usage tells, the most it may be."""
+        """How many tokens the choice has. An upper bound if its ids are incomplete and there is no usage."""
         served, transcript = self._choice.served, self.transcript
         known = len(served.token_ids) + served.dropped
         if self._subject.generated or served.complete:
@@ -219,7 +220,7 @@ class Stages:
         subject, session = self._subject, self._session
         if not self._policy.wants(Fact.PROMPT) or subject.request.lacks_history:
             return
-        if subject.request.has_remote_images:  # one that has changed may have another count of tokens
+        if subject.request.has_remote_images:  # the image may have changed, and its token count with it
             return
         told = self._reported.prompt_ids and not subject.from_text
         if subject.continued:

@@ -25,7 +25,7 @@ class Subject:
     """See `ReadReply.continued`."""
     window_checks: WindowChecks | None = None
     is_window: bool = False
-    """See `Sample`."""
+    """For these two, see the fields of the same names in `Sample`."""
 
     @property
     def knows_penalties(self) -> bool:
