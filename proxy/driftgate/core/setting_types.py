@@ -54,7 +54,7 @@ class Shard(NamedTuple):
     of: int
 
     def holds(self, item: str) -> bool:
-        """By the request's fingerprint, so that equal requests go to one shard."""
+        """Whether this shard replays the request with fingerprint `item`. Equal requests share a shard."""
         return int(item, 16) % self.of == self.number
 
 

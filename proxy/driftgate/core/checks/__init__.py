@@ -47,6 +47,6 @@ TRANSCRIPT_CHECKS = {name: check.on_transcript for name, check in CHECKS.items()
 
 _ON_ROWS = {name: check.on_rows for name, check in CHECKS.items() if check.on_rows}
 NUMERIC_CHECKS = {name: run for name, run in _ON_ROWS.items() if name not in TRANSCRIPT_CHECKS}
-"""The checks that only compare the two servers. A reply is clean only if one of them applied."""
+"""The checks that use only the two servers' logprobs. A reply is clean only if one of them applied."""
 REFERENCE_CHECKS = NUMERIC_CHECKS | _ON_ROWS
 PICK_CHECKS = {name: run for name, run in REFERENCE_CHECKS.items() if CHECKS[name].judges_picks}

@@ -59,8 +59,9 @@ def check(evidence: Evidence, limits: AgreementLimits) -> CheckResult:
 def _rivals(evidence: Evidence) -> tuple[Scores, NDArray[np.bool_]]:
     """The reference's scores for the tokens that could have been picked, and the rows that can be judged.
 
-    Under a grammar, renormalised logprobs list only allowed tokens, so those are the rivals. Raw logprobs do
-    not show the grammar, so a row is judged only if the candidate picked its own best token.
+    Under a grammar, a candidate that renormalises its logprobs lists only the allowed tokens, so only those
+    are kept. Raw logprobs do not show what the grammar allowed, so such a row is judged only if the candidate
+    picked its own best token.
     """
     reference, candidate, count = evidence.reference, evidence.candidate, len(evidence.positions)
     if evidence.steered_from is None:

@@ -35,20 +35,20 @@ class Fact(Flag):
 @dataclass(frozen=True, slots=True)
 class Check(Generic[OwnLimits]):
     name: str
-    """Its table in a policy, and its label in records and metrics."""
+    """The name of the check's table in a policy, and its label in records and metrics."""
     limits: type[OwnLimits]
     on_transcript: Callable[[Transcript, OwnLimits], CheckResult] | None = None
-    """Judges what was asked, generated and delivered. A finding counts at once."""
+    """Judges what was asked, generated and delivered. Its findings count without being confirmed."""
     on_rows: Callable[[Evidence, OwnLimits], CheckResult] | None = None
     """Judges the two servers' logprobs. A finding counts only once the reference has confirmed it."""
     needs: Fact = Fact.NONE
-    """It cannot judge without these. If the reference failed to give one, that field of the transcript is
-    None, and the check must return `left_out`."""
+    """The facts that the check cannot judge without. If the reference failed to give one, that field of the
+    transcript is None, and the check must return `left_out`."""
     uses: Fact = Fact.NONE
-    """It finds more with these, but can run without."""
+    """The facts that help the check find more faults, but that it can run without."""
     judges_picks: bool = False
     """`on_rows` judges which token was picked, so it gets the reference's logprobs after any penalties."""
     for_recordings: bool = False
-    """It is meant for `compare`, so a verdict on traffic does not list it as untested."""
+    """The check is meant for `compare`, so a verdict on traffic does not list it as untested."""
     suggests: str | None = None
     """Completes "The pattern suggests a fault in ...". If None, the kind of traffic that failed decides."""

@@ -21,16 +21,17 @@ class Draws(NamedTuple):
     allowed: Mask
     open: Mask
     tail: float
-    """The most that the chance of an unlisted token can be. 0 if the sampler forbids them all."""
+    """An upper bound on the chance of drawing any unlisted token. 0 if the sampler forbids them all."""
 
 
 def possible_draws(logprobs: Floats, sampler: Sampler) -> Draws:
-    """`logprobs` are raw, and in falling order."""
+    """`logprobs` are the reference's top list, before any temperature, with the likeliest first."""
     cutting = 1 if sampler.temperature_last else sampler.temperature
     weights, count = np.exp((logprobs - logprobs[0]) / cutting), len(logprobs)
     kept = (weights >= sampler.min_p) & (np.arange(count) < (sampler.top_k or count))
     before = np.cumsum(weights) - weights
-    # Top-p takes its share of at least the tokens that the other two keep, and of at most all tokens.
+    # Top-p is a share of a total weight. By the engine's order, that total is at least the weight of the
+    # tokens that top-k and min-p keep, and at most the weight of all tokens.
     least, most = weights[kept].sum(), weights.sum() + _tail_weight(logprobs, cutting)
     allowed = kept & ((before < sampler.top_p * least) | (sampler.top_p == 1))
     possible = kept & (before < sampler.top_p * most)
@@ -48,9 +49,10 @@ def possible_draws(logprobs: Floats, sampler: Sampler) -> Draws:
 
 
 def _tail_weight(logprobs: Floats, temperature: float) -> float:
-    """Up to a temperature of 1, the tail weighs most if all its tokens are as likely as the last listed.
+    """An upper bound on the unlisted tokens' total weight at `temperature`, where the best token weighs 1.
 
-    Above that, it weighs most if it is spread evenly over the whole vocabulary.
+    Up to a temperature of 1, they weigh most if each is as likely as the last listed token. Above 1, they
+    weigh most if their mass is spread evenly over the whole vocabulary.
     """
     rest = max(0.0, 1 - float(np.exp(logprobs).sum())) + 1e-6
     best = float(logprobs[0])

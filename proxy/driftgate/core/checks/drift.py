@@ -46,8 +46,8 @@ def check(evidence: Evidence, limits: DriftLimits) -> CheckResult:
 def _raised_by_mask(evidence: Evidence) -> Floats:
     """Per row, how far renormalising over the allowed tokens raised the candidate's logprobs.
 
-    It raises them all alike, so the tokens that both servers list show by how much. A row is NaN if the
-    grammar left no choice, or forced a token from the noisy tail.
+    Renormalising raises a row's logprobs equally, so the tokens that both servers list show by how much. A
+    row is NaN if the grammar left no choice, or forced a token from the noisy tail.
     """
     masked, count = evidence.masked, len(evidence.positions)
     if not masked.any():

@@ -15,7 +15,7 @@ MAX_MASS = 1.05
 LOOP_TOKENS = 12
 LONGEST_PERIOD = 4
 LOOP_NATS = 25.0
-"""An honest sampler enters a given loop with a chance below e to the minus this."""
+"""A loop is a finding if an honest sampler would enter it with a chance below exp(-LOOP_NATS)."""
 
 
 def check(transcript: Transcript, limits: Limits) -> CheckResult:
@@ -67,7 +67,7 @@ def check_loop(evidence: Evidence, limits: Limits) -> CheckResult:
 
 
 def loop_start(tokens: list[int]) -> int | None:
-    """Where the reply begins to repeat itself to its end."""
+    """The position from which the reply repeats a short cycle of tokens until its end, if it does."""
     for period in range(1, LONGEST_PERIOD + 1):
         start = len(tokens)
         while start > period and tokens[start - 1] == tokens[start - 1 - period]:

@@ -1,7 +1,7 @@
 """KL(reference ‖ candidate) over the tokens that both list, plus one OTHER bucket for the rest.
 
 Merging tokens into a bucket can only lower KL, so this is a lower bound on the true value, whichever
-tokens are listed. A low common mass weakens the bound, and is no fault.
+tokens are listed. If the shared tokens hold little probability, the bound is weak, but that is no fault.
 """
 
 import math
@@ -40,7 +40,7 @@ def check(evidence: Evidence, limits: KlLimits) -> CheckResult:
     p_mass, q_mass = per_row(np.exp(log_p)), per_row(np.exp(log_q))
     within = per_row(np.exp(log_p) * (log_p - log_q))
     listed = np.bincount(rows, minlength=count)
-    # Renormalising changes every listed token alike, so the two sides are compared given the shared set.
+    # Renormalising shifts a row's logprobs equally. Conditioning both sides on the shared tokens cancels it.
     with np.errstate(divide="ignore", invalid="ignore"):
         given_shared = np.where(
             (listed >= 2) & (q_mass > 0), within / p_mass + np.log(q_mass / p_mass), np.nan
@@ -69,7 +69,10 @@ def check(evidence: Evidence, limits: KlLimits) -> CheckResult:
 
 
 def _fitted_scale(rows: Ints, log_p: Floats, log_q: Floats) -> float:
-    """The one factor that best brings the candidate's gaps within its rows to the reference's."""
+    """Estimates the temperature by which the candidate scaled its logprobs, by least squares.
+
+    Each row is centred first, since only the differences within a row scale with the temperature.
+    """
     sizes = np.bincount(rows)[rows]
     p, q = (values - np.bincount(rows, values)[rows] / sizes for values in (log_p, log_q))
     return max(float(p @ q / (q @ q)), 0.01) if q.any() else 1.0

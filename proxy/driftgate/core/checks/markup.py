@@ -9,7 +9,7 @@ SPECIAL = re.compile(r"<[^<>]{1,60}>|\[[\w/]{1,60}\]")
 """What special tokens look like. Engines leave them out of the text, and parsers act on them."""
 
 MARKER = re.compile(r"<[|\uff5c][^<>\ufffd]{1,60}>|<[^<>\s\ufffd]{1,60}>|\[[\w/]{1,60}\]")
-"""Like `SPECIAL`, but it does not take the words between two comparison signs for one."""
+"""Like `SPECIAL`, but it does not mistake the middle of "a < b and c > d" for a special token."""
 
 UNFINISHED = re.compile(
     r'(?:<[^<>\s\ufffd]{0,30}|\[[A-Z_/]{0,30}|\{\s{0,8}"?\w{0,10}"?|`{1,3}\w{0,4})\s{0,8}\Z'
@@ -22,7 +22,7 @@ THOUGHT_OPENS = re.compile(
 THOUGHT_CLOSES = re.compile(r"[<\[](?:/[\w:]{0,8}|\|end_)think\w*\|?[>\]]|<channel\|>", re.IGNORECASE)
 
 HEADER_OPENS = re.compile(r"<\|(?:start|channel|constrain|start_header_id)\|?>")
-"""A role's or a channel's name follows, which no client gets."""
+"""Markers that are followed by the name of a role or a channel. No client gets that name."""
 
 CALL_CLOSES = re.compile(
     r"</(?:\w{1,12}[:_]|\uff5cDSML\uff5c ?)?(?:(?:tool|function)_?(?:calls?|use)|function|invoke|calls)>"
@@ -49,9 +49,9 @@ _CALL_GOES_ON = re.compile(r"\s*[{\[<]|\w")
 _ANALYSIS = re.compile(
     r"(?:(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>.*?<\|end\|>)+", re.DOTALL
 )
-"""Harmony's thoughts, which end with the marker that ends any message."""
+"""Reasoning in the Harmony format. It has no closing marker of its own: `<|end|>` ends every message."""
 _ANSWER_FRAME = re.compile(r"</?(?:answer|response)>")
-"""Some reasoning models wrap what follows their thought."""
+"""The tags in which some reasoning models wrap the answer that follows their reasoning."""
 _FRAME = re.compile(r"<\|(?:channel|message|start|end)\|>")
 _NOT_PROSE = re.compile(r"<[|\uff5c\]][^<>]{1,60}>|\[[A-Z_]{4,60}\]")
 """Markers that neither HTML nor code would have."""
@@ -84,12 +84,12 @@ def ends_in_thought(text: str) -> bool:
 
 
 def opens_bare(answer: str) -> bool:
-    """Whether it starts as JSON or as a list of Python calls."""
+    """Whether `answer` starts like a tool call with no markup: as JSON, or as a list of Python calls."""
     return _OPENS_BARE.match(answer) is not None
 
 
 def _search(markup: re.Pattern[str], text: str, at: int) -> re.Match[str] | None:
-    """The first match from `at` on. If a bare call starts there, what its strings hold is no markup."""
+    """The first match from `at` on. If a call with no markup starts at `at`, its strings are skipped."""
     if not _OPENS_BARE.match(text, at):
         return markup.search(text, at)
     either = re.compile(f"(?P<quoted>{_QUOTED})|{markup.pattern}", markup.flags | re.DOTALL)
@@ -135,7 +135,7 @@ def grammar_start(written: str, names: Iterable[str]) -> int | None:
     """The first character at which a grammar for optional tool calls may have taken over, if there is one.
 
     Such a grammar leaves the model free until it starts a call. `names` are those of the delivered calls. If
-    there are any, and no known markup, whatever looks like a tag may have started them.
+    calls were delivered but `written` has no known call markup, anything like a tag may have started them.
     """
     names = list(names)
     markers = SPECIAL if names and marked_call(written) is None else _NOT_PROSE
@@ -151,7 +151,7 @@ def grammar_start(written: str, names: Iterable[str]) -> int | None:
 
 
 def without_end_token(written: str) -> str:
-    """`written` without its last marker, unless that is a parser's or closes a tag."""
+    """`written` without the marker that it ends in, unless that is parser markup or a closing tag."""
     tail = SPECIAL.finditer(written, max(0, len(written) - 64))
     last = next((each[0] for each in tail if each.end() == len(written)), "")
     ends = MARKER.fullmatch(last) and not (is_parsers(last) or _CLOSING_TAG.match(last))

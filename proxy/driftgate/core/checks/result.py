@@ -34,7 +34,7 @@ class CheckResult:
     scores: Floats = field(default_factory=lambda: np.empty(0))
     """The check's value at each position of the evidence, or NaN."""
     left_out: str | None = None
-    """Why the check did not apply. Such a check has not passed."""
+    """Why the check did not apply. A check that was left out does not count as passed."""
     doubted: bool = False
     """The check saw something wrong that an honest engine might also do. The reply is then not clean."""
     unverified: bool = False

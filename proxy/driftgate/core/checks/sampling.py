@@ -2,14 +2,14 @@
 
 Given that a token fell within a known top set, its distribution is the softmax of that set's logprobs at the
 request's temperature, whatever the tail holds. One reply seldom settles it, so the check only measures the
-log-likelihood ratio of each alternative, and the verdict adds those up. It uses the candidate's own logprobs,
-so that numeric noise cannot add up too.
+log-likelihood ratio of each of several wrong samplers, and the verdict adds those up over replies. The check
+uses the candidate's own logprobs, so that numeric noise between the two servers cannot add up too.
 
 Engines differ on whether top-p and min-p come before the temperature, so a token is inside or outside them
 only if it is so in both orders.
 
-Penalties and a bias come before all of these. The set then holds only tokens that they cannot have touched,
-which is settled before the draw.
+Penalties and a logit bias apply before the temperature, top-k, top-p and min-p. If a request has any, the top
+set holds only tokens that they cannot have moved. Which tokens those are does not depend on the draw.
 """
 
 import numpy as np
@@ -38,7 +38,7 @@ def check(transcript: Transcript, limits: Limits) -> CheckResult:
         return CheckResult(
             left_out="the request is greedy or steered, or leaves a setting to an unknown default"
         )
-    # Renormalised logprobs show what a grammar allowed. Raw ones do not, so they count only before it starts.
+    # Renormalised logprobs show what a grammar allowed. Raw ones do not, so use them only up to its start.
     grammar = None if transcript.served.rows_show_grammar else transcript.served.steered_from
     draws = enumerate(zip(served.token_ids[: served.certain][:grammar], served.rows, strict=False))
     penalties = served.penalties
@@ -94,8 +94,9 @@ def _untouched(scores: Scores, ids: Ints, values: Floats, touched: Mask) -> Scor
 def _inside(values: Floats, sampler: Sampler, touched: Mask) -> Mask:
     """Which listed tokens the sampler certainly allowed.
 
-    The last listed token is left out, since the drawn token may have taken its place. Penalising other tokens
-    can push a token out of top-p only, and at worst by removing all those behind it.
+    The last listed token is left out, since the drawn token may have taken its place in the list. Penalties
+    on other tokens cannot push a token out of top-k or min-p, but can push it out of top-p. The worst case is
+    assumed: that they remove every penalised token that ranks below it.
     """
     allowed = min(sampler.top_k or LISTED, LISTED)
     first_out = np.minimum(np.isfinite(values).sum(axis=1, keepdims=True) - 1, allowed)
@@ -121,8 +122,7 @@ def _outside(scores: Scores, sampler: Sampler) -> Mask:
     if sampler.top_k:
         outside |= np.bincount(rows, minlength=count) >= sampler.top_k
     if sampler.top_p < 1 and sampler.temperature <= 1:
-        # A temperature below 1 only moves mass toward the better tokens, so they hold at least their raw
-        # mass.
+        # A temperature below 1 only moves mass to the better tokens, so they hold at least their raw mass.
         outside |= np.bincount(rows, np.exp(scores.logprobs[better]), count) > sampler.top_p + MARGIN
     return outside
 
@@ -142,10 +142,10 @@ def _log_ratios(inside: Floats, drawn: Mask, temperature: float) -> dict[str, fl
 
 
 def _tail_log_ratio(top: Floats, drawn: Floats, temperature: float, heat: float) -> float:
-    """A bet that draws leave the top four more often than they can.
+    """The log-likelihood ratio of a bet that too many draws fall in the tail, outside the top four tokens.
 
     At a temperature up to 1, the tail weighs most if it is all made of tokens as likely as the fourth. Top-k,
-    top-p and min-p only take from it.
+    top-p and min-p can only make it lighter.
     """
     rest = np.log(np.maximum(1 - np.exp(top).sum(axis=1), 0) + _MASS_ROUNDING)
 

@@ -15,7 +15,7 @@ from driftgate.core.wire.jsontext import dump, parse_object, walk
 MAX_SCHEMA_BYTES = 1 << 17
 MAX_VALUE_BYTES = 1 << 20
 MAX_SECONDS = 0.25
-"""Of this thread's CPU time."""
+"""The most CPU time that one validation may take, measured on its own thread."""
 
 _MAX_ERRORS = 16
 _MAX_UNIQUE_ITEMS = 200
@@ -47,7 +47,7 @@ def broken_keywords(value: Any, schema: Any) -> set[str]:
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterable[ValidationError]:
-    """pydantic's regular expressions take linear time."""
+    """Replaces jsonschema's `pattern` keyword with pydantic's regex engine, which takes linear time."""
     matcher = SchemaValidator(core_schema.str_schema(pattern=pattern))
     if isinstance(value, str) and not matcher.isinstance_python(value):
         yield ValidationError("does not match")

@@ -1,7 +1,7 @@
 """Did the parsers deliver the calls and reasoning that the model wrote, and did the grammar hold the reply?
 
-The first question is `delivery`'s. For the second, a model that is bad at a schema is no fault of the
-engine's, so a breach convicts only if the reference's own grammar forbids that text.
+The `delivery` package answers the first question. For the second, a model that is bad at following a schema
+is not the engine's fault, so a breach is a violation only if the reference's own grammar forbids that text.
 """
 
 import re
@@ -33,7 +33,7 @@ class Breach(NamedTuple):
     what: str
     explanation: str
     basic: bool
-    """Any grammar should have prevented it, so the reply is not clean unless the reference allows it."""
+    """Any grammar should prevent this breach, so the reply is not clean unless the reference's allows it."""
     of_call: bool = False
 
 
@@ -70,7 +70,8 @@ def breach_in(transcript: Transcript) -> Breach | None:
         return _in_calls(transcript, delivered, cut)
     if asked.schema is None:
         return None
-    # An engine that repeats a continued message may hold the whole to the schema, or only the rest.
+    # A reply may continue a prefilled message, which some engines repeat. The schema may then apply to the
+    # whole message or only to the new text, so there is a breach only if no reading fits.
     rest = delivered.content.lstrip().removeprefix(asked.prefill.strip())
     breaches = [
         _in_content(asked.schema, each, cut) for each in {delivered.content, rest, asked.prefill + rest}

@@ -28,12 +28,12 @@ MAX_SURPRISE = 6.0
 """Caps one token's surprise, in nats, so that a wrong guess at a spelling does bounded harm."""
 
 _SHARPER, _COLDEST = 0.75, 0.5
-"""Surprise is taken at this share of the request's temperature, but at no less than this. On SmolLM2 that
-gives each build about the same excess at any temperature."""
+"""Surprise is computed at `_SHARPER` times the request's temperature, or at `_COLDEST` if that is higher. On
+SmolLM2 that gives each build about the same excess at any temperature."""
 
 _FEWEST_LISTED = 5
 _ABSURD_NATS = 12
-"""An honest reply is a finding with a chance under e to the minus this."""
+"""The chance that an honest reply gets a finding is under exp(-_ABSURD_NATS)."""
 _UNUSUAL_DEVIATIONS = 2.5
 _END = b"\0end"
 
@@ -44,10 +44,11 @@ class SurpriseLimits(Limits):
 
 class _Draw(NamedTuple):
     excess: float = math.nan
-    """NaN if the token is none that the list can speak for."""
+    """NaN if the reference's top list is not enough to judge the token."""
     variance: float = 0
     unlisted: float = 0
-    """1 for an unlisted token where one may be drawn, less the most that its chance was."""
+    """1 if the token is outside the top list, else 0, minus an upper bound on the chance of such a token.
+    Always 0 if that bound is 0 or 1, or if the token cannot be judged."""
     chance_unlisted: float = 0
 
 
@@ -83,7 +84,7 @@ def check(evidence: Evidence, limits: SurpriseLimits) -> CheckResult:
 
 
 def is_unusual(measures: Mapping[str, float]) -> bool:
-    """Whether a reply would move the verdict's bets enough for its scores to deserve a cold probe."""
+    """Whether a reply would move the verdict's bets so far that a cold-cache probe should check it."""
     beyond = measures["unlisted"] - measures["unlisted_at_most"]
     spreads = math.sqrt(measures["squares"] + 1), math.sqrt(measures["unlisted_at_most"] + 1)
     return max(abs(measures["excess"]) / spreads[0], beyond / spreads[1]) > _UNUSUAL_DEVIATIONS
@@ -119,7 +120,7 @@ def _draw(evidence: Evidence, at: int, ids: list[int], logprobs: Floats, sampler
     if not tail:
         rest = b"".join(_piece(each, evidence.pieces) for each in evidence.token_ids[at : at + 8])
         drawable = (piece for piece, may in zip(pieces, allowed | left_open, strict=True) if may)
-        # The text may have been drawn as such a token, and other tokens after it.
+        # If a token that the sampler may draw starts the same text, the real draw may have been that token.
         return _Draw() if any(map(rest.startswith, drawable)) else _Draw(MAX_SURPRISE - expected, variance)
     return _Draw(unlisted=1 - tail, chance_unlisted=bounded)
 
@@ -130,7 +131,7 @@ def _piece(token: int, pieces: Mapping[int, bytes]) -> bytes:
 
 @functools.lru_cache(1 << 16)
 def _alike(piece: bytes) -> bytes:
-    """Which special token ended a reply is not known, so they are all one."""
+    """Maps every token that could end a reply to `_END`, since which of them did is not known."""
     text = piece.decode(errors="replace")
     return _END if not piece or (SPECIAL.fullmatch(text) and not is_parsers(text)) else piece
 

@@ -29,7 +29,11 @@ class Wording(NamedTuple):
 
 
 def wordings(seen: Delivered, opens_thought: bool, templated: str | None, forced: bool) -> Iterator[Wording]:
-    """`templated` is how the chat template writes the calls. A `forced` call may be bare JSON."""
+    """Guesses at the text that the model wrote for the reply `seen`, the likeliest first.
+
+    `templated` is the calls as the chat template writes them. `forced` says that the request required a call,
+    which may then be bare JSON.
+    """
     for calls in _calls(seen.calls, templated, forced) if seen.calls else [""]:
         for opener, closer in _THOUGHTS if seen.reasoning or opens_thought else [("", "")]:
             thought, answer = seen.reasoning, seen.content
@@ -71,7 +75,7 @@ def _objects(names: list[str], key: str, arguments: list[str], space: str) -> li
 def value_spans(text: str, start: int, documents: Sequence[str], schemas: str, numbers: bool) -> list[Span]:
     """Where the values of these JSON `documents` stand in `text`, from `start` on.
 
-    A string that the `schemas` name is left out, since a grammar may have chosen it.
+    A string that occurs in `schemas` (the request's, as JSON) is left out: a grammar may have chosen it.
     """
     spans, parsed = [], [parse_json(each, strict=False) for each in documents]
     for value in (each for document in parsed if document is not BROKEN for each in _leaves(document)):
@@ -90,13 +94,13 @@ def value_spans(text: str, start: int, documents: Sequence[str], schemas: str, n
 
 
 def string_spans(text: str, schemas: str) -> list[Span]:
-    """Where the string values of the JSON in `text` stand, even if it is cut. `schemas` is as above."""
+    """Where the JSON string values in `text` are, even if it is cut off. For `schemas`, see `value_spans`."""
     strings = (each for each in _STRING.finditer(text) if each[1] and not each[2])
     return [each.span(1) for each in strings if f'"{each[1]}' not in schemas]
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    """In the order in which they were written."""
+    """The scalars in a JSON value, in the order in which they were written."""
     if isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _leaves(each)

@@ -1,6 +1,6 @@
 """Which keys make up a policy's hash.
 
-Another hash means another run, and a new run has an untripped breaker. So an upgrade must leave every
+A changed hash starts a new run, and a new run has an untripped breaker. So an upgrade must leave every
 policy's hash alone: a key that is not listed here counts only if the policy changes it from its default.
 """
 
@@ -21,14 +21,17 @@ _ALWAYS_HASHED = {
     "verdict": "budget gross_budget gross_factor gross_nats alpha min_audits min_coverage "
     "max_candidate_error_rate recent_audits max_age_seconds",
 }
-"""The keys of the first release. Never add to them, and never change their defaults."""
+"""The keys that are hashed even at their default value. Never add to them, and never change their defaults:
+either would change the hashes of existing policies."""
 
 _CORRECTED_MOE = {"spare_fraction": 0.05, "cap_nats": 0.05, "max_capped_mean_kl": 0.008}
-"""The shipped `moe` policy's `[kl]` table. It gained the last two keys, and keeps the hash that it had."""
+"""The shipped `moe` policy's `[kl]` table. With exactly these values the last two keys are not hashed, so
+that `moe` has the same hash as in stored runs that lack those keys."""
 
 
 def in_hash_order(checks: Collection[str]) -> tuple[str, ...]:
-    """The order of a policy's tables is part of its hash, so it must not depend on the table of checks."""
+    """The checks in a fixed order. The order of a policy's tables affects its hash, so it must not follow
+    the order of `CHECKS`, which may change."""
     return *(name for name in _ALWAYS_HASHED if name in checks), *sorted(set(checks) - set(_ALWAYS_HASHED))
 
 

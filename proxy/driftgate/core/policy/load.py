@@ -17,7 +17,7 @@ from driftgate.core.policy.shipped import default_tables, shipped_policies
 def load_policy(name_or_path: str | Path, changes: dict[str, Any] | None = None) -> Policy:
     """A shipped policy by name, or the one in a file.
 
-    Keys that it leaves out come from the one it extends.
+    Keys that the policy leaves out come from the shipped policy that it `extends`, or else from the default.
     """
     shipped = shipped_policies()
     file = shipped.get(str(name_or_path)) or Path(name_or_path)
@@ -39,7 +39,7 @@ def load_policy(name_or_path: str | Path, changes: dict[str, Any] | None = None)
 
 
 def stored_policy(text: str) -> Policy:
-    """A run's policy, from the ledger. Tables and keys that were added since then get their defaults."""
+    """A run's policy, from the JSON in the ledger. Tables and keys that the JSON lacks get their defaults."""
     return Policy.model_validate_json(json.dumps(_overlay(default_tables(), json.loads(text))))
 
 

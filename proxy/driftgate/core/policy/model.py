@@ -119,7 +119,7 @@ class MeasuredNoise(Table):
 
 
 class Policy(_WithChecks):
-    """Besides these fields it has one for each check, under the check's name."""
+    """A whole policy. Besides the fields below, it has one for each check's limits, named after the check."""
 
     reference: ReferenceRules
     verdict: VerdictRules

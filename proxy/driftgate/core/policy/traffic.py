@@ -19,7 +19,7 @@ KINDS_BY_SKIP: dict[str, str] = {
     Reason.NO_TOKEN_IDS: "replies whose tokens are not known",
     Reason.ENCODED_REQUEST: "compressed requests or replies",
 }
-"""Skips that follow from the request. The requests that end in one of them are a kind of traffic."""
+"""Reasons for a skip that follow from the request. The requests skipped for each form a kind of traffic."""
 
 PROMPT_LENGTHS = (256, 1024, 4096, 16384, 65536)
 REPLY_LENGTHS = (256, 1024, 4096)
@@ -43,7 +43,8 @@ KINDS = {
     "streamed": "streamed requests",
     "unstreamed": "unstreamed requests",
 }
-"""The most specific first. Each listed model is a kind too, as `model=NAME`, and so is each replica."""
+"""Each kind's name and its words in messages, the most specific first. Each model that the candidate lists is
+a kind too, as `model=NAME`, and so is each replica."""
 
 
 def kind_words(name: str) -> str:

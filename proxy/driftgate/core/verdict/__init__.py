@@ -17,7 +17,8 @@ at 1, and by Ville's inequality the chance that it ever reaches 1/a is at most a
 run share `alpha`. They count whole requests, since the tokens and choices of one are dependent.
 
 bets          the statistical tests
-fail_tests    those that can fail a run; `culprits` traces a failure to replicas or models
+fail_tests    the rate tests that can fail a run; `culprits` traces a failure to replicas or models
+surprise      the test on sampled replies that come without logprobs
 slices        parts of the traffic that can fail a run on their own
 kinds         parts of the traffic that block a pass if they go unjudged; `coverage` applies that rule
 passing       the evidence for a pass, and how a pass lapses
@@ -25,6 +26,8 @@ overview      the numbers that a report shows beside the verdict
 fold          a tally and an overview together, and their checkpoint; `upgrade` reads older checkpoints
 situation     what the verdict needs to know besides the records, such as the time
 obstacles     the reasons why a run has not passed
+baseline      what a baseline, or a candidate that is its own reference, means for the verdict
+forecast      how long an undecided run will take to reach a verdict
 blind_spots   what the audits could not see
 diagnosis     the kind of fault that a failure suggests
 fixed         the simpler verdict of `compare`, on a fixed set of recorded requests

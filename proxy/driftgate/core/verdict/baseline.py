@@ -1,7 +1,7 @@
 """What a baseline, and the lack of a second server, mean for a verdict.
 
-A baseline's replies can fail a run, as a slice of their own, and can hold a pass back. They are not traffic,
-so they are no evidence for one.
+A baseline's replies can fail a run, as a slice of their own, and can hold a pass back. They are not real
+traffic, so they never count as evidence for a pass.
 """
 
 from collections import Counter, defaultdict
@@ -31,7 +31,7 @@ def one_server_obstacles(tally: Tally, situation: Situation) -> Iterator[ReasonE
 
 
 def _some_kind_is_over_budget(tally: Tally) -> bool:
-    """Many clean prompts of one kind must not hide that those of another differ."""
+    """Holds each kind of baseline prompt to the budget separately, so a clean kind cannot hide a bad one."""
     kinds: dict[str, list[bool]] = defaultdict(list)
     for name, state in tally.baseline.items():
         if state != "left_out":

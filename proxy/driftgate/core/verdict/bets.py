@@ -19,8 +19,8 @@ class OverBudget:
     """Bets that the violation rate exceeds the budget.
 
     The stake is split over rates from the budget up to 1, and over starting times: audit t opens a new bet
-    with 1/(t(t+1)) of it. So a regression after a long clean stretch is found almost as fast as one at the
-    start.
+    with 1/(t(t+1)) of the stake. So a regression after a long clean stretch is found almost as fast as one at
+    the start.
     """
 
     __slots__ = ("_factors", "_threshold", "_wealth", "audits", "budget", "checks", "shown_at", "violations")

@@ -96,7 +96,7 @@ class Coverage:
         """The waived kind that excuses an unjudged request. Nothing excuses a failure of the candidate."""
         if request.cause is None or request.failed:
             return None
-        # An unchecked refusal may be such a failure, so only a waiver of refusals themselves excuses it.
+        # An unchecked refusal may be the candidate's failure, so only a waiver of such refusals excuses it.
         kinds = (UNCHECKED_REFUSAL,) if request.cause == UNCHECKED_REFUSAL else request.kinds
         return next((kind for kind in self.waived if kind in kinds), None)
 

@@ -1,11 +1,11 @@
 """Which replicas, or which models, a failure rests on. Each of them is a *member* here.
 
-One bad member can fail a test of all the traffic before it fails its own slice. So the other tests are kept
-a second time, for the members that are not blamed. When one of them wins, the members that gave it most of
-its violations are blamed, and the tests start again without them. If those violations are spread over many
-members, the fault is everybody's.
+One bad member can fail a test of all the traffic before it fails its own slice. So a second copy of the tests
+(`_rest`) runs on the audits of the members that are not yet blamed. When one of its tests wins, the members
+that gave that test most of its violations are blamed, and the copy starts again without them. If those
+violations are spread over many members, every member is blamed.
 
-A member is blamed only once some test has won. This can narrow a tripped breaker, and never widens one.
+A member is blamed only once some test has won. Blame can narrow a tripped breaker, and never widens one.
 """
 
 import math
@@ -17,11 +17,11 @@ from driftgate.core.policy import Policy
 from driftgate.core.verdict.fail_tests import FailTests
 
 _TELLING_SHARE = 1 / 3
-"""A member is blamed for this share of the violations behind a win, if that is more than one."""
+"""To be blamed when a test wins, a member must have this share of the violations, and at least two."""
 _BY_CHANCE = 0.005
-"""They must also be less likely than this for a member that is within the budget."""
+"""A member within the budget must also have less than this chance of having that many violations."""
 _SPREAD = 8
-"""Violations from this many members, or from most of them, are everybody's."""
+"""If no member stands out, and this many members or most of them are over the budget, all are blamed."""
 
 
 class Culprits:
@@ -36,7 +36,7 @@ class Culprits:
         """Each member's violations since the evidence in `_rest` began to rise. An unknown member is ""."""
         self._audits: Counter[str] = Counter()
         self._gross: Counter[str] = Counter()
-        """Its audits and its gross violations in that time."""
+        """Each member's audits and gross violations, over the same period as `_violations`."""
 
     def blames(self, member: str) -> bool:
         return self.everybody or self._prefix + member in self.named
@@ -50,7 +50,7 @@ class Culprits:
         record: Record,
         whole: FailTests,
     ) -> None:
-        """Count an audit as `whole`, the tests of the whole run, just did."""
+        """Count one audit. Call this after adding the audit to `whole`, the tests of the whole run."""
         name = "" if member is None else self._prefix + member
         if self.everybody or name in self.named:
             return
@@ -69,7 +69,7 @@ class Culprits:
             self._forget()
 
     def _attribute(self, members: int) -> None:
-        """If nobody stands out yet and the violations are not widely spread, later ones will tell."""
+        """Blame the members that stand out, or all if the violations are widespread. Otherwise wait."""
         least = max(2, _TELLING_SHARE * self._violations.total())
         if telling := [
             name for name, count in self._violations.items() if count >= least and self._stands_out(name)
@@ -79,7 +79,7 @@ class Culprits:
             self.everybody = True
 
     def _counts(self, name: str) -> list[tuple[int, float]]:
-        """Its violations, and its gross ones, each with as many as the budget allows."""
+        """Pairs of (count, count that the budget allows), for a member's violations and its gross ones."""
         rules, audits = self._policy.verdict, self._audits[name]
         return [
             (self._violations[name], rules.budget * audits),
@@ -90,7 +90,10 @@ class Culprits:
         return any(count > allowed for count, allowed in self._counts(name))
 
     def _stands_out(self, name: str) -> bool:
-        """A busy member has many violations even if it is honest. This is a Chernoff bound on that chance."""
+        """Whether a member has too many violations to be within the budget, by a Chernoff bound.
+
+        A count alone would not do, since a busy member has many violations even if it is honest.
+        """
         return any(
             count > allowed and count - allowed - count * math.log(count / allowed) < math.log(_BY_CHANCE)
             for count, allowed in self._counts(name)

@@ -16,7 +16,10 @@ TESTS = len(DESCRIPTIONS) + _NAMED_SHARES + 3
 
 
 def named_share(earlier: int) -> float:
-    """The share of a model or replica after `earlier` others. All these add up to `_NAMED_SHARES`."""
+    """How much of one share of `alpha` a model or replica gets, if `earlier` others were seen before it.
+
+    Over any number of models and replicas, the total is at most `_NAMED_SHARES`.
+    """
     return _NAMED_SHARES**2 / ((earlier + _NAMED_SHARES) * (earlier + _NAMED_SHARES + 1))
 
 
@@ -48,5 +51,5 @@ class FailTests:
 
     @property
     def wealth(self) -> float:
-        """That of the bet which is nearest to winning, on a scale at which all win at TESTS / alpha."""
+        """The wealth of the bet that is nearest to winning, scaled so that each wins at TESTS / alpha."""
         return self._threshold * max(test.progress for test in (*self.slices.values(), self.gross))

@@ -19,7 +19,10 @@ LARGEST = {
 
 class FixedSet:
     def __init__(self, size: int, unrecorded: int, left_out: int, min_coverage: float) -> None:
-        """`left_out` counts logged requests that the recording lacks, `unrecorded` those a server failed."""
+        """`left_out` counts the logged requests that the recording lacks.
+
+        `unrecorded` counts the requests that a server failed while it was being recorded.
+        """
         self.size = size
         self.outcomes: dict[str, int] = dict.fromkeys(OUTCOMES, 0)
         self._unrecorded = unrecorded

@@ -1,7 +1,7 @@
 """`Fold` holds all that is computed from a run's records, and can save it as a checkpoint.
 
-With a checkpoint, a run can resume without its records, so old records can be deleted. The ledger stores
-it, and its keys are the attribute names in `_KEPT`. To change one, increase `VERSION` and convert
+With a checkpoint, a run can resume without its records, so old records can be deleted. The ledger stores the
+checkpoint, whose keys are the attribute names in `_KEPT`. To change a key, increase `VERSION` and convert
 older checkpoints in `upgrade.py`. A new slice needs no new version, since a missing slice starts empty.
 """
 
@@ -57,7 +57,7 @@ _IF_ABSENT: dict[str, Any] = {
     "culprits": {},
     "_later_steps": [],
 }
-"""The attributes of a tally that older checkpoints lack."""
+"""Default values for the attributes of a tally that older checkpoints lack."""
 _ADAPTERS: dict[str, TypeAdapter[Any]] = {
     "latest": TypeAdapter(list[SampledRequest]),
     "ever": TypeAdapter(list[tuple[SampledRequest, int]]),

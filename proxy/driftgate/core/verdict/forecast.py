@@ -10,7 +10,7 @@ _NOT_CURED_BY_WAITING = {"unsure", "doubt", "unjudged_traffic", "coverage", "can
 
 
 def seconds_to_verdict(fold: Fold, stated: dict[str, Any], now: float) -> int | None:
-    """0 for a run that is decided. None if evidence is not growing, or if it would decide nothing."""
+    """0 for a decided run. None if the evidence is not growing, or if more like it would decide nothing."""
     if stated["verdict"] != "undecided":
         return 0
     tally, pace = fold.tally, fold.overview.pace

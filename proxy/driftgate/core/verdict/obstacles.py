@@ -15,7 +15,7 @@ from driftgate.core.verdict.surprise import group_words
 from driftgate.core.verdict.tally import CONVERSATION_SHARE, Tally
 
 _SAMPLER_ODDS = 2
-"""Odds of a wrong sampler that block a pass. They can be this low since an honest one's soon fall near 0."""
+"""These odds of a wrong sampler block a pass. A low bar is safe: an honest sampler's soon fall near 0."""
 _SURPRISE_ODDS = 2
 _MAX_FLAGGED_CONTROLS, _MAX_FLAGGED_SHARE = 2, 0.25
 _FEWEST_FOR_OVERDUE = 250
@@ -50,7 +50,11 @@ def obstacles(tally: Tally, situation: Situation, coverage: Coverage) -> Iterato
 
 
 def _surprise_in_doubt(tally: Tally) -> Iterator[ReasonEntry]:
-    """Replies that only `surprise` judged support a pass once it is within bounds, or if they are few."""
+    """The reasons why the surprise tests hold a pass back.
+
+    Replies that only `surprise` judged support a pass once their excess is shown to be within bounds. Until
+    then they block it, unless they are few and the pass holds without them.
+    """
     rules, limit = tally.policy.verdict, 2 * tally.policy.limits(SURPRISE).max_excess_nats
     unproven = sum(test.supporting for test in tally.surprise.values() if not test.within)
     can_spare = unproven <= NOTABLE_SHARE * tally.evidence and under_budget(
@@ -171,6 +175,6 @@ def _forecast(tally: Tally, evidence: PassEvidence) -> str:
 
 
 def audits_to_pass(evidence: PassEvidence) -> int | None:
-    """If audits go on counting against a pass as often as they have."""
+    """How many more audits a pass takes if bad ones keep coming at the rate so far. None if impractical."""
     rates = evidence.replies, evidence.requests
     return audits_until(lambda more: all(each.shown(more, each.against / each.audits) for each in rates))

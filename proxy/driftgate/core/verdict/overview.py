@@ -36,14 +36,14 @@ class WorstAudit(NamedTuple):
     message: str
     has_content: bool
     has_limit: bool = True
-    """False if the finding is of something that must never happen, so that `severity` is no multiple."""
+    """False if the finding's limit is 0, so that `severity` cannot be shown as a multiple of the limit."""
 
 
 class Example(NamedTuple):
-    """A reply that told much in a test over many replies."""
+    """A reply that gave strong evidence to the sampler or surprise test, which each add up many replies."""
 
     nats: float
-    """For a sampler, the log of its likelihood ratio. For surprise, its excess in the example's direction."""
+    """For the sampler test, the reply's log-likelihood ratio. For surprise, the size of its excess."""
     id: str
     tokens: int
 
@@ -82,9 +82,9 @@ class Overview:
     """For each of those spans, the largest of the choices' means."""
     worst: list[WorstAudit] = field(default_factory=list)
     examples: dict[str, list[Example]] = field(default_factory=dict)
-    """The most telling replies for each of `SAMPLING_BETS`, and for a `higher` or `lower` surprise."""
+    """The replies with most evidence for each of `SAMPLING_BETS`, and for `higher` or `lower` surprise."""
     failed_at: float | None = None
-    """When the request arrived whose audit failed the run."""
+    """The arrival time of the request whose audit failed the run."""
     details: dict[str, str] = field(default_factory=dict)
     """For each reason code of a skip or an error, the latest record's `detail`."""
     cost: Cost = field(default_factory=Cost)

@@ -14,7 +14,8 @@ from driftgate.core.verdict.kinds import SampledRequest, Traffic
 LAPSE_CHANCE = 0.95
 """The least chance that a pass is withdrawn within one window of audits once the rate is over the budget."""
 _EXPECTED_IN_WINDOW = 20
-"""Bad audits expected in a window at the budget. Fewer could not tell that rate from a quarter of it."""
+"""A window is long enough to expect this many bad audits when the rate is at the budget. A shorter one could
+not tell that rate from a quarter of it."""
 
 RECENT_CONTROLS = 200
 MAX_WAITING = 200_000
@@ -30,7 +31,7 @@ class Contribution(NamedTuple):
     among_replies: bool | None = None
     """Whether it counts as bad in the rate among distinct replies. None if that rate leaves it out."""
     among_requests: bool | None = None
-    """The same, for the rate among requests."""
+    """Like `among_replies`, for the rate among requests."""
     control: ControlResult | None = None
 
 
@@ -49,7 +50,7 @@ class UnderBudget:
         self.audits = 0
         self.against = 0
         self.lapses = 0
-        """How many times in a row the result has lapsed. It returns to 0 once the rate is shown again."""
+        """How many times in a row the result has lapsed. 0 again once the rate is shown under the budget."""
         self.since_lapse = (0, 0)
         """Since the last lapse: (audits, bad audits)."""
         self._bad_at: deque[int] = deque(maxlen=lapse_rule(rules.budget, rules.recent_audits)[0])
@@ -69,7 +70,10 @@ class UnderBudget:
                 self._bad_at.clear()
 
     def shown(self, more: int = 0, rate: float = 0) -> bool:
-        """Whether the rate is shown, overall and lately. To forecast, add `more` audits, bad at `rate`."""
+        """Whether the rate is shown to be under the budget, both overall and since the last lapse.
+
+        To forecast, suppose `more` further audits, of which the share `rate` are bad.
+        """
         return self.shown_overall(more, rate) and (not self.lapses or self._shown_since_lapse(more, rate))
 
     def shown_overall(self, more: int = 0, rate: float = 0) -> bool:

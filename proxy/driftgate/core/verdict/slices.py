@@ -8,7 +8,7 @@ LARGE = f"request_bytes>={LARGE_REQUEST_BYTES}"
 REPEATED = "repeated"
 
 DEPTHS = {least: f"prompt_tokens>={least}" for least in (1024, 4096, 16_384, 32_768, 65_536, 128_000)}
-"""A prompt counts in each of these that it reaches."""
+"""The slices by depth, which is prompt length. A prompt counts in every one whose minimum it reaches."""
 
 DESCRIPTIONS = {
     ALL: "replies",
@@ -35,7 +35,7 @@ DESCRIPTIONS = {
 }
 
 SCOPES = {"replica": REPLICA, "model": MODEL}
-"""The traits of which each value is a slice, and the prefix of those slices' names."""
+"""The fields of `Traits` that get one slice for each value, with the prefix of those slices' names."""
 
 _LABELS = {
     **{name: f"prompts of {least:,} tokens or more" for least, name in DEPTHS.items()},
@@ -65,7 +65,7 @@ def label(name: str) -> str:
 
 
 def listing(names: list[str]) -> str:
-    """Slices in words. Of the slices by depth, the shallowest stands for those within it."""
+    """The slices' labels, as one list. Of the nested `DEPTHS`, only the shallowest is named."""
     deeper = [name for name in names if name in DEPTHS.values()][1:]
     return "; ".join(label(name) for name in names if name not in deeper)
 

@@ -152,7 +152,7 @@ def _suggestion(tally: Tally, first: ReasonEntry) -> str:
 
 
 def _with_one_depth(tests: dict[str, OverBudget]) -> list[str]:
-    """Slices by depth contain each other. Keep the deepest that holds nearly all their violations."""
+    """The names in `tests`, keeping one of the nested `DEPTHS`: the deepest with nearly all violations."""
     depths = [name for name in DEPTHS.values() if name in tests]
     most = max((tests[name].violations for name in depths), default=0)
     kept = [name for name in depths if tests[name].violations >= _NEARLY_ALL * most][-1:]

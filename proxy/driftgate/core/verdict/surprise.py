@@ -16,11 +16,12 @@ from driftgate.core.policy.traffic import kind_words
 GROUPS = (*(name for name, api in APIS.items() if not api.only_on), CONTROL)
 """Each API is tested alone, and so are controls, since each may have a code path of its own.
 
-An engine's own routes are tested with chat, which that engine builds on them.
+An API that only one engine has is tested together with chat, since that engine builds chat on top of it.
 """
 
 MAX_GAIN = 3.0
-"""The most nats that one reply adds to a bet. One prompt or conversation stops counting once it has."""
+"""The most nats that one reply adds to a bet. A prompt or conversation whose replies have added this many
+stops counting toward a fail."""
 
 WAYS = {
     "higher": "more surprising than the request's sampler would make them",
@@ -29,13 +30,15 @@ WAYS = {
 }
 
 _STAKES = (1.5, 4)
-"""As multiples of the tolerance. The first suits an excess of 3 times the tolerance, and the second of 6."""
+"""The stakes of the bets to fail, as multiples of the tolerance. The first suits an excess of 3 times the
+tolerance, and the second an excess of 6 times."""
 _BETS = 2 * len(_STAKES) + 1
 _MOST_EXPECTED = 4.0
 """About the most surprise that can be expected among 20 listed tokens. It bounds an excess from below."""
 _LARGEST_STAKE = 0.12
 _PRIOR_TOKENS = 5000
-"""A stake is chosen as if so many tokens with no excess had come first, and a tenth as many of variance 1."""
+"""Steadies the early stakes of the bets for a pass. The mean excess is estimated as if this many tokens with
+no excess had come first, and the variance as if a tenth as many with variance 1 had."""
 _CAUTION = 1.2
 _UNLISTED_ODDS = 1.5
 _MARGIN_NATS = 10
@@ -52,15 +55,15 @@ class Surprise:
         self._fail_at, self._pass_at = fail_at * len(GROUPS), math.log(pass_at)
         self._wealth = [0.0] * _BETS
         self._within = [0.0, 0.0]
-        """The log wealth of the bets that the excess is under twice the tolerance, and over minus that."""
+        """The log wealth of two bets: that the excess is under 2 * tolerance, and over -2 * tolerance."""
         self.replies = 0
         self.tokens = 0.0
         self.excess = 0.0
         self._squares = 0.0
         self.shown: str | None = None
-        """Once the bets to fail have won: the key of `WAYS` that did. It never changes again."""
+        """Once the bets to fail have won: the key of `WAYS` whose bet led. It never changes again."""
         self.supporting = 0
-        """How many of the replies that count for a pass were judged only in this way."""
+        """How many of the replies that count for a pass were judged only by their surprise."""
 
     def add(self, measures: Mapping[str, float], toward_fail: bool = True) -> float:
         """Count one reply. Returns the most nats that it added to any bet to fail."""
@@ -89,7 +92,10 @@ class Surprise:
         return min(MAX_GAIN, max(gain for _, gain in ways))
 
     def _stake_on_within(self, sign: int) -> float:
-        """The stake that would have won fastest so far. A hotter sampler's tokens vary more."""
+        """The stake that would have won fastest so far, given the mean and the variance of the excess.
+
+        The variance is measured, since it is larger under a hotter sampler.
+        """
         room = 2 * self._tolerance + sign * self.excess / (self.tokens + _PRIOR_TOKENS)
         variance = (self._squares + _PRIOR_TOKENS / 10) / (self.tokens + _PRIOR_TOKENS / 10)
         return min(max(room, self._tolerance / 2), 2 * self._tolerance) / max(variance, 0.5) / _CAUTION
@@ -114,15 +120,15 @@ class Surprise:
         return self.excess / self.tokens if self.tokens else 0.0
 
     def tokens_needed(self) -> int | None:
-        """About how many more tokens it takes until `within`, at the pace so far. None if that is no pace."""
+        """About how many more tokens it takes until `within`, at the pace so far. None without progress."""
         least = min(self._within)
         return math.ceil((self._pass_at - least) * self.tokens / least) if least > 0 else None
 
 
 def _gain(measures: Mapping[str, float], prefix: str, sign: int, limit: float, stake: float) -> float:
-    """The log of a bet's factor, if it stakes on `sign` times each token's excess being over `limit`.
+    """The log of one reply's factor, for a bet that `sign` times each token's excess is over `limit`.
 
-    That is at least this, by the empirical Bernstein bound, which needs only the sums that a record keeps.
+    The result is a lower bound (empirical Bernstein), which needs only the sums that a record keeps.
     """
     count, total, squares = (measures[prefix + name] for name in ("positions", "excess", "squares"))
     stake = min(stake, _LARGEST_STAKE)

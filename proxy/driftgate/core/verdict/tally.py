@@ -24,14 +24,14 @@ REPEAT_SPACING = 250
 """A repeated clean reply updates `Tally.last_clean` at most once in this many sampled requests."""
 
 NEAR_FAIL_ODDS = 10
-"""From these odds of a surprise on, the scores of each reply that adds to them are spot-checked."""
+"""Once a surprise test's odds of a fail reach this, each reply that `surprise` judges gets a cold probe."""
 
 CONVERSATION_SHARE = 0.05
 """The most of a pass's evidence that one conversation may give, since its steps are alike."""
 
 
 class Fingerprints(OrderedDict[str | None, int]):
-    """The latest fingerprints, each with a count: by default, of the requests sampled when it was noted."""
+    """The latest fingerprints, each with a number. Usually that is `Tally._sampled` when it was noted."""
 
     def note(self, key: str | None, at: int) -> None:
         if key is not None:
@@ -51,7 +51,7 @@ class Tally:
         """For each check, how many choices it applied to."""
         self.repeats = 0
         self.steps_over_share = 0
-        """Clean replies that are no evidence for a pass, since their conversation had given its share."""
+        """Clean replies not counted for a pass, since their conversation had reached `CONVERSATION_SHARE`."""
         self.fail = FailTests(policy)
         logged = any(policy.action(check) == "log" for check in CHECK_NAMES)
         self.enforced = FailTests(policy) if logged else self.fail
@@ -84,10 +84,12 @@ class Tally:
         self._surprise_gains = Fingerprints()
         """For each prompt or conversation, the thousandths of a nat that it has added toward a fail."""
         self.baseline: dict[str, str] = {}
-        """Each prompt's latest result: `clean`, `same_prompt`, `violation`, `unjudged` or `left_out`."""
+        """Each baseline prompt's latest result: `clean`, `violation`, `unjudged`, `left_out`, or
+        `same_prompt` if it was clean but no logprobs were compared."""
         self.baseline_rounds = 0
         self.since_contradiction: int | None = None
-        """Clean audits since a candidate that is its own reference was last distrusted, if it ever was."""
+        """For a candidate that is its own reference: the clean audits since its scoring or its cache was last
+        distrusted. None if neither ever was."""
         self.audited_itself = self.drilled = False
         self.levels: set[str] = set()
         self.first_token_kl = [0.0, 0.0]
@@ -159,7 +161,11 @@ class Tally:
         return replace(record, outcome="skipped", reason=SHARED, neutral=True, findings=[])
 
     def _with_repeats_by_replica(self, record: Record) -> Record:
-        """Once a fleet has failed, what matters is which replicas are wrong, even on the same few prompts."""
+        """In a fleet, prefix the fingerprints with the replica, so repeats are counted within each replica.
+
+        Once a fleet has failed, the question is which replicas are wrong. A prompt that has counted against
+        one replica must then be able to count against the others.
+        """
         own = f"{REPLICA}{record.traits.replica}"
         if not any(name.startswith(REPLICA) and name != own for name in self.fail.slices):
             return record
@@ -221,7 +227,10 @@ class Tally:
         )
 
     def _within_share(self, conversation: str | None) -> bool:
-        """Count one more clean step, unless it and the first would take the conversation over its share."""
+        """Count a conversation's later clean step, and say whether it fits within `CONVERSATION_SHARE`.
+
+        The first step is not in `_later_steps`, but uses up part of the share too.
+        """
         rules, later = self.policy.verdict, self._later_steps.get(conversation, 0) + 1
         if later + 1 > CONVERSATION_SHARE * max(
             fewest_to_pass(rules.budget, rules.alpha), rules.min_audits, self.evidence + 1
@@ -259,7 +268,8 @@ class Tally:
             state = "same_prompt"
         if record.findings or (checked and record.item not in self.baseline):
             self._toward_fail(record, [BASELINE], base=False)
-        if self.enforced.slices[BASELINE].shown_at is not None:  # any replica may be the one to send a prompt
+        # Any replica may be the one that sends a baseline prompt, so such a failure singles out none of them.
+        if self.enforced.slices[BASELINE].shown_at is not None:
             self._blame_everybody()
         self.baseline[record.item] = state
 
@@ -307,7 +317,10 @@ class Tally:
                 self._fail_as_a_whole("sampling")
 
     def _test_surprise(self, record: Record, group: str) -> Surprise | None:
-        """Returns the test, if the reply is one that it judges. As for the sampler, a seed counts once."""
+        """Add the reply to the surprise test of `group`, and return that test. None if it does not apply.
+
+        As in `_test_sampler`, a reply that repeats a seed is not added again.
+        """
         measures = next(filter(None, (each.measures.get("surprise") for each in record.choices)), None)
         if measures is None:
             return None
@@ -324,7 +337,7 @@ class Tally:
         return test
 
     def _fail_as_a_whole(self, check: str) -> None:
-        """For a test that adds up evidence over replies, and so has no violations to trace to anybody."""
+        """Fail the run on the sampler or surprise test. Neither has violations to trace to a culprit."""
         self.fail.failed = True
         if self.policy.action(check) == "block":
             self.enforced.failed = True
@@ -341,7 +354,7 @@ class Tally:
         ]
         if findings:
             # A prompt or a conversation counts as one violation at most, so that a noisy one cannot fail a
-            # run. Gross violations all count, unless they are one greedy reply over again.
+            # run. Gross violations all count, unless the request is greedy and its prompt has counted before.
             gross, seen = any(each.gross for each in findings), self._violating_prompts
             if record.prompt_fingerprint in seen and (record.traits.greedy or not gross):
                 return

@@ -1,13 +1,13 @@
 """Did the client get what the model wrote? The `text` and `structure` checks both report from here.
 
-There are two ways to tell:
+There are two ways to tell, in three modules:
 
 expected   If the reference offers its parser, its reading of the tokens is what the client should have got.
 prose      Otherwise the text and the reasoning are lined up with the decoded tokens, and
 calls      each tool call is compared with the markup that the model wrote, whatever its format.
 
 Some differences are normal for some parsers. For those the reference is made to write the same text (the
-`witness`), and the candidate is blamed only if the reference delivers it properly.
+result is the `witness`), and the candidate is blamed only if the reference delivers that text properly.
 """
 
 from dataclasses import replace
@@ -28,7 +28,7 @@ def may_involve_parser(transcript: Transcript) -> bool:
 
 
 def fault_in(transcript: Transcript) -> Fault | None:
-    """The first thing that looks wrong, before any witness is heard."""
+    """The first thing that looks wrong in the delivery. It takes no account of `transcript.witness`."""
     delivered = transcript.delivered
     if delivered is None or transcript.decoded is None:
         return None
@@ -46,7 +46,7 @@ def fault_in(transcript: Transcript) -> Fault | None:
 
 
 def result_for(check: str, transcript: Transcript) -> CheckResult:
-    """What the delivery's fault means for `check`. A result with no measures means that it has none."""
+    """The result for `check`, "text" or "structure". It is empty if no fault belongs to that check."""
     fault, witness = fault_in(transcript), transcript.witness
     if fault is None or fault.check != check or (not fault.certain and transcript.reference_does_it_too):
         return CheckResult()
@@ -59,7 +59,7 @@ def result_for(check: str, transcript: Transcript) -> CheckResult:
 
 
 def is_same(transcript: Transcript, other: Delivered) -> bool:
-    """Whether a client could not tell `other` from what this one got."""
+    """Whether a client could not tell `other` from `transcript.delivered`."""
     assert transcript.delivered is not None
     other = expected.owed(transcript, other)
     return not (
@@ -69,7 +69,7 @@ def is_same(transcript: Transcript, other: Delivered) -> bool:
 
 
 def best_reading(transcript: Transcript) -> Delivered:
-    """What the client should have got, to show to an operator. It convicts nobody."""
+    """A best guess at what the client should have got, to show to an operator. No finding rests on it."""
     seen, text = transcript.delivered, without_end_token(transcript.written or "")
     assert seen is not None
     if transcript.expected and expected.is_binding(transcript):

@@ -1,8 +1,8 @@
 """Lining up what a model wrote with the reasoning and the content that its client got.
 
-The written text is cut at each marker that did not reach the client, and at bytes that are no character.
-Every piece between must come next in the reasoning or in the content, with its spaces. Only white space at a
-piece's ends, and whole pieces that are a header or hidden reasoning, may be missing.
+The written text is cut into pieces at each marker that did not reach the client, and at invalid UTF-8. Each
+piece must come next in the reasoning or in the content, with its spaces. Only white space at a piece's ends,
+and whole pieces that are a header or hidden reasoning, may be missing.
 """
 
 import re
@@ -22,7 +22,7 @@ from driftgate.core.checks.result import first_difference
 from driftgate.core.evidence import Delivered
 
 SEAM = "<|seam|>"
-"""Joins two texts as a marker that no client gets, so that white space may differ there."""
+"""A made-up marker for joining two texts. No client gets it, so `align` lets white space differ there."""
 
 _CLEANED = re.compile(r"(?<! ) +(?=[.,!?']|n't)|(?<=') +")
 """Spaces that some tokenisers drop when they decode a whole text, and keep when they stream it."""
@@ -61,9 +61,9 @@ def cleaned(text: str) -> str:
 
 
 def align(written: str, delivered: Delivered, required: int, fenced: bool, plain: Set[str]) -> Alignment:
-    """The client's text may end anywhere from `required` on. `fenced` lets a parser drop code fences.
+    """Lines `delivered` up with `written`, of which the client is owed the first `required` characters.
 
-    The markers in `plain` are text like any other.
+    `fenced` lets a parser drop code fences. The markers in `plain` are treated as ordinary text.
     """
     pattern = _MARKER_OR_FENCE if fenced else MARKER
     whole = _align(written, (delivered.reasoning, delivered.content), required, pattern, plain)
@@ -156,7 +156,7 @@ def _advanced(text: str, slack: int, got: tuple[str, str], reading: Reading) -> 
 
 
 def _ends_within(text: str, least: int, slack: int, got: tuple[str, str], reading: Reading) -> bool:
-    """Whether all that is left of the client's text is at least the first `least` characters of `text`."""
+    """Whether the rest of the client's text is a prefix of `text`, at least `least` characters long."""
     return any(
         least <= len(got[side]) - at <= len(text) and text.startswith(got[side][at:])
         for side in (0, 1)

@@ -73,7 +73,7 @@ class Tail:
 
 
 def fault_in(transcript: Transcript, delivered: Delivered, tail: Tail, extra: str) -> Fault | None:
-    """`extra` is the client's content from where `tail` starts."""
+    """The gravest fault in the delivered calls. `extra` is the client's content from where `tail` starts."""
     asked, start = transcript.asked, tail.start
     if not delivered.calls:
         return _withheld(transcript, tail, extra)
@@ -92,9 +92,9 @@ def fault_in(transcript: Transcript, delivered: Delivered, tail: Tail, extra: st
 
 
 def left_as_text(transcript: Transcript, tail: Tail) -> Fault | None:
-    """For a reply whose call reached the client as content. That is right for a bad call.
+    """Judges a reply whose call reached the client as content. A parser is right to do that with a bad call.
 
-    It is also right for a call with no markup, unless the server's parser reads that form.
+    It is also right to do that with a call that has no markup, unless it is meant to read that form.
     """
     good = all(call.name in transcript.asked.tools and not call.sloppy for call in tail.calls)
     if is_unfinished(transcript) or not (tail.sound and good):
@@ -113,7 +113,7 @@ def as_delivered(transcript: Transcript, text: str) -> tuple[tuple[str, str], ..
 
 
 def _withheld(transcript: Transcript, tail: Tail, extra: str) -> Fault | None:
-    """The model began a call, and the client got it neither as a call nor as text."""
+    """Judges a reply in which the model began a call that the client got neither as a call nor as text."""
     unfinished = is_unfinished(transcript)
     owed = tail.closed and transcript.whole and not transcript.partly_known
     if (unfinished or transcript.partly_known) and not (extra or owed):
@@ -139,7 +139,7 @@ def _in_call(
 
 
 def _is_passed_on(call: WrittenCall, arguments: str, tail: Tail) -> bool:
-    """Whether arguments that are no JSON object are, whole and unchanged, what the model wrote."""
+    """Whether the delivered `arguments`, though not a JSON object, are exactly what the model wrote."""
     text = arguments.strip()
     if text not in tail.text[call.start : call.end + 1]:
         return False
@@ -149,7 +149,10 @@ def _is_passed_on(call: WrittenCall, arguments: str, tail: Tail) -> bool:
 
 
 def _in_unfinished(transcript: Transcript, delivered: Delivered, tail: Tail) -> Fault | None:
-    """The last call may be incomplete, but it can hold only what was written."""
+    """Judges a reply that was cut short or is only partly known.
+
+    Its last call may be incomplete, but may hold only what the model wrote.
+    """
     last, closed, faults = len(delivered.calls), tail.closed, []
     for number, (call, got) in enumerate(zip(tail.calls, delivered.calls, strict=False), 1):
         # A stream's parser may hold the end of the last call back, and a cut may leave tagged values out.
@@ -174,7 +177,7 @@ def _in_unfinished(transcript: Transcript, delivered: Delivered, tail: Tail) -> 
 
 
 def _in_unsound(transcript: Transcript, delivered: Delivered, tail: Tail) -> Fault:
-    """The model's markup is malformed or of an unknown format, so only whole names and values are sought."""
+    """Judges calls in malformed or unknown markup, by seeking each delivered name and value in the text."""
     asked, start, words, matched = transcript.asked, tail.start, Words(tail.text), 0
     for number, (name, arguments) in enumerate(delivered.calls, 1):
         if matched < len(tail.calls) and not _in_call(
@@ -211,7 +214,10 @@ def _invented_text(tail: Tail, extra: str) -> Fault | None:
 
 
 def _in_prose(tail: Tail, extra: str) -> Fault | None:
-    """The text between and after the calls. Many parsers drop it, so only the reference can blame a loss."""
+    """Judges the text between and after the calls.
+
+    Many parsers drop that text, so losing it is a violation only if the reference delivers it.
+    """
     if CALL_OPENS.search(extra) or CALL_CLOSES.search(extra):
         did = "left a call's markup in the text"
         return of_calls("tool calls left in the text as markup", did, tail.start, "doubt")

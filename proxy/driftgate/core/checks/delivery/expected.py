@@ -30,9 +30,10 @@ def is_binding(transcript: Transcript) -> bool:
 
 
 def owed(transcript: Transcript, reading: Delivered, follows_tokens: bool = False) -> Delivered:
-    """The reference's reading, without the parts that the request let the candidate leave out.
+    """The reference's `reading`, without the parts that the request let the candidate leave out.
 
-    The reference may leave them out too. That excuses a part only if the delivery `follows_tokens`.
+    The reference may itself leave out such a part where the candidate delivers it. The candidate's version is
+    then accepted only if `follows_tokens`, which says that its delivery matches the decoded tokens.
     """
     asked, got = transcript.asked, transcript.delivered
     assert got is not None
@@ -48,7 +49,10 @@ def owed(transcript: Transcript, reading: Delivered, follows_tokens: bool = Fals
 def difference(
     transcript: Transcript, expected: Delivered, got: Delivered, as_served: bool = False
 ) -> Fault | None:
-    """`as_served` says that `expected` is a server's real reply, and not only its parser's reading."""
+    """The first way in which `got` differs from `expected`.
+
+    `as_served` says that `expected` is a server's real reply, and not only its parser's reading.
+    """
     calls, plain = expected.calls, transcript.plain_markers
     for number, (wanted, call) in enumerate(zip(calls, got.calls, strict=False), 1):
         values = parse_json(wanted[1]), parse_json(call[1])
@@ -89,7 +93,7 @@ def wrong_finish(transcript: Transcript, got: Delivered) -> Fault | None:
 
 
 def _same_text(expected: str, got: str, plain: frozenset[str]) -> bool:
-    """Special tokens, and white space at the ends, may be missing."""
+    """Whether `got` is `expected`, apart from missing special tokens and white space at the ends."""
     if expected.strip() == got.strip():
         return True
     both = expected.strip() and got.strip()
@@ -98,5 +102,5 @@ def _same_text(expected: str, got: str, plain: frozenset[str]) -> bool:
 
 
 def _lost_thought(expected: str, got: str) -> bool:
-    """`align` lets a whole thought be missing, but here that is a difference."""
+    """Whether `got` lacks the reasoning that `expected` starts with. `align` alone would allow that."""
     return thought_end(expected) > 0 and not thought_end(got)

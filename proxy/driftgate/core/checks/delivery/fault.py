@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 Unconfirmed = Literal["violation", "doubt", "unverified", "pass"]
-"""From the gravest down."""
+"""What a fault can count as when the reference gives no second opinion, the gravest first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,15 +15,15 @@ class Fault:
     explanation: str
     """A sentence for the operator. It never holds a client's text."""
     position: int = 0
-    """In characters of the decoded tokens."""
+    """Where the fault is, as a character offset into the decoded tokens."""
     unconfirmed: Unconfirmed = "violation"
     """What the fault means if the reference cannot be made to write the same text."""
     can_convict: bool = True
     """False if the tokens were guessed, so that the fault may be in the guess."""
     is_setting: bool = False
-    """A server's flags decide it for every reply alike, so the reference need be asked only once."""
+    """The fault follows from a server's flags, so a reference that does the same is asked only once."""
     unreadable: bool = False
-    """The markup is of no known format, so only the very same delivery by the reference clears the reply."""
+    """The markup is of no known format, so the fault is cleared only if the reference delivers the same."""
 
     @property
     def certain(self) -> bool:

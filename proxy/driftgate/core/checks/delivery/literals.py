@@ -26,7 +26,7 @@ _CLOSERS = {"[": "]", "(": ")"}
 
 
 def parse_json(text: str, strict: bool = True) -> Any:
-    """Arguments as a client reads them. An empty text means no arguments."""
+    """Parses a call's arguments as a client would, or returns `BROKEN`. An empty text means no arguments."""
     try:
         return json.loads(text.strip() or "{}", strict=strict)
     except (ValueError, RecursionError):

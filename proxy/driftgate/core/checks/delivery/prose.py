@@ -62,7 +62,7 @@ def matches(transcript: Transcript, written: str) -> bool:
 def _in_guess(transcript: Transcript, delivered: Delivered) -> Fault | None:
     guessed = transcript.decoded or ""
     fault = _compare(transcript, delivered, guessed)
-    # Tokens may be missing from a guessed list, so in a text only a loss counts.
+    # Guessed tokens may be incomplete, so extra text at the client is no fault. Only lost text is.
     spelled = cleaned(MARKER.sub("", guessed)).replace("\ufffd", "").strip()
     if fault is None or (not delivered.calls and _in_order(spelled, delivered.text)):
         return None
@@ -80,7 +80,10 @@ def _misplaced_reasoning(transcript: Transcript, delivered: Delivered, written: 
 
 
 def _in_thought(transcript: Transcript, delivered: Delivered, written: str) -> Fault | None:
-    """A thought that is not in the reasoning alone. Only the reference can say whether it should be."""
+    """A fault if the model's thought was left in the content, or was not delivered as reasoning.
+
+    A server may be set up to do either, so only the reference can show that it is wrong.
+    """
     thought, answer = thought_of(written), written[thought_end(written) :].lstrip()
     opened = starts_with_thought(written) or transcript.opens_thought
     mere_mention = opened is False or (not opened and THOUGHT_OPENS.search(written, 0, thought_end(written)))
@@ -121,7 +124,10 @@ def swallowed(transcript: Transcript) -> bool:
 
 
 def _only_thoughts_as_reasoning(transcript: Transcript, delivered: Delivered, written: str) -> bool:
-    """If so, the content alone is a whole reply, as from a server that hides the reasoning."""
+    """Whether all of the delivered reasoning is text that the model wrote inside a thought.
+
+    If so, the content alone must be a whole reply, like one from a server that hides the reasoning.
+    """
     reasoning, opened = delivered.reasoning.strip(), transcript.opens_thought
     if opened or (opened is None and is_unfinished(transcript)):
         written = "<think>" + written
@@ -139,7 +145,10 @@ def _only_thoughts_as_reasoning(transcript: Transcript, delivered: Delivered, wr
 
 
 def _compare(transcript: Transcript, delivered: Delivered, decoded: str) -> Fault | None:
-    """Some engines repeat a continued message or the reasoning, and some drop labels in plain words."""
+    """Like `_against`, but allows for the habits of some engines.
+
+    They repeat a prefilled message, repeat the reasoning in the content, or drop a label such as "Answer:".
+    """
     if (fault := _against(transcript, delivered, decoded)) is None:
         return None
     prefill, reasoning = transcript.asked.prefill, delivered.reasoning.strip()
@@ -202,7 +211,7 @@ def _required(transcript: Transcript, delivered: Delivered, written: str) -> int
     for stop in asked.stops:
         if stop in written or stop in plain:
             ends.append(written.find(stop) if stop in written else plain.find(stop))
-        elif not transcript.served.complete:  # the list may end with the stop string's first tokens
+        elif not transcript.served.complete:  # the known tokens may end partway through the stop string
             first = max(0, len(written) - min(len(stop), _LONGEST_HELD))
             ends += [at for at in range(first, len(written)) if stop.startswith(written[at:])][:1]
     return min(ends)

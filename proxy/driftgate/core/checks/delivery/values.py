@@ -18,7 +18,7 @@ _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: 
 class Likeness(IntEnum):
     SAME = 0
     CONVERTED = 1
-    """Read as some parsers do and others do not, such as with its HTML entities decoded."""
+    """Converted in a way that only some parsers use, such as by decoding HTML entities."""
     CHANGED = 2
 
 
@@ -63,7 +63,7 @@ def _likeness(wrote: Any, got: Any, schema: Any) -> Likeness:
 
 
 def _as_string(raw: Raw, got: str, schema: Json) -> Likeness:
-    """For the text between two tags, delivered as a string."""
+    """Compares a value that the model wrote between two tags with the string that was delivered."""
     types, value = _types(schema), whole_literal(raw.text)
     if got != raw.text:
         others = raw.other, html.unescape(raw.text), _CDATA.sub(r"\1", raw.text), value
@@ -76,7 +76,7 @@ def _as_string(raw: Raw, got: str, schema: Json) -> Likeness:
 
 
 def _as_value(text: str, got: Any, schema: Json) -> Likeness:
-    """For the text between two tags, delivered as anything but a string."""
+    """Compares a value that the model wrote between two tags with a delivered value that is not a string."""
     types, value = _types(schema), whole_literal(text)
     if "string" in types and _type(got) not in types:
         return Likeness.CHANGED

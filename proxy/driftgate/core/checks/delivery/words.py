@@ -28,7 +28,7 @@ class Words:
         return numbers <= self._numbers and all(map(self.has, strings))
 
     def has(self, string: str) -> bool:
-        """Whether it is in the text, escaped or not, and is not part of a longer word."""
+        """Whether `string` is in the text, escaped or not, and is not part of a longer word."""
         if string in self._words:
             return True
         escaped = json.dumps(string), json.dumps(string, ensure_ascii=False), repr(string)

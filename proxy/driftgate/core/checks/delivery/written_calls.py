@@ -37,7 +37,7 @@ FRAME = re.compile(
 
 _LONGEST_FRAME = 512
 _MAX_FALSE_STARTS = 64
-"""Each may read far ahead, so their number is bounded."""
+"""A failed try at reading a call may scan far ahead, so the number of such tries is bounded."""
 
 _NAME_KEYS = ("name", "tool_name", "function", "tool")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
@@ -60,7 +60,7 @@ class Raw(NamedTuple):
 
     text: str
     other: str
-    """The text with the line breaks at its ends read the other way: as markup, or as part of the value."""
+    """The other reading of the line breaks at the value's ends: kept if `text` drops them, and vice versa."""
 
 
 class WrittenCall(NamedTuple):
@@ -69,7 +69,7 @@ class WrittenCall(NamedTuple):
     start: int
     end: int
     sloppy: bool = False
-    """It was meant as JSON, and is not quite."""
+    """The call was written as JSON, but is not strictly valid JSON."""
 
 
 def calls_in(text: str, names: Collection[str], named_tool: str | None = None) -> list[WrittenCall]:
@@ -97,7 +97,7 @@ def calls_in(text: str, names: Collection[str], named_tool: str | None = None) -
 
 
 def _may_start(text: str, found: re.Match[str], since: int, marks: list[re.Match[str]]) -> bool:
-    """A call follows an opening marker or another call. What only looks like one in a sentence is text."""
+    """Whether a call may start at `found`: after an opening marker or another call, not within a sentence."""
     at = found.start()
     before = bisect_right(marks, at, key=re.Match.start)
     if before and (mark := marks[before - 1]).start() >= since:
