@@ -34,7 +34,7 @@ class Engine(ABC):
     """The value of `--candidate-engine` that selects it."""
     dialect_class: ClassVar[type[Dialect]]
     loads_on_demand: ClassVar[bool] = False
-    """Asking for one of the models that it lists may unload another."""
+    """A request for one of the server's listed models may unload another."""
 
     def __init__(self, connection: Connection, identity: Identity, kind: LogprobKind | None = None) -> None:
         """`kind` is what the operator says this server's logprobs are."""
@@ -42,7 +42,7 @@ class Engine(ABC):
         self.identity = identity
         self.dialect = self.dialect_class(identity)
         self.on_detail: Callable[[bool], None] = lambda another_build: None
-        """Called when a reply has set `identity.detail`, with whether that replaced an earlier detail."""
+        """Called when a reply has set `identity.detail`. The argument is true if that replaced a detail."""
         self._initial_kind = kind or self.dialect.quirks.logprobs
         self._learning = asyncio.Lock()
         self._tokenizers: dict[str | None, ModelTokenizer] = {}
@@ -67,7 +67,7 @@ class Engine(ABC):
         """A body that asks for `top_k` logprobs and, if it can, ids, a cold cache and no default penalty."""
 
     async def as_understood(self, request: GenerationRequest) -> GenerationRequest:
-        """The request without the fields that this engine ignores, and with the defaults that it tells."""
+        """The request without the fields that this engine ignores, and with the server's known defaults."""
         return request
 
     def note_build(self, chunks: list[Json]) -> None:  # noqa: B027
@@ -85,7 +85,7 @@ class Engine(ABC):
         return self._tokenizers.setdefault(model, ModelTokenizer(self, self.connection, model))
 
     async def ask(self, request: GenerationRequest, body: Json | None = None) -> Reply:
-        """Send an unstreamed request of driftgate's own: as `body`, or else edited as a sampled one is."""
+        """Send driftgate's own unstreamed request: `body` if given, or else `request` with audit fields."""
         body = body or request.sent | self.dialect.observe(request).fields
         room = (request.body.get("max_tokens") or 0) * MAX_ALTERNATIVES
         answer = await self.connection.call(PATHS[request.api], body, room)
@@ -97,7 +97,7 @@ class Engine(ABC):
 
     @asynccontextmanager
     async def caching(self, salt: str | None, prompt: list[int], exclusive: bool) -> AsyncIterator[Json]:
-        """The fields that let a call about `prompt` use the cache under `salt`, or read none without one."""
+        """The fields that let a call about `prompt` use the cache under `salt`. None means a cold cache."""
         yield {"cache_salt": salt or fresh_salt()} if isinstance(self, SaltedCache) else {}
 
     def forcing(self, request: GenerationRequest, text: str) -> Json:
@@ -109,7 +109,7 @@ class Engine(ABC):
         return None
 
     async def markup_of(self, request: GenerationRequest, calls: Sequence[tuple[str, str]]) -> str | None:
-        """How the chat template writes these calls, and what follows. Needed only if streams hide tokens."""
+        """The chat template's text from these tool calls onward. Needed only if streams hide their tokens."""
         return None
 
     # The rest is about settings of the server that no route reports, and that only a trial request shows.
@@ -145,7 +145,7 @@ class Engine(ABC):
         return measured
 
     async def learn_penalties(self, model: str | None) -> None:
-        """Complete `penalties`, once. Only the reference is asked."""
+        """Add any default penalties that the identity does not show, once. Only a reference is asked."""
 
         async def learn() -> None:
             found = await self._default_penalties(self.dialect.served_model(None) or model)

@@ -1,4 +1,4 @@
-"""How much work one call gives a server's model: by its request, and then by its answer."""
+"""How many tokens a call makes a model compute: estimated from the request, then read from the answer."""
 
 import re
 from typing import NamedTuple
@@ -15,9 +15,9 @@ SHORT_TOKENS = 4096
 
 class CallSize(NamedTuple):
     prompt: int
-    """A prompt of text is sized from the request's bytes."""
+    """The prompt's length in tokens. For a text prompt, it is estimated from the request's bytes."""
     written: int
-    """The most tokens that it generates, apart from the first, which the prefill gives."""
+    """The most tokens that the call generates, apart from the first, which the prefill gives."""
     ids: list[int] | None = None
 
     @classmethod
@@ -35,7 +35,7 @@ class CallSize(NamedTuple):
 
 
 def tokens_in(request: bytes) -> int:
-    """About how long a prompt the request makes."""
+    """An estimate of the request's prompt length, in tokens."""
     images = [each.end() - each.start() for each in _IMAGE.finditer(request)]
     return (len(request) - sum(images)) // _BYTES_PER_TOKEN + _TOKENS_PER_IMAGE * len(images)
 
@@ -45,7 +45,7 @@ def prompt_tokens_in(answer: Json) -> int | None:
 
 
 def cached_tokens_in(answer: Json) -> int | None:
-    """How many of the prompt's tokens came from the cache, in any engine's words. None if it does not say."""
+    """How many of the prompt's tokens came from the cache, on any engine. None if the answer does not say."""
     told = (
         _count(answer, "usage", "prompt_tokens_details", "cached_tokens"),
         _count(answer, "meta_info", "cached_tokens"),

@@ -14,12 +14,12 @@ from driftgate.core.evidence import Delivered, Row
 from driftgate.core.wire.jsontext import Json
 
 Probe = Callable[[list[int], int | None, list[int]], Awaitable[Row]]
-"""Given a prefix, any served token and other tokens of interest, returns the next token's logprobs."""
+"""Given a prefix, the served token or None, and other tokens of interest: the next token's logprobs."""
 
 
 NOT_ALIGNED = "its scores are not aligned with the tokens"
 READ_CACHE = "it read its cache despite a fresh salt"
-"""These two are the faults of a `Scoring` that any engine can show."""
+"""`NOT_ALIGNED` and `READ_CACHE` are the values of `Scoring.fault` that any engine can give."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Scoring:
     fingerprint: object = None
     """The answer's `system_fingerprint`."""
     lists_best: bool = True
-    """If not, each row has only the tokens that were asked for, and may lack the likeliest one."""
+    """False if each row has only the tokens that were asked for, and so may lack the likeliest one."""
 
 
 class Tokenizer(ABC):
@@ -59,17 +59,17 @@ class Prober(ABC):
     async def render(self, model: str | None, request: GenerationRequest, salt: str | None) -> list[int]:
         """The prompt ids that the server makes of a request.
 
-        With a `salt`, generate under it by the route that really serves the request, even if a cheaper
-        route exists.
+        With a `salt`, get them by generating under that salt on the route that really serves the request,
+        even if a cheaper route exists.
         """
 
     @abstractmethod
     def probing(
         self, model: str | None, top_k: int, exclusive: bool, salt: str | None = None
     ) -> AbstractAsyncContextManager[Probe]:
-        """Probes that share the cache under `salt`. With none, each is cold: it reads no cache at all.
+        """Yield a `Probe` whose calls share the cache under `salt`. Without a salt, they read no cache.
 
-        `exclusive` says that the server has no other users, whom some ways of probing would disturb.
+        `exclusive` says that the server has no other users, so probes that would disturb them are allowed.
         """
 
     @staticmethod
@@ -97,15 +97,15 @@ class ReplyScorer(Prober):
     async def score_reply(
         self, model: str | None, prompt: list[int], wanted: list[list[int]], top_k: int, salt: str
     ) -> Scoring | None:
-        """`wanted` has each position's served token, and then others of interest. None if it declines."""
+        """`wanted` lists, per position, the served token and then any others. None if the server declines."""
 
 
 class Continuation(ABC):
-    """One chat with images, after which a server can be asked for the logprobs of a reply."""
+    """One chat with images. It gets the logprobs of a reply by continuing the chat with the reply's text."""
 
     @abstractmethod
     async def reach(self, prompt: list[int], reply: list[int]) -> int:
-        """How many of the reply's first positions can be asked for. Call this before the others."""
+        """How many of the reply's first positions can be scored or probed. Call this method first."""
 
     @abstractmethod
     async def score(self, reply: list[int], top_k: int) -> Scoring: ...
@@ -126,7 +126,7 @@ class SaltedCache:
 
 
 class RequestScorer(ABC):
-    """The server can score a whole reply too, but takes the prompt only as a request that it renders."""
+    """The server can score a whole reply, but takes the prompt only as a request, never as token ids."""
 
     @abstractmethod
     async def score_request(self, request: GenerationRequest, reply: list[int], top_k: int) -> Scoring: ...

@@ -25,7 +25,7 @@ SMALL_REPLY_BYTES = 2 << 20
 BYTES_PER_LOGPROB = 256
 
 _LOGPROBS_PER_EVENT = 32
-"""Room for one token's event, as a number of logprobs."""
+"""The size allowed for one token's stream event, in units of `BYTES_PER_LOGPROB`."""
 
 _KEEPALIVE_SECONDS = 1
 """Engines drop idle connections after 5 s, and reusing one just then would fail the call."""
@@ -54,7 +54,7 @@ class CallRefused(AuditError):
 
 
 class InvalidCall(CallRefused):
-    """The server answered 400 or 422: it does not take such a request, and would not on another try."""
+    """The server answered 400 or 422: it rejects this kind of request, so a retry would not help."""
 
 
 class Connection:
@@ -76,7 +76,7 @@ class Connection:
         return self._silence.seconds
 
     def meter_with(self, meter: _Meter) -> None:
-        """From now on, each call of the current task that runs the model goes through `meter`."""
+        """From now on, `meter` sees each call that runs the model and is made by the current asyncio task."""
         _METERED.set((self, meter))
 
     async def call(self, path: str, body: Json | None = None, logprobs: int = 0) -> Json:
@@ -143,7 +143,7 @@ class Connection:
             except UpstreamError:
                 if not (used and body is None):
                     raise
-                connection = await pool.connect()  # the server had dropped it, and a GET does no harm twice
+                connection = await pool.connect()  # the reused connection was dead; a GET is safe to repeat
                 await connection.exchange(head, b"", bodiless=False)
             answer = pool.answer(connection)
             answer.decompress()
@@ -152,7 +152,7 @@ class Connection:
             pool.release(connection, streamed=not reuse)
 
     async def call_if_offered(self, path: str, or_else: bool = False) -> Json:
-        """Like `call`, but gives {} if the route is missing or forbidden. `or_else` forgives any error."""
+        """Like `call`, but gives {} if the route is missing or forbidden, or on any error with `or_else`."""
         try:
             return await self.call(path)
         except AuditError as error:
@@ -162,7 +162,7 @@ class Connection:
 
     @contextmanager
     def reaching(self, path: str, seconds: float | None = None) -> Iterator[None]:
-        """Blame the server for a call that does not complete."""
+        """Turn a timeout or a connection failure in the block into an `AuditError` that names the server."""
         try:
             yield
         except TimeoutError as error:
@@ -176,7 +176,7 @@ class Connection:
 
     @contextmanager
     def reading(self, what: str, letting: type[Exception] = AuditError) -> Iterator[None]:
-        """Blame the server for a reply that does not have its dialect's shape."""
+        """Turn an error from reading a malformed reply into an `AuditError`. `letting` passes unchanged."""
         try:
             yield
         except letting:

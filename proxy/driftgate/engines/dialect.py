@@ -21,7 +21,7 @@ OBSERVED_TOP_K = 5
 
 @dataclass(frozen=True, slots=True)
 class Observation:
-    """The edit that makes a candidate report on one request."""
+    """The edit that makes a candidate report one request's tokens, and how to hide that from the client."""
 
     fields: Json
     """The fields to add to the request."""
@@ -64,7 +64,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def observe(self, request: GenerationRequest, logprobs: bool = True) -> Observation:
-        """Raises `Unauditable` if the request cannot be audited on this engine."""
+        """The edit for this request. Raises `Unauditable` if it cannot be audited on this engine."""
 
     def decoding(self, request: GenerationRequest) -> Decoding:
         """How this engine picks the request's tokens. Most renormalise their logprobs under a grammar."""

@@ -17,7 +17,7 @@ ID_PREFIX = "token_id:"
 
 _BROKEN = "\ufffd".encode()
 _LONGEST_TOKEN = 8
-"""In bytes, among the tokens that hold part of a character."""
+"""The most bytes in a token that holds part of a character."""
 
 
 def entries_of(parts: Iterable[Part]) -> list[Json]:
@@ -42,7 +42,7 @@ def entries_in(choice: Json) -> list[Json]:
 
 
 def is_whole(piece: bytes) -> bool:
-    """Whether the bytes can be trusted to name one token. Servers differ on parts of characters."""
+    """Whether the bytes are whole characters, and so name one token. Servers differ on partial characters."""
     return bool(piece) and _BROKEN not in piece and piece.decode(errors="ignore").encode() == piece
 
 
@@ -92,9 +92,9 @@ def asking_for_usage(request: GenerationRequest) -> Json:
 def counted_choices(chunks: list[Json], stops: tuple[str, ...] = ()) -> list[Served]:
     """The choices of a server whose entries are the only record of its tokens.
 
-    A token with no entry would leave every later one on the wrong prefix. So unless the entries spell the
-    text and the server's own count agrees with them, they can clear a reply but not convict it.
-    The tokens of one of the `stops` may be missing, since nothing follows them.
+    If a token has no entry, every later token would be scored after the wrong prefix. So unless the entries
+    spell the text and agree with the server's token count, the ids are marked as guessed: the reply can then
+    be clean, but not a violation. The tokens of one of the `stops` may be missing, as nothing follows them.
     """
     by_choice = parts_by_choice(chunks)
     seen, (prompt_count, total) = delivered(by_choice), usage(chunks) or (0, 0)
@@ -120,9 +120,10 @@ def counted_choices(chunks: list[Json], stops: tuple[str, ...] = ()) -> list[Ser
 
 
 def _with_lost_bytes(entries: list[Json], text: str) -> list[Json]:
-    """Ollama names part of a character U+FFFD, even in `bytes`. Take the characters from the text instead.
+    """Restore from `text` the partial characters that Ollama reports as U+FFFD, even in `bytes`.
 
-    Which entry had which bytes stays unknown, so all of a run but its last byte go to its first entry.
+    Which entry had which bytes stays unknown. So each run of such entries becomes two: the first holds all
+    the bytes but one, and the second holds the last byte.
     """
     if not any(_BROKEN in _bytes_of(each) for each in entries):
         return entries

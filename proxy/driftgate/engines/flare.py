@@ -1,4 +1,4 @@
-"""The NVIDIA Flare engine. `docs/reference/engines.md` says what each choice here rests on."""
+"""The NVIDIA Flare engine. `docs/reference/engines.md` gives the evidence for the behaviour assumed here."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -64,12 +64,12 @@ class FlareDialect(Dialect):
         return Observation(fields, hide)
 
     def decoding(self, request: GenerationRequest) -> Decoding:
-        """Settings are clamped to the package's ranges, so temperature 0 is not greedy."""
+        """Flare clamps settings to its model package's ranges, so temperature 0 is not greedy."""
         return replace(super().decoding(request), greedy=False, temperature=None)
 
 
 class Flare(Engine, Scorer):
-    """Whether it has `prompt_logprobs` and `logprob_token_ids` depends on how its package was exported."""
+    """Support for `prompt_logprobs` and `logprob_token_ids` depends on how the model package was exported."""
 
     name = "flare"
     dialect_class = FlareDialect
@@ -153,7 +153,7 @@ class Flare(Engine, Scorer):
         takes_chosen_ids = await self._accepts("chosen ids", {"logprobs": 1, "logprob_token_ids": [0]})
 
         async def generate(prefix: list[int], fields: Json) -> Row:
-            # A token that ends the reply would get no entry.
+            # Without `ignore_eos`, a token that ends the reply would get no logprob entry.
             fields |= {"logprobs": min(top_k, MAX_TOP_K), "ignore_eos": True}
             answer = await self._complete(prefix, fields | _AS_IDS)
             with self.connection.reading("a probe"):
@@ -185,7 +185,7 @@ def _hide_in_response(event: Json) -> bool:
 
 
 def _chat_choices(chunks: list[Json]) -> list[Served]:
-    """The last tokens have no entry if they end the reply or are part of a stop string."""
+    """Read a chat's one choice. Its last tokens have no entry if they are an end token or a stop string."""
     ((index, parts),) = parts_by_choice(chunks).items()
     prompt = next(filter(None, (chunk.get("prompt_token_ids") for chunk in chunks)), None)
     ids = token_ids([token for part in parts for token in part.choice.get("token_ids") or ()])

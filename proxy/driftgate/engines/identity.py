@@ -49,5 +49,5 @@ class Identity:
 
     @property
     def maker(self) -> str:
-        """Of a plain server: the program that it was found to be, if any."""
+        """For a plain OpenAI-compatible server, the program that it turned out to be, such as `ollama`."""
         return self.build.partition(" ")[2]

@@ -31,11 +31,11 @@ class LogprobKind:
     assumed: bool = False
     """A server flag can change `mode`, and neither a trial nor the operator has confirmed it yet."""
     always_after_penalties: bool = False
-    """Even in `raw` mode, they are taken after penalties and `logit_bias`."""
+    """Even in `raw` mode, the logprobs are taken after penalties and `logit_bias`."""
     truncated: bool = True
-    """In `processed` mode, they are renormalised after top-k and top-p."""
+    """In `processed` mode, the logprobs are renormalised after top-k and top-p."""
     penalised: bool = False
-    """They are taken after penalties, and the server's default settings include one."""
+    """The logprobs are taken after penalties, and the server's default settings include a penalty."""
 
     @property
     def after_penalties(self) -> bool:
@@ -43,9 +43,10 @@ class LogprobKind:
 
 
 async def measure(rows: Rows, usual: LogprobKind) -> LogprobKind | None:
-    """Halving the temperature doubles the gaps between processed logprobs, and leaves raw ones alone.
+    """Find the kind from one token at each of two temperatures. None if the trial is inconclusive.
 
-    `usual` is what the engine's logprobs normally are. None means that the trial was inconclusive.
+    Halving the temperature doubles the gaps between processed logprobs, and leaves raw ones alone. `usual` is
+    what the engine's logprobs normally are.
     """
     found = replace(usual, assumed=False)
     try:

@@ -1,7 +1,7 @@
-"""Ollama: a plain server that also has routes of its own, and that tells each model's default settings.
+"""Ollama: an OpenAI-compatible server that also has its own routes, and reports each model's defaults.
 
-Those matter even at temperature 0, since Ollama applies a repetition penalty unless it is told otherwise.
-`docs/reference/engines.md` says what each choice here rests on.
+The defaults matter even at temperature 0, since Ollama applies a repetition penalty unless told otherwise.
+`docs/reference/engines.md` gives the evidence for the behaviour assumed here.
 """
 
 import re
@@ -24,16 +24,16 @@ from driftgate.engines.plain import OLLAMA, Plain, PlainDialect
 _DEFAULT_PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0, "frequency_penalty": 0}
 _DEFAULT_SAMPLER = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0}
 _SAMPLER_KNOWN_UP_TO = (0, 24)
-"""The latest version that was run. A wrong guess at a later one's defaults would blame its sampler."""
+"""The latest version that was tested. Guessing a later one's defaults could wrongly fail its sampler."""
 
 _ROUTE_DEFAULTS = {
     "chat": {"temperature": 1, "top_p": 1},
     "completions": {"temperature": 1, "top_p": 1},
     "responses": {"temperature": 1},
 }
-"""On these routes they stand in for what a request omits, whatever the Modelfile says."""
+"""The values that these routes use for settings that a request omits, whatever the Modelfile says."""
 _NOT_READ = ("min_p", "repetition_penalty", "repeat_penalty", "typical_p", "num_ctx", "max_completion_tokens")
-"""Settings that the OpenAI and Anthropic routes ignore. The former also ignore `top_k`."""
+"""Settings that the OpenAI and Anthropic routes ignore. The OpenAI routes also ignore `top_k`."""
 
 _FROM_MODELFILE = (*NEUTRAL_SAMPLER, "typical_p", "mirostat", "seed", "max_tokens", "stop")
 
@@ -46,7 +46,7 @@ class OllamaDialect(PlainDialect):
     )
 
     def decoding(self, request: GenerationRequest) -> Decoding:
-        """Its logprobs are taken before a grammar rules any token out."""
+        """Ollama takes its logprobs before a grammar rules any token out."""
         return request.decoding
 
     def reports_on(self, request: GenerationRequest, level: EvidenceLevel = "logprobs") -> bool:
@@ -60,7 +60,7 @@ class OllamaDialect(PlainDialect):
             return Observation({})
 
         def hide(line: Json) -> bool:
-            """Tokens that a parser holds back get a line only for the sake of their logprobs."""
+            """Also drops a line that was sent only for the logprobs of tokens that a parser holds back."""
             del line["logprobs"]
             message = line.get("message")
             return (
@@ -76,7 +76,7 @@ class Ollama(Plain):
 
     @classmethod
     async def identify(cls, connection: Connection, models: list[Json]) -> Identity:
-        """It is named as a plain server, so that it matches the runs and waivers stored under that name."""
+        """Ollama's identity names the plain engine, to match the runs and waivers stored under that name."""
         version = (await connection.call_if_offered("/api/version")).get("version", UNKNOWN)
         listed = (await connection.call_if_offered("/api/tags")).get("models") or ()
         digests = sorted(str(each.get("digest"))[:12] for each in listed)
@@ -98,7 +98,7 @@ class Ollama(Plain):
         return replace(request, body=defaults | _ROUTE_DEFAULTS.get(api.name, {}) | stated)
 
     async def _defaults(self, model: str | None) -> Json:
-        """Empty if the server does not show its Modelfiles, as behind some gateways."""
+        """The model's default settings. Empty if `/api/show` is refused, as behind some gateways."""
         if model not in self._modelfiles:
             try:
                 shown = await self.connection.call("/api/show", {"model": model})

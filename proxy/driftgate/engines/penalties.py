@@ -39,9 +39,9 @@ async def penalties_by_trial(engine: Engine, scorer: Scorer, model: str | None) 
 
 
 async def _measure(greedy: Callable[[Json], Awaitable[Served]], noise: float) -> Penalties:
-    """Watch a server decode with each penalty in turn left to its default.
+    """Estimate each penalty from a greedy reply in which it has its default and the others are off.
 
-    `greedy` gives a reply under those settings, with raw rows that are right to within `noise` nats.
+    `greedy` gives a reply under the given settings, with raw rows that are right to within `noise` nats.
     """
     if not any(lead > noise for lead, _, _ in _rivals(await greedy({}))):
         return Penalties()

@@ -80,7 +80,7 @@ class Plain(Engine):
 
     @classmethod
     def recognises(cls, model: Json) -> bool:
-        """This engine is last in the table and takes any server. A subclass takes only its own."""
+        """`Plain` accepts any server, and so is tried last. A subclass accepts only its own engine."""
         return cls is Plain or super().recognises(model)
 
     @classmethod

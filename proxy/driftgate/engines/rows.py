@@ -28,7 +28,7 @@ class NotLogprobs(ValueError):
 
 
 def is_nan(logprob: Any) -> bool:
-    """JSON has no NaN, so engines write null."""
+    """Whether a reported logprob is NaN. JSON has no NaN, so engines write null."""
     return logprob is None or math.isnan(logprob)
 
 

@@ -33,7 +33,7 @@ ENGINES: dict[str, type[Engine]] = {
 }
 
 FIRST_TRY_SECONDS = 2
-"""Readiness waits for the first try, so it is short."""
+"""The timeout of the first try to identify a server. It is short, because readiness waits for it."""
 LATER_TRY_SECONDS = 15
 UNKNOWN_POLL_SECONDS = 1
 KNOWN_POLL_SECONDS = 5
@@ -53,7 +53,7 @@ class Server:
         self.engine: Engine | None = None
         """The last engine that answered here. It stays while the server is down."""
         self.problem: AuditError | None = None
-        """Why the last try to identify it failed."""
+        """Why the last try to identify the server failed."""
         self.on_change: Callable[[], None] = lambda: None
         self.on_detail: Callable[[], None] = lambda: None
         """Called in place of `on_change` when `identity.detail` first becomes known for the same build."""
@@ -144,7 +144,10 @@ def _is_another(before: Identity, now: Identity) -> bool:
 
 
 def _class_of(identity: Identity) -> type[Engine]:
-    """`/v1/models` does not give Ollama away, so it is first found as the maker of a plain server."""
+    """The engine class for an identity. Ollama's identity is that of a plain server with Ollama as `maker`.
+
+    That is how it is first found, since `/v1/models` does not show that a server is Ollama.
+    """
     return ENGINES[OLLAMA if identity.engine == Plain.name and identity.maker == OLLAMA else identity.engine]
 
 

@@ -1,4 +1,4 @@
-"""The SGLang engine. `docs/reference/engines.md` says what each choice here rests on."""
+"""The SGLang engine. `docs/reference/engines.md` gives the evidence for the behaviour assumed here."""
 
 import asyncio
 import re
@@ -57,7 +57,7 @@ class SglangDialect(Dialect):
     )
 
     def served_model(self, requested: str | None) -> str | None:
-        """Only `base:adapter` chooses an adapter. Any other name, an adapter's own too, gets the base."""
+        """Only `base:adapter` selects an adapter. Any other name, even an adapter's, gets the base model."""
         return super().served_model(_named_adapter(self.identity, requested))
 
     def fields_in_headers(self, headers: Mapping[str, str]) -> Json:
@@ -181,10 +181,10 @@ class Sglang(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, Parser):
     async def parse(
         self, model: str | None, request: GenerationRequest, prompt: list[int], reply: list[int], text: str
     ) -> Delivered | None:
-        """The routes take a parser's name, so they are given the ones that the server was started with."""
+        """SGLang's parsing routes need a parser's name, so pass the ones that the server was started with."""
         started = await self._arguments.get(partial(self.connection.call_if_offered, "/server_info"))
         thoughts, calls = started.get("reasoning_parser"), started.get("tool_call_parser")
-        # The route cannot be told that the prompt opened a thought, or that a request turned thinking off.
+        # `/separate_reasoning` cannot be told that the prompt opened a thought, or that thinking was off.
         if not (thoughts or calls) or (
             thoughts and not THOUGHT_OPENS.match(text.lstrip()) and thought_end(text)
         ):
@@ -244,7 +244,7 @@ class Sglang(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, Parser):
         self, model: str | None, prompt: list[int], reply: list[int], top_k: int, salt: str
     ) -> tuple[Scoring, bool]:
         """The scores, and whether any of the prompt came from the cache."""
-        # The first position that it reports is always null, so it starts one early.
+        # SGLang always reports null for the first position, so start one token before the reply.
         fields = {"return_logprob": True, "top_logprobs_num": top_k, "logprob_start_len": len(prompt) - 1}
         meta = await self._generate(model, prompt + reply, salt, {"max_new_tokens": 0}, fields)
         with self.connection.reading("a scoring call"):
@@ -277,7 +277,7 @@ class Sglang(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, Parser):
     async def _generate(
         self, model: str | None, tokens: list[int], salt: str, sampling: Json, fields: Json
     ) -> Json:
-        """At temperature 0, and with no penalty, output logprobs are raw."""
+        """Call `/generate` for its `meta_info`. Temperature 0 and no penalty keep the output logprobs raw."""
         body: Json = {"input_ids": tokens, "cache_salt": salt, "lora_path": self._adapter(model)}
         body["sampling_params"] = {"temperature": 0, "repetition_penalty": 1, **sampling}
         room = len(tokens) * (fields.get("top_logprobs_num", 0) + 1)
@@ -289,7 +289,7 @@ class Sglang(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, Parser):
 
 
 def _named_adapter(identity: Identity, model: str | None) -> str | None:
-    """An adapter that is not listed may have been loaded a moment ago, if the server takes any."""
+    """The adapter in `base:adapter`. An unlisted one counts if the server takes adapters: it may be new."""
     models, name = identity.models, (model or "").partition(":")[2].strip()
     possible = name in models[1:] or identity.takes_adapters or not models
     return name if name and possible and model not in models[:1] else None
@@ -307,7 +307,7 @@ def _carries_only_logprobs(choice: Json) -> bool:
 
 
 def _served(index: int, parts: list[Part], extension: Json) -> Served:
-    """Entries name tokens by text, and a stream may lose some. `spelling.py` matches them to ids later."""
+    """Read one choice. Entries have no ids, and a stream may lose some. `spelling.py` aligns them later."""
     if "output_ids" in extension:
         prompt, ids = extension.get("input_ids"), extension["output_ids"][index]
     else:

@@ -1,4 +1,7 @@
-"""How long a server has left calls unanswered. One whose model is frozen may still say what it is."""
+"""How long a server has left calls unanswered.
+
+Only an answer from the model resets the time, since a server whose model hangs may still answer other routes.
+"""
 
 import time
 from collections.abc import Iterator
@@ -11,7 +14,7 @@ class Silence:
     def __init__(self, timeout: float) -> None:
         self._notable = min(timeout, _NOTABLE_SECONDS)
         self._starts: dict[object, float] = {}
-        """Of the calls that are under way."""
+        """The start time of each call in progress."""
         self._timed_out: float | None = None
         """The start of the first call that timed out since the model last answered."""
         self._answered = 0.0
@@ -32,7 +35,7 @@ class Silence:
 
     @property
     def seconds(self) -> float:
-        """0 unless that is long enough to tell an operator."""
+        """How long the server has been silent, or 0 if that is too short to report to an operator."""
         now = time.monotonic()
         silent = now - max(self._answered, min([self._timed_out or now, *self._starts.values()]))
         return silent if silent >= self._notable else 0

@@ -1,4 +1,4 @@
-"""The sparkinfer engine. `docs/reference/engines.md` says what each choice here rests on."""
+"""The sparkinfer engine. `docs/reference/engines.md` gives the evidence for the behaviour assumed here."""
 
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import EvidenceLevel, Row

@@ -41,7 +41,7 @@ async def with_real_ids(served: Served, tokenizer: ModelTokenizer) -> Served:
 
 
 async def _looked_up(served: Served, tokenizer: ModelTokenizer) -> tuple[dict[int, int], Served]:
-    """Returns a map from position to entry, and the choice with its entries' real ids."""
+    """Look up each entry's id. Returns a map from position to entry index, and the choice with real ids."""
     ids: list[int] = []
     named: dict[int, int] = {}
     guessed_from, unfinished, used = served.guessed_from, b"", 0

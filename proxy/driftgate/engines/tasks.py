@@ -12,7 +12,7 @@ MANY_TOKENS = 512
 
 
 async def run_in_thread(long: bool, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Short work stays on the event loop, where it costs less than a thread would."""
+    """Run `work` in a thread if it is `long`. Short work runs on the event loop, which costs less."""
     return await asyncio.to_thread(work, *args, **kwargs) if long else work(*args, **kwargs)
 
 

@@ -97,7 +97,7 @@ class ModelTokenizer:
         return pieces
 
     async def _text(self, tokens: tuple[int, ...]) -> str:
-        """Tokens are decoded after another one, since some tokenisers drop a space at the start of a text."""
+        """Decode `tokens` after an anchor token, since some tokenisers drop a text's leading space."""
         if self._anchor is None:
             with self._connection.reading("/tokenize"):
                 self._anchor = (await self.encode("a"))[-1]

@@ -1,6 +1,6 @@
 """What a request asks of its reply's ending, shape and sampler.
 
-Nothing in it is trusted to be well formed.
+No field of the request is assumed to be well formed.
 """
 
 import math
@@ -18,7 +18,7 @@ NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_p
 NEUTRAL_SAMPLER = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | NO_PENALTIES
 
 _COLDEST = 0.05
-"""Engines round lower temperatures, each in its own way."""
+"""The lowest temperature that is modelled. Engines round lower ones, each in its own way."""
 
 
 def asked(request: GenerationRequest) -> Asked:
@@ -61,7 +61,7 @@ def asked(request: GenerationRequest) -> Asked:
 
 
 def _number(value: Any) -> float:
-    """Engines take `"5"` and `5.0` for 5."""
+    """The value as a float, or NaN if it is not a number. Engines accept `"5"` and `5.0` as 5."""
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
@@ -79,9 +79,10 @@ def _prefill(message: Any) -> str:
 
 
 def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sampler | None:
-    """The sampler's settings, if each is stated or among the known `defaults`, and nothing steers.
+    """The sampler's settings. None unless each is stated or among the known `defaults`, and nothing steers.
 
-    Penalties and grammars are left out, because the check uses only tokens that they do not touch.
+    The request's penalties and grammar are ignored, because the `sampling` check uses only tokens that they
+    do not touch.
     """
     decoding = split_penalties(request)[0].without_grammar.decoding
     values: dict[str, Any] = {
@@ -97,7 +98,7 @@ def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sample
     top_k = values["top_k"]
     if (
         not NO_PENALTIES.items() <= values.items()
-        or type(request.body.get("seed")) not in (int, type(None))  # "7" and "07" would be one draw twice
+        or type(request.body.get("seed")) not in (int, type(None))  # one seed could pass as two: "7", "07"
         or not _COLDEST <= values["temperature"] <= 100
         or top_k == 1
         or type(top_k) is not int
@@ -112,7 +113,7 @@ def sampler(request: GenerationRequest, defaults: Mapping[str, float]) -> Sample
 
 
 def _schemas(functions: list[Any]) -> dict[str, Any]:
-    """Each tool's schema. Two tools of one name allow either, so they get none."""
+    """Each tool's schema. If two tools share a name, a call may fit either, so that name gets None."""
     names = Counter(str(_at(each, "name")) for each in functions)
     schemas = {str(_at(each, "name")): _at(each, "parameters") for each in functions}
     return {name: schemas[name] if count == 1 else None for name, count in names.items()}

@@ -14,7 +14,7 @@ class Translation(NamedTuple):
     """How an engine makes a chat of a request on another API. The defaults are vLLM's."""
 
     known: bool = False
-    """These were checked against the engine, so a translation of the right length is the right one."""
+    """These settings were checked against the engine, so a prompt of the right length is taken as correct."""
     results_first: bool = True
     """A message's tool results come before its text."""
     between_results: str = "\n"
@@ -22,19 +22,19 @@ class Translation(NamedTuple):
     compact_json: bool = False
     keeps_billing_header: bool = False
     reads_all_options: bool = True
-    """If not, it ignores formats, reasoning effort, and a `tool_choice` that names or forbids a tool."""
+    """If false, the engine ignores formats, reasoning effort, and a `tool_choice` naming or banning tools."""
     templates_completions: bool = False
-    """It takes a completion's prompt for a user's message."""
+    """The engine treats a completion's prompt as a user's message, and applies the chat template to it."""
 
 
 class Api:
     name: ClassVar[str]
-    """Its label in records, metrics and policies."""
+    """The API's label in records, metrics and policies."""
     path: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
     """Other paths at which some engine serves the same API."""
     only_on: ClassVar[str | None] = None
-    """The one engine that serves it. Any other reference is sent its requests as translated."""
+    """Set if only one engine serves this API. The reference is then sent the translated request."""
     streams_lines: ClassVar[bool] = False
     """Its streams are lines of JSON, and not server-sent events."""
     last_events: ClassVar[tuple[str, ...]] = ()
@@ -46,7 +46,7 @@ class Api:
     """The fields that keep a server from storing the reply, if it does so by default."""
 
     def streams(self, body: Json) -> object:
-        """Whether the request asks for a stream, as it says so. A valid one gives a bool."""
+        """The request's `stream` value, or its default. It is not validated, so it may not be a bool."""
         return body.get("stream") or False
 
     def translate(self, body: Json, translation: Translation) -> Json:
@@ -58,13 +58,13 @@ class Api:
         return payloads
 
     def ended(self, events: list[Json]) -> list[Json]:
-        """The start of a stream, ended as if it had reached its length limit. Empty if no reply had begun."""
+        """An unfinished stream, closed as if it had reached its length limit. Empty if no reply had begun."""
         indexes = {choice.get("index", 0) for event in events for choice in event.get("choices") or ()}
         last = {"choices": [{"index": index, "finish_reason": "length"} for index in indexes]}
         return [*events, last] if indexes else []
 
     def error_event(self, code: str, message: str) -> bytes:
-        """What ends a stream so that the API's clients raise an error."""
+        """The event that ends a stream and makes this API's clients raise an error."""
         return data_event(error_body(code, message))
 
     def asking_for_logprobs(self, body: Json, top_k: int) -> Json:

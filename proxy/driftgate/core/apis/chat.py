@@ -13,7 +13,7 @@ class Chat(Api):
 
 
 class Completions(Api):
-    """llama.cpp's `/completion` and `/completions` are no aliases: they answer in a shape of their own."""
+    """llama.cpp's `/completion` and `/completions` are not aliases: their replies have another shape."""
 
     name = "completions"
     path = "/v1/completions"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from driftgate.core.wire.jsontext import Json, dump_quickly, walk
 
 REMEMBERED = 50_000
-"""How many conversations can be continued. The one that has been silent for longest is forgotten first."""
+"""How many conversations are tracked. The one that has been idle for longest is forgotten first."""
 
 _PIECE = re.compile(r"\w+|\S")
 
@@ -33,7 +33,7 @@ class Conversations:
         """Each conversation's latest step, by the hash of all its turns."""
 
     def note(self, body: Json) -> Step:
-        """Place a request of any API. A first turn that is sent again starts a new conversation."""
+        """Find a request's conversation, on any API. A first turn that is sent again starts a new one."""
         hashes = list(_hashes(body))
         known = next((each for each in reversed(hashes) if each in self._latest), None)
         before = self._latest.pop(known) if known is not None else None

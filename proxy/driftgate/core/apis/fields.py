@@ -18,7 +18,7 @@ class Changes(Flag):
     LOGITS = auto()
     ENDING = auto()
     TEXT = auto()
-    """What the client gets of the tokens."""
+    """How the tokens become the text that the client gets."""
     ANYTHING = PROMPT | PICK | LOGITS | ENDING | TEXT
 
 
@@ -26,11 +26,11 @@ class Changes(Flag):
 class Field:
     changes: Changes
     steers: bool = False
-    """A greedy decoder may then pick another token than the model's best."""
+    """With this field set, a greedy decoder may pick a token other than the model's best."""
     opaque: bool = False
-    """No check can allow for it, so the reference is asked whether it explains a finding."""
+    """No check can model the field's effect, so the reference is asked whether it explains a finding."""
     neutral: tuple[Any, ...] = ()
-    """The values, besides null, with which it does nothing."""
+    """The values, besides null, at which the field has no effect."""
 
 
 UNKNOWN = Field(Changes.ANYTHING, opaque=True)
@@ -55,7 +55,7 @@ _TABLE: list[tuple[str, Field]] = [
     ),
     # These concern media or beam search. A reference that reads images is sent those that it needs.
     ("image length_penalty media_io_kwargs mm_processor_kwargs", Field(Changes.NOTHING)),
-    ("num_ctx", Field(Changes.NOTHING)),  # while all fits: see `GenerationRequest.outgrows_context`
+    ("num_ctx", Field(Changes.NOTHING)),  # unless it is too small: see `GenerationRequest.outgrows_context`
     (
         """
         add_generation_prompt add_special_tokens chat_template chat_template_kwargs continue_final_message
@@ -64,7 +64,7 @@ _TABLE: list[tuple[str, Field]] = [
         """,
         Field(Changes.PROMPT),
     ),
-    # `GenerationRequest.decoding` tells a call that is required, which steers, from one that is allowed.
+    # Only a required tool call steers, not an optional one. `GenerationRequest.decoding` tells them apart.
     ("tools", Field(Changes.PROMPT | Changes.PICK | Changes.TEXT, neutral=([],))),
     ("tool_choice", Field(Changes.PROMPT | Changes.PICK | Changes.TEXT)),
     ("parallel_tool_calls", Field(Changes.PICK | Changes.TEXT, neutral=(True,))),

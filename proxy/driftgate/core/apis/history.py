@@ -6,7 +6,7 @@ from typing import NamedTuple
 from driftgate.core.wire.jsontext import Json, dump, parse_object
 
 MAX_BYTES = 64 << 20
-"""Of the turns that are remembered. The conversation that has been silent for longest is forgotten first."""
+"""The most memory that the stored turns may take. The least recently used ones are forgotten first."""
 
 PREVIOUS = "previous_response_id"
 _ENTRY_BYTES = 256
@@ -15,7 +15,7 @@ _ENTRY_BYTES = 256
 class _Turn(NamedTuple):
     previous: str | None
     items: bytes
-    """The request's input and the reply's output, as JSON, so that its size is its memory."""
+    """The request's input and the reply's output. Kept as JSON bytes, so that `len` gives the memory used."""
 
 
 class History:

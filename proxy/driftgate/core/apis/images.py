@@ -1,4 +1,4 @@
-"""The images of a chat, and its other media, which no reference can be sent."""
+"""Finding a chat's images, and detecting other media, which cannot be sent to any reference."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,7 @@ def image_urls(body: Json) -> list[str]:
 
 
 def has_other_media(body: Json) -> bool:
-    """Audio, video, files, embeddings, or an image that is not given by a URL."""
+    """Whether the request has audio, video, files, embeddings, or an image that is not given by a URL."""
     turns, prompt = body.get("messages"), body.get("prompt")
     if body.get("audio") or body.get("mm_payload") or body.get("prompt_embeds"):
         return True
@@ -29,9 +29,10 @@ def has_other_media(body: Json) -> bool:
 
 
 def with_image_names(turns: list[Json], name: str | None) -> list[Json]:
-    """vLLM caches an image under its `uuid`, if it has one, and else under its hash.
+    """The turns, with each image's `uuid` derived from `name`, or cleared if `name` is None.
 
-    So a client's own names are dropped, and a `name` that is new makes the server encode each image again.
+    vLLM caches an image under its `uuid`, if it has one, and else under its hash. So a client's own uuids are
+    dropped, and a new `name` makes the server encode each image again.
     """
     count = iter(range(1 << 30))
 

@@ -114,7 +114,7 @@ def _call(block: Json, translation: Translation) -> Json:
 
 
 def _result(block: Json, translation: Translation) -> list[Json]:
-    """A tool's turn cannot hold images, such as screenshots, so they follow in a turn of the user."""
+    """A tool result as chat turns. A tool turn cannot hold images, so any follow in a user turn."""
     content = block.get("content") or ""
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
     text = translation.between_results.join(_texts([each for each in blocks if each["type"] != "image"]))
@@ -142,7 +142,7 @@ def _tool_choice(choice: Json, translation: Translation) -> Json:
 
 
 def _output_settings(body: Json) -> Json:
-    """A budget for thinking is left out. It forces only the few tokens that close a thought."""
+    """Effort and format. A thinking budget is left out: it forces only a thought's few closing tokens."""
     config, thinking = body.get("output_config") or {}, body.get("thinking") or {}
     schema = (config.get("format") or {}).get("schema")
     return {

@@ -1,4 +1,4 @@
-"""Ollama's own two routes, translated to chat. A stream is lines of JSON, and is the default."""
+"""Ollama's own two routes, translated to chat. They stream by default, as lines of JSON."""
 
 import json
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _NO_EFFECT = FIELDS.keys() | set(
     num_thread numa penalize_newline repeat_last_n tfs_z use_mlock use_mmap vocab_only
     """.split()  # noqa: SIM905
 )
-"""Other servers' fields, options about loading, and those that tune a setting which is allowed for."""
+"""Options to drop: other servers' fields, loading options, and tuning for settings that are allowed for."""
 
 _KEPT = ("model", "tools", "logprobs", "top_logprobs")
 
@@ -44,7 +44,7 @@ class OllamaChat(Api):
         return True if body.get("stream") is None else body["stream"]
 
     def translate(self, body: Json, translation: Translation) -> Json:
-        """Other fields are left out, since Ollama ignores those that it does not know."""
+        """Fields that are not named here are dropped, since Ollama ignores those that it does not know."""
         if not body.get(self.text_field) or body.get("_debug_render_only"):
             raise Neutral(Reason.CLIENT_ERROR, "the request only loads or unloads a model, or shows a prompt")
         think, shape = body.get("think"), body.get("format")
@@ -123,7 +123,7 @@ def _call(call: Json, at: int) -> Json:
 
 
 def _as_chunk(line: Json, numbers: Iterator[int]) -> Json:
-    """Each call comes whole, so it takes the next of the `numbers` as its index."""
+    """One line as a chat chunk. A tool call is never split, so each takes the next of `numbers` as index."""
     if status := error_status(line):
         raise failure(status)
     message = line.get("message") or {"content": line.get("response"), "thinking": line.get("thinking")}

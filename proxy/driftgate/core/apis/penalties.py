@@ -1,4 +1,4 @@
-"""Reading the fields of a request that move known tokens only: penalties, a bias, and a least length."""
+"""Reading the request fields that change only known tokens' logits: penalties, bias and minimum length."""
 
 import math
 import re
@@ -46,7 +46,7 @@ def split_penalties(
 
 
 def _bias(stated: Any) -> dict[int, float] | None:
-    """`logit_bias` by token id, or None if it names a token otherwise or twice. llama.cpp takes pairs too."""
+    """`logit_bias` by token id. None if a token is repeated or not given by id. llama.cpp takes pairs too."""
     pairs = list(stated.items()) if isinstance(stated, dict) else stated
     if not isinstance(pairs, list):
         return None

@@ -1,6 +1,6 @@
 """What a generation request asks for, as far as an audit needs to know.
 
-A Responses or Messages request is translated to the chat that it stands for.
+A request on another API, such as Responses or Messages, is translated to the equivalent chat or completion.
 """
 
 import re
@@ -60,7 +60,7 @@ class GenerationRequest:
 
     @property
     def for_any_engine(self) -> "GenerationRequest":
-        """Without its original form, if only the candidate's engine reads that as it is meant."""
+        """The request, without `translated_from` if only the candidate's engine reads that form as meant."""
         special = APIS[self.api].only_on or self.api == "completions"
         return GenerationRequest(self.endpoint, self.body) if special else self
 
@@ -70,12 +70,12 @@ class GenerationRequest:
         return self.translated_from[1] if self.translated_from else self.body
 
     def as_chunks(self, payloads: list[Json]) -> list[Json]:
-        """Its reply, in the shape of a reply to `body`."""
+        """The reply to this request, converted to the chat or completion shape that matches `body`."""
         return APIS[self.api].as_chunks(payloads)
 
     @property
     def lacks_history(self) -> bool:
-        """Whether its earlier turns are on the candidate alone, so that no other server can be sent it."""
+        """Whether only the candidate has the earlier turns, so that no other server can be sent them."""
         return self.api == "responses" and bool(self.sent.get(PREVIOUS))
 
     @property
@@ -153,12 +153,12 @@ class GenerationRequest:
 
     @property
     def penalised(self) -> bool:
-        """Whether it may change some tokens' logits, and not only rule tokens out."""
+        """Whether the request may change some tokens' logits, and not only rule tokens out."""
         return any(Changes.LOGITS in field.changes and not field.opaque for field in self._fields.values())
 
     @property
     def states_penalties(self) -> bool:
-        """Whether it leaves none of the three penalties to the server's defaults."""
+        """Whether the request sets all three penalties, so that none comes from the server's defaults."""
         names = "repetition_penalty", "presence_penalty", "frequency_penalty"
         return all(self.body.get(name) is not None for name in names)
 
@@ -168,7 +168,7 @@ class GenerationRequest:
 
     @property
     def portable(self) -> bool:
-        """Whether any engine should make the same prompt of it. They differ on tools, parts and prefills."""
+        """Whether all engines should render the same prompt. They differ on tools, parts and prefills."""
         if self.shaping:
             return False
         turns = self.body.get("messages")
@@ -183,7 +183,7 @@ class GenerationRequest:
 
     @property
     def has_logprob_settings(self) -> bool:
-        """Also true of invalid settings, since adding the audit's fields would make that request valid."""
+        """Whether the client set logprob fields. Invalid ones count: the audit's could make them valid."""
         if self.endpoint == "completions" and self.body.get("logprobs") is not None:
             return True
         return any(self.body.get(name) for name in ("logprobs", "top_logprobs", "logprob_token_ids"))
@@ -201,7 +201,7 @@ class GenerationRequest:
         return GenerationRequest(self.endpoint, self.body | {"prompt": prompts[min(which, len(prompts) - 1)]})
 
     def bare(self, model: str | None) -> "GenerationRequest":
-        """Only what makes the prompt: no grammar, no unknown option, nothing for a server to store."""
+        """The request with only the fields that make its prompt: no grammar, unknown option or storage."""
         left = {"response_format", *self.opaque, *["tool_choice"] * self.must_call}
         kept = [
             name for name in ("messages", "prompt", *self.shaping) if name not in left and self.sets(name)
@@ -214,12 +214,12 @@ class GenerationRequest:
 
     @property
     def stray(self) -> str:
-        """The field that holds the other endpoint's text, and that this one ignores."""
+        """The field that this endpoint ignores: `prompt` in a chat, or `messages` in a completion."""
         return "prompt" if self.endpoint == "chat" else "messages"
 
     @property
     def images(self) -> list[str]:
-        """Their URLs, which mostly hold the images themselves."""
+        """The URLs of the request's images. Most are `data:` URLs, which hold the image itself."""
         return image_urls(self.body) if self.endpoint == "chat" else []
 
     @property

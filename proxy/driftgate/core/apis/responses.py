@@ -62,7 +62,7 @@ class Responses(Api):
 
 
 def _as_chat(body: Json, translation: Translation) -> Json:
-    """Unknown fields are kept, so that they count as unknown options."""
+    """The request as a chat. Unknown fields are kept, so that they count as unknown options."""
     for name in _STATEFUL:
         if body.get(name):
             raise Unauditable(Reason.STATEFUL, f"with {name}, the prompt or the reply is kept on the server")
@@ -95,7 +95,7 @@ def _as_chat(body: Json, translation: Translation) -> Json:
 
 
 def _turns(items: list[Json]) -> list[Json]:
-    """The reasoning, text and calls of one earlier reply are separate items, and one turn of a chat."""
+    """Input items as chat turns. An earlier reply's reasoning, text and call items merge into one turn."""
     turns: list[Json] = []
     for turn in map(_message, items):
         last = turns[-1] if turns else {}
@@ -205,7 +205,10 @@ def _as_chunk(payloads: list[Json]) -> Json:
 
 
 def _require_one_text(streamed: str, final: str, response: Json) -> None:
-    """Some clients read the deltas, and some the last event. A parser may hold back the end of either."""
+    """Raise if the deltas and the last event differ in text, since clients may read either.
+
+    With tools, or in an incomplete reply, a parser may hold back the end of one, so a prefix is enough.
+    """
     shorter, longer = sorted(
         ("".join(each.split()).replace("\ufffd", "") for each in (streamed, final)), key=len
     )
@@ -215,7 +218,7 @@ def _require_one_text(streamed: str, final: str, response: Json) -> None:
 
 
 def logprob_holders(event: Json) -> list[Json]:
-    """The finished parts of a reply or an event. A delta has its `logprobs` in the event itself."""
+    """The content parts of a reply or event, which may hold `logprobs`. A delta event holds its own."""
     response = event.get("response") or event
     items = [*(response.get("output") or ()), event.get("item") or {}]
     return [event.get("part") or {}, *(part for item in items for part in item.get("content") or ())]

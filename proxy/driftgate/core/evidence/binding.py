@@ -1,8 +1,8 @@
 """What makes two audits part of the same run.
 
-A server's identity may end in a detail: a fingerprint, or the version of its weights. That is not known until
-the server has told it, and older ledgers have none. So an identity without one fits any detail, and takes on
-the first that it meets.
+A server's identity may end in a detail: a fingerprint, or the version of its weights. The detail is unknown
+until the server reports it, and older ledgers store none. So an identity without a detail matches one with
+any detail, and the run then adopts that detail.
 """
 
 from collections.abc import Mapping
@@ -13,10 +13,10 @@ SELF = "self"
 """In place of the reference's URL: the candidate is its own reference."""
 
 WITH_BASELINE = "baseline "
-"""Starts the `inputs` of a run that has one."""
+"""The prefix of `Binding.inputs` in a run that has a baseline."""
 
 FLEET = "fleet "
-"""In the `inputs` of a live run, starts the name of its fleet."""
+"""In `Binding.inputs` of a live run, the fleet's name follows this."""
 
 BEFORE_DETAIL = " | "
 BETWEEN_BUILDS = " + "
@@ -35,7 +35,7 @@ class Binding:
     candidate: str | None = None
     reference: str | None = None
     inputs: str = ""
-    """Offline, which logs or which job."""
+    """Which logs or job an offline run reads. In a live run, its baseline and its fleet, if any."""
 
     @classmethod
     def of(cls, run: Mapping[str, Any]) -> Self:
@@ -78,7 +78,7 @@ class Binding:
 
 
 def without_detail(identity: str) -> str:
-    """The name that waivers and recordings know a build by."""
+    """The identity without its detail, which is how waivers and recordings name a build."""
     return identity.partition(BEFORE_DETAIL)[0]
 
 

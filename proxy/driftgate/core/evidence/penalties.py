@@ -1,15 +1,15 @@
-"""Settings that move the logits of known tokens only, and how far they can move them.
+"""Sampler settings that change the logits of a known set of tokens. penalty_bounds.py says by how much.
 
-Penalties move the tokens that came before, a bias those that it names, and `min_tokens` those that end a
-reply. Engines differ in what they count, and may ignore a setting, so a move can be anything from none to its
-bound. Every other token keeps its logit, which is what the checks on the pick go by.
+Penalties change the tokens that came before, `logit_bias` the tokens that it names, and `min_tokens` the end
+tokens. Engines differ in what they count, and may ignore a setting, so a change can be anything from zero to
+its bound. Every other token keeps its logit, and the checks on which token was picked rely on that.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 _LAG_TOKENS = 8
-"""An engine that decodes several tokens in a step may notice this late that `min_tokens` was reached."""
+"""An engine that decodes several tokens in a step may enforce `min_tokens` for this many tokens too long."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,12 +19,12 @@ class Penalties:
     presence: float = 0
     frequency: float = 0
     repetition: float = 0
-    """Only its sign is used. It scales logits, whose size logprobs do not tell, so it has no bound."""
+    """Only its sign is used. It scales logits, which logprobs do not reveal, so its effect has no bound."""
     count_prompt: bool = False
-    """Whether presence and frequency count the prompt's tokens too. Repetition is always taken to."""
+    """Whether presence and frequency count the prompt's tokens too. Repetition is always assumed to."""
     bias: Mapping[int, float] = field(default_factory=dict)
     min_tokens: float = 0
-    """How many tokens come before an end token may. Infinite if one never may."""
+    """How many tokens must come before an end token is allowed. Infinite if none is ever allowed."""
     ends: frozenset[int] | None = frozenset()
     """The end tokens that are known so far. None if any token could be one."""
 

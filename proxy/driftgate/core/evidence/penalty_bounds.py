@@ -1,4 +1,4 @@
-"""How far a request's `Penalties` can have moved each token of a reply."""
+"""Bounds on how far `Penalties` can have moved each token's logit, at each position of a reply."""
 
 import math
 from collections import Counter
@@ -9,11 +9,11 @@ from driftgate.core.evidence.stand_ins import STAND_IN
 from driftgate.core.evidence.tokens import Row, Served
 
 Reach = Callable[[int, int], float]
-"""The most, in nats, that a token can have been lowered (given the sign 1) or raised (given -1)."""
+"""Given a token and a sign: the most, in nats, that its logit can have been lowered (1) or raised (-1)."""
 
 
 def reaches(penalties: Penalties, served: Served) -> Iterator[Reach]:
-    """For each position, a function that bounds a token's move. Use each before taking the next."""
+    """Yield a `Reach` for each position. They share state, so use each one before taking the next."""
     prompt = set(served.prompt_ids)
     counts = Counter(served.prompt_ids if penalties.count_prompt else ())
     generated = served.true_ids or served.token_ids
@@ -40,9 +40,10 @@ def reaches(penalties: Penalties, served: Served) -> Iterator[Reach]:
 
 
 def allowed_for(penalties: Penalties, served: Served, rows: Mapping[int, Row]) -> dict[int, Row]:
-    """`rows`, with each token's lead over the served one cut by as much as these settings could cut it.
+    """`rows`, with each token's lead over the served token cut by as much as the penalties could cut it.
 
-    The best token is never made to look wrong. A row is emptied where any pick would be explained.
+    A lead is never cut below zero or enlarged, so serving the best token never looks wrong. A row is emptied
+    where the penalties could explain any pick.
     """
     allowed = dict(rows)
     if not penalties:

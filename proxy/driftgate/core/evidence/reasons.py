@@ -1,4 +1,4 @@
-"""Why an audit ended without a judgement, and the exceptions that end it so.
+"""Why an audit ended without a judgement, and the exceptions that carry those reasons.
 
 A reason's value is its name in lower case. Records store that string, so a member is never renamed.
 """
@@ -114,7 +114,7 @@ class Unauditable(Exception):
 
 
 class Neutral(Unauditable):
-    """A skip that says nothing of the candidate, and so counts neither for nor against a pass."""
+    """A skip that says nothing about the candidate, and so counts neither for nor against a pass."""
 
 
 class AuditError(Exception):
@@ -127,4 +127,4 @@ class AuditError(Exception):
 
 
 class Unavailable(AuditError):
-    """The candidate was down or overloaded, so what the request held made no difference."""
+    """The candidate was down or overloaded, so the failure does not depend on the request's content."""

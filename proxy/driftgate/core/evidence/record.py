@@ -1,4 +1,4 @@
-"""What an audit leaves behind. Records are stored, so a change here must keep old ones readable."""
+"""The result of an audit. Records are stored, so a change here must keep old ones readable."""
 
 import hashlib
 import re
@@ -18,7 +18,7 @@ Method = Literal["scoring", "probes", "regeneration"]
 EvidenceLevel = Literal["logprobs", "ids", "text"]
 
 Stage = Literal["prompt", "model", "delivery"]
-"""Request to prompt tokens; prompt tokens to reply tokens; reply tokens to what the client got."""
+"""In order: request to prompt tokens, prompt tokens to reply tokens, reply tokens to what the client got."""
 
 SAMPLING_BETS = {
     "hotter": "hotter than asked",
@@ -35,7 +35,7 @@ CONTROL = "control"
 SAMPLED_PER_CONTROL = 10
 
 BASELINE = "baseline"
-"""Marks a request from a trusted build's recording, whose reply is held against the recorded one."""
+"""Marks a request from a trusted build's recording, whose reply is compared with the recorded one."""
 DRILL = "drill"
 """Marks a request that a drill wrote. It is counted like one that was sampled at the base rate."""
 
@@ -119,7 +119,7 @@ class ChoiceResult:
 
 @dataclass(slots=True)
 class Traits:
-    """What kind of request it was. None means that the audit ended before it could tell."""
+    """What kind of request was audited. A field is None if the audit ended before it could tell."""
 
     endpoint: str = "chat"
     request_bytes: int = 0
@@ -149,7 +149,7 @@ class Cost:
     scoring_calls: int = 0
     probes: int = 0
     tokens: int = 0
-    """Those that it computed. Where it does not say what came from its cache, that is estimated."""
+    """Tokens that the reference computed. If it does not report its cache hits, they are estimated."""
     cached_tokens: int = 0
 
 
@@ -167,23 +167,23 @@ class Record:
     source: str | None = None
     """For a replayed request, its file and line."""
     item: str | None = None
-    """Names the logged request or the recorded item, so that a resumed run can pass over it."""
+    """Names the logged request or the recorded item, so that a resumed run can skip it."""
     traceparent: str | None = None
     request_id: str | None = None
     """The request's `X-Request-Id`, or else the reply's."""
     reply_id: str | None = None
-    """The id that the reply gives itself."""
+    """The `id` field of the reply's body."""
     urls: tuple[str, str] | None = None
-    """In a fleet, this replica's candidate and reference. The run has only the first replica's."""
+    """In a fleet, this replica's candidate and reference URLs. The run stores only the first replica's."""
     traits: Traits = field(default_factory=Traits)
     findings: list[Finding] = field(default_factory=list)
     choices: list[ChoiceResult] = field(default_factory=list)
     flagged: bool = False
     """The screen exceeded a limit, and no probe confirmed or cleared that."""
     neutral: bool = False
-    """It was skipped for a cause that says nothing of the candidate."""
+    """The audit was skipped for a reason that says nothing about the candidate."""
     unavailable: bool = False
-    """The candidate failed it by being down or overloaded."""
+    """The request failed because the candidate was down or overloaded."""
     withheld: bool = False
     fingerprint: str | None = None
     """Equal for the same prompt and reply."""
@@ -193,7 +193,7 @@ class Record:
     conversation: str | None = None
     """Equal for the steps of one conversation."""
     earlier_steps: int = 0
-    """How many of those steps the auditor had seen before this one."""
+    """How many requests of the same conversation the auditor had seen before this one."""
     evidence: EvidenceLevel = "logprobs"
     unverified: tuple[Stage, ...] = ()
     """The stages that the engines or the API give no way to verify. The verdict names them as blind spots."""
@@ -202,20 +202,20 @@ class Record:
     build_changed: bool = False
     """The candidate was replaced around this time, so the reply may be either build's."""
     ends_round: bool = False
-    """It is the last of a whole round of a baseline."""
+    """This is the last request of a completed round of baseline prompts."""
     by_itself: bool = False
     """The candidate was its own reference."""
     waived: tuple[str, ...] = ()
     scoring_fault: str | None = None
     """Why the reference's scoring was not trusted when this audit ended."""
     cache_fault: str | None = None
-    """The same for its prefix cache."""
+    """Why the reference's prefix cache was not trusted when this audit ended."""
     oldest_open: float | None = None
-    """When this one was stored: the arrival of the run's oldest request whose audit had not ended."""
+    """The arrival time of the run's oldest request whose audit was still open when this record was stored."""
     outran: int = 0
-    """For a violation: how many of those open audits are of requests that arrived before this one."""
+    """For a violation: how many requests that arrived before this one still had open audits."""
     outran_in_replica: int | None = None
-    """The same, among the requests of its own replica."""
+    """Like `outran`, but counting only the requests of this record's replica."""
     cost: Cost = field(default_factory=Cost)
     content: dict[str, Any] | None = None
     """The request, the reply and its rows. Kept only under `--keep-content`."""
@@ -229,7 +229,7 @@ class Record:
 
     @property
     def could_not_finish(self) -> bool:
-        """A replay or a drill gives up after many such audits in a row."""
+        """Whether the audit broke down. A replay or a drill gives up after many such audits in a row."""
         return self.outcome == "error" or self.reason == Reason.ENGINE_UNKNOWN
 
     def end_with(self, why: Unauditable | AuditError) -> None:
@@ -240,7 +240,7 @@ class Record:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """How an offline command is getting on."""
+    """An offline command's progress so far."""
 
     share: float | None
     counts: Mapping[str, int]

@@ -1,4 +1,4 @@
-"""Numbers for tokens whose ids are not known."""
+"""Made-up ids ("stand-ins") for tokens whose real ids are not known."""
 
 import zlib
 

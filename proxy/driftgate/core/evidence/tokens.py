@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 Row = dict[int, float]
-"""What one server says of one position: finite logprobs by token id. Empty if it said nothing."""
+"""One server's finite logprobs at one position, by token id. Empty if it reported none."""
 
 
 def top(row: Row, count: int) -> Row:
@@ -32,14 +32,14 @@ def mass(row: Row) -> float:
 
 @dataclass(frozen=True, slots=True)
 class Sampler:
-    """The settings that a reply's tokens were drawn under, all of them known."""
+    """The sampler settings that a reply was drawn under. It is built only if all of them are known."""
 
     temperature: float
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     observed: bool = False
-    """driftgate asked for the logprobs, so the four best tokens are listed whatever was drawn."""
+    """driftgate, not the client, asked for the logprobs, so each row lists the four best tokens."""
     temperature_last: bool = False
     """The engine applies top-p and min-p to the raw distribution, and only then the temperature."""
     listed: int = 0
@@ -48,11 +48,11 @@ class Sampler:
 
 @dataclass(frozen=True, slots=True)
 class Decoding:
-    """How a request asked for its tokens to be picked. Recordings store it, and a new field breaks them."""
+    """How a request asked for its tokens to be picked. A new field would break stored recordings."""
 
     greedy: bool = False
     steered: bool = False
-    """A penalty, bias or grammar may have picked against the raw distribution."""
+    """A penalty, bias or grammar may have changed which token was picked."""
     masked: bool = False
     """The candidate's logprobs may be renormalised over the tokens that a grammar allows."""
     exotic: bool = False
@@ -75,17 +75,17 @@ class Served:
     non_finite: tuple[int, ...] = ()
     """Positions at which the candidate reported NaN."""
     guessed_from: int | None = None
-    """The first position whose id was inferred and could be wrong. From there on, nothing may convict."""
+    """The first position whose id was inferred and could be wrong. Nothing from there on is a violation."""
     dropped: int = 0
-    """How many tokens were cut from the end, as unknown or over a cap."""
+    """How many tokens were cut from the end, because their ids are unknown or the reply is over a cap."""
     misaligned: tuple[int, ...] = ()
     """Positions whose logprob the candidate gave for another token than the one it served."""
     complete: bool = True
     """Whether these are known to be all the tokens that were generated."""
     may_go_unreported: frozenset[int] = frozenset()
-    """Alternatives for which the engine would have given no logprob entry, had they been drawn."""
+    """Tokens in the top lists for which the engine might have given no logprob entry, had they been drawn."""
     names: Mapping[int, bytes] = field(default_factory=dict)
-    """The bytes of each stand-in, and of the other tokens whose bytes came with them."""
+    """Token bytes by id: for every made-up id (`stand_in`), and for real ids whose bytes were reported."""
     true_ids: list[int] | None = None
     """The reply's ids, if reported separately from the rows. The rows may then cover only some of them."""
     prompt_count: int = 0
@@ -97,13 +97,13 @@ class Served:
     rows_show_grammar: bool = False
     """The engine is known to list only the tokens that its grammar allowed."""
     after_gap: Mapping[int, tuple[int, Row]] = field(default_factory=dict)
-    """By position: the tokens and rows that follow a stretch which the engine did not report."""
+    """By position, the token and row of each entry that follows a stretch of unreported tokens."""
     generated: int = 0
     """How many tokens the engine says that it generated, if it does not report them all."""
     penalties: Penalties = field(default_factory=Penalties)
     """The request's penalties, which the checks allow for. They then do not count as `Decoding.steered`."""
     sampler: Sampler | None = None
-    """Set if the candidate gave no logprobs, so that its draws are held against the reference's."""
+    """Set if the candidate gave no logprobs, so that its draws are tested against the reference's."""
     unjudged: frozenset[int] = frozenset()
     """Positions that no check may use, such as the guessed markup of a reply that was rebuilt from text."""
     in_strings: frozenset[int] = frozenset()

@@ -11,14 +11,14 @@ TEXTLESS_TOKENS = 4
 
 
 def most_tokens_in(stops: Iterable[str]) -> int:
-    """The most tokens that one of these stop strings can take with it. A token has at least one byte."""
+    """The most tokens that any one of these stop strings can span, given that a token has at least a byte."""
     return max((len(stop.encode(errors="replace")) for stop in stops), default=0)
 
 
 @dataclass(frozen=True, slots=True)
 class Asked:
     max_tokens: int | None = None
-    """The highest of its length limits. Engines differ on which of them wins."""
+    """The highest of the request's length limits. Engines differ on which of them wins."""
     lowest_limit: float | None = None
     stops: tuple[str, ...] = ()
     stop_tokens: tuple[int, ...] = ()
@@ -28,7 +28,7 @@ class Asked:
     stop_may_show: bool = False
     """The request keeps its stop string in the text, or ignores it until `min_tokens`."""
     schema: Any = None
-    """The JSON schema of its `response_format`."""
+    """The JSON schema of the request's `response_format`."""
     tools: dict[str, Any] = field(default_factory=dict)
     """Each tool that may be called, with its schema."""
     strict_tools: frozenset[str] = frozenset()
@@ -38,7 +38,7 @@ class Asked:
     one_call: bool = False
     """The request allows one tool call only, so an engine may drop the others."""
     prefill: str = ""
-    """The assistant's message that the reply may go on from, which some engines repeat."""
+    """The request's final assistant message, which the reply may continue. Some engines repeat it."""
     hides_reasoning: bool = False
     is_chat: bool = True
     """False for a completion, whose text no parser reads."""
@@ -66,29 +66,32 @@ class Delivered:
 
 @dataclass(frozen=True, slots=True)
 class Transcript:
-    """One choice, with what the reference says of its prompt and tokens. None means that it could not say."""
+    """One choice, with the reference's answers about its prompt and tokens. None marks a missing answer."""
 
     served: Served
     decoding: Decoding = field(default_factory=Decoding)
     asked: Asked = field(default_factory=Asked)
     delivered: Delivered | None = None
     usage: tuple[int, int] | None = None
-    """The prompt's and the reply's tokens, as the client was told."""
+    """The prompt's and the reply's token counts, as reported to the client."""
     listed: Served | None = None
-    """The choice before ids were looked up. The lookup loses some alternatives, but never the drawn token."""
+    """`served` before its real ids were looked up. The lookup loses some alternatives, but no drawn token."""
     sampler: Sampler | None = None
     repeated_draws: frozenset[int] = frozenset()
     """Positions that may have reused an earlier draw's random numbers, and so are no new evidence."""
     enforces_calls: bool = False
-    """The candidate's engine holds a required tool call to its schema."""
+    """The candidate's engine forces a required tool call to fit its schema."""
     rendered: list[int] | None = None
-    """The reference's own tokens for the request."""
+    """The prompt ids that the reference makes of the request."""
     counted: int | None = None
-    """If only the prompt's length is known, and differs: the length that the reference itself gives it."""
+    """The prompt's length by the reference's own count.
+
+    It is asked for only if the candidate reports a length but no ids, and that length is unexpected.
+    """
     prompt_texts: tuple[str, str] | None = None
     """Where the prompts differ: the candidate's and the reference's, as text."""
     decoded: str | None = None
-    """The reply's certain tokens as text, special ones included."""
+    """The reply's tokens up to the first guessed id, as text, special tokens included."""
     guessed: str | None = None
     """Where some ids were guessed: all the reply's tokens as text."""
     ending: str = ""
@@ -97,9 +100,12 @@ class Transcript:
     A server may leave it out of the client's text.
     """
     plain_markers: frozenset[str] = frozenset()
-    """Of the markup that the client did not get, what is neither one token nor known as a parser's."""
+    """Markup-like strings that the client did not get, and that are neither one token nor a known marker.
+
+    No parser is known to remove them, so they may be ordinary text that was lost.
+    """
     opens_thought: bool | None = None
-    """Whether the prompt ends inside a thought. It is asked only if the reply shows signs of one."""
+    """Whether the prompt ends inside a reasoning block. Looked up only if the reply shows signs of one."""
     whole: bool = True
     """False if the client left first. The text may then lag behind the tokens."""
     end_tokens: dict[int, bool] = field(default_factory=dict)
@@ -127,7 +133,7 @@ class Transcript:
 
     @property
     def cut(self) -> bool:
-        """Whether a limit on its length, or the client's leaving, ended the reply."""
+        """Whether a length limit or the client's disconnecting ended the reply."""
         limit, finish = self.asked.max_tokens, self.delivered and self.delivered.finish_reason
         return finish in ("length", "repetition") or (
             limit is not None and len(self.served.token_ids) >= limit

@@ -1,7 +1,7 @@
 """Taking credentials out of a request's body, before it is stored or shown.
 
-They are known by the names of their fields, at any depth, since gateways and hosted tools each have a place
-of their own for them. A key that is written in a prompt is part of the prompt, and stays.
+Credentials are recognised by field name, at any depth, since gateways and hosted tools each put them in a
+different place. A key that is written in a prompt is part of the prompt, and stays.
 """
 
 import re
@@ -20,12 +20,12 @@ _CREDENTIAL = re.compile(
     re.VERBOSE,
 )
 _FOR_THE_MODEL = frozenset({"properties", "$defs", "definitions", "arguments", "input"})
-"""An object under one of these is a schema or a call's arguments, whose names the model reads."""
+"""An object under one of these keys is a schema or a call's arguments. The model reads it, so it is kept."""
 _LINK = re.compile(r"(\w+://)(?:[^/?#]*@)?([^?#]*)")
 
 
 def without_credentials(request: str | bytes) -> str:
-    """The body as compact JSON. One that cannot be searched for credentials comes back empty."""
+    """The body as compact JSON, without credentials. Empty if the body cannot be searched for them."""
     body = parse_object(request.encode(errors="replace") if isinstance(request, str) else request)
     with suppress(RecursionError):
         if body is not None:

@@ -12,7 +12,7 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 def decoded_body(body: bytes, encoding: str, limit: int) -> bytes:
-    """At most `limit` bytes of it. Raises ValueError if it is compressed by anything but gzip."""
+    """The body, decompressed to at most `limit` bytes. Raises ValueError for any compression but gzip."""
     if encoding.lower() == "identity":
         return body
     try:

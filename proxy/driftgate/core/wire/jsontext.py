@@ -1,8 +1,8 @@
-"""JSON that must survive being edited in transit.
+"""Parsing and writing JSON so that editing a body in transit changes none of its other values.
 
 The standard library keeps key order, integers of any size, NaN and lone surrogates, all of which Python
 engines accept. A stricter parser would let a client dodge the audit by sending one of them. msgspec is three
-times as fast and refuses what it would not keep, so it has the first go at anything small.
+times as fast and rejects any input that it could not preserve, so it is tried first on anything small.
 """
 
 import json
@@ -73,7 +73,7 @@ def _parse(data: bytes, alone: bool = False) -> tuple[Json | None, Callable[[Jso
                 return value if isinstance(value, dict) else None, msgspec.json.encode
             except ValueError:
                 pass
-        # The C parser holds the GIL to the end, unless it has a Python function to call on the way.
+        # The C parser holds the GIL until it finishes. A no-op Python hook lets other threads run meanwhile.
         value = json.loads(data, object_hook=(lambda each: each) if large else None)
     except (ValueError, RecursionError):
         value = None
@@ -85,7 +85,7 @@ def dump(value: object) -> bytes:
 
 
 def dump_quickly(value: object) -> bytes:
-    """The same values as `dump` writes, several times as fast. An exponent may be spelled otherwise."""
+    """Like `dump`, but several times as fast. A float's exponent may be spelled differently."""
     with suppress(ValueError, TypeError, OverflowError):
         if b"null" not in (data := msgspec.json.encode(value)):  # msgspec writes NaN as null
             return data

@@ -1,4 +1,4 @@
-"""The parts of an OpenAI reply that every engine shares. A plain reply is a stream of one chunk."""
+"""The parts of an OpenAI reply that every engine shares. An unstreamed reply is read as a single chunk."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -24,7 +24,7 @@ class Part(NamedTuple):
 
 
 def error_status(chunk: Json) -> int | None:
-    """The status that an error inside a 200 stands for, or None if the chunk is no error."""
+    """The HTTP status implied by an error in a 200 reply's body, or None if the chunk is not an error."""
     error = chunk if chunk.get("object") == "error" else chunk.get("error")
     if not error:
         return None
@@ -33,7 +33,7 @@ def error_status(chunk: Json) -> int | None:
 
 
 class FirstEvent:
-    """Watches a stream's bytes for its first event, which may be an error in place of a status."""
+    """Watches a stream for its first event, where a server may report an error after it has sent a 200."""
 
     def __init__(self) -> None:
         self.status: int | None = None
@@ -48,7 +48,7 @@ class FirstEvent:
 
     @classmethod
     async def status_of(cls, status: int, content_type: str, chunks: AsyncIterator[bytes]) -> int:
-        """A reply's status, or that of the error which opens its stream. It reads no further."""
+        """A reply's status, or that of the error which opens its stream. Reads only up to the first event."""
         opening = cls()
         if status == 200 and content_type == "text/event-stream":
             async for chunk in chunks:
@@ -74,7 +74,7 @@ def failure(status: int) -> Unauditable | AuditError:
 
 
 def count(value: Any) -> int:
-    """A count or an index that a server gave. JSON's integers have no bound, and a record's have."""
+    """Validate a count or an index from a server. JSON's integers are unbounded, but a record's are not."""
     if not 0 <= (number := int(value)) < _MAX_COUNT:
         raise ValueError("not a count")
     return number

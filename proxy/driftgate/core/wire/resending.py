@@ -21,7 +21,7 @@ NOT_FOR_TRIALS = frozenset(
     stream stream_options top_logprobs
     """.split()  # noqa: SIM905
 )
-"""Fields that driftgate's own trial of a request must not repeat."""
+"""Fields that driftgate leaves out when it sends a client's request again as a test of its own."""
 
 
 def without_routing(body: Json) -> Json:
@@ -35,7 +35,7 @@ def without_routing(body: Json) -> Json:
 
 
 def links_to_media(body: Json) -> bool:
-    """Whether a server would fetch a URL to answer it."""
+    """Whether a server would have to fetch a URL to answer this request."""
     return _links_to_media(body.get("input")) or _links_to_media(body.get("messages"))
 
 

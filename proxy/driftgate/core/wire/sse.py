@@ -12,7 +12,7 @@ STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 
 _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
 _USUAL_BLANK_LINE = re.compile(rb"\n\n")
-"""The same where there is no CR, and much faster."""
+"""A much faster `_BLANK_LINE`, for data that has no CR."""
 _CR, _LF = b"\r\n"
 _DATA = (b"data:", b"data\r", b"data\n")
 
@@ -32,12 +32,12 @@ class Event:
 
     @property
     def name(self) -> str | None:
-        """The value of its last `event` field, wherever that stands."""
+        """The value of the event's last `event` field, whether that comes before or after the data."""
         names = self._values(b"event") if not self._usual else None
         return names[-1].decode(errors="replace") or None if names else None
 
     def _values(self, field: bytes) -> list[bytes]:
-        """A line with no colon is a field with an empty value."""
+        """Every value of `field` in the event. A line with no colon is a field with an empty value."""
         values = []
         for line in self.raw.splitlines():
             name, _, value = line.partition(b":")
@@ -46,7 +46,7 @@ class Event:
         return values
 
     def with_data(self, data: bytes) -> bytes:
-        """The event's bytes with one line of other data, keeping its other fields and its line endings."""
+        """The event's bytes with its data replaced by one line. Other fields and line endings are kept."""
         if self._usual:
             return data_event(data)
         lines = self.raw.splitlines(keepends=True)
@@ -63,7 +63,7 @@ class Event:
 
 class EventSplitter:
     event: Callable[[bytes], Event] = Event
-    """Makes an event of its bytes."""
+    """Builds an `Event` from one event's raw bytes."""
 
     def __init__(self) -> None:
         self.rest = bytearray()
@@ -105,7 +105,7 @@ class LineSplitter(EventSplitter):
 
 
 def _usual_data(raw: bytes) -> bytes | None:
-    """The data of one whole event of one line, as `data_event` writes it. None for anything else."""
+    """The data, if `raw` is exactly one single-line event as `data_event` writes it. Otherwise None."""
     data = raw[6:-2]
     usual = raw[:6] == b"data: " and raw[-2:] == b"\n\n" and _LF not in data and _CR not in data
     return data if usual else None

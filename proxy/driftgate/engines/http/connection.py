@@ -33,7 +33,7 @@ class UpstreamError(Exception):
 
     @property
     def cause(self) -> str:
-        """For an operator. A client is told only the message."""
+        """Why the call failed, for an operator. A client is told only the exception's message."""
         return (
             type(self.__cause__).__name__ if self.never_connected else "it hung up, or its reply was damaged"
         )
@@ -62,7 +62,7 @@ class ServerConnection(asyncio.Protocol):
         """Ticks of the pool's timer since the last request was sent or data arrived."""
         self.idle_since = 0.0
         self.sender: asyncio.Transport | None = None
-        """In a tunnel, the client's transport. It is not read while the server is behind."""
+        """After a protocol upgrade, the client's transport. It is paused while the server is slow to read."""
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
         self._parts: list[bytes] = []
@@ -96,14 +96,18 @@ class ServerConnection(asyncio.Protocol):
         return body
 
     async def chunks(self, shortcut: Callable[[bytes], bool] | None = None) -> AsyncIterator[bytes]:
-        """The body. A part that comes while the caller waits is yielded only if `shortcut` returns False."""
+        """Yield the body in parts.
+
+        A part that arrives while the caller waits is first offered to `shortcut`, in the read callback. If
+        that returns True, the part has been handled and is not yielded.
+        """
         raised: list[Exception] = []
 
         def outlet(body: bytes) -> bool:
             try:
                 if shortcut and shortcut(body):
                     return False
-            except Exception as error:  # in the read callback, it would close the connection
+            except Exception as error:  # raised later: in the read callback it would close the connection
                 raised.append(error)
             self._parts.append(body)
             self._buffered = len(body)
@@ -121,7 +125,7 @@ class ServerConnection(asyncio.Protocol):
                 yield body[start : start + _TURN_BYTES]
 
     async def push(self, outlet: Callable[[bytes], bool]) -> None:
-        """Give `outlet` the body as it comes, until it returns True, or the last part is left to `take`."""
+        """Pass each part of the body to `outlet` until it returns True. The last part is left for `take`."""
         if self.ended or (self._parts and outlet(self.take())):
             return
         self._outlet = outlet
@@ -150,7 +154,7 @@ class ServerConnection(asyncio.Protocol):
 
     @property
     def awaited(self) -> bool:
-        """Whether a request is waiting for the server, or was when it was cancelled. A tunnel never is."""
+        """Whether a request is waiting for the server, or was when cancelled. False after an upgrade."""
         return self._waiter is not None and self.status != 101
 
     def fail(self, error: UpstreamError) -> None:

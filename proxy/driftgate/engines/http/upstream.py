@@ -46,7 +46,7 @@ class Answer:
 
     @property
     def in_plain_events(self) -> bool:
-        """Whether it is a stream that can be cut into its events."""
+        """Whether the reply is a successful, uncompressed stream, which can be split into events."""
         return self.status == 200 and self.streamed and self.encoding == b"identity"
 
     @property
@@ -110,10 +110,10 @@ class Upstream:
     def __init__(
         self, root: str, tls: ssl.SSLContext | None, keepalive: float, silence: float = math.inf
     ) -> None:
-        """An idle connection is reused for `keepalive` seconds. A server may be silent for `silence`."""
+        """Both are in seconds: `keepalive` limits a connection's idle time, `silence` a wait for data."""
         url = URL(root)
         self.reuses_after_stream = False
-        """llama.cpp hangs up after a stream without saying that it will."""
+        """Whether to reuse a connection after a stream. llama.cpp closes it without saying that it will."""
         self._root = root.encode() + b"/"
         self._address = url.raw_host, url.port
         self._certified_name = (url.raw_host or "").rstrip(".")

@@ -1,4 +1,4 @@
-"""The llama.cpp engine. `docs/reference/engines.md` says what each choice here rests on."""
+"""The llama.cpp engine. `docs/reference/engines.md` gives the evidence for the behaviour assumed here."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -59,7 +59,7 @@ class LlamaCppDialect(Dialect):
         return request.decoding
 
     def reports_on(self, request: GenerationRequest, level: EvidenceLevel = "logprobs") -> bool:
-        """It has no token ids for a prompt with images."""
+        """llama.cpp has no token ids for a prompt with images."""
         return super().reports_on(request, level) and not request.images
 
     def served_model(self, requested: str | None) -> str | None:
@@ -152,14 +152,14 @@ class LlamaCpp(Engine, Tokenizer, Prober):
             return str(answer["content"])
 
     async def render(self, model: str | None, request: GenerationRequest, salt: str | None) -> list[int]:
-        """`/apply-template` runs the same code as the chat route, so it never has to generate."""
+        """`/apply-template` runs the chat route's own code, so even with a `salt` nothing is generated."""
         with self.connection.reading("a request to render a prompt"):
             return await self._prompt_ids(
                 GenerationRequest(request.endpoint, request.body | {"model": model}), request.prompts[0]
             )
 
     def forcing(self, request: GenerationRequest, text: str) -> Json:
-        """llama.cpp refuses a grammar beside tools."""
+        """llama.cpp refuses a request that has both a grammar and tools."""
         return {} if request.tools else {"grammar": f"root ::= {dump(text).decode()}"}
 
     async def markup_of(self, request: GenerationRequest, calls: Sequence[tuple[str, str]]) -> str | None:
@@ -205,7 +205,7 @@ class LlamaCpp(Engine, Tokenizer, Prober):
     async def _served(
         self, request: GenerationRequest, index: int, prompt: list[int], parts: list[Part]
     ) -> Served:
-        # A plain reply has one set of counts, and they are the first choice's.
+        # An unstreamed reply has one set of token counts, which are the first choice's.
         counted = request.streamed or index == 0
         prompt_tokens, total = _counts(parts[-1].chunk) if counted else (None, None)
         if prompt_tokens not in (None, len(prompt)):
@@ -232,7 +232,7 @@ class LlamaCpp(Engine, Tokenizer, Prober):
             raise Unauditable(
                 Reason.NO_TOKEN_IDS, "the candidate's logprobs leave out the reply's first token"
             )
-        # Past its context, a server that shifts it no longer sees the whole prompt.
+        # Drop tokens past the context length: after a context shift, the model has lost part of the prompt.
         return served.first(max(0, self.identity.context - len(prompt))) if self.identity.context else served
 
     async def _vocabulary(self, model: str | None) -> Vocabulary:
@@ -258,7 +258,7 @@ class LlamaCpp(Engine, Tokenizer, Prober):
 
     @asynccontextmanager
     async def caching(self, salt: str | None, prompt: list[int], exclusive: bool) -> AsyncIterator[Json]:
-        """A server that has other users picks the slot itself, since a fixed one may be busy with them."""
+        """Pin a slot only if the server has no other users, since it could be busy with their requests."""
         if self.identity.slots and exclusive:
             async with self._slots.taken(salt, prompt) as (slot, readable):
                 yield {"id_slot": slot, "cache_prompt": readable}
@@ -326,7 +326,7 @@ def _sampler(defaults: Json) -> tuple[tuple[str, float], ...]:
 
 
 def _counts(chunk: Json) -> tuple[int | None, int | None]:
-    """The prompt's and the reply's tokens so far, by the engine's own count."""
+    """The prompt's and the reply's token counts so far, as the engine reports them."""
     if timings := chunk.get("timings"):
         return timings.get("cache_n", 0) + timings["prompt_n"], timings["predicted_n"]
     usage = chunk.get("usage") or {}

@@ -1,4 +1,4 @@
-"""Gives llama.cpp the cache salts that it lacks. It caches one prompt in each of its slots.
+"""Emulates cache salts, which llama.cpp lacks, with its slots, each of which caches one prompt.
 
 driftgate remembers the salt and the prompt that it last sent to each slot, and lets a call read a slot's
 cache only under that salt. A series of calls keeps its slot, or two audits would evict each other's prefix.
@@ -18,7 +18,7 @@ from driftgate.engines.call_size import SHORT_TOKENS
 
 _REMEMBERED_SALTS = 1024
 _KEPT_SECONDS = 600
-"""For this long after a conversation's last audit, other calls wait sooner than take its slot."""
+"""For this long after a long conversation's last audit, other calls would rather wait than take its slot."""
 
 
 @dataclass(slots=True)
@@ -51,14 +51,14 @@ class Slots:
         self._salts: deque[str] = deque(maxlen=_REMEMBERED_SALTS)
 
     def was_used(self, salt: str) -> bool:
-        """Whether this was asked before. It is all that can be known where the server picks the slots."""
+        """Note `salt`, and say if it was seen before. No more can be known if the server picks the slots."""
         if not (known := salt in self._salts):
             self._salts.append(salt)
         return known
 
     @asynccontextmanager
     async def taken(self, salt: str | None, prompt: list[int]) -> AsyncIterator[tuple[int, bool]]:
-        """The number of the best slot for `prompt`, and whether its cache may be read."""
+        """Hold the best slot for `prompt`. Yields its number, and whether its cache may be read."""
         tokens = np.array(prompt, np.int32)
         while (slot := self._best(salt, tokens)).busy:
             self._freed.clear()
@@ -68,7 +68,7 @@ class Slots:
         try:
             yield slot.number, readable
         except BaseException:
-            slot.salt = salt if readable else None  # the call that would have emptied it may not have run
+            slot.salt = salt if readable else None  # the slot may still hold the previous salt's prompt
             raise
         finally:
             slot.busy, slot.used_at = False, time.monotonic()

@@ -5,9 +5,9 @@ entries alone would then condition the reference on a prefix that was never serv
 text holds the bytes of the tokens left out, so they can be looked up in the vocabulary.
 
 A gap is filled with the shortest run of tokens that spells those bytes. That is certain if only one such
-run exists and the engine's own token count leaves room for no more. Otherwise it is a guess, which can
-clear a reply but never convict it. Where the bytes are gone too, the reply is cut, and the tokens after
-the gap are kept apart for `audit.questions.hidden_tokens`.
+run exists and the engine's own token count leaves room for no more. Otherwise it is a guess, with which the
+reply can be clean but not a violation. Where the bytes are gone too, the reply is cut, and the tokens after
+the gap are kept in `Served.after_gap` for `audit.questions.hidden_tokens`.
 """
 
 from collections import defaultdict
@@ -37,7 +37,7 @@ class Vocabulary:
             self._tokens[piece].append(token)
 
     def spell(self, text: bytes) -> list[list[int]]:
-        """Up to two of the shortest runs of tokens that spell `text`. Earlier merges come first."""
+        """Up to two of the shortest token runs that spell `text`. Lower ids (earlier merges) come first."""
         best: list[list[list[int]]] = [[[]]]
         for end in range(1, len(text) + 1):
             runs = [

@@ -1,6 +1,7 @@
-"""Scores and probes a reply after images, which token ids cannot hold, by continuing the chat with its text.
+"""Scores and probes a reply to a prompt with images, by continuing the chat with the reply's text.
 
-The server tokenises that text again, so each answer is used only if its ids are the ones that were meant.
+Token ids cannot carry images, so the prompt cannot be sent as ids. The server tokenises the reply's text
+again, so each answer is used only if its ids are the intended ones.
 """
 
 from collections.abc import Awaitable, Callable
@@ -37,7 +38,7 @@ class ContinuedChat(Continuation):
         self._body = body
         self._prompt: list[int] = []
         self._strips = False
-        """The template writes the space that a reply starts with, so the text must not."""
+        """Whether to strip the reply's leading space, because the chat template writes that space itself."""
 
     async def reach(self, prompt: list[int], reply: list[int]) -> int:
         self._prompt, reaches = prompt, {}
@@ -54,7 +55,7 @@ class ContinuedChat(Continuation):
         return min(len(reply), reaches[self._strips] + 1)
 
     async def score(self, reply: list[int], top_k: int) -> Scoring:
-        """The last position's row is that of the one token which the call generates."""
+        """Send all but the reply's last token. The one token that the call generates gives the last row."""
         sent = self._prompt + reply[:-1]
         answer = await self._ask(sent, top_k, fresh_salt(), {"prompt_logprobs": top_k})
         with self._connection.reading("a scoring call"):

@@ -1,4 +1,4 @@
-"""Finds out by trial which sampler settings a server leaves off by default, since no route says."""
+"""Finds out by trial which sampler settings are off by default, for a server that does not report them."""
 
 from collections.abc import Awaitable, Callable
 

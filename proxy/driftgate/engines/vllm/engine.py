@@ -1,4 +1,4 @@
-"""The vLLM engine. `docs/reference/engines.md` says what each choice here rests on."""
+"""The vLLM engine. `docs/reference/engines.md` gives the evidence for the behaviour assumed here."""
 
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -73,7 +73,7 @@ _NOT_FOR_RENDERING = (
 )
 
 _LOW_PRIORITY = 1000
-"""A lower number runs earlier, and a request that names none has 0."""
+"""vLLM runs lower numbers first, and a request with no `priority` has 0."""
 
 _FINGERPRINT = re.compile(r"vllm-[\w.+-]{1,100}-[0-9a-f]{8}", re.ASCII)
 """Matches the fingerprint that vLLM derives from its configuration. A custom one may differ by pod."""
@@ -297,7 +297,7 @@ class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, ImageReader, Par
                 return (await generate(prefix, {}))[0]
             wanted = list(dict.fromkeys([token, *alternatives]))[:MAX_ALTERNATIVES]
             row, shortfall = await generate(prefix, {"logprob_token_ids": wanted} if exclusive else {})
-            # A default repetition penalty, too mild for the trial to find.
+            # A greedy pick below the best token reveals a default repetition penalty that the trial missed.
             if shortfall > LOGIT and not self.penalties.repetition:
                 self.penalties = replace(self.penalties, repetition=1)
             if token not in row and not processed:  # the sampled token is always reported, and raw
@@ -336,7 +336,7 @@ class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, ImageReader, Par
 
 
 def with_template_arguments(body: Json) -> Json:
-    """The chat route passes some fields on to the template. `/tokenize` takes them only as its arguments."""
+    """Copy the fields that the chat route gives the template into `chat_template_kwargs`, for `/tokenize`."""
     added = {name: body[name] for name in ("documents", "reasoning_effort") if body.get(name) is not None}
     own = body.get("chat_template_kwargs") or {}
     if not added or not isinstance(own, dict):

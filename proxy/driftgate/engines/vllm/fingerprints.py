@@ -1,14 +1,14 @@
 """Which builds answer at one URL, by the fingerprints in their replies.
 
-A fingerprint that was never seen is a new build, and takes the place of the others at once, so that it
-inherits no pass. If an earlier one comes back, several builds share the URL. They are then named together,
-so that the run does not change with every reply.
+A fingerprint that was never seen is a new build. It replaces the others at once, which starts a new run, so
+that it does not inherit their pass. If an earlier fingerprint comes back, several builds share the URL. They
+then get one joint name, so that the run does not change with every reply.
 """
 
 from driftgate.core.evidence.binding import BETWEEN_BUILDS
 
 PATIENCE = 100
-"""A build is gone after this many replies from others. It doubles each time that proves wrong."""
+"""A build counts as gone after this many replies from others. This doubles each time a gone build returns."""
 
 _REMEMBERED = 16
 

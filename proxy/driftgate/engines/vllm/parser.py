@@ -36,7 +36,7 @@ class ParserRoutes:
             return delivered(parts_by_choice([answer]))[0] if answer else None
 
     async def uses_grammar(self, model: str | None, request: GenerationRequest) -> bool | None:
-        """Only a strict tool, or a limit of one call, changes the answer for optional calls."""
+        """The answer is cached. For optional calls, only a strict tool or a one-call limit can change it."""
         strict = any(isinstance(each, dict) and each.get("strict") for each in walk(request.body["tools"]))
         key = model, strict, request.sets("parallel_tool_calls")
         return await self._grammars[key].get(partial(self._renders_grammar, _for_parsers(model, request)))

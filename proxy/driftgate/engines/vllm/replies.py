@@ -1,4 +1,4 @@
-"""The evidence in vLLM's replies, some of whose shapes Flare shares."""
+"""Reading tokens and logprobs from vLLM's replies. Flare uses some of the same formats."""
 
 import re
 from contextlib import suppress
@@ -92,9 +92,13 @@ _SCORED = msgspec.json.Decoder(_Scored)
 _SCORES = msgspec.json.Decoder(dict[Annotated[int, msgspec.Meta(ge=0, lt=ID_LIMIT)], _Score] | None)
 _FIRST_ENTRY = re.compile(rb'"prompt_logprobs": ?\[')
 _BETWEEN_ENTRIES = re.compile(rb'\}, ?(?=\{"\d)')
-"""It cannot match inside a token's text, where a quote is escaped, or ends the text and precedes no digit."""
+"""The boundary between two `prompt_logprobs` entries.
+
+It cannot match inside a token's text: a quote there is either escaped, or closes the text and so is not
+followed by a digit.
+"""
 _ROOM = 1.25
-"""Allows for a reply whose entries are longer than the prompt's."""
+"""A margin on the estimated size of the reply's entries, which may be longer than the prompt's."""
 
 
 def scoring_of(reply_body: bytes, prompt: list[int], reply: list[int]) -> Scoring:
@@ -117,9 +121,10 @@ def scoring_of(reply_body: bytes, prompt: list[int], reply: list[int]) -> Scorin
 
 
 def _with_last_entries(body: bytes, wanted: int, total: int) -> _Scored | None:
-    """The answer with at least its last `wanted` entries. Even skipping the rest as JSON takes milliseconds.
+    """Parse the answer with most of the prompt's entries cut out, keeping at least the last `wanted`.
 
-    The entries cannot be counted then, so the server's own count of the tokens must be `total`.
+    Even skipping over them as JSON would take milliseconds. The entries cannot be counted after the cut, so
+    the server's own token count must equal `total`. None means that the caller must parse the whole answer.
     """
     if len(body) < LARGE_BYTES or not (first := _FIRST_ENTRY.search(body)):
         return None

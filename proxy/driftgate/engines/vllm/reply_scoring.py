@@ -26,7 +26,7 @@ class ReplyScoringRoute:
     async def score(
         self, call: _Call, model: str | None, prompt: list[int], wanted: list[list[int]], salt: str
     ) -> Scoring | None:
-        """None if the server refuses, or gives no scores, as it does if it has cached the reply too."""
+        """None if the server refuses, or gives no scores, which happens if the reply is in its cache too."""
         if time.monotonic() < self._refused_until:
             return None
         sampling = {"max_tokens": 1, "temperature": 0, "skip_reading_prefix_cache": False}

@@ -1,8 +1,9 @@
-"""A server that watermarks its text, and which of its draws can still test its sampler.
+"""Detects a server that watermarks its text, and finds which of its draws can still test its sampler.
 
 vLLM's watermark takes a draw's random numbers from a secret key and the last few tokens of the reply,
-whatever the prompt and the seed. Each draw is fair, but two that follow the same tokens are one draw twice.
-How many tokens count is not told, so a draw is known to be new only if none has followed its last token.
+whatever the prompt and the seed. Each draw is fair, but two draws after the same tokens use the same numbers,
+and so are not independent. The server does not say how many tokens it uses, so a draw is known to be new only
+if no earlier draw came right after the same token.
 """
 
 from collections.abc import Awaitable, Callable
@@ -11,7 +12,7 @@ from driftgate.core.apis.asked import NEUTRAL_SAMPLER
 from driftgate.core.wire.jsontext import Json
 
 _SEEDS = (1, 2, 3)
-"""Noise can make one pair of replies differ, but seldom all."""
+"""Three seeds are tried, since noise can make one pair of replies differ, but seldom all three."""
 
 
 async def watermarks(generate: Callable[[Json], Awaitable[str]]) -> bool:
