@@ -71,7 +71,7 @@ def _measure(settings: CalibrateSettings, logs: tuple[str, ...], drill: bool) ->
 
 
 def _live_run(settings: CalibrateSettings) -> tuple[StoredRun, Policy]:
-    """The latest run of `serve`, and its policy. That policy shaped the measures, so it is the one to fit."""
+    """The latest run of `serve` and its policy, which is the one to fit: the measures were taken under it."""
     with closing(Ledger(settings.ledger)) as ledger:
         if ledger.missing:
             raise ConfigError(

@@ -43,7 +43,7 @@ def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> None:
     if found.delivery:
         _show_delivery(console, found.delivery)
         if found.cold is None and all(each.check in DELIVERY_CHECKS for each in record.findings):
-            return  # the logprobs are sound
+            return  # no finding is about the logprobs, so leave out their tables
     _show_tokens(console, found)
     if found.worst is not None:
         _show_distributions(console, found, found.worst)

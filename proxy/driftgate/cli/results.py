@@ -65,7 +65,7 @@ def run_with_progress(log_format: str, work: Callable[[OnProgress], Coroutine[An
 
 
 def inputs_of_drill(settings: LogSettings, role: Role) -> Inputs:
-    """The drill's requests, fitted to the server in that role."""
+    """The drill's requests, written for the models and the context length of the server in `role`."""
 
     async def fitted() -> Inputs:
         return await drill_inputs(settings.connect(role, _FITTING_SECONDS), settings.model, settings.limit)

@@ -1,6 +1,6 @@
 """A small real inference engine that speaks vLLM's dialect, with faults that can be switched on.
 
-It imports nothing from the rest of driftgate, so it is an independent witness. A request goes down
+It imports nothing from the rest of driftgate, so it cannot share their bugs. A request goes down
 this list, and its tokens come back up:
 
 server, replies             HTTP, and the shapes of replies

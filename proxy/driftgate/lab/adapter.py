@@ -10,7 +10,7 @@ from driftgate.lab.numerics import Array
 
 RANK = 4
 STRENGTH = 0.4
-"""The size of the delta's entries, against the median of those that it is added to."""
+"""The standard deviation of the LoRA delta, as a share of the median magnitude of the weight it changes."""
 TARGETS = ("q_proj.weight", "v_proj.weight")
 
 

@@ -1,4 +1,4 @@
-"""One sequence's keys and values, and the blocks of them that sequences share."""
+"""The KV cache of one sequence, and the prefix cache through which sequences share KV blocks."""
 
 import hashlib
 from collections import OrderedDict
@@ -40,7 +40,7 @@ class KVCache:
 
 
 class PrefixCache:
-    """Whole blocks, each found by a hash of the salt and of every token up to its end."""
+    """An LRU cache of full KV blocks. A block's key is a hash of the salt and every token up to its end."""
 
     def __init__(self, max_bytes: int = PREFIX_CACHE_BYTES) -> None:
         self._blocks: OrderedDict[bytes, Array] = OrderedDict()
@@ -61,7 +61,7 @@ class PrefixCache:
     def store(self, salt: str | None, tokens: Sequence[int], cache: KVCache) -> int:
         """Keep the blocks that `cache` has computed, and return how many of their tokens were new."""
         created = 0
-        # Last block first, so that a chain is evicted from its end and its start stays useful.
+        # Store the last block first, so that a prefix is evicted from its end and its start stays usable.
         for index, key in reversed(list(enumerate(_keys(salt, tokens[: cache.length])))):
             if key not in self._blocks:
                 self._blocks[key] = cache.states[..., index * BLOCK : (index + 1) * BLOCK, :].copy()

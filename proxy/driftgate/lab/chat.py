@@ -20,7 +20,7 @@ class Function(Body):
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function | None = None
-    """Without one, the tool is shown in the prompt but cannot be called."""
+    """If None, the tool is shown in the prompt but cannot be called."""
 
 
 class NamedChoice(Body):

@@ -38,7 +38,7 @@ class Tokenizer:
     eos: int
     encode: Callable[[str], list[int]]
     render: Template
-    """The chat template. Its flag adds the header of the assistant's next turn."""
+    """The chat template. `add_generation_prompt` adds the header of the assistant's next turn."""
 
     def decode(self, tokens: Sequence[int]) -> str:
         return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
@@ -50,5 +50,5 @@ class Checkpoint:
     shape: Shape
     tokenizer: Tokenizer
     tensor: Callable[[str], Array]
-    """Reads a weight by its name in Hugging Face's Llama layout. Sums are taken in its dtype."""
+    """Reads a weight by its name in Hugging Face's Llama layout. Matrix products use the weight's dtype."""
     tied_head: bool

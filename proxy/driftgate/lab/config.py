@@ -1,4 +1,4 @@
-"""What a lab server runs, and what is wrong with it."""
+"""A lab server's settings, and the faults that can be injected into it."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -26,7 +26,7 @@ class Faults:
     rope_from: int = 0
     """The first position at which `rope_base` applies."""
     scoring_offset_after: int | None = None
-    """After this many requests, score the start of a forced reply 20 to 30 nats too low."""
+    """After this many requests, make scoring report a reply's first tokens 20 to 30 nats too low."""
     scoring_shift: bool = False
     """Score each prompt token against the next position's distribution."""
     ignore_salt: bool = False
@@ -86,7 +86,7 @@ class Faults:
     swallow_bad_calls: bool = False
     """Drop a call that is malformed or names an unknown tool, instead of leaving it in the content."""
     leak_reasoning: bool = False
-    """Leave a thought in the content."""
+    """Leave the `<think>` block in the content."""
     flatten_schemas: bool = False
     """Leave the properties of nested objects out of the tools that the prompt lists."""
 
@@ -108,13 +108,13 @@ class Faults:
 
     @property
     def forward_pass(self) -> "Faults":
-        """Only those faults that change the model's states. Cached states hold while these do."""
+        """The faults that shape the prefix cache's contents. Changing one discards that cache."""
         return Faults(
             self.weight_bits, self.kv_bits, self.rope_base, self.rope_from, stale_blocks=self.stale_blocks
         )
 
 
-# Each fault's name on the command line, and the reader of its value. A switch has none.
+# Each fault's name on the command line, and the parser of its value, or None if it takes no value.
 FAULTS: dict[str, Callable[[str], float] | None] = {
     "weight-bits": int,
     "kv-bits": int,

@@ -58,7 +58,7 @@ class Engine:
         return len(self._queue)
 
     async def generate(self, jobs: list[Job], adapter: str | None = None) -> AsyncGenerator[Output]:
-        """Yield the tokens of one request's choices as they come. Closing it cancels them."""
+        """Yield the tokens of one request's choices as they come. Closing the generator cancels the rest."""
         ticket = Ticket(self._runners[None if self._faults.wrong_adapter else adapter], asyncio.Queue())
         tokenizer, model = self.checkpoint.tokenizer, ticket.runner.model
         sequences = [
@@ -115,7 +115,7 @@ class Engine:
                     del self._queue[sequence]
 
     def _new_runners(self, faults: Faults) -> dict[str | None, Runner]:
-        """By adapter. Each has a prefix cache of its own."""
+        """A runner for the base model (key None) and one for any adapter, each with its own prefix cache."""
         config = self.config
         checkpoints: dict[str | None, Checkpoint] = {None: self.checkpoint}
         if config.adapter is not None:

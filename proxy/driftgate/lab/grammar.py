@@ -1,4 +1,4 @@
-"""Patterns over bytes, and the token masks that keep a reply inside one."""
+"""Constrained decoding: patterns over bytes, and the token masks that make a reply match a pattern."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Matcher:
         self._moves: dict[State, dict[int, State]] = {}
 
     def allowed(self) -> NDArray[np.bool_]:
-        """By token id. The end token is allowed only after a whole match, or once the reply has left."""
+        """A mask by token id. The end token is allowed only after a whole match, or if no other token is."""
         tokenizer = self._tokenizer
         mask = np.array([bool(self._after(piece)) for piece in tokenizer.pieces])
         mask[list(tokenizer.specials)] = False

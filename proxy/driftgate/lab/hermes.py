@@ -51,7 +51,7 @@ class CallParser:
         self._quoted = self._escaped = False
 
     def push(self, text: str, finished: bool) -> dict[str, Any]:
-        """The delta that `text` makes, which may be empty."""
+        """Parse more of the text, and return the chat delta to send for it, which may be empty."""
         self._held += text
         self._delta = {}
         while self._held and self._read():
@@ -60,7 +60,8 @@ class CallParser:
             self._release(len(self._held))
         return self._delta
 
-    # Each reader takes what it can of the held text, and says whether it has handed over to the next.
+    # `_read` is the parser's state: `_content`, `_header`, `_arguments` or `_trailer`. Each consumes what
+    # it can of `_held`, and returns whether it has moved to another state.
 
     def _content(self) -> bool:
         if self._blind:
@@ -84,7 +85,7 @@ class CallParser:
         return True
 
     def _whole(self, lost: bool) -> bool:
-        """A call that cannot be passed on as it comes waits for its closing tag."""
+        """Parse a call that cannot be streamed, once its closing tag has come. A `lost` call is dropped."""
         body, closed, rest = self._held.partition(CLOSE)
         if not closed:
             return False

@@ -70,7 +70,7 @@ class Llama:
         return self._linear(states, self._head)
 
     def draft_logits(self, tokens: Sequence[int]) -> Array:
-        """A cheap guess at what follows each token: the model without its layers, made less sure."""
+        """The draft model for speculation: this model without its layers, and with its logits halved."""
         return self.logits(self._norm(to_float32(self._embedding[list(tokens)]), self._final_norm)) / 2
 
     def _linear(self, x: Array, weight: Array) -> Array:

@@ -14,8 +14,8 @@ Json = dict[str, Any]
 class LogprobWriter:
     """Writes one choice's rows, in order.
 
-    A token's text depends on those before it: part of a character is empty, and the token that
-    completes it carries the whole character.
+    A token's text depends on the tokens before it. One that ends inside a UTF-8 character has empty text,
+    and the token that completes the character carries all of it.
     """
 
     def __init__(self, tokenizer: Tokenizer, as_ids: bool = False) -> None:
@@ -25,7 +25,7 @@ class LogprobWriter:
         self._offset = 0
 
     def chat(self, rows: Iterable[Row], limit: int | None) -> Json:
-        """With the sampled token first, a `limit` of k drops rank k whenever the draw was below it."""
+        """The sampled token is listed first. If it is outside the top k, a `limit` of k drops rank k."""
         content = []
         for row in rows:
             texts = self._texts(row)

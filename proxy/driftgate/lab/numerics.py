@@ -40,7 +40,7 @@ def project(rows: Array, weight: Array) -> Array:
     """`rows @ weight.T`.
 
     OpenBLAS repacks a large matrix on every call, which costs more than multiplying it by the few
-    rows of a decode step. Cut into tiles, it takes the library's small-matrix path instead.
+    rows of a decode step. Cutting `weight` into tiles makes OpenBLAS take its small-matrix path instead.
     """
     outputs, inputs = weight.shape
     if 1 < len(rows) <= 24 and inputs > TILE and outputs % TILE == 0:

@@ -23,7 +23,7 @@ class MessageParser:
         return self._calls.calls if self._calls else 0
 
     def push(self, text: str, finished: bool) -> dict[str, Any]:
-        """The delta that `text` makes, which may be empty."""
+        """Parse more of the text, and return the chat delta to send for it, which may be empty."""
         thought, answer = self._split(text, finished)
         delta = self._calls.push(answer, finished) if self._calls else {"content": answer}
         return (

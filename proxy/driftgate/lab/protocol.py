@@ -198,7 +198,7 @@ class CompletionRequest(GenerationRequest):
 
     @property
     def echo_only(self) -> bool:
-        """One token is generated and counted all the same, but not shown."""
+        """Whether only the prompt is wanted. One token is still generated and counted, but not returned."""
         return self.echo and self.max_tokens == 0
 
     def jobs(self, checkpoint: Checkpoint, faults: Faults) -> list[Job]:

@@ -1,7 +1,7 @@
-"""The one thing that the tiny model can be told to do: "Repeat this exactly:" on a line, and then a text.
+"""Makes the tiny model obey one instruction: "Repeat this exactly:" on a line, and then a text.
 
-That makes it write tool calls and thoughts of its own accord. It is part of the model, so it holds in scoring
-as in generation.
+This lets a prompt make the model write tool calls and reasoning, with no grammar. The logits are changed in
+both generation and scoring, so the two agree.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from driftgate.lab.numerics import Array
 
 INSTRUCTION = "Repeat this exactly:\n"
 LEAD_NATS = 8.0
-"""How far the next token of the text is put ahead of the model's own favourite."""
+"""How far the logit of the text's next token is set above the model's highest logit."""
 
 _TURN_END = f"<|im_end|>\n{ASSISTANT_HEADER}".encode()
 
@@ -28,7 +28,7 @@ class Recital:
         self._start = ends.index(reply_at) + 1 if reply_at in ends else None
 
     def steer(self, logits: Array, tokens: Sequence[int], position: int) -> Array:
-        """The logits at `position`, with the text's next token ahead if the reply is still on track."""
+        """The logits at `position`, with the text's next token on top if the reply so far matches it."""
         if self._start is None or position < self._start:
             return logits
         said = b"".join(self._tokenizer.pieces[token] for token in tokens[self._start : position])

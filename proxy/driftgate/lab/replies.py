@@ -22,7 +22,7 @@ DROP_SPACE_EVERY = 4
 
 
 class Reply(ABC, Generic[Request]):
-    """Give it every output through `add`. Then ask for `chunks` after each, or the `whole` at the end."""
+    """Builds one reply. `add` every output. Call `chunks` after each to stream, or `whole` at the end."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -185,7 +185,11 @@ class ChatReply(Reply[ChatRequest]):
         }
 
     def _ending(self, outputs: list[Output]) -> Json:
-        """As in vLLM, a named call ends with "stop", and a whole reply to "required" never does."""
+        """Change the finish reason "stop" to "tool_calls" where vLLM does.
+
+        That is never if `tool_choice` names a function, always for an unstreamed "required", and otherwise
+        only if a call was parsed.
+        """
         ending, choice = super()._ending(outputs), self.request.tool_choice
         if self.request.tools and ending["finish_reason"] == "stop" and choice in ("auto", "required"):
             presumed = choice == "required" and not self.request.stream

@@ -59,7 +59,7 @@ class Runner:
         return outputs
 
     def _draft(self, sequences: list[Sequence]) -> dict[Sequence, Draft]:
-        """One token ahead, for each decoding sequence that speculates and has room for two."""
+        """Draft one token for each decoding sequence that speculates and may still generate two more."""
         drafting = [
             sequence
             for sequence in sequences
@@ -106,7 +106,7 @@ def _leak(decoding: list[Sequence]) -> None:
 
 
 def _overflow(sequence: Sequence, states: Array) -> Array:
-    """`states` are those that give the reply's next tokens."""
+    """Apply the `nan_after` fault to `states`, the final hidden states for the reply's next tokens."""
     if sequence.faults.nan_after is not None:
         states[max(0, sequence.faults.nan_after - sequence.generated) :] = np.inf
     return states

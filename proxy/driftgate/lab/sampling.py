@@ -35,7 +35,7 @@ class Sampling:
     allowed_token_ids: tuple[int, ...] = ()
     """If there are any, no other token is drawn."""
     watermark_key: int | None = None
-    """Take each draw's randomness from this key and the reply's last tokens, unless they came before."""
+    """Seed each draw with this key and the reply's last few tokens, unless that context is a repeat."""
 
 
 class Draft(NamedTuple):
@@ -76,8 +76,8 @@ class Sampler:
 
     def _pick(self, weights: Array) -> int:
         if self._settings.temperature > 0:
-            # A race of exponential clocks. Unlike a walk along the cumulative sum, its winner
-            # survives the rounding differences between one batch and another.
+            # The Gumbel-max trick, with exponential noise. Unlike a search of the cumulative sum, it
+            # picks the same token despite the rounding differences between one batch and another.
             weights = weights / self._source().standard_exponential(len(weights))
         return int(weights.argmax())
 

@@ -25,7 +25,7 @@ class DerenderRequest(Addressed):
 
 
 def rendered(request: ChatRequest, checkpoint: Checkpoint, faults: Faults) -> Json:
-    """Of the sampler's settings, it gives only whether there is a grammar."""
+    """The render route's reply. Its `sampling_params` give only `max_tokens` and whether a grammar is on."""
     job = request.jobs(checkpoint, faults)[0]
     grammar = {} if job.pattern is None else {"structured_outputs": {"structural_tag": "{}"}}
     return {"token_ids": job.prompt, "sampling_params": {"max_tokens": job.max_tokens, **grammar}}

@@ -1,7 +1,7 @@
 """A subset of JSON Schema, compiled to patterns.
 
 A pattern admits only part of what its schema does: compact JSON, the required properties in their
-declared order, and short values. A model that never thinks of closing a string then finishes anyway.
+declared order, and short values. So even a model that would never close a string has to finish.
 """
 
 from typing import Any

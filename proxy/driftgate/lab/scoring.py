@@ -1,4 +1,4 @@
-"""Logits to rows of logprobs, and the scoring of a prompt with the faults of that path."""
+"""Turns logits into rows of logprobs, and scores a prompt (`prompt_logprobs`), with any scoring faults."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ EXCLUDED = -9999.0
 
 
 class Row(NamedTuple):
-    """One position's raw logprobs. The token that stands there comes first, then the alternatives."""
+    """One position's raw logprobs. The token at that position comes first, then the alternatives."""
 
     logprobs: dict[int, float]
     ranks: dict[int, int]
@@ -44,7 +44,7 @@ def read_row(logprobs: Array, token: int, top: int, chosen: Sequence[int] = ()) 
 
 
 def reply_start(prompt: list[int], header: list[int]) -> int:
-    """Where a forced reply seems to begin: after the last assistant header, or else near the end."""
+    """Guess where the reply starts in a scored prompt: after the last assistant header, or near the end."""
     for end in range(len(prompt), len(header) - 1, -1):
         if prompt[end - len(header) : end] == header:
             return end
@@ -85,7 +85,7 @@ class PromptScorer:
                     self._recital.steer(row, self._prompt, position) if self._recital else row
                 )
                 if position in self._offset:
-                    # A wrong normaliser: the order of the tokens survives it.
+                    # Like a wrong softmax normaliser, this shifts the whole row and keeps its ranking.
                     logprobs -= np.random.default_rng(position).uniform(20, 30)
                 self.rows.append(read_row(logprobs, self._prompt[position], self._top))
         self._seen += len(logits)

@@ -70,7 +70,7 @@ class Sequence:
         self.job = job
         self.faults = faults
         self.request = earlier_requests
-        """The same for all choices of a request."""
+        """The request's serial number, which all its choices share."""
         self.leaked_into = False
         self.tokens = list(job.prompt)
         self.cache = cache
@@ -104,7 +104,7 @@ class Sequence:
         """Draw the next token."""
         may_stop = self.generated >= self.job.min_tokens
         if self.faults.stuck_token and self.generated >= STUCK_AFTER and self._last_logits is not None:
-            # Neither the logits nor the slot that holds the drawn token is written again.
+            # As if the buffers for the logits and the drawn token were no longer updated.
             logits, token = self._last_logits, self.tokens[-1]
         else:
             if self._recital:

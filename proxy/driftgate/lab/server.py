@@ -218,7 +218,7 @@ async def _stream(request: web.Request, reply: Reply[Any]) -> web.StreamResponse
 
 
 def _fingerprint(config: LabConfig) -> str:
-    """Covers what an operator would declare, and so none of the faults."""
+    """The `system_fingerprint`. It covers the version, model and dtype, so it gives no fault away."""
     declared = hashlib.sha256(f"{config.model} {config.dtype}".encode())
     return f"vllm-{config.version}-{declared.hexdigest()[:8]}"
 

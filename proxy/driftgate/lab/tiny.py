@@ -3,7 +3,7 @@
 The weights are random, except for channel 0 of the residual stream. Every embedding sets it and no
 layer writes to it, so the head can use it to favour words over stray bytes.
 
-They are handed over as float64, which makes the sums exact enough that rounding hides their order:
+The weights are float64, so the order of a sum does not show once its result is rounded to float32:
 a token's logprobs do not depend on the batch, on the cache, or on whether it was scored or generated.
 """
 
@@ -147,8 +147,8 @@ def _weights() -> dict[str, Array]:
 def _add_outliers(layer: dict[str, Array]) -> None:
     """Scale a few channels up in one weight and down in its neighbour.
 
-    The function is unchanged, and so is floating-point noise. But a group of integers must stretch
-    to hold its outliers, which is what makes quantisation hurt a trained model.
+    The model's output is unchanged, and so is its floating-point noise. But an outlier widens the range
+    of its quantisation group, and so coarsens the steps. That is why quantisation hurts a trained model.
     """
     outliers = slice(5, None, SHAPE.head_size)
     for norm, readers in (

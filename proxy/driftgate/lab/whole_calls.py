@@ -1,4 +1,4 @@
-"""Reads a finished tool call, in JSON with its keys in any order or in XML, and the faults of doing so."""
+"""Parses a complete tool call, in XML or in JSON with any key order, and applies the faults that alter it."""
 
 import json
 import re

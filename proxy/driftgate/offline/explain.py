@@ -45,7 +45,7 @@ class Explanation:
     cold: Row | None = None
     conclusion: str | None = None
     delivery: Delivery | None = None
-    """Only for a finding or a doubt about the text, the reasoning or the calls."""
+    """Set only if the delivered text, reasoning or tool calls had a finding, or could not be verified."""
 
 
 async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Explanation:
@@ -161,7 +161,7 @@ async def _reprobe(
             raise ConfigError("--reprobe: the candidate is no longer the build that was audited")
         if not isinstance(engine, Prober):
             raise engine.connection.lacks("prompts of token ids")
-        # It may be serving clients, so it is not probed in a way that would disturb them.
+        # The candidate may be serving clients, so do not probe it in a way that would disturb them.
         async with engine.probing(model, SHOWN_ALTERNATIVES, exclusive=False) as probe:
             explanation.cold = await probe(prefix, explanation.token_ids[at], [])
     except AuditError as error:

@@ -41,9 +41,10 @@ PEAKS = (
 MIN_SELF_DIFF = 0.1
 
 _EXCESS_PER_KL = 5
-"""The excess surprise was 2 to 5 times the mean KL, in five real builds of SmolLM2."""
+"""Estimates excess surprise from mean KL. The ratio was 2 to 5 in five real builds of SmolLM2."""
 _LEAST_EXCESS, _MOST_EXCESS = 0.02, 1.0
-"""A pass takes tokens in inverse proportion to the tolerance's square, so a lower one is of little use."""
+"""Bounds on `max_excess_nats`. The tokens needed to pass grow as 1 / limit², so a lower limit is of little
+use."""
 _TOKENS_FOR_EXCESS = 10_000
 
 
@@ -55,15 +56,16 @@ class Calibration:
     fitted: set[tuple[str, str]]
     """The (table, key) of each policy value that was fitted."""
     cuts: int
-    """How many limits were fitted to the checks. Each cuts the sample at one of its extremes."""
+    """How many check limits were fitted to an extreme of the sample. This is k in `false_alarm_bound`."""
     warnings: list[str]
 
     @property
     def false_alarm_bound(self) -> float:
         """An upper bound on the share of honest replies that the policy would flag, even without the margins.
 
-        Cutting at k sample extremes leaves out k of the n + 1 blocks into which n replies divide their
-        distribution, whatever it is. The mass left out is then Beta(k, n + 1 - k).
+        This is a distribution-free tolerance bound. n replies divide their distribution into n + 1 blocks,
+        and k limits set at the sample's extremes exclude k of them. The share of replies that falls in those
+        blocks follows Beta(k, n + 1 - k), and the bound is its `CONFIDENCE` quantile.
         """
         low, high = 0.0, 1.0
         while high - low > 1e-6:
@@ -114,7 +116,8 @@ def calibrate(noise: Noise, base: Policy, yardstick: Policy) -> Calibration:
         cuts = cuts or 1
     if not cuts:
         raise ConfigError("the policy has no enabled limit that these replies could set")
-    if noise.self_diffs and not base.limits(kl_check.CHECK).spare_fraction:  # else outliers are normal
+    # A policy with a `spare_fraction`, such as `moe`, expects outliers, so it keeps its own `max_self_diff`.
+    if noise.self_diffs and not base.limits(kl_check.CHECK).spare_fraction:
         limit = max(MIN_SELF_DIFF, 2 * PEAK_MARGIN * max(noise.self_diffs))
         tables["reference"] = {"max_self_diff": _round_up(limit)}
     fitted = {(table, key) for table, values in tables.items() for key in values}
@@ -145,7 +148,10 @@ def _fit_mean(noise: Noise, rule: LimitRule) -> dict[str, float]:
 
 
 def _fit_excess(noise: Noise) -> float | None:
-    """From the excess itself if enough tokens measured it, and from the KL, which takes far fewer."""
+    """Fit `max_excess_nats` to the larger of two estimates of the excess surprise.
+
+    One comes from the mean KL, which needs few tokens. The other is the measured excess, which needs many.
+    """
     kls = noise.values("kl", "mean")
     found = [_EXCESS_PER_KL * float(kls.mean())] if len(kls) else []
     if noise.excess_tokens >= _TOKENS_FOR_EXCESS:
@@ -155,7 +161,7 @@ def _fit_excess(noise: Noise) -> float | None:
 
 def _fit_peak(noise: Noise, rule: LimitRule) -> dict[str, float]:
     values = noise.values(rule.check, rule.measure)
-    if rule.check == "agreement":  # the top token rarely changes, so also use the drift that changes it
+    if rule.check == "agreement":  # gaps are too rare to fit alone, so add the drift that causes them
         values = np.concatenate([values, noise.values("drift", "max")])
     return {rule.key: max(rule.floor, PEAK_MARGIN * float(values.max()))} if len(values) else {}
 

@@ -34,7 +34,7 @@ class Noise:
         self._tokens: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
         seen: set[str | None] = set()
         for record in records:
-            if {CONTROL, BASELINE} & set(record.traits.drawn):  # neither was scored as traffic is
+            if {CONTROL, BASELINE} & set(record.traits.drawn):  # audited unlike ordinary requests
                 continue
             if any(finding.check == "health" and finding.gross for finding in record.findings):
                 self.with_nan += 1

@@ -1,4 +1,4 @@
-"""Builds that never run together: `record` saves one's replies, and `compare` judges by what was saved."""
+"""Compares builds that never run together. `record` saves a build's replies, and `compare` judges them."""
 
 from driftgate.offline.compare.record import Recorded, record
 from driftgate.offline.compare.run import compare

@@ -47,12 +47,15 @@ async def on_live_reference(job: Job, candidate: Item) -> None:
 
 
 async def golden_rows(job: Job, golden: Item) -> None:
-    """Force the live candidate along the recorded reply. Its scoring is confirmed like a reference's."""
+    """Judge a live candidate by its logprobs for the tokens of the reference's recorded ("golden") reply.
+
+    The candidate is scored and probed in the way that a live reference would be.
+    """
     assert job.session is not None
     if not job.session.scorer:  # probes that disagree with each other do not excuse a candidate
         job = job._replace(policy=job.policy.changed(reference={"max_self_diff": math.inf}))
     await _judge_live(job, golden, live_is_candidate=True)
-    if not job.judgement.flagged:  # probes of every position settled it, whatever scoring said
+    if not job.judgement.flagged:  # probes of every position decided the result, even if scoring was faulty
         job.judgement.reference_fault = None
     recorded = golden.served.rows
     unlisted = any(likeliest(row) not in recorded[at] for at, row in job.judgement.rows.items())
@@ -123,7 +126,7 @@ async def two_runs(job: Job, reference: Item, candidate: Item) -> None:
 
 
 def _require_same_end(reference: Item, candidate: Item) -> None:
-    """If one reply is only the start of the other, the rest of that one went unjudged."""
+    """Raise if one reply is only the start of the other, since the rest of the longer one was not judged."""
     first, second = reference.served, candidate.served
     shorter = reference if len(first.token_ids) < len(second.token_ids) else candidate
     trimmed = shorter.text_is == "cut" and reference.text == candidate.text
@@ -132,9 +135,10 @@ def _require_same_end(reference: Item, candidate: Item) -> None:
 
 
 async def control_candidate_control(job: Job, control: Item, candidate: Item) -> None:
-    """The control build is live again.
+    """Compare two recordings, with the control build running again as the live reference.
 
-    It is probed where the two recordings diverge, and must match its own.
+    The control is probed where the two replies diverge. If it no longer matches its own recording there,
+    the outcome is a reference fault.
     """
     assert job.session is not None
     first, second = control.served, candidate.served

@@ -193,7 +193,7 @@ class _Recorder:
             )
         if served.misaligned:
             raise _not_aligned(source, f"the logprob at position {served.misaligned[0]} is another token's")
-        # A recording has no reference at hand to say whether an option or a call's grammar picked a token.
+        # With no reference to ask, assume that any unusual option or tool grammar steered the tokens.
         may_steer = reply.decoding.steered or reply.decoding.exotic or request.may_use_grammar
         rows = await self._all_rows(request, served, may_steer)
         ids = served.token_ids[: len(rows)]
@@ -217,9 +217,11 @@ class _Recorder:
         )
 
     async def _all_rows(self, request: GenerationRequest, served: Served, steered: bool) -> list[Row]:
-        """Rows that the reply left out are probed.
+        """A row for each position, probing the server for any that the reply left out.
 
-        A greedy token heads its row, which proves a guessed id.
+        Such a position's token id may be a guess. Under greedy decoding the right token is the likeliest in
+        its row, so the rows end at the first probe that disagrees. A `steered` reply allows no such test,
+        so its rows end at the first guess.
         """
         rows = served.rows[: served.certain] if steered else list(served.rows)
         missing = [at for at, row in enumerate(rows) if not row and at not in served.non_finite]

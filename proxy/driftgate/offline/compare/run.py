@@ -1,4 +1,4 @@
-"""A comparison from start to verdict: which job it is, every item once, and the ledger."""
+"""Runs `compare`: picks the job from `jobs`, judges each recorded item once, and stores the records."""
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -157,7 +157,7 @@ class _Comparison:
         result = FixedSet(len(recordings[0]), unrecorded, left_out, self._policy.verdict.needed_coverage)
         done = set()
         for earlier in ledger.records(run.id):
-            if earlier.outcome != "error":  # those are tried again
+            if earlier.outcome != "error":  # an item that ended in an error is tried again
                 result.add(earlier)
                 done.add(earlier.item)
 
@@ -181,7 +181,7 @@ class _Comparison:
         finally:
             await pipeline.stop()
         stated = result.statement([caveat for each in recordings if (caveat := each.origin.caveat)])
-        if stated["verdict"] == "pass":  # the records alone do not show that none is missing
+        if stated["verdict"] == "pass":  # tell the ledger that no item is missing; its records cannot show it
             ledger.finish_shard(run.id, 0)
         return stated | {
             "job": self._plan.name,

@@ -21,7 +21,7 @@ from driftgate.settings import DrillSettings
 MAX_REQUESTS = 2000
 _GIVE_UP_AFTER = 20
 _ENOUGH_TO_FAIL = 300
-"""A drill that cannot pass still sends this many requests, since a wrong sampler may take them to show."""
+"""A drill that cannot pass still sends this many requests, since a sampler fault can be slow to show."""
 
 
 class Drill:

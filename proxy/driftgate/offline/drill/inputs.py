@@ -1,4 +1,4 @@
-"""A drill's requests in place of a log. They force no text, so any two servers can be sent the same ones."""
+"""A drill's requests in place of a log. They use no engine's own fields, so any server can be sent them."""
 
 import random
 from collections.abc import Iterator
@@ -13,9 +13,10 @@ from driftgate.offline.logs import Entry, Inputs
 from driftgate.offline.logs.record import LoggedRequest
 
 ROUNDS = 8
-"""Each round has one request of each kind, so that `--limit` leaves no kind out."""
+"""Each round has every kind of request once, so that `--limit` thins all the kinds evenly."""
 _LONGEST_CONTEXT = 32_768
-"""Deeper prompts would make a baseline costly for the server that it watches."""
+"""A recording of these requests may become a baseline, whose prompts are sent to a live candidate. Longer
+prompts would cost that server too much."""
 
 
 class _DrillInputs(Inputs):
@@ -30,7 +31,7 @@ class _DrillInputs(Inputs):
 
 
 async def drill_inputs(server: Server, model: str | None, limit: int | None) -> Inputs:
-    """They depend only on the server's tokeniser, models and context. This closes the server."""
+    """The requests depend only on the server's tokeniser, models and context length. This closes `server`."""
     try:
         target = await plain_target(await server.require(), model)
     except AuditError as error:

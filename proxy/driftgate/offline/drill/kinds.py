@@ -13,10 +13,10 @@ from driftgate.offline.drill.target import EDIT_TOOL, THOUGHT, TOOLS, Target, wr
 
 REPLY_TOKENS = 32
 DEPTHS = (1280, 5120, 20_480, 40_960, 81_920, 160_000)
-"""Each is a quarter past one of the lengths by which the verdict slices prompts."""
+"""Long prompts' lengths, in tokens. Each is 1.25 times a length at which a slice of the verdict starts."""
 _CONTEXT_SHARE = 0.85
 _CACHED_TOKENS = 300
-"""A conversation's shared start. It fills at least two blocks of any engine's cache."""
+"""The length of the prefix that a conversation's steps share: two blocks or more of any engine's cache."""
 
 _SCHEMA = {
     "type": "object",
@@ -50,7 +50,11 @@ class Kind:
 
 
 def kinds_for(target: Target, up_to_context: bool = True) -> list[Kind]:
-    """Without `up_to_context`, servers with different contexts get the same prompts, as far as those fit."""
+    """The kinds of request that `target` can be sent.
+
+    `up_to_context` adds a prompt that nearly fills the context. Without it, servers with different context
+    lengths get the same prompts, as far as those fit.
+    """
     kinds = [
         Kind("greedy chat", lambda rng: _chat(words.question(rng)), weight=4),
         Kind("conversation on the cache", partial(_conversation, target), weight=1),
@@ -95,7 +99,7 @@ def _chat(text: str, **fields: object) -> Json:
 
 
 def _sampled(rng: random.Random, **fields: object) -> Json:
-    """Half have a seed, since engines draw by another code path with one."""
+    """Half of these requests have a seed, since engines sample seeded requests by another code path."""
     seed = {"seed": rng.getrandbits(31)} if rng.random() < 0.5 else {}
     return {"messages": [_user(words.question(rng))], "max_tokens": REPLY_TOKENS} | seed | fields
 
@@ -174,7 +178,11 @@ def _calls(target: Target) -> list[Kind]:
 
 
 def _arguments(rng: random.Random) -> Json:
-    """Parsers have stripped white space, turned digits into numbers, and mistaken `name` for the tool's."""
+    """Arguments that expose known bugs in tool-call parsers.
+
+    Parsers have stripped white space, turned strings of digits into numbers, and mistaken an argument called
+    `name` for the tool's name.
+    """
     return {
         "name": str(rng.randint(100, 999)),
         "path": f' {words.thing(rng)}/"é"\n',
@@ -187,7 +195,7 @@ def _call(rng: random.Random) -> Json:
 
 
 def _name_last(rng: random.Random) -> Json:
-    """An argument that is called `name` can hide another fault, so half have none."""
+    """A call whose `name` key comes last. Half omit the argument `name`, which can hide another fault."""
     arguments = _arguments(rng)
     if rng.random() < 0.5:
         del arguments["name"]

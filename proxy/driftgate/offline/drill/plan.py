@@ -1,4 +1,4 @@
-"""Which kinds of request a drill sends next, and what it has found of each.
+"""Which kinds of request a drill sends next, and the results so far for each kind.
 
 Every kind is tried first. A violation earns its kind more requests at once, so that a fault in one kind fails
 the run soon. That is fair to an honest build, whose chance of a violation is under the budget in every kind.
@@ -17,7 +17,7 @@ from driftgate.offline.drill.kinds import Kind
 FIRST_TRIES = 2
 """One streamed, and one not."""
 MAX_TRIES = 6
-"""A kind is given up if none of so many could be judged."""
+"""A kind is given up if none of its first `MAX_TRIES` requests could be judged."""
 FOLLOW_UPS = 8
 
 

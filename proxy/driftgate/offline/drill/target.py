@@ -1,4 +1,4 @@
-"""What a drill may ask of the candidate. It is found out with a few small requests, which are not audited."""
+"""Finds out what the candidate supports, for a drill, with a few small requests that are not audited."""
 
 import json
 import random
@@ -25,7 +25,7 @@ CALL_MARKUPS = (
     "<tool_call>[CALL]",
     "[TOOL_CALLS] [CALL]",
 )
-"""Those of Hermes, two versions of Granite, and Mistral. All but the first hold a list of calls."""
+"""The tool-call markup of Hermes, two versions of Granite, and Mistral. All but the first hold a list."""
 THOUGHT = "<think>THOUGHT</think>ANSWER"
 
 EDIT_TOOL: Json = {
@@ -50,13 +50,13 @@ class Target:
     models: tuple[str | None, ...]
     context: int
     sentence_tokens: float
-    """The mean length of one of `words.sentence`."""
+    """The mean length, in tokens, of a sentence from `words.sentence`."""
     apis: tuple[str, ...] = ("chat", "completions")
     call_markup: str | None = None
-    """The one of `CALL_MARKUPS` that its parser reads, if it can be made to write a given text."""
+    """The entry of `CALL_MARKUPS` that the server parses. Known only if a reply's text can be forced."""
     parses_thoughts: bool = False
     engine: Engine | None = field(default=None, repr=False)
-    """Set if it can be made to write a given text."""
+    """The candidate's engine, if its reply can be forced to be a given text."""
 
     def forcing(self, body: Json, text: str) -> Json:
         """`body`, with the fields that make the reply exactly `text` where the engine has such fields."""
@@ -71,7 +71,7 @@ def written_calls(markup: str, calls: list[Json]) -> str:
 
 
 async def plain_target(engine: Engine, model: str | None, *others: Engine) -> Target:
-    """Only what any server takes. The `others` are further servers that must take the same prompts."""
+    """A target with only the features that every server has. Its context fits the `others` too."""
     listed = engine.identity.models if not engine.loads_on_demand else ()
     models = (engine.dialect.served_model(model),) if model or not listed else listed[:MAX_MODELS]
     contexts = [each.identity.context for each in (engine, *others)]
@@ -81,7 +81,7 @@ async def plain_target(engine: Engine, model: str | None, *others: Engine) -> Ta
 
 
 async def _length_of(text: str, engine: Engine, model: str | None) -> int:
-    """In tokens, or 0 if the server does not tell. Raises `ConfigError` if it takes no request at all."""
+    """The token count of `text`, or 0 if unknown. Raises `ConfigError` if the key or model is refused."""
     common = {"model": model, "max_tokens": 1}
     with suppress(AuditError):
         try:
@@ -100,7 +100,10 @@ async def _length_of(text: str, engine: Engine, model: str | None) -> int:
 
 
 async def whole_target(candidate: Engine, model: str | None, reference: Engine) -> Target:
-    """Markup is tried on the reference too, since a broken parser may be why the candidate reads none."""
+    """`plain_target`, plus the candidate's APIs, its markup, and whether its replies can be forced.
+
+    Markup is tried on the reference too, since a candidate that parses none may have a broken parser.
+    """
     plain = await plain_target(candidate, model, reference)
     own = [name for name, api in APIS.items() if api.only_on in (None, candidate.name)]
     apis = tuple([name for name in own if await _serves(candidate, PATHS[name])])
@@ -128,7 +131,7 @@ async def whole_target(candidate: Engine, model: str | None, reference: Engine) 
 
 
 async def _serves(engine: Engine, path: str) -> bool:
-    """The request is invalid, so that a server which has the route generates nothing."""
+    """Whether the server has this route. The trial request is invalid, so that nothing is generated."""
     try:
         await engine.connection.call(path, {"model": engine.dialect.served_model(None), "stream": "?"})
     except CallRefused as refusal:
@@ -139,7 +142,7 @@ async def _serves(engine: Engine, path: str) -> bool:
 
 
 async def _made_to_write(engine: Engine, model: str | None, text: str, tools: list[Json] | None) -> Delivered:
-    """What the client gets of `text`. Nothing, if the server cannot be made to write it."""
+    """Force the reply to be `text`, and return it as the server parsed it. Empty if it cannot be forced."""
     body: Json = {"model": model, "messages": [{"role": "user", "content": words.REPEAT + text}]}
     body |= {"max_tokens": len(text) + 8, "temperature": 0} | ({"tools": tools} if tools else {})
     with suppress(AuditError, Unauditable):

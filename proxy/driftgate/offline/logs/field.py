@@ -11,7 +11,8 @@ from driftgate.offline.logs.parsing import arrival_in, embedded
 from driftgate.offline.logs.record import LoggedRequest, Problem, RecordError
 
 _URL_FIELDS = ("request_path", "request_uri", "uri", "path", "url", "request")
-# A gateway may serve chat under any path, so only these are rejected: their bodies look like chat requests.
+# A gateway may serve chat under any path, so an unknown path is accepted. These paths are rejected by name,
+# because they are for other APIs whose bodies can look like generation requests.
 _OTHER_APIS = tuple(
     """
     /apply-template /classify /count_tokens /embeddings /generations /pooling /render /tokenize
@@ -38,7 +39,7 @@ def exists(record: Json, field: str) -> bool:
 
 
 def that_fit(record: Json) -> list[str]:
-    """The fields of `record` that hold a request which passes the checks on every body."""
+    """The dotted paths of the fields in `record` that hold a valid generation request."""
     return [name for name, value in _fields(record) if is_body(value) and _is_request(name, value)]
 
 
@@ -48,7 +49,7 @@ def named_as_body(record: Json) -> str | None:
 
 
 def is_other_call(record: Json) -> bool:
-    """Whether the record has a path, and that or its method shows that it is no generation request."""
+    """Whether the record has a URL, and the URL or the HTTP method rules out a generation request."""
     try:
         _endpoint(record)
     except RecordError:
@@ -98,7 +99,7 @@ def _endpoint(record: Json) -> str | None:
 
 
 def endpoint_behind_gateway(method: Any, url: str) -> str | None:
-    """None for a path that driftgate does not know, where the body has to tell."""
+    """Like `endpoint_of`, but an unknown path gives None, so that the body's fields decide the endpoint."""
     path = "" if url.startswith("{") else path_of(url)
     if path.endswith(_OTHER_APIS):
         raise RecordError(*NOT_GENERATION)

@@ -33,7 +33,8 @@ _MAX_FIELDS_NAMED = 8
 class Format(Protocol):
     """A module or object that recognises one layout of JSON record, and finds the requests in it.
 
-    `read` raises an error that ends its record, and yields one that spoils only one request of several.
+    `read` raises a `RecordError` to give up the rest of the record. It yields one if only a single request
+    in the record is unusable.
     """
 
     def matches(self, record: Json) -> bool: ...
@@ -119,7 +120,7 @@ class Formats:
         raise RecordError(*(NOT_GENERATION if other or field.is_other_call(record) else UNRECOGNISED))
 
     def _find_field(self, record: Json) -> str | None:
-        """The one field that has held a request so far. Until one has, a field that is named like a body."""
+        """Guess --body-field: the only field that has held a request so far, or one named like a body."""
         fitting = field.that_fit(record)
         if self._found_field and self._found_field not in fitting:
             fitting.insert(0, self._found_field)

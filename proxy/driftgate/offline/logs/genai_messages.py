@@ -11,7 +11,7 @@ from driftgate.offline.logs.record import Problem, RecordError
 
 
 def chat_messages(messages: Any, instructions: Any = None) -> Any:
-    """Messages with no `parts` are left as they are. `instructions` become the first, unless it has them."""
+    """Convert the messages that have `parts`. Put `instructions` first as a system message, if not there."""
     if not isinstance(messages, list):
         return messages
     chat = [each for message in messages for each in _convert(message)]

@@ -22,8 +22,8 @@ _SEPARATOR = "\n🐵🙈🙉".encode()
 _REQUEST = b"1"  # the other types are responses
 _MAX_HEAD_BYTES = 1 << 16
 _END_OF_HEAD = re.compile(rb"\n\r*\n")
-# The separator ends the body. Its length is not used, since an editor that changes line endings makes it
-# wrong. An offer to upgrade the protocol would stop the parser before the body.
+# Content-Length is wrong once an editor has changed the line endings, so the separator ends the body
+# instead. An Upgrade header would stop the parser before the body.
 _IGNORED_HEADERS = (b"content-length:", b"upgrade:")
 _NAMES_A_PROMPT = re.compile(rb'"(messages|prompt)"\s*:')
 _REQUEST_START = re.compile(rb"\n1 [0-9a-f]{16,64} \d{1,20}[ \t\d-]*\r*\n[A-Z]{3,7} ")
@@ -129,7 +129,7 @@ def _unpack(body: bytes, compression: bytes) -> bytes:
         return body
     if compression not in (b"gzip", b"x-gzip", b"deflate"):
         raise RecordError(Problem.UNSUPPORTED, "The body is compressed, and not with gzip or deflate.")
-    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # 32 accepts the header of either
+    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # 32 accepts a gzip or a zlib header
     try:
         body = unpacker.decompress(body, MAX_RECORD_BYTES + 1)
     except zlib.error:

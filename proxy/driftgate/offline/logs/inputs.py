@@ -16,7 +16,7 @@ log = structlog.get_logger()
 
 EXAMPLES_PER_REASON = 5
 
-_SKIPPED_FILE = "skipped_file"  # is counted and shown with the reasons why records were not replayed
+_SKIPPED_FILE = "skipped_file"  # a key of `Inputs.unusable`, beside the values of `Problem`
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,7 +40,7 @@ def read(record: Json) -> Iterator[LoggedRequest | RecordError]:
 
 
 def _is_row(row: Any) -> bool:
-    """Whether it is an observation, or one of the traces and scores that are exported beside them."""
+    """Whether `row` is a Langfuse observation, or a trace or score, which are exported with observations."""
     if not isinstance(row, dict):
         return False
     if _type(row) in _TYPES and _column(row, "trace_id", "traceId") is not None:

@@ -19,7 +19,10 @@ def is_model_call(attributes: Json) -> bool:
 
 
 def whole_request(attributes: Json, arrival: float | None) -> LoggedRequest | None:
-    """The tracer of OpenAI's client keeps the call's arguments whole. Others keep their own objects."""
+    """The request in `input.value`, where the tracer of OpenAI's client logs the call's arguments.
+
+    None for other tracers, which log their own objects there.
+    """
     if not (is_model_call(attributes) and attributes.get("llm.system") == "openai"):
         return None
     call = object_if_any(attributes.get("input.value"))
@@ -39,7 +42,7 @@ def read(attributes: Json, arrival: float | None) -> LoggedRequest:
     settings |= structured_object(attributes.get("llm.invocation_parameters"))
     if tools := numbered(attributes, "llm.tools"):
         settings["tools"] = [tool.get("tool.json_schema") for tool in tools]
-    if messages[0]["role"] == "system":  # the tracer has already made a message of these
+    if messages[0]["role"] == "system":  # the tracer has already made a message of the system prompt
         settings = without(settings, ("system", "instructions"))
     return rebuilt_request(settings, messages, arrival)
 

@@ -21,7 +21,7 @@ class Reader:
     """A tracer may log one call twice, as a span and as an event with that span's id. It is read once."""
 
     def __init__(self) -> None:
-        self._read_as_event: dict[int, bool] = {}  # by the hash of the ids, for the latest calls
+        self._read_as_event: dict[int, bool] = {}  # for the latest calls, by hash of trace id and span id
 
     def matches(self, record: Json) -> bool:
         return not record.keys().isdisjoint(("resourceSpans", "resourceLogs", "resourceMetrics"))

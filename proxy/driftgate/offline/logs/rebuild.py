@@ -76,7 +76,7 @@ def structured_object(value: Any) -> Json:
 
 
 def object_if_any(value: Any) -> Json:
-    """The object in a field that is free to hold anything, such as plain text. Otherwise an empty one."""
+    """The JSON object in `value`, or an empty one if it holds anything else, such as plain text."""
     with suppress(RecordError):
         return structured_object(value)
     return {}
@@ -139,7 +139,7 @@ def _body_fields(settings: Json) -> Json:
 
 
 def _is_foreign_choice(choice: Any) -> bool:
-    """Messages and Responses give a forced call in other shapes than a chat's."""
+    """Whether a `tool_choice` has the shape of the Messages or Responses API, and not that of chat."""
     choice = object_if_any(choice)
     return bool(choice) and choice.keys().isdisjoint(("function", "allowed_tools"))
 

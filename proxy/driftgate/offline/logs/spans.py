@@ -68,7 +68,7 @@ def request_in(attributes: Json, arrival: float | None, dropped_attributes: bool
 
 
 def _may_be_a_model_call(attributes: Json) -> bool:
-    """Unless the span says what it is, its attributes tell. A replay must not pass over a call unawares."""
+    """Go by the span's kind, or else by any sign of a prompt, so that no call is skipped uncounted."""
     if kind := next(filter(None, map(attributes.get, _KINDS)), None):
         return str(kind).strip('"').lower() in _KINDS_OF_CALL
     return any(_NAMES_A_PROMPT.search(name) or _has_messages(value) for name, value in attributes.items())

@@ -14,7 +14,7 @@ class FileTally:
         self.requests = 0
         self.read_to_end = False
         self.main_problem: Unusable | None = None
-        """The first unusable record, except that a record which may be a request is preferred."""
+        """The first unusable record that may be a generation request, or else the first of any kind."""
         self._reasons: Counter[Problem] = Counter()
         self._latest: LoggedRequest | None = None
         self._reasons_since_latest: list[Problem] = []  # the last two at most

@@ -109,7 +109,10 @@ class Reader:
         return found
 
     def _parse_body(self, text: str, *, ended: bool) -> object:
-        """One vLLM version omits every body's last brace. Add it, unless the log may be cut another way."""
+        """Parse a logged body. One vLLM version omits every body's last brace, which is added back.
+
+        It is not added once the log has shown a whole body or --max-log-len, since the body may be truncated.
+        """
         may_add_brace, self._may_add_brace = self._may_add_brace, False
         try:
             return parse(text)

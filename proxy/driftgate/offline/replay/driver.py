@@ -22,7 +22,8 @@ from driftgate.runs.conclusion import GIVE_UP_AFTER
 from driftgate.settings import ReplaySettings
 
 PACED_CONCURRENCY = 256
-"""Recorded pacing sets the load itself, so unless a limit is given, only this one applies."""
+"""The concurrency under --speed, unless --concurrency is given. It is high, so that the log's timing sets
+the load."""
 
 
 class Pacer:
@@ -56,7 +57,7 @@ class Replay:
         self._tasks: set[asyncio.Task[None]] = set()
         self._conversations = Conversations()
         self._answered: dict[str, asyncio.Event] = {}
-        """For each conversation with a step under way: set once the candidate has answered its latest."""
+        """For each conversation in flight, an event that is set once its latest step is answered."""
         self._load = 0
         self._failures_in_a_row = 0
         self._gave_up = False
@@ -81,7 +82,8 @@ class Replay:
         doubt = f"The replay gave up: {self._stopped}" if self._gave_up else self._inputs.doubt
         if done.total() > self._resumed:
             doubt = "Most of the resumed run's requests are not in these logs. Replay them without --resume."
-        # The ledger knows nothing of unread records, so a run that they hold back is not noted as finished.
+        # The ledger does not store unreadable log records. If they rule out a pass, leave the run marked as
+        # unfinished, so that a verdict made later from the ledger is not a pass either.
         if doubt is None and not self._held_back_by_unread():
             if shard := self._settings.shard:
                 doubt = await wait_for_other_shards(self._auditor.recorder, shard, self._settings.shard_wait)
@@ -96,7 +98,7 @@ class Replay:
     async def _feed(self, done: Counter[str | None], report: Callable[[Progress], None]) -> None:
         entries = iter(self._inputs)
         while (entry := await asyncio.to_thread(next, entries, None)) is not None:
-            # Resuming counts equal requests, and ignores their places, so the log may have grown.
+            # --resume matches requests by content and count, not by position, so it works on a grown log.
             item = fingerprint(dump([entry.request.endpoint, entry.request.body, self._settings.model]))
             if not self._in_shard(item):
                 continue
@@ -143,7 +145,7 @@ class Replay:
 
     @asynccontextmanager
     async def _in_turn(self, entry: Entry) -> AsyncIterator[None]:
-        """A step waits for the reply to the one before, as its client did, and so finds it cached."""
+        """Wait for the conversation's previous step, as the client did, so that the prefix is cached."""
         conversation, answered = self._conversations.note(entry.request.body).conversation, asyncio.Event()
         before, self._answered[conversation] = self._answered.get(conversation), answered
         try:

@@ -1,4 +1,4 @@
-"""Having the candidate answer one logged request, for a sample."""
+"""Sends one request of a replay or a drill to the candidate, and collects the reply for its audit."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ from driftgate.engines.http.connection import UpstreamError
 from driftgate.engines.http.upstream import Answer
 
 _REFUSAL_BYTES = 1 << 20
-"""A longer first event is taken for the start of a reply, and counts against the queue."""
+"""The most to read of a refusal. A longer first event of a stream is collected as the start of a reply."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,9 +71,13 @@ async def send(auditor: Auditor, record: Record, body: bytes) -> tuple[Sample, C
 async def _generate(
     connection: Connection, collector: Collector, body: bytes, silence_seconds: float
 ) -> None:
-    """Leaves the sample submitted or ended."""
+    """Send the request with the audit's fields and, if the candidate refuses that, again without them.
+
+    On return, the sample has been queued for its audit or has ended.
+    """
     edited = collector.observe(body, {"content-type": "application/json"})
-    # Images are sent, to see whether the candidate fails on them. The rest may need state or run tools.
+    # Of the requests that cannot be judged, send only those with media, to see whether the candidate fails
+    # on them. The others may depend on the server's state, or make it run tools.
     if (why := collector.http.unjudgeable) and why[0] != Reason.MULTIMODAL:
         collector.abandon(Unauditable(*why))
     if not collector.collecting:

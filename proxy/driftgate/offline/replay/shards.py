@@ -33,7 +33,10 @@ async def finish(recorder: Recorder, shard: Shard) -> set[int]:
 
 
 async def wait_for_other_shards(recorder: Recorder, shard: Shard, seconds: float) -> str | None:
-    """Returns what still holds a pass back, if anything. A fail is final, so it ends the wait."""
+    """Finish this shard and wait for the rest. Returns why a pass is ruled out if time runs out, else None.
+
+    A fail is final, so it ends the wait.
+    """
     deadline, done = time.monotonic() + seconds, set[int]()
     while True:
         done = await finish(recorder, shard) or done
