@@ -1,4 +1,4 @@
-"""Every setting, once. Each is a flag, a `DRIFTGATE_*` variable and a key of the `--config` file."""
+"""Every setting, as one field. Each is a flag, a `DRIFTGATE_*` variable and a key of the `--config` file."""
 
 import socket
 from pathlib import Path
@@ -48,7 +48,7 @@ class CommandSettings(BaseSettings):
     )
 
     def connect(self, role: Role, timeout: float, url: str | None = None) -> Server:
-        """The server whose URL, key, engine and kind of logprobs are the settings that start with `role`."""
+        """Make a `Server` from the settings named after `role`: `candidate`, `candidate_key` and so on."""
         named = "candidate" if role == "reference" and getattr(self, role, None) == SELF else role
         key: SecretStr | None = getattr(self, f"{named}_key")
         secret, tls = key.get_secret_value() if key else None, tls_context(self.ca_file)
@@ -135,7 +135,10 @@ class PairSettings(CommandSettings):
 
     @property
     def audits_itself(self) -> bool:
-        """One URL may still be two servers, behind a gateway that routes by model or by key."""
+        """Whether the candidate is its own reference.
+
+        Equal URLs are not enough: a gateway may route to two servers by model name or by API key.
+        """
         routed = (
             getattr(self, "model_map", None) or getattr(self, "reference_key", None) != self.candidate_key
         )
@@ -210,7 +213,7 @@ class ServeSettings(AuditSettings):
         return self.replica or socket.gethostname()
 
     def upstream(self, url: str) -> Upstream:
-        """A pool for the clients' requests to the server at `url`."""
+        """A connection pool for relaying the clients' requests to the server at `url`."""
         tls = tls_context(self.ca_file) if url.startswith("https") else None
         return Upstream(url, tls, self.candidate_keepalive, self.candidate_timeout)
 
@@ -251,7 +254,7 @@ class CalibrateSettings(GeneratingSettings, LogSettings):
     concurrency: Count = Field(8, description="Requests sent to the control at once. Batching adds noise.")
 
     def as_replay(self) -> ReplaySettings:
-        """The control takes the candidate's place."""
+        """The settings for a replay in which the control build is the candidate."""
         if missing := [flag(name) for name in ("control", "reference") if getattr(self, name) is None]:
             raise ConfigError(f"calibrating on a log needs {' and '.join(missing)}")
         return ReplaySettings.model_construct(
@@ -322,10 +325,12 @@ def flag(name: str) -> str:
 
 
 def load_settings(kind: type[S], flags: dict[str, Any], config: Path | None = None) -> S:
-    """Flags win over variables, and variables over the file."""
+    """Flags override environment variables, which override the config file."""
     in_file = _read_config(config, kind) if config else {}
     in_env = EnvSettingsSource(kind)()
-    if issubclass(kind, CompareSettings):  # these choose the job, so values meant for serve must not
+    # In compare, the URLs that are given decide what is compared. Take them only from flags, since the
+    # environment and the config file may hold URLs that are meant for serve.
+    if issubclass(kind, CompareSettings):
         flags = {"candidate": None, "reference": None} | flags
     try:
         return kind(**(in_file | in_env | flags))

@@ -1,4 +1,4 @@
-"""What a stored run concluded, from the ledger alone: as of its last audit, however long ago that was."""
+"""A stored run's verdict and summary, from the ledger alone. By default they are as of its last audit."""
 
 import re
 from dataclasses import replace
@@ -21,7 +21,11 @@ _UNFINISHED = (
 
 
 def concluded(run: StoredRun, fold: Fold, finished: int, now: float | None = None) -> Json:
-    """The verdict object. `finished` counts the run's finished shards, and is to be read before `fold` is."""
+    """The run's verdict object, as of `now` or else of its last audit.
+
+    `finished` counts the run's finished shards. Read it before loading `fold`, or a shard could count as
+    finished while the fold lacks its last records.
+    """
     binding, failures = run.binding, fold.overview.failures_in_a_row
     offline, doubt = binding.command != "serve", _unfinished(run, finished)
     if offline and failures >= GIVE_UP_AFTER:

@@ -25,9 +25,9 @@ RETRY_SECONDS = 1
 POLL_SECONDS = 0.5
 """How often the ledger is asked what other proxies have added."""
 SILENCE_SECONDS = 10
-"""A ledger that has not answered for this long may hold violations, so nothing passes."""
+"""After this long without a sync, other proxies may have stored violations unseen, so no run passes."""
 START_SECONDS = 1
-"""How long starting waits for a resumed run's history. A longer one goes on loading behind the traffic."""
+"""How long `settle` waits for a sync. At start-up, a longer history goes on loading while traffic flows."""
 _HEADLINES = {"mean_kl": ("kl", "mean"), "mean_drift": ("drift", "mean"), "max_gap": ("agreement", "max_gap")}
 
 log = structlog.get_logger()
@@ -37,13 +37,14 @@ class Writer(NamedTuple):
     """Identifies the process that adds records to a run, which other processes may share."""
 
     process: str = ""
-    """Its name among the run's processes. Those of one replica have the same first word.
+    """The process's name within the run. Processes of one replica have the same first word.
 
-    A restart keeps the name, so nobody waits for the audits that it lost.
+    A restarted process keeps its name, so it overwrites its old row of open audits, and other processes do
+    not wait for the audits that it lost.
     """
     replica: str | None = None
     urls: tuple[str, str] | None = None
-    """Its candidate and its reference, if it is in a fleet."""
+    """The URLs of the process's candidate and reference, if it is in a fleet."""
 
 
 class Recorder:
@@ -98,7 +99,10 @@ class Recorder:
         self._request_sync(self.run)
 
     def add(self, run: Run, record: Record, recorded: asyncio.Event, at_once: bool = True) -> None:
-        """Unless `at_once`, the record waits to share the next write, for `POLL_SECONDS` at most."""
+        """Queue a record to be stored. `recorded` is set once the verdict counts it.
+
+        Unless `at_once`, the record waits to share the next write, for `POLL_SECONDS` at most.
+        """
         record.traits.replica, record.urls = self._own.replica, self._own.urls
         run.pending.append((record, recorded))
         self._runs_to_sync[run] = None

@@ -50,7 +50,7 @@ class Run:
     open_audits: OrderedDict[str, float] = field(default_factory=OrderedDict)
     """The arrival time of each unfinished audit of this process, by record id, oldest first."""
     durations: deque[float] = field(default_factory=lambda: deque(maxlen=_MAX_DURATIONS))
-    """Seconds from arrival to the end of the audit, for the latest replies that were read here."""
+    """Seconds from arrival to the end of the audit, for this process's latest readable replies."""
     _stored_open: OpenAudits | None = None
     _stored_open_at: float = 0
     """The open audits as last written to the ledger, and when, by the monotonic clock."""
@@ -92,7 +92,7 @@ class Run:
             else:
                 opened = await asyncio.to_thread(ledger.open_run, self.binding, self.policy, self.resume)
             self.stored, self.replaces, self.revision = opened, None, opened.revision
-            # A server may have answered meanwhile. If it is not the stored one, `sync` finds that out.
+            # A server may have been identified meanwhile. If it is not the run's build, `sync` detects that.
             self.binding = opened.binding.merged(self.binding, self.tripped) or self.binding
             log.info("run", id=opened.id, ledger=ledger.name)
         return self.stored
@@ -143,13 +143,13 @@ class Run:
         self.synced_at = time.monotonic()
 
     def _should_store_open(self, still_open: OpenAudits) -> bool:
-        """With no record to store, the ledger is written only for audits that have been open for a while."""
+        """Whether to write to the ledger only to publish open audits. That is done only once one is slow."""
         since = time.monotonic() - self._stored_open_at
         slow = bool(still_open.total) and time.time() - still_open.arrivals[0] > _SLOW_SECONDS
         return slow and since > (SILENCE_SECONDS / 3 if still_open == self._stored_open else _SLOW_SECONDS)
 
     async def _catch_up(self, ledger: Ledger, stored: StoredRun, new_records: Sequence[Record]) -> None:
-        """Fold what the ledger has gained. Passing it as `new_records`, if known, saves reading it."""
+        """Fold the records that the ledger has gained. A caller that has them all passes `new_records`."""
         for record in new_records:
             self._add(record)
         while not self.has_unstored and self.fold.size < stored.size:

@@ -61,7 +61,7 @@ class Database:
 
     @contextmanager
     def writing(self, exclusive: bool = False) -> Iterator[sql.Connection]:
-        """A write transaction. Only one `exclusive` transaction runs at a time; in SQLite, all are so."""
+        """A write transaction. `exclusive` ones run one at a time. In SQLite, every write is exclusive."""
         with self.reading() as db:
             if self.path:
                 db.exec_driver_sql("BEGIN IMMEDIATE")

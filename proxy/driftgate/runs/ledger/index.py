@@ -1,8 +1,8 @@
 """An index of the audits, to list them by outcome, check, slice, model or replica, and to find one by any id.
 
 It repeats what the records hold, so it is not part of the ledger's format: it is created when first needed,
-and an older release can still use the ledger. It covers each run up to some position, with no gap. Whoever
-writes or searches next adds what an older release left out.
+and an older release can still use the ledger. It covers each run up to some position, with no gap. Records
+that an older release stored without indexing them are added by later writes and searches.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ table = sql.Table(
     sql.Column("run", sql.Text, primary_key=True),
     sql.Column("position", sql.BigInteger, primary_key=True),
     *(sql.Column(name, sql.Text) for name in ("outcome", "model", "replica", "request_id", "reply_id")),
-    sql.Column("checks", sql.Text),  # in these two, each name has a space on either side
+    sql.Column("checks", sql.Text),  # in checks and slices, each name has a space on either side
     sql.Column("slices", sql.Text),
     *(
         sql.Index(f"audit_index_by_{name}", "run", name, "position")
@@ -67,7 +67,7 @@ class Filter:
 
 
 def stored_name(name: str) -> str:
-    """PostgreSQL stores no NUL, and indexes no long text."""
+    """The name as it is indexed. PostgreSQL cannot store a NUL, or index a long text."""
     return printable(name)[:_NAME_CHARACTERS]
 
 
@@ -76,7 +76,7 @@ def last_position(db: sql.Connection, run_id: str) -> int:
 
 
 def add(db: sql.Connection, run_id: str, records: Sequence[tuple[int, Record]]) -> None:
-    """`records` are those that follow the `last_position`. The caller holds the run's lock."""
+    """Index `records`, which must be the next ones after `last_position`. The caller holds the run's lock."""
     if records:
         db.execute(_INSERT, [{"run": run_id, "position": at, **_row(each)} for at, each in records])
 

@@ -52,7 +52,7 @@ class OpenAudits(NamedTuple):
 
 
 def add_to_record(others: Sequence[OpenAudits], process: str, record: Record) -> None:
-    """Update the record's account of open audits, which covers its own `process`, to cover the others too."""
+    """Extend the record's `oldest_open` and `outran` counts, which cover only `process`, to the `others`."""
     if others:
         oldest = min(each.arrivals[0] for each in others)
         record.oldest_open = oldest if record.oldest_open is None else min(oldest, record.oldest_open)

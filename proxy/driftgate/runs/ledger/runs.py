@@ -39,7 +39,7 @@ class StoredRun:
 
     @property
     def as_json(self) -> dict[str, Any]:
-        """The `run` of a verdict object, an export or a list."""
+        """The run as it appears in a verdict object, an exported audit or the list of runs."""
         return {"id": self.id, "revision": self.revision, **asdict(self.binding)}
 
 
@@ -56,7 +56,7 @@ def by_id(db: sql.Connection, run_id: str, lock: bool = False) -> StoredRun:
 
 
 def starts_with(column: sql.ColumnElement[str], start: str) -> sql.ColumnElement[bool]:
-    """For a column of ids. The range lets the search use an index, whatever the database's collation."""
+    """A prefix match on a column of ids. The range lets it use an index, whatever the collation."""
     if not identifier(start):
         return sql.false()
     return column.between(start, start + "z" * 32) & (sql.func.substr(column, 1, len(start)) == start)

@@ -17,7 +17,7 @@ from driftgate.runs.ledger.store import Ledger, record_from
 PAGE = 50
 NOT_FOUND = "No request or reply has such an id either. Only a sample of the requests is audited."
 TELLING_CHARACTERS = 6
-"""Two ids seldom share so many characters by chance."""
+"""The shortest prefix that `by_any_id` searches for. Two ids seldom share so many characters by chance."""
 _MAX_NAMES = 200
 _SAME_AUDIT = (audits.c.run == index.table.c.run) & (audits.c.position == index.table.c.position)
 
@@ -59,7 +59,7 @@ def listed(ledger: Ledger, run: StoredRun, wanted: Filter, before: int | None = 
 
 
 def names_in(ledger: Ledger, run: StoredRun, column: str) -> list[str]:
-    """The run's first models or replicas, in order. Each takes one step in an index, however long the run."""
+    """The run's distinct models or replicas, sorted, up to `_MAX_NAMES`. Each costs one index look-up."""
     names, of = [""], index.table.c[column]
     following = sql.select(sql.func.min(of)).where(index.table.c.run == run.id, of > sql.bindparam("last"))
     with ledger.database.reading() as db:
@@ -69,15 +69,16 @@ def names_in(ledger: Ledger, run: StoredRun, column: str) -> list[str]:
 
 
 def by_audit_id(ledger: Ledger, start: str) -> list[Found]:
-    """Up to a `PAGE` of audits whose id starts so. This needs no index."""
+    """Up to a `PAGE` of audits whose id starts with `start`. This does not need the `index` table."""
     ledger.prepare()
     return _found(ledger, audits, run_rows.starts_with(audits.c.id, start))
 
 
 def by_any_id(ledger: Ledger, text: str) -> list[Found]:
-    """Audits with this whole `X-Request-Id` or reply's id, or else those with any id that starts so.
+    """Audits whose `X-Request-Id` or reply id is `text`, or else those with any id that starts with `text`.
 
-    Most requests have no audit, so `ticket-41` must not find `ticket-412`. A start must lack more than that.
+    Most requests have no audit, so `ticket-41` must not find `ticket-412` instead. A request or reply id
+    therefore matches by prefix only if it is more than `TELLING_CHARACTERS` longer than `text`.
     """
     names = index.table.c.request_id, index.table.c.reply_id
     indexed, name = index.table.join(audits, _SAME_AUDIT), index.stored_name(text)

@@ -23,7 +23,7 @@ from driftgate.runs.ledger.schema import audits, finished_shards, runs
 
 PAGE = 200
 _LATE_SECONDS = 300
-"""How long after a new run began its predecessor may still get audits, and yet count as replaced."""
+"""A run that gets audits for up to this long after a new run began still counts as replaced by that run."""
 
 _RECORD = TypeAdapter(Record)
 _FINISHED = sql.select(finished_shards.c.shard).where(finished_shards.c.run == sql.bindparam("run"))
@@ -52,7 +52,7 @@ class Ledger:
             self._prepared = True
 
     def create_side_tables(self) -> None:
-        """These are not part of the format, so a ledger from an older release lacks them."""
+        """Create the tables of open audits and of the index, which a ledger from an older release lacks."""
         for table in (open_audits.table, index.table) if not self._has_side_tables else ():
             with self.database.reading() as db:
                 exists = sql.inspect(db).has_table(table.name)
@@ -107,16 +107,16 @@ class Ledger:
         return found
 
     def runs(self, command: str | None = None, name: str = "") -> Iterator[tuple[StoredRun, Policy]]:
-        """The runs that have audits, the most recently used first. `name` is theirs, or starts an id."""
+        """The runs that have audits, the most recently used first. `name` is a run's name or id prefix."""
         query = runs.select().where(runs.c.size > 0).order_by(runs.c.resumed.desc())
         return self._runs(query.filter_by(command=command) if command else query, name)
 
     def newest_runs(self, name: str = "", before: float = math.inf) -> Iterator[tuple[StoredRun, Policy]]:
-        """Like `runs`, but by when they started, and with those that have no audits."""
+        """Like `runs`, but ordered by start time, and including the runs that have no audits."""
         return self._runs(runs.select().where(runs.c.started < before).order_by(runs.c.started.desc()), name)
 
     def run_before(self, run_id: str, binding: Binding, since: float) -> StoredRun | None:
-        """The last live run of the same candidate's URL or fleet, among those that began before `since`."""
+        """The last `serve` run with audits that began before `since`, on the same candidate URL or fleet."""
         if binding.command != "serve":
             return None
         earlier = runs.select().where(runs.c.id != run_id, runs.c.size > 0, runs.c.started < since)

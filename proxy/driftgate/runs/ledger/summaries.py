@@ -1,4 +1,4 @@
-"""Keeps each run's summary, so that a list of runs need not fold them all again.
+"""Caches each run's summary, so that listing the runs need not load every run's records again.
 
 Like the index, the table repeats what the records hold, and is not part of the ledger's format.
 """
@@ -20,7 +20,7 @@ table = sql.Table(
 
 
 def kept(database: Database, run_id: str, stamp: str) -> dict[str, Any] | None:
-    """None unless a summary was kept under this `stamp`, which names all that it was made from."""
+    """The cached summary, or None if there is none with this `stamp`. The stamp changes when the run does."""
     summary: dict[str, Any] | None = None
     with suppress(LedgerError), database.reading() as db:  # the table may not exist yet
         summary = db.scalar(sql.select(table.c.summary).filter_by(run=run_id, stamp=stamp))
@@ -28,7 +28,7 @@ def kept(database: Database, run_id: str, stamp: str) -> dict[str, Any] | None:
 
 
 def keep(database: Database, run_id: str, stamp: str, summary: dict[str, Any]) -> None:
-    """A ledger that cannot be written is only slower to list."""
+    """Cache a summary. A failure is ignored, since it only makes the next listing slower."""
     with suppress(LedgerError), database.writing(exclusive=True) as db:
         table.create(db, checkfirst=True)
         db.execute(table.delete().filter_by(run=run_id))

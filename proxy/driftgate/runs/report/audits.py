@@ -58,7 +58,7 @@ class Content:
     alternatives: list[Alternative]
     """Each server's most likely tokens at the `worst` position."""
     delivery: Delivery | None = None
-    """Only for a finding about the text, the reasoning or the calls."""
+    """Set only if a finding is about the delivered text, reasoning or tool calls."""
 
     @property
     def nearest(self) -> list[Token]:
@@ -75,7 +75,7 @@ class Audit:
 
 
 def exported(record: Record, run: StoredRun, position: int, with_content: bool) -> dict[str, Any]:
-    """An audit for JSON. The first release stored requests with their credentials, so those are removed."""
+    """An audit to export as JSON. Credentials are removed, since older ledgers hold requests with them."""
     content = record.content if with_content else None
     content = content and content | {"request": without_credentials(str(content.get("request")))}
     return {"run": run.as_json, "position": position, "audit": replace(record, content=content)}
@@ -104,7 +104,8 @@ def _content(stored: dict[str, Any], record: Record) -> Content:
         (each for each in stored["choices"] if not finding or each["index"] == finding.choice), {}
     )
     ids, pieces, names = kept.get("token_ids", []), kept.get("pieces", []), kept.get("names", {})
-    of_tokens = finding and finding.check not in ("prompt", *DELIVERY_CHECKS)  # those count other positions
+    # The position in a prompt or delivery finding is not an index into the reply's tokens.
+    of_tokens = finding and finding.check not in ("prompt", *DELIVERY_CHECKS)
     delivery = delivery_of(kept) if any(each.check in DELIVERY_CHECKS for each in record.findings) else None
     worst = max(0, min(finding.position, len(ids) - 1)) if finding and of_tokens else 0
 

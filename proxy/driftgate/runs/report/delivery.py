@@ -9,7 +9,7 @@ from driftgate.core.checks.result import first_difference
 DELIVERY_CHECKS = ("text", "structure")
 
 CONTEXT_CHARACTERS = 400
-"""Shown of the text on each side of a difference, and of each end of a longer text."""
+"""How much text is shown on each side of a difference, and at each end of a text that is shortened."""
 _MAX_CALLS = 32
 
 

@@ -9,7 +9,7 @@ from driftgate.runs.report.wording import duration
 
 
 def reference_trouble(verdict: dict[str, Any]) -> str | None:
-    """Why a running proxy's reference checks nothing just now."""
+    """Why a running proxy cannot use its reference at present, or None if it can."""
     if problem := verdict["servers"]["reference"]:
         return str(problem)
     silent = verdict["reference_silent_seconds"]
@@ -36,7 +36,7 @@ def warnings(verdict: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def what_changed(before: StoredRun, run: dict[str, Any]) -> str:
-    """`run` is that of the verdict object."""
+    """A headline that says why `run`, the verdict object's `run` key, replaced the run `before`."""
     old: Binding = before.binding
     renamed = (old.name, before.revision) != (run["name"], run["revision"])
     if renamed or not same_build(old.candidate, run["candidate"]):

@@ -21,7 +21,7 @@ from driftgate.runs.report.view import View
 
 
 def render(view: View, root: str | None = None) -> bytes:
-    """`root` is the way from the page to the admin port's top. A report has none, and so has no links."""
+    """`root` is the relative URL of the admin port's `/`. It is None in a report file, which has no links."""
     return render_template(
         "page.html",
         root,

@@ -16,7 +16,7 @@ WHY_NO_REPORT = {
 
 
 def stored_view(ledger: Ledger, name: str) -> View:
-    """The view of the latest run with that name, or whose id starts so. With no `name`, the latest run's."""
+    """The view of the latest run whose name is `name` or whose id starts with it. "" matches every run."""
     found = ledger.latest_run(None, name)
     if found is None:
         raise ConfigError(f"{ledger.name} holds no audits" + (f" of a run named {name!r}" if name else ""))

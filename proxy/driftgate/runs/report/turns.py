@@ -1,4 +1,4 @@
-"""A kept request and its reply as labelled passages of text, whatever API they came by."""
+"""Turns a stored request and its reply into labelled passages of text, whichever API they used."""
 
 from contextlib import suppress
 from typing import Any

@@ -27,7 +27,7 @@ class View:
     """The verdict object. A running proxy adds keys, such as `breaker` and `queue`."""
     policy: Policy
     overview: Overview
-    """A copy, with the present point added to its `moments`."""
+    """A copy of the fold's overview, with the run's present state added as the last of its `moments`."""
     applied: dict[str, int]
     """For each check, how many choices it applied to."""
     time: float
@@ -39,7 +39,7 @@ class View:
     note: str | None = None
     """A caveat to show under the verdict."""
     expired: bool = False
-    """The run passed, and that is too long ago for a gate, or another run has replaced it."""
+    """The run passed, but the pass is now too old for a rollout gate, or another run has replaced it."""
     started: float = 0
     previous: StoredRun | None = None
     successor: str | None = None
@@ -67,7 +67,7 @@ class View:
 
     @property
     def unchecked(self) -> bool:
-        """The pass stands until it grows old, but a fault that began now would not show."""
+        """Whether a live run shows a pass while its reference is down, so a new fault would go unseen."""
         return self.live and self.verdict["verdict"] == "pass" and bool(self.reference_trouble)
 
     @property
@@ -92,7 +92,10 @@ class View:
 
     @property
     def changed_at(self) -> float:
-        """After a rollback the run is resumed, and is older than the one before it."""
+        """When this run took over from `previous`.
+
+        A rollback resumes an older run. Then the time is that of the last write to `previous`.
+        """
         before = self.previous
         return before.resumed if before and before.started > self.started else self.started
 
@@ -106,7 +109,10 @@ class View:
 
     @property
     def slices(self) -> dict[str, dict[str, Any]]:
-        """The failed ones first. Of very many replicas and models, those with the most violations."""
+        """The slices to show, failed ones first.
+
+        If there are too many, the replicas and models with the fewest violations are left out.
+        """
         rows = self.verdict["slices"]
         worst = sorted(
             rows,

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 _JOINERS = "\u200c\u200d"
 _FLAG = re.compile("(\U0001f3f4[\U000e0061-\U000e007a]{4,6}\U000e007f)")
-"""A region's flag, which is spelled with tag characters. Elsewhere those only hide text."""
+"""A flag emoji that is spelled with Unicode tag characters. Anywhere else, those characters hide text."""
 
 
 def figure(value: float) -> str:

@@ -11,7 +11,7 @@ from driftgate.settings import ServeSettings
 
 
 def require_admin(request: web.Request, settings: ServeSettings, token: str = "") -> None:
-    """Raises a 403 for anyone else. `token` comes from the body, for a caller that cannot send a header."""
+    """Raises a 403 unless the caller is an admin. `token` is for a caller that cannot send it in a header."""
     if "Origin" in request.headers:  # browsers put it on every POST, and any page can send one to loopback
         raise _forbidden("A web page may not do this.")
     if settings.admin_token is None:

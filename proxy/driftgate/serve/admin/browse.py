@@ -117,7 +117,7 @@ class _Reader:
         return _Answer(_as_json(found[0], self._show_content), answer.page)
 
     def _search(self, any_id: str) -> tuple[list[search.Found], _Answer]:
-        """The audits with this id, and their list. The page of a list of one is that audit's own."""
+        """The audits with this id, and an answer that lists them. A single match gets the audit's page."""
         complete = search.catch_up(self._ledger, None, _INDEXING_SECONDS)
         found = search.by_any_id(self._ledger, any_id)
 
@@ -143,7 +143,7 @@ class _Reader:
         return partial(report.render_template, template, self.root, **values)
 
     def _next(self, route: str, **changes: object) -> str:
-        """Relative to the admin port's top, so that it holds behind a path prefix too."""
+        """The URL of the next page. It is relative to the admin port's `/`, to work behind a path prefix."""
         return (
             f"{route}?{urlencode({name: value for name, value in (self._query | changes).items() if value})}"
         )
@@ -163,14 +163,14 @@ class _Reader:
 
 
 def _as_json(found: search.Found, with_content: bool) -> Json:
-    """The hashes of a prompt and a reply go with the content, since they would confirm a guess at it."""
+    """Without content, the hashes of the prompt and reply are left out too: they could confirm a guess."""
     bare = replace(found.record, fingerprint=None, prompt_fingerprint=None, seed_fingerprint=None, item=None)
     record = found.record if with_content else bare
     return exported(record, found.run, found.position, with_content)
 
 
 def _entries(found: list[search.Found], complete: bool) -> Json:
-    """A list never holds content."""
+    """A list of audits as JSON. It never includes prompts or replies, whoever asks."""
     entries = [_as_json(each, False) for each in found]
     return {"audits": entries[: search.PAGE], "complete": complete}
 

@@ -18,11 +18,11 @@ LEDGER_SECONDS = 0.5
 REREAD_SECONDS = 60
 """How long those records are cached, and so how long a pruned one may still be shown."""
 _RETURN_TO = re.compile(r"(runs/\w+)?#open-\w+|audits/\w+", re.ASCII)
-"""Where signing in may lead. A browser opens an audit to show a target inside it."""
+"""Allowed redirects after signing in. `#open-ID` lies inside a collapsed audit, so the browser expands it."""
 
 
 class _LedgerCache:
-    """Caches the worst audits' records, and the run before. A ledger that hangs takes up one thread."""
+    """Caches the worst audits and the previous run. One read runs at a time, in case the ledger hangs."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -78,7 +78,7 @@ def routes(proxy: Proxy) -> list[web.RouteDef]:
         view = View.of(run.fold, proxy.verdict(), time.time())
         view.started = run.stored.started if run.stored else run.since
         view.traffic_url = _traffic_url(proxy.settings.listen, request)
-        view.policy = proxy.auditor.policy  # the run's rules, with the noise as last reloaded
+        view.policy = proxy.auditor.policy  # as the run's policy, but a reload may have changed `[noise]`
         view.live, view.show_content = True, may_see_content(request, proxy.settings)
         await stored.fill(view, run)
         async with rendering:  # one page at a time, to leave a thread for the ledger's writer

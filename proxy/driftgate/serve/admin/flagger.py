@@ -21,7 +21,7 @@ def routes(proxy: Proxy) -> list[web.RouteDef]:
             return web.Response(
                 status=400, text="The body needs Flagger's checksum, which names the revision."
             )
-        if recorder.run.revision != checksum:  # evidence from before is not known to be this revision's
+        if recorder.run.revision != checksum:  # the audits so far may be of another revision
             await recorder.start_afresh(checksum)
         statement = await proxy.verdict_for_gate()
         verdict, why = statement["verdict"], " ".join(each["message"] for each in statement["reasons"])

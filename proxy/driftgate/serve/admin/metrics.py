@@ -1,4 +1,4 @@
-"""Prometheus metrics. No label holds a client's text, and few have values that are not driftgate's own."""
+"""Prometheus metrics. No label holds a client's text, and most take their values from a fixed set."""
 
 import math
 import time
@@ -21,7 +21,7 @@ from driftgate.serve.meter import NATS, SECONDS, Meter
 
 MAX_MODELS = 100
 _LABELLED = "labelled_model"
-"""Starts the keys by which the meter remembers those models. They are not exported."""
+"""The first part of the meter's keys that record which models have a label. These keys are not exported."""
 VERDICTS = ("pass", "fail", "undecided")
 
 
@@ -108,7 +108,7 @@ def count_audit(meter: Meter, record: Record) -> None:
 
 
 def _model_label(meter: Meter, record: Record) -> str:
-    """Adapters may come and go for ever, so only the first models get series of their own."""
+    """Only the first `MAX_MODELS` models get their own label, since LoRA adapters can add names for ever."""
     model = printable(record.traits.model or "")
     if (_LABELLED, model) not in meter:
         if sum(key[0] == _LABELLED for key in meter) >= MAX_MODELS:

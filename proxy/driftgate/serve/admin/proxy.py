@@ -51,12 +51,13 @@ class Proxy:
         recorder = self.auditor.recorder
         started = self.auditor.identified.is_set() and self.audit_server.relays
         if self.settings.breaker_scope != "run" and recorder.run.tripped and not self._was_ready:
-            started = started and (recorder.run.loaded or bool(recorder.problem))  # it may not be to blame
+            # Wait for the run's history, which says whether the failure is this replica's or its models'.
+            started = started and (recorder.run.loaded or bool(recorder.problem))
         self._was_ready |= bool(started)
         return "draining" if self.draining else None if started else "starting"
 
     async def verdict_for_gate(self, name: str | None = None) -> dict[str, Any]:
-        """A promotion cannot be undone, so before a pass, read what other proxies have stored."""
+        """The verdict for a rollout gate. A promotion is final, so a pass first syncs with the ledger."""
         statement, asked, recorder = self.verdict(name), time.monotonic(), self.auditor.recorder
         if statement["verdict"] != "pass":
             return statement

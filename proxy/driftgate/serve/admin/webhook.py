@@ -26,7 +26,7 @@ async def announce_changes(proxy: Proxy, url: str) -> None:
         run, previous = None, "undecided"
         starting = True
         ledger_missed = (
-            False  # the ledger missed the last announcement, so it cannot tell which one is a repeat
+            False  # True if the last announcement was not stored, so the ledger cannot recognise a repeat
         )
         while True:
             await asyncio.sleep(WATCH_SECONDS)
@@ -70,7 +70,7 @@ async def _announce(proxy: Proxy, session: aiohttp.ClientSession, url: str, mess
     (run, verdict), delivered = _run_and_verdict(message), False
     try:
         delivered = await _deliver(proxy, session, url, message)
-    finally:  # a shutdown may have cut it short
+    finally:  # also if a shutdown cancels the delivery
         if run and not delivered:
             with suppress(LedgerError):
                 await asyncio.to_thread(proxy.auditor.recorder.ledger.forget_announcement, run, verdict)

@@ -15,7 +15,7 @@ IDLE_SECONDS = 3600
 """Longer than load balancers keep an idle connection, so that they close it first."""
 _LINGER_SECONDS = 10
 _READ_AHEAD_BYTES = 64 << 10
-"""How much is read of what a client sends before its last request is answered."""
+"""Reading pauses once a client has sent this much beyond the request that is being answered."""
 
 Handler = Callable[["ClientConnection", Request], Awaitable[bool]]
 """Answers a request, and returns whether to keep the connection. It is cancelled if the client leaves."""
@@ -67,7 +67,7 @@ class ClientConnection(asyncio.Protocol):
         self._read_ahead = 0
 
     def changed(self) -> asyncio.Future[None]:
-        """Done once more has arrived, or writing is no longer paused."""
+        """A future that is done once more bytes arrive from the client, or writing is no longer paused."""
         self._waiter = self._loop.create_future()
         return self._waiter
 
@@ -98,7 +98,10 @@ class ClientConnection(asyncio.Protocol):
             self.transport.close()
 
     async def _linger(self) -> None:
-        """Closing while the client still sends would reset the connection, and it could lose its answer."""
+        """Discard input for a while before closing.
+
+        Closing while the client still sends would reset the connection, and the client could lose its answer.
+        """
         self._parser.stop()
         self._parser.requests.clear()
         self._resume_reading()
@@ -138,7 +141,8 @@ class ClientConnection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._parser.stop()
         self._task.cancel()
-        del self._task  # in that cycle, an unfinished upload would stay in memory until the next collection
+        # Break the reference cycle, which would keep an unfinished upload in memory until the next GC.
+        del self._task
 
     def pause_writing(self) -> None:
         self.writing_paused = True

@@ -1,7 +1,7 @@
 """One client's request: its calls to a server, and the writing of its reply.
 
-The reply goes straight to the transport, since it must not gain or lose a header, and since each layer
-between two sockets is paid for with every token.
+The reply is written straight to the transport, with no web framework. It must not gain or lose a header,
+and every layer between the two sockets would cost time on each token.
 """
 
 import asyncio
@@ -115,7 +115,7 @@ class Exchange:
             raise
 
     async def _pass_on(self, answer: Answer) -> bytes:
-        """Returns the body's last part, which can go out in one write with its ending."""
+        """Write the body as it comes. Returns its last part unsent, to share a write with the final chunk."""
         body = answer.body
         if isinstance(body, ServerConnection):
             behind = not body.ended and self.write(body.take())

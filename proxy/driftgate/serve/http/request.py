@@ -12,11 +12,11 @@ MAX_HEADERS = 128
 _SINGLE = frozenset(
     b"content-location content-range content-type etag host max-forwards server user-agent".split()
 )
-"""HTTP allows each of these once. A candidate that refused a second would be blamed for the refusal."""
+"""Headers that HTTP allows only once. Reject a repeat here, or the candidate is blamed for refusing it."""
 
 
 class Request:
-    """A request whose head is in. Its body may still be arriving."""
+    """A request whose headers have arrived. Its body may still be arriving."""
 
     __slots__ = (
         "ended",
@@ -68,13 +68,13 @@ def _without_host(target: bytes) -> bytes:
 
 
 class RequestParser:
-    """Bytes that are not HTTP become a `malformed` request, so that they get their answer in turn."""
+    """Bytes that are not HTTP become a `malformed` request, so the error follows the earlier answers."""
 
     def __init__(self, max_body: int) -> None:
         self.requests: deque[Request] = deque()
         """Oldest first. Only the last can be incomplete."""
         self.unread = bytearray()
-        """What came after a request to leave HTTP, such as a WebSocket's first frames."""
+        """The bytes that followed a WebSocket or CONNECT request, such as a WebSocket's first frames."""
         self._max_body = max_body
         self._parser = httptools.HttpRequestParser(self)
         self._stopped = self._upgraded = False
@@ -83,7 +83,7 @@ class RequestParser:
         self._reading: Request | None = None
         """The request whose body comes next."""
         self._unreported = 0
-        """Bytes fed since httptools, which has no limits, last reported a header or a piece of a body."""
+        """Bytes fed since httptools last reported a header or part of a body. It has no size limit itself."""
 
     def feed(self, data: bytes) -> None:
         if self._stopped:
@@ -107,7 +107,7 @@ class RequestParser:
     def stop(self) -> None:
         """Drop whatever is fed from now on."""
         self._stopped, self._upgraded = True, False
-        self.__dict__.pop("_parser", None)  # it refers back to this object, in a cycle
+        self.__dict__.pop("_parser", None)  # break the reference cycle with httptools' parser
 
     def _after_upgrade(self, rest: memoryview) -> memoryview:
         """httptools stops at any `Upgrade`, and skips the body. Returns what is still to be parsed."""

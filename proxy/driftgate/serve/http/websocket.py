@@ -8,7 +8,10 @@ _UPGRADE = [(b"Upgrade", b"websocket"), (b"Connection", b"Upgrade")]
 
 
 async def open_tunnel(exchange: Exchange, upstream: Upstream) -> Answer:
-    """Delivering the answer carries the server's side. A refusal is an answer like any other."""
+    """Ask the server to upgrade, and if it agrees, start passing the client's bytes to it.
+
+    The server's bytes are the body of the returned answer. A refusal is returned like any other answer.
+    """
     answer = await exchange.send(upstream, b"", _UPGRADE)
     if answer.status == 101 and isinstance(answer.body, ServerConnection):
         answer.fields += _UPGRADE

@@ -20,7 +20,10 @@ _TOGETHER_BYTES = 16 << 10
 
 class _Reader(asyncio.StreamReader):
     def set_exception(self, error: object) -> None:
-        """A peer that ends with messages unread causes a reset. What it had sent is still good."""
+        """Treat an error as the end of the stream, so that the messages already received are still read.
+
+        A peer that exits with messages unread causes a connection reset.
+        """
         self.feed_eof()
 
 
@@ -48,7 +51,7 @@ class Channel(Generic[Sent, Received]):
         return cls(reader, incoming, outgoing)
 
     def send(self, message: Sent, blobs: Sequence[bytes] = ()) -> None:
-        """It never waits. Large blobs are not copied, and other tasks get their turns between writes."""
+        """Queue a message without waiting. Large blobs are not copied, and other tasks run between writes."""
         if not self._writable:
             return
         sizes = list(map(len, blobs))

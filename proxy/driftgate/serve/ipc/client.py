@@ -1,4 +1,4 @@
-"""A relay's end of the link. Nothing here waits for the auditor, and traffic goes on without one."""
+"""A relay's link to the auditor. Nothing here waits for the auditor, and traffic goes on without one."""
 
 import asyncio
 import socket
@@ -38,7 +38,7 @@ from driftgate.settings import MIB
 
 RECONNECT_SECONDS = 0.2
 _MAX_UNSENT_BYTES = 32 * MIB
-"""A stuck auditor is sent nothing new once this much, on top of the queue's budget, is unsent."""
+"""No new audit is sent once the unsent bytes exceed the audit queue's by this much: the auditor is stuck."""
 MAX_LOST = 10_000
 _LOST_AT_ONCE = 200
 _NO_AUDITOR = AuditError(Reason.INTERNAL, "the audit process was not running")
@@ -60,20 +60,20 @@ class AuditClient:
         self.on_state: Callable[[], None] = lambda: None
         self.gauges: Callable[[], dict[str, int]] = dict
         self.collectors: dict[str, Collector] = {}
-        """Samples that the auditor knows of and has not finished."""
+        """By audit id, the collectors of the audits that the auditor was told of and has not finished."""
         self._window_checks: WeakValueDictionary[str, asyncio.Future[WindowAdvice]] = WeakValueDictionary()
         self._uncounted: dict[str, Record] = {}
         """Records sent to the auditor and not yet counted in the verdict."""
         self._field_failures: dict[str, Record] = {}
         """The uncounted records in which the candidate failed an edited request."""
         self._lost: deque[Record] = deque()
-        """Records of audits lost with an auditor. The next one must get them: they count against a pass."""
+        """Audits lost to a dead or stuck auditor. They count against a pass, so they are sent later."""
         self._connect = connect
         self._channel: Channel[ToAuditor, ToRelay] | None = None
         self._task = asyncio.create_task(self._listen())
 
     def open(self, api: str | None, traits: Traits) -> Collector:
-        """Begin an audit. The caller must `submit` or `abandon` the sample."""
+        """Begin an audit. The caller must `submit` or `abandon` the collector."""
         record = Record(traits=traits, waived=self.state.waived)
         collector = Collector(api, record, self.candidate, self.state.policy, self.budget, self)
         if self.has_room(0):
@@ -85,7 +85,11 @@ class AuditClient:
         return collector
 
     def evidence_level(self, traits: Traits) -> EvidenceLevel:
-        """Failures that the auditor has not heard of yet count too, so that no further client gets one."""
+        """How much evidence to ask of the candidate for a request like this.
+
+        The audit's fields may be what makes the candidate fail. So failures that the auditor has not counted
+        yet lower the level too, to spare the next clients the same failure.
+        """
         if CONTROL in traits.drawn:
             return "text"
         failed = [Shape.of(record.traits) for record in self._field_failures.values()]
@@ -107,7 +111,7 @@ class AuditClient:
         self.send(message, [collector.request, *collector.payloads])
 
     def judge_window(self, collector: Collector, payloads: int) -> asyncio.Future[WindowAdvice]:
-        """The future is never done if the sample ends first."""
+        """Have the auditor check a stream's first `payloads`. If the audit ends first, no answer comes."""
         self.take_part(collector)
         answer: asyncio.Future[WindowAdvice] = asyncio.get_running_loop().create_future()
         if collector.collecting:
@@ -179,7 +183,7 @@ class AuditClient:
                 self._channel = channel
                 self._hear(message)
         finally:
-            if not (self._task.cancelling() and self._channel):  # otherwise `close` still has to use it
+            if not (self._task.cancelling() and self._channel):  # otherwise `self.close` still needs it
                 await channel.close()
 
     def _hear(self, message: ToRelay) -> None:

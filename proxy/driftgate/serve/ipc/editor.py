@@ -1,7 +1,8 @@
-"""Taking the audit's fields out of a reply, without holding up the other streams.
+"""Removes the audit's fields from a reply, without holding up the relay's other streams.
 
-Writing and freeing a large JSON value keeps the GIL throughout, so a thread is not enough for the largest.
-Each of those gets a process of its own, which owes nothing to the auditor.
+A small payload is edited in the event loop, and a large one in a thread. Writing and freeing a JSON value
+holds the GIL throughout, so a payload over `HUGE_BYTES` gets a process of its own. The supervisor forks that
+process, so editing works even while the auditor is down.
 """
 
 import asyncio
@@ -42,7 +43,10 @@ class Editor:
         self._large_turn, self._huge_turn = asyncio.Lock(), asyncio.Lock()
 
     def turn(self, size: int) -> AbstractAsyncContextManager[None]:
-        """To be held while a payload of `size` is whole in memory. Its holder must wait for no peer."""
+        """A lock to hold while a payload of `size` is whole in memory, so that large ones take turns.
+
+        Its holder must not wait for a client or a server, or a slow one would hold up the other replies.
+        """
         if size <= LARGE_BYTES:
             return nullcontext()
         return self._large_turn if size <= HUGE_BYTES else self._huge_turn
@@ -80,7 +84,7 @@ async def _ask(end: socket.socket, collector: Collector, request: bytes, payload
 
 
 async def joined(parts: list[bytes]) -> bytes:
-    """Empties `parts`. A large join lets go of the GIL, but freeing its parts does not."""
+    """Join and empty `parts`. A large join releases the GIL. Freeing does not, so it is done in steps."""
     if sum(map(len, parts)) <= HUGE_BYTES:
         whole = b"".join(parts)
     else:

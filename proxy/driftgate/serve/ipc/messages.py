@@ -31,14 +31,14 @@ class RelayState(NamedTuple):
 
 
 class Sync(NamedTuple):
-    """Asks for a `Report`. It has a state only if that has changed."""
+    """Asks the relay for a `Report`. `state` is None if it has not changed since the last `Sync`."""
 
     number: int
     state: RelayState | None
 
 
 class Judged(NamedTuple):
-    """The audit has ended. It has the record only if the reply is being held."""
+    """The audit has ended. `record` is None unless the relay is holding the reply."""
 
     id: str
     record: Record | None
@@ -53,25 +53,25 @@ class Counted(NamedTuple):
 class Report(NamedTuple):
     number: int
     counts: dict[Key, float]
-    """Since the last report."""
+    """What the relay's meter has counted since its last report."""
     gauges: dict[str, int]
 
 
 class Opened(NamedTuple):
-    """Ties an audit to the run of that moment, and lets it be counted even if the relay dies."""
+    """A request was sampled. Ties its audit to the current run, which counts it even if the relay dies."""
 
     api: str | None
     record: Record
 
 
 class Collected(NamedTuple):
-    """Its blobs are a long reply's next payloads. Handing them all over at its end would stall the relay."""
+    """The blobs are a long reply's next payloads. Sending them all at its end would stall the relay."""
 
     id: str
 
 
 class Submitted(NamedTuple):
-    """Its blobs are the request and the reply's remaining payloads."""
+    """The reply is complete. The blobs are the request and the reply's remaining payloads."""
 
     record: Record
     http: HttpFacts
@@ -114,7 +114,7 @@ class Lost(NamedTuple):
 
 
 class Captured(NamedTuple):
-    """Its blob is the request's body."""
+    """A request to write to the `--capture` log. The blob is its body."""
 
     api: str
     encoding: str

@@ -1,4 +1,4 @@
-"""The auditor's end of the links: it takes the relays' samples, and sends them the state."""
+"""The auditor's links to the relays. It receives their sampled replies, and sends them the `RelayState`."""
 
 import asyncio
 import socket
@@ -79,12 +79,17 @@ class AuditServer:
 
     def use(self, settings: ServeSettings) -> None:
         self.settings = settings
-        if settings.mode == "block" and settings.fails_over:  # it may come to serve clients
+        # The reference may now have to answer clients, so audits must not probe in ways that disturb them.
+        if settings.mode == "block" and settings.fails_over:
             self.auditor.shared_reference.exclusive = False
 
     @property
     def tripped(self) -> bool:
-        """A breaker that the previous auditor tripped stays so until the ledger answers for this run."""
+        """Whether the breaker stops all of this proxy's generation requests.
+
+        If the previous auditor had tripped it, it stays tripped until the ledger has opened this run, unless
+        the candidate build has changed.
+        """
         run, engine, before = self.auditor.recorder.run, self.auditor.candidate.engine, self._inherited
         if before and before.tripped and run is self._first_run and run.stored is None:
             return run.tripped or engine is None or before.candidate in (None, engine.identity)
@@ -103,9 +108,9 @@ class AuditServer:
 
     @property
     def _culprits(self) -> Culprits | None:
-        """Whom a scoped breaker stops. None if it has no scope, or if the failing audits cannot be read."""
+        """The blamed replicas or models. None if the scope is `run`, or the failing audits are unknown."""
         run = self.auditor.recorder.run
-        # The ledger tells of a trip before the audits that caused it have been read.
+        # The ledger's tripped flag can arrive before the audits that caused it have been read.
         catching_up = run.loaded and run.stored is not None and run.fold.size < run.stored.size
         known = run.tally.enforced.failed or catching_up
         return run.tally.culprits.get(self.settings.breaker_scope) if known else None

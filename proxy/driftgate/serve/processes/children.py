@@ -35,7 +35,7 @@ class Orders:
 
     def _read(self) -> None:
         order = os.read(self._pipe, 1)
-        if not order:  # the supervisor was killed, and an orphan would hold on to the ports
+        if not order:  # the supervisor was killed, so exit rather than keep the ports as an orphan
             os._exit(1)
         self._given[order].set()
 

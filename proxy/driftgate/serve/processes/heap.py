@@ -8,7 +8,7 @@ _LARGE_BLOCK_BYTES = 4 << 20
 
 
 def return_large_blocks() -> None:
-    """Give a large block back as it is freed. By default each thread's arena keeps the largest it has had."""
+    """Return large blocks to the OS when freed. By default each thread's arena keeps its largest one."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "mallopt"):
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
@@ -17,7 +17,7 @@ def return_large_blocks() -> None:
 
 
 def trim_heap_regularly() -> None:
-    """Keep freed memory from one audit to the next, but not from one burst of audits to the next."""
+    """Return freed memory to the OS every 2 s. Audits in a burst reuse it, and it is released afterwards."""
     return_large_blocks()
     libc = ctypes.CDLL(None)
 

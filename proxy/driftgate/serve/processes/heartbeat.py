@@ -12,7 +12,7 @@ HUNG_SECONDS = 60
 class Heartbeat:
     """A shared count, which the supervisor raises each second and the child clears.
 
-    Counting checks, and not time, means that a paused container or machine makes no child seem hung.
+    It counts the supervisor's checks rather than time, so pausing the machine makes no child seem hung.
     """
 
     def __init__(self) -> None:

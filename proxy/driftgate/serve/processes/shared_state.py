@@ -18,7 +18,7 @@ class SharedState:
     def __init__(self) -> None:
         self._shared = memoryview(mmap.mmap(-1, 1 + 2 * _SLOT_BYTES))
         self._reloads = memoryview(mmap.mmap(-1, 16)).cast("Q")
-        """Two counts: only the supervisor writes the reloads asked for, and only the auditor those done."""
+        """Counts of policy reloads: those asked for, written by the supervisor, and done, by the auditor."""
 
     def request_reload(self) -> None:
         self._reloads[_ASKED] += 1
@@ -29,7 +29,10 @@ class SharedState:
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
-        """The reload stays pending only if the auditor is killed. One that raises would raise again."""
+        """Mark the reloads as done on leaving, even after an error, which a retry would only repeat.
+
+        They stay pending only if the auditor is killed.
+        """
         asked = self._reloads[_ASKED]
         try:
             yield

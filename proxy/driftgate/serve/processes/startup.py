@@ -49,7 +49,7 @@ def url_of(listening: socket.socket) -> str:
 
 
 def with_bound_port(settings: ServeSettings, traffic: socket.socket) -> ServeSettings:
-    """With a port of 0 the system chooses one, which the page has to tell."""
+    """Put the bound port in the settings, for the dashboard to show. With port 0 the system chose it."""
     return settings.model_copy(update={"listen": settings.listen._replace(port=traffic.getsockname()[1])})
 
 
@@ -63,7 +63,7 @@ async def relaying(
     hurry: asyncio.Event,
     inherited: RelayState | None = None,
 ) -> AsyncIterator[None]:
-    """Leaving the block closes the port, and waits for the open requests, until `hurry` is set."""
+    """Run a relay. Leaving the block closes the port, and waits for open requests unless `hurry` is set."""
     async with AsyncExitStack() as stack:
         audits = AuditClient(inherited or RelayState(settings, policy), to_auditor)
         stack.push_async_callback(audits.close, _HAND_OVER_SECONDS)
@@ -90,7 +90,10 @@ async def auditing(
     hurry: asyncio.Event,
     inherited: RelayState | None = None,
 ) -> AsyncIterator[Proxy]:
-    """Leave the block after the relays end. That waits for queued audits, until `hurry` is set."""
+    """Run the auditor and the admin port.
+
+    Leave the block only after the relays have ended. Leaving waits for queued audits, unless `hurry` is set.
+    """
     async with AsyncExitStack() as stack:
         auditor = await stack.enter_async_context(Auditor(settings, policy, command="serve", resume=True))
         preflight = await stack.enter_async_context(Preflight(settings, auditor.candidate, auditor.reference))

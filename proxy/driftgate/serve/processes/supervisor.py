@@ -35,7 +35,7 @@ from driftgate.settings import ServeSettings
 RESTART_SECONDS = 1
 """The least time between two starts of a child."""
 GRACE_SECONDS = 30
-"""How long a child may outlast its part of a drain, before it is killed."""
+"""How long a child may run past its drain deadline, before it is killed."""
 BAD_INPUT = 2
 
 _AUDIT_NICENESS = 10
@@ -161,7 +161,7 @@ class Supervisor:
             child.order(children.HURRY)
 
     def _wind_down(self) -> None:
-        """The relays end first, so that the auditor gets all of their samples."""
+        """Stop the relays before the auditor, so that it gets all of their sampled replies."""
         if not (self._finishing or any(relay.pid for relay in self._relays)):
             self._finishing = True
             allowed = 0 if self._hurried else self._settings.drain_audit_seconds
@@ -208,7 +208,10 @@ class Supervisor:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _as_child(self, name: str, work: Callable[[], None]) -> NoReturn:
-        """Signals stay blocked: a terminal or systemd signals every process, and only the supervisor acts."""
+        """Run `work` in a forked child, and exit.
+
+        Signals stay blocked: a terminal or systemd signals every process, but only the supervisor should act.
+        """
         status = CRASHED
         try:
             signal.set_wakeup_fd(-1)
@@ -254,7 +257,7 @@ class Supervisor:
 
 
 def _exit_status(of_child: int) -> int:
-    """A native library may end a child with any status, and 1 would read as a verdict."""
+    """Our exit status, given a child's. A native library may exit with 1, which would read as `fail`."""
     if of_child < 0:
         return 128 - of_child
     return BAD_INPUT if of_child == BAD_INPUT else CRASHED

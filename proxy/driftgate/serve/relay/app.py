@@ -125,7 +125,7 @@ class Relay:
             meter.observe(key, exchange.added_seconds, SECONDS)
 
     async def _route(self, exchange: Exchange, api: str | None) -> Answer | None:
-        """The answer to deliver, or None if that has been done."""
+        """The answer to deliver, or None if it has already been delivered."""
         request = exchange.request
         if len(self._open) > self._max_requests:
             message = f"The proxy is at its limit of {self._settings.max_requests} requests in flight."

@@ -1,4 +1,4 @@
-"""Answers generation requests while the breaker is tripped: in block mode, a failed candidate gets none."""
+"""While the breaker is tripped, refuses generation requests or relays them to the reference."""
 
 import re
 from contextlib import suppress
@@ -31,7 +31,11 @@ class Breaker:
         self.reference = audits.state.settings.upstream(audits.state.settings.reference_at)
 
     def stops(self, body: bytes) -> bool:
-        """Tripped for some models, it lets through only a request that plainly names another listed one."""
+        """Whether the tripped breaker keeps this request from the candidate.
+
+        If only some models are stopped, a request passes only if it names another model that the candidate
+        lists, and picks no adapter.
+        """
         state, candidate = self._audits.state, self._audits.candidate
         if state.tripped or candidate is None or (fields := parse_object(body)) is None:
             return True
@@ -41,7 +45,10 @@ class Breaker:
         return model in state.stopped_models or model not in candidate.identity.models
 
     async def serve(self, exchange: Exchange, body: bytes | None) -> Answer:
-        """The request goes with the client's credentials, never the audit's key. A WebSocket has no body."""
+        """Refuse the request, or relay it to the reference. `body` is None for a WebSocket.
+
+        The reference gets the client's credentials, never the key that audits use.
+        """
         if self._audits.state.settings.on_fail != "reference":
             why = "The model server failed its audits, and is out of service until the breaker is reset."
             return refusal(503, "breaker_tripped", why)

@@ -23,7 +23,7 @@ _OVERHEAD_BYTES = 256
 
 class _PrivateFiles(RotatingFileHandler):
     def _open(self) -> TextIOWrapper:
-        """Only the owner may read prompts. A line that a crash or a full disk cut off is ended first."""
+        """Open the file for its owner only, as it holds prompts. End any line that a failed write cut off."""
         descriptor = os.open(self.baseFilename, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         file = os.fdopen(descriptor, "a", encoding="utf-8")
         status = os.fstat(descriptor)

@@ -1,7 +1,9 @@
-"""A held stream whose headers have gone out. Keep-alives pass at once, and a refusal is an error event.
+"""Block mode for a stream whose headers have already gone to the client.
 
-With windows, text is also released as the auditor clears it. The rest, and every tool call, waits for the
-audit of the whole reply.
+Keep-alives pass at once. The status can no longer change, so a withheld reply ends in an error event.
+
+With `--hold window`, text is also released as the auditor clears it. The rest, and every tool call, waits for
+the audit of the whole reply.
 """
 
 import asyncio
@@ -21,9 +23,9 @@ from driftgate.serve.http.exchange import chain
 from driftgate.serve.relay.hold import Hold, Withheld
 
 FIRST_WINDOW, WINDOW = 20, 64
-"""In tokens. The first is short, so that the client sees text soon."""
+"""Window sizes in tokens. The first is short, so that the client sees text soon."""
 _MARGIN = 4
-"""The last tokens of a window wait for the next. Their text may be unfinished, and then is not judged."""
+"""A window's last tokens wait for the next window. Their text may be unfinished, and then is not judged."""
 _LONGEST_WAIT_SECONDS = 2
 """A slow candidate's window is closed after this long, full or not."""
 
@@ -36,7 +38,7 @@ Replace = Callable[[], Awaitable[AsyncIterator[bytes] | None]]
 
 
 class _Mark(NamedTuple):
-    """A point in the stream, by the payloads that the sample has kept, and the tokens in them."""
+    """A point in the stream: how many payloads the collector had kept by then, and the tokens in them."""
 
     payloads: int = 0
     tokens: int = 0
@@ -50,13 +52,13 @@ class HeldStream:
     def __init__(
         self, collector: Collector, hold: Hold, cancel: Callable[[], None], replacement: Replace
     ) -> None:
-        """`cancel` ends the candidate's request. `replacement` gives the reference's stream, if it may."""
+        """`cancel` ends the candidate's request. `replacement` gives the reference's stream, or None."""
         self._collector, self._hold, self._cancel, self._replacement = collector, hold, cancel, replacement
         self._splitter = collector.splitter()
         self._held: deque[tuple[_Mark, bytes]] = deque()
         self._kept = self._checked = _Mark()
         self._call_at: int | None = None
-        """The tokens up to the first tool call. No window releases anything from there on."""
+        """The token count at the first tool call. No window releases anything from there on."""
         self._pending_check: asyncio.Future[WindowAdvice] | None = None
         self._checked_at = time.monotonic()
         self._released = False
@@ -103,14 +105,14 @@ class HeldStream:
             await cancel_all(reading)
 
     def _count(self, payload: bytes) -> None:
-        """An event is one token, unless its ids show more."""
+        """Count a payload's tokens by their ids. With no ids, it is one token if it has text or a logprob."""
         tokens = sum(each.count(b",") + 1 for each in _TOKEN_IDS.findall(payload) if each)
         self._kept = _Mark(
             self._kept.payloads + 1, self._kept.tokens + (tokens or bool(PROGRESS.search(payload)))
         )
 
     def _take(self, chunk: bytes) -> bytes:
-        """Hold the chunk's events, and return its keep-alives. The sample's limits bound what is held."""
+        """Hold the chunk's events, and return its keep-alives. The collector's limits bound what is held."""
         alive = b""
         for event in self._splitter.feed(chunk):
             if is_keepalive(event):
@@ -137,7 +139,7 @@ class HeldStream:
         return wait and max(0.0, self._checked_at + wait - time.monotonic())
 
     def _follow_advice(self) -> bytes:
-        """Returns what may now be released."""
+        """Act on the pending check of a window, if it is done or overdue. Returns the events to release."""
         collector, pending = self._collector, self._pending_check
         if pending is None or not (pending.done() or self._patience() == 0) or not collector.collecting:
             return b""
@@ -153,7 +155,10 @@ class HeldStream:
         return b""
 
     def _unsettled(self) -> Withheld | None:
-        """A stream that the candidate broke off gets no last audit, so nothing clears what is in doubt."""
+        """Withhold a broken-off stream if a window was suspect or it has a tool call.
+
+        Such a stream gets no audit of the whole reply, so nothing could clear what is held.
+        """
         record = self._collector.record
         broken = self._collector.ended.is_set() and record.reason in _BROKEN_OFF
         if broken and (self._advice == "suspect" or self._call_at is not None):
@@ -161,7 +166,7 @@ class HeldStream:
         return None
 
     def _release(self, tokens: int | None) -> bytes:
-        """The held events up to so many tokens, or all of them."""
+        """Remove and return the held events up to token number `tokens`, or all of them if that is None."""
         parts = []
         while self._held and (tokens is None or self._held[0][0].tokens <= tokens):
             parts.append(self._held.popleft()[1])

@@ -17,10 +17,13 @@ from driftgate.serve.ipc import AuditClient
 from driftgate.serve.relay.spool import Spool
 
 _COUNTED_SECONDS = 0.25
-"""How long a refusal waits for the ledger, so that whoever gets it and reads the verdict finds it there."""
+"""How long a refusal waits for its audit to be counted, so that the client finds it in the verdict."""
 
 _SILENT_SECONDS = 1
-"""A hold that ends sooner can still answer a violation with a status, and no client gives up so soon."""
+"""How long keep-alives are held back. Until one is sent, a violation can still get an error status.
+
+No client times out this soon.
+"""
 _KEEPALIVE = re.compile(rb"^(?::|event: ?ping\r?$)", re.MULTILINE)
 
 
@@ -37,7 +40,7 @@ class Hold:
     audits: AuditClient
     windows: bool = False
     replaces: bool = False
-    """A convicted reply is replaced by the reference's answer."""
+    """Whether a reply that fails a blocking check is replaced by the reference's answer."""
 
     def rule(self, policy: Policy) -> HoldRule:
         blocking = tuple(check for check in CHECK_NAMES if policy.action(check) == "block")
@@ -53,9 +56,10 @@ class Hold:
         return collector.hold_rule is not None
 
     async def read(self, answer: Answer, collector: Collector, held: Spool) -> bool:
-        """Read the reply into `held` for as long as the sample collects it.
+        """Read the reply into `held` for as long as the collector is collecting, and return True.
 
-        It returns False sooner if the candidate sends keep-alives, which its client may be waiting for.
+        Returns False early if the candidate sends keep-alives and `_SILENT_SECONDS` have passed, since the
+        client may time out without them.
         """
         start, keeps_alive, at_line_start = time.monotonic(), False, True
         while collector.collecting and (chunk := await anext(answer.chunks(), None)) is not None:
@@ -103,7 +107,7 @@ class Hold:
         return refusal(*why, [(b"X-Driftgate-Audit", collector.record.id.encode()), *no_retry])
 
     def may_replace(self, collector: Collector) -> bool:
-        """The reference's answer is no better if it has the same fault."""
+        """Whether the reference may answer in place of a withheld reply. Not if it has the same fault."""
         record, rule = collector.record, self.rule(collector.policy)
         convicted = collector.ended.is_set() and record.withheld and rule.blocked_by(record)
         return self.replaces and bool(convicted) and not any(each.shared for each in record.findings)

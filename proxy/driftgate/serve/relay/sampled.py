@@ -1,4 +1,4 @@
-"""A sampled request: sent with the audit's fields, and answered as if it had not been."""
+"""Relays a sampled request: adds the audit's fields to it, and hides what they add to the reply."""
 
 import gzip
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -102,7 +102,7 @@ class SampledExchange:
         return replace(answer, body=self._held_events)
 
     async def _replacement(self, hold: Hold, breaker: Breaker) -> Answer | None:
-        """The reference's answer, if it may take a convicted reply's place and is no error."""
+        """The reference's answer, if it may replace the withheld reply and its status is 200."""
         if not hold.may_replace(self._collector):
             return None
         try:
@@ -142,7 +142,7 @@ class SampledExchange:
         return self._tapped(answer)
 
     def _tapped(self, answer: Answer) -> Answer:
-        """The client gets the reply byte for byte as it comes, and the sample gets a copy."""
+        """The client gets the reply byte for byte as it comes, and the collector gets a copy."""
         if answer.encoding not in (b"identity", *INFLATABLE):
             self._collector.abandon(
                 Unauditable(Reason.ENCODED_REQUEST, "the reply is compressed, but not by gzip")
@@ -197,7 +197,10 @@ class SampledExchange:
             raise
 
     async def _stream_without_fields(self, refusal: bytes) -> AsyncIterator[bytes]:
-        """vLLM refuses a stream with a 200 whose first event is the error. That 200 is already on its way."""
+        """Resend the original request after a refusal that came as the first event of a stream.
+
+        vLLM refuses streams that way. The client already has a 200, so a second error must be an event too.
+        """
         answer = await self._without_fields(refusal)
         if answer.streamed:
             async for chunk in answer.chunks():

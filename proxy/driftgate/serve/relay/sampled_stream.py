@@ -12,13 +12,13 @@ from driftgate.serve.ipc.editor import Editor
 from driftgate.serve.relay.spool import Spool
 
 MAX_EDITED_BYTES = 256 << 20
-"""A plain reply or an event past this is passed on as it is, with the audit's fields still in it."""
+"""An unstreamed reply or an event over this size is passed on with the audit's fields still in it."""
 
 _AT_ONCE_BYTES = 16 << 10
 """Editing more than this in a read callback would hold up the other streams."""
 
 _BLANK_LINE_START_BYTES = 3
-"""The most that can have come of the blank line that ends an event. The splitter must keep these."""
+"""An event ends in a blank line of up to 4 bytes. The splitter must keep the last 3, which may start one."""
 
 
 class _Refused(Exception):
@@ -72,7 +72,10 @@ class SampledStream:
             yield piece
 
     def pass_on(self, chunk: bytes) -> bool:
-        """Edit and send `chunk` with no task to wake. False if it is left to `events`, which can wait."""
+        """A fast path that edits and sends `chunk` in the read callback, without waking a task.
+
+        Returns False to leave the chunk to `events`, which can wait for the editor or for a slow client.
+        """
         splitter, collector = self._splitter, self._collector
         unedited = self._spool.size + len(splitter.rest) + len(chunk)
         if not self._begun or unedited > _AT_ONCE_BYTES or self._exchange.behind:
@@ -85,7 +88,7 @@ class SampledStream:
         return True
 
     async def _edit_spooled(self, end: bytes) -> None:
-        """Complete the event in the spool, and leave there what the client should see of it."""
+        """Add `end` to the event in the spool, and replace that event with what the client should see."""
         spool = self._spool
         await spool.add(end)
         async with self._editor.turn(spool.size):

@@ -6,7 +6,7 @@ from driftgate.core.evidence import CONTROL, LARGE_REQUEST_BYTES, SAMPLED_PER_CO
 from driftgate.settings import ServeSettings
 
 _MAX_CONTROLS_OWED = 100
-"""Without this limit, lowering the rate after a long time at 1 would start a flood of control requests."""
+"""At a sample rate of 1 no request is left to be a control. This limits the burst when the rate drops."""
 
 
 class RequestSampler:
@@ -19,9 +19,10 @@ class RequestSampler:
         """Sampled requests that no control request has been drawn for yet."""
 
     def draw(self, body: bytes, readable: bool) -> tuple[str, ...]:
-        """The rates that chose the request, if any. The `base` rate gives a fair sample of all traffic.
+        """The names of the sample rates that chose the request, or `CONTROL`, or none if it is not sampled.
 
-        Only a `readable` request, which is on an API that driftgate knows, can be a control.
+        The `base` rate gives a fair sample of all traffic. Only a `readable` request, which is on an API that
+        driftgate knows, can be a control.
         """
         drawn = self._by_rate(body)
         if not readable or self.settings.evidence == "text":  # then no request is edited anyway

@@ -1,7 +1,7 @@
 """Buffers the bytes that must wait in the relay, such as a reply that cannot be edited until it is whole.
 
-The client needs them, so none is dropped. Nor can a reply be left unread until there is room, since
-a stalled peer would keep its room and hold up all the others. So what does not fit in memory goes to a file.
+The client needs them, so none is dropped. Nor can reading pause until memory is free: one stalled client or
+server would keep its memory, and so hold up every other reply. What does not fit in memory goes to a file.
 """
 
 import asyncio
