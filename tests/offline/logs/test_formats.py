@@ -29,6 +29,9 @@ def test_media_is_replayed_only_if_it_is_inline(outcomes):
     [
         ("POST", "https://a.example/openai/deployments/x/chat/completions?api-version=1", CHAT),
         ("POST", "https://a.example/v1/messages", CHAT),
+        ("POST", "https://a.example/generate", "unsupported"),
+        ("POST", "https://a.example/v1/chat/completions/batch", "unsupported"),
+        ("POST", "https://a.example/v1/messages/count_tokens", "not_generation"),
         ("POST", "https://a.example/v1/embeddings", "not_generation"),
         ("OPTIONS", "https://a.example/v1/chat/completions", "not_generation"),
     ],
@@ -55,11 +58,36 @@ def test_a_batch_line_needs_no_method_or_url(outcomes):
         ({"model_parameters": {"extra_body": {"top_k": 1}}} | CHAT, CHAT | {"top_k": 1}),
         ({"model_parameters": {}, "model": "p/m", "custom_llm_provider": "p"} | CHAT, CHAT | {"model": "m"}),
         ({"model_parameters": {}, "call_type": "atext_completion"} | said("a"), {"prompt": "a"}),
-        ({"model_parameters": {}, "call_type": "aembedding"} | CHAT, "not_generation"),
+        *(
+            ({"model_parameters": {}, "call_type": call} | CHAT, "not_generation")
+            for call in ("aembedding", "arerank", "aget_responses", "call_mcp_tool", "avideo_generation")
+        ),
+        *(
+            ({"proxy_server_request": CHAT, "call_type": call}, "unsupported")
+            for call in ("agenerate_content", "pass_through_endpoint", "_aresponses_websocket", "a_new_one")
+        ),
+        ({"model_parameters": {}, "call_type": "anthropic_messages"} | CHAT, "unsupported"),
     ],
 )
 def test_litellm_gives_the_request_without_the_gateways_fields(outcomes, fields, expected):
     assert outcomes([{"call_type": "acompletion"} | fields]) == [(1, expected)]
+
+
+def test_litellms_messages_and_responses_calls_keep_their_apis(read):
+    calls = {"anthropic_messages": CHAT | {"system": "s"}, "aresponses": {"model": "m", "input": "a"}}
+    found = read([{"call_type": call, "proxy_server_request": body} for call, body in calls.items()])
+    assert [(each.endpoint, each.body) for each in found] == list(
+        zip(("messages", "responses"), calls.values(), strict=True)
+    )
+
+
+def test_responses_is_known_without_its_version(read):
+    (found,) = read([{"custom_id": "a", "url": "https://a.example/openai/responses", "body": {"input": "a"}}])
+    assert found.endpoint == "responses"
+
+
+def test_a_capture_of_an_api_that_only_a_later_release_knows_is_still_generation(outcomes):
+    assert outcomes([{"driftgate_capture": 1, "endpoint": "new", "body": CHAT}]) == [(1, "unsupported")]
 
 
 def test_sharegpt_keeps_the_system_prompt_tools_and_calls(read):

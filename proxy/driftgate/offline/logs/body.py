@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from driftgate.core.apis import PATHS
+from driftgate.core.apis import API_AT, GENERATION_PATH
 from driftgate.core.wire.jsontext import Json
 from driftgate.core.wire.resending import links_to_media, without_routing
 from driftgate.offline.logs.parsing import embedded
 from driftgate.offline.logs.record import LoggedRequest, Problem, RecordError
 
 NOT_GENERATION = (Problem.NOT_GENERATION, "The record is not a request for generation.")
+OTHER_GENERATION = (Problem.UNSUPPORTED, "The request is for a generation route that driftgate cannot read.")
 UNRECOGNISED = (Problem.MALFORMED, "The record is not a request in any layout that driftgate knows.")
 NO_BODY = (Problem.NO_BODY, "The logger did not keep the request's body.")
 
@@ -77,17 +78,14 @@ def endpoint_of(method: Any, url: Any) -> str | None:
         return None
     path = "/" + path_of(url)
     if (endpoint := endpoint_at(path)) is None:
-        raise RecordError(*NOT_GENERATION)
+        raise RecordError(*(OTHER_GENERATION if GENERATION_PATH.search(path) else NOT_GENERATION))
     return endpoint
 
 
 def endpoint_at(path: str) -> str | None:
-    for api in ("responses", "messages", "ollama_chat", "ollama_generate"):
-        if path.endswith(PATHS[api]):
-            return api
-    if not path.endswith("/completions"):
-        return None
-    return "chat" if path.endswith("/chat/completions") else "completions"
+    """A gateway may put a prefix before any API's path, and may leave `/v1` out of a completion's."""
+    known = (api for end, api in API_AT.items() if path.endswith(end))
+    return next(known, "completions" if path.endswith("/completions") else None)
 
 
 def _is_message(message: Any) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from driftgate.core.apis import PATHS
 from driftgate.core.wire.capture import VERSION
 from driftgate.core.wire.jsontext import Json
-from driftgate.offline.logs.body import NOT_GENERATION, request
+from driftgate.offline.logs.body import OTHER_GENERATION, request
 from driftgate.offline.logs.parsing import epoch
 from driftgate.offline.logs.record import FileError, LoggedRequest, Problem, RecordError
 
@@ -23,5 +23,5 @@ def read(record: Json) -> Iterator[LoggedRequest]:
     if version != VERSION:
         raise RecordError(Problem.MALFORMED, "The capture's version is not one that driftgate has written.")
     if endpoint not in tuple(PATHS):
-        raise RecordError(*NOT_GENERATION)
+        raise RecordError(*OTHER_GENERATION)
     yield request(record.get("body"), epoch(record.get("time")), endpoint)

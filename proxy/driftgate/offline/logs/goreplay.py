@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import httptools
 
-from driftgate.offline.logs.body import NOT_GENERATION, request
+from driftgate.core.apis import GENERATION_PATH
+from driftgate.offline.logs.body import NOT_GENERATION, OTHER_GENERATION, path_of, request
 from driftgate.offline.logs.cursor import Cursor
 from driftgate.offline.logs.field import endpoint_behind_gateway
 from driftgate.offline.logs.parsing import CUT_BY_LOGGER, CUT_OFF, MAX_RECORD_BYTES, TOO_LARGE, decode, epoch
@@ -60,9 +61,10 @@ def payloads(cursor: Cursor) -> Iterator[Payload | Unusable]:
 def read(payload: Payload) -> LoggedRequest:
     try:
         message = _Request(payload.http)
-        endpoint = endpoint_behind_gateway(message.method, message.url.decode("latin-1"))
+        url = message.url.decode("latin-1")
+        endpoint = endpoint_behind_gateway(message.method, url)
         if endpoint is None and not _NAMES_A_PROMPT.search(message.body()):
-            raise RecordError(*NOT_GENERATION)
+            raise RecordError(*(OTHER_GENERATION if GENERATION_PATH.search(path_of(url)) else NOT_GENERATION))
         return request(decode(message.body()), payload.arrival, endpoint)
     except RecordError as error:
         if not payload.is_whole and error.reason in (Problem.MALFORMED, Problem.NO_BODY, Problem.TRUNCATED):

@@ -4,19 +4,27 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from driftgate.core.apis import Endpoint
 from driftgate.core.wire.jsontext import Json, walk
-from driftgate.offline.logs.body import NOT_GENERATION, request
+from driftgate.offline.logs.body import NOT_GENERATION, OTHER_GENERATION, request
 from driftgate.offline.logs.parsing import embedded, epoch
 from driftgate.offline.logs.record import LoggedRequest, Problem, RecordError
 
-_CALLS: dict[str, Endpoint | None] = {
+_CALLS: dict[str, str | None] = {
     "completion": "chat",
     "acompletion": "chat",
     "text_completion": "completions",
     "atext_completion": "completions",
+    "anthropic_messages": "messages",
+    "aanthropic_messages": "messages",
+    "responses": "responses",
+    "aresponses": "responses",
     "": None,  # a call that failed before it was routed
 }
+_OTHER_WORK = re.compile(
+    r"embedding|rerank|moderation|search|image_|video|speech|transcription|ocr|file|batch|fine_tuning|mcp"
+    r"|vector_store|container|sandbox|^a?(get|list|retrieve|delete|cancel)_"
+)
+"""Call types that are known to generate no text. Any other type may, so it counts against coverage."""
 _GATEWAY_FIELDS = ("extra_body", "max_retries", "metadata", "proxy_server_request")
 _REDACTED = "redacted-by-litellm"
 _TRUNCATED = re.compile(
@@ -33,7 +41,7 @@ def matches(record: Json) -> bool:
 def read(record: Json) -> Iterator[LoggedRequest]:
     call = str(record["call_type"] or "")
     if call not in _CALLS:
-        raise RecordError(*NOT_GENERATION)
+        raise RecordError(*(NOT_GENERATION if _OTHER_WORK.search(call) else OTHER_GENERATION))
     body = _original_body(record) or _rebuild_body(record, _CALLS[call])
     for text in walk(body):
         if text == _REDACTED:
@@ -50,12 +58,14 @@ def _original_body(record: Json) -> Json:
     return _as_object(call["body"]) if "body" in call and "url" in call else call
 
 
-def _rebuild_body(record: Json, endpoint: Endpoint | None) -> Json:
+def _rebuild_body(record: Json, endpoint: str | None) -> Json:
     messages = record.get("messages")
     if "model_parameters" not in record or not messages:
         raise RecordError(
             Problem.NO_BODY, "LiteLLM did not keep the request; see store_prompts_in_spend_logs."
         )
+    if endpoint in ("messages", "responses"):
+        raise RecordError(Problem.UNSUPPORTED, "A Messages or Responses call is read only from a spend log.")
     body: Json = {}
     if isinstance(model := record.get("model"), str) and model:
         body["model"] = model.removeprefix(f"{record.get('custom_llm_provider')}/")
