@@ -1,6 +1,7 @@
 """The verdict on live traffic: runs, the breaker, and heavier sampling."""
 
 import asyncio
+import gzip
 import json
 import sqlite3
 from contextlib import AsyncExitStack, closing
@@ -11,7 +12,7 @@ from aiohttp import web
 
 from driftgate.core.verdict import Situation, Tally, statement
 from driftgate.lab import Faults
-from tests.support.servers import chat, completion, until
+from tests.support.servers import CHAT, chat, completion, until
 
 
 async def fail(proxy):
@@ -25,6 +26,12 @@ async def fail(proxy):
 async def admin(proxy, method, path, **options):
     async with proxy.client.request(method, proxy.service.admin_url + path, **options) as reply:
         return reply.status, await reply.json()
+
+
+async def post_gzip(proxy, body):
+    data, headers = gzip.compress(json.dumps(body).encode()), {"Content-Encoding": "gzip"}
+    async with proxy.client.post(proxy.url + CHAT, data=data, headers=headers) as reply:
+        await reply.read()
 
 
 async def test_a_fail_rejects_generation_and_nothing_else(start_lab, start_proxy):
@@ -66,6 +73,19 @@ async def test_failover_uses_the_clients_key_and_the_references_model_name(start
         assert (reply.status, reply.headers["X-Driftgate-Served-By"]) == (200, "reference")
         assert reference.seen[-1].headers.get("Authorization") == headers.get("Authorization")
         assert reference.seen[-1].json == chat(stream=True, model="trusted")
+
+
+async def test_failover_gives_a_gzip_request_the_references_model_name(start_lab, start_mock, start_proxy):
+    async def answer(request):
+        return web.json_response({})
+
+    reference, options = await start_mock(answer), {"on_fail": "reference", "model_map": "lab=trusted"}
+    proxy = await start_proxy(await start_lab(), reference, mode="block", **options)
+    proxy.auditor.recorder.run.tally.enforced.failed = True
+    await proxy.service.proxy.audit_server.sync()
+    await post_gzip(proxy, chat())
+    (seen,) = (each for each in reference.seen if each.headers.get("Content-Encoding") == "gzip")
+    assert json.loads(gzip.decompress(seen.body)) == chat(model="trusted")
 
 
 async def test_the_breaker_stays_tripped_across_restarts_until_it_is_reset(start_lab, start_proxy):
@@ -136,6 +156,17 @@ async def test_rare_requests_can_be_sampled_more_heavily(start_lab, start_proxy)
         await proxy.post(body)
     assert sorted(record.traits.drawn for record in await proxy.records(2)) == [("large",), ("tools",)]
     assert proxy.auditor.verdict()["slices"].keys() == {"request_bytes>=4096", "tools"}
+
+
+async def test_compressing_a_request_does_not_dodge_the_rate_for_tools(start_mock, start_proxy):
+    async def answer(request):
+        return web.json_response({})
+
+    candidate = await start_mock(answer)
+    proxy = await start_proxy(candidate, sample_rate=0, tools_sample_rate=1)
+    for body in (chat(), chat("With tools " * 20, tools=[{"type": "function"}])):
+        await post_gzip(proxy, body)
+    assert [record.traits.drawn for record in await proxy.records(1, seconds=5)] == [("tools",)]
 
 
 async def test_a_new_build_or_policy_starts_a_new_run_and_the_old_build_resumes_its_own(

@@ -7,6 +7,7 @@ import json
 import pytest
 from aiohttp import web
 
+from driftgate.serve.http.request import Request
 from driftgate.serve.relay.sampler import RequestSampler
 from driftgate.settings import ServeSettings
 from tests.doubles import vllm_apis
@@ -219,7 +220,8 @@ async def test_a_control_passes_byte_for_byte_and_is_judged_from_its_text(
 )
 def test_there_is_one_control_for_ten_sampled_requests_as_far_as_any_are_left(options, per_sampled):
     sampler = RequestSampler(ServeSettings(candidate="http://c", reference="http://r", **options))
-    draws = [sampler.draw(b"{}", readable=True) for _ in range(20_000)]
+    request = Request(b"POST", b"/", [], http_1_1=True, keep_alive=True)
+    draws = [sampler.draw(request, b"{}", readable=True) for _ in range(20_000)]
     assert draws.count(("control",)) == pytest.approx(draws.count(("base",)) * per_sampled, abs=1.9)
 
 

@@ -25,13 +25,11 @@ from driftgate.core.evidence import (
     fingerprint,
 )
 from driftgate.core.policy import Policy
+from driftgate.core.wire.encoding import MAX_REQUEST_BYTES
 from driftgate.core.wire.jsontext import LARGE_BYTES, Json, dump_quickly, parse_for_editing, parse_object
 from driftgate.core.wire.reply import Refusal, error_status, failure
 from driftgate.core.wire.sse import DONE, Event, EventSplitter, LineSplitter
 from driftgate.engines import Dialect, Observation
-
-MAX_REQUEST_BYTES = 8 << 20
-"""A larger request is not parsed: it would stall other streams, and is too long to score anyway."""
 
 PART_OVERHEAD_BYTES = 64
 """What Python spends on keeping one more `bytes` in a list."""

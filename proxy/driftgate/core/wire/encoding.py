@@ -5,6 +5,8 @@ import io
 import zlib
 from collections.abc import Iterator
 
+MAX_REQUEST_BYTES = 8 << 20
+"""A larger request is not parsed: it would stall other streams, and is too long to score anyway."""
 INFLATABLE = (b"gzip", b"deflate")
 
 _INFLATED_AT_ONCE = 64 << 10

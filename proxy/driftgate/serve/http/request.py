@@ -1,10 +1,12 @@
 """Turns the bytes that a client sends into requests. httptools does the parsing, and there is no I/O here."""
 
 from collections import deque
+from contextlib import suppress
 from urllib.parse import unquote
 
 import httptools
 
+from driftgate.core.wire.encoding import MAX_REQUEST_BYTES, decoded_body
 from driftgate.engines.http.headers import MAX_HEADER_BYTES, Fields, head
 
 MAX_HEADERS = 128
@@ -53,6 +55,16 @@ class Request:
     def header(self, name: bytes, default: str = "") -> str:
         """`name` is in lower case."""
         return self.named[name].rstrip().decode(errors="surrogateescape") if name in self.named else default
+
+    @property
+    def encoding(self) -> str:
+        return self.header(b"content-encoding", "identity").lower()
+
+    def decoded(self, body: bytes) -> bytes:
+        """The body, or the first `MAX_REQUEST_BYTES` of a gzip one. Empty if it cannot be unpacked."""
+        with suppress(ValueError):
+            return decoded_body(body, self.encoding, MAX_REQUEST_BYTES)
+        return b""
 
     @property
     def is_websocket(self) -> bool:

@@ -134,7 +134,7 @@ class Relay:
         if request.is_websocket:
             if diverted:
                 return await self._breaker.serve(exchange, None)
-            if generates(request) and (drawn := self._sampler.draw(b"", readable=False)):
+            if generates(request) and (drawn := self._sampler.draw(request, b"", readable=False)):
                 await self._audit(exchange, None, b"", drawn)
                 return None
             return await open_tunnel(exchange, self._candidate)
@@ -144,10 +144,10 @@ class Relay:
             return body
         exchange.begin()
         if api and self._settings.capture:
-            self._audits.capture(api, body, request.header(b"content-encoding", "identity"))
+            self._audits.capture(api, body, request.encoding)
         if diverted and self._breaker.stops(body):
             return await self._breaker.serve(exchange, body)
-        if (api or generates(request)) and (drawn := self._sampler.draw(body, readable=bool(api))):
+        if (api or generates(request)) and (drawn := self._sampler.draw(request, body, readable=bool(api))):
             await self._audit(exchange, api, body, drawn)
             return None
         return await exchange.send(self._candidate, body)

@@ -1,9 +1,10 @@
 """While the breaker is tripped, refuses generation requests or relays them to the reference."""
 
-import re
+import gzip
 from contextlib import suppress
 
 from driftgate.audit.calls.session import model_there
+from driftgate.core.apis import GENERATION_PATH
 from driftgate.core.apis.request import GenerationRequest
 from driftgate.core.evidence import Unauditable
 from driftgate.core.wire.jsontext import dump, parse_object
@@ -14,15 +15,11 @@ from driftgate.serve.http.request import Request
 from driftgate.serve.http.websocket import open_tunnel
 from driftgate.serve.ipc import AuditClient
 
-_GENERATION = re.compile(
-    r"/(completions?(/batch)?|responses|messages|generate|infill|invocations|realtime|chat)/*$"
-)
-"""Every route of any engine that makes the model write, audited or not."""
 _CHOOSE_AN_ADAPTER = ("lora_path", "lora")
 
 
 def generates(request: Request) -> bool:
-    return (request.method == b"POST" or request.is_websocket) and bool(_GENERATION.search(request.path))
+    return (request.method == b"POST" or request.is_websocket) and bool(GENERATION_PATH.search(request.path))
 
 
 class Breaker:
@@ -60,13 +57,17 @@ class Breaker:
         if body is None:
             answer = await open_tunnel(exchange, self.reference)
         else:
-            answer = await exchange.send(self.reference, self._renamed(body), replaced)
+            answer = await exchange.send(self.reference, self._renamed(exchange.request, body), replaced)
         answer.set(b"X-Driftgate-Served-By", b"reference")
         return answer
 
-    def _renamed(self, body: bytes) -> bytes:
+    def _renamed(self, request: Request, body: bytes) -> bytes:
         """The body, asking for the model by the name that it has on the reference."""
-        state, candidate, fields = self._audits.state, self._audits.candidate, parse_object(body)
+        state, candidate, fields = (
+            self._audits.state,
+            self._audits.candidate,
+            parse_object(request.decoded(body)),
+        )
         asked = GenerationRequest("chat", fields).model if fields else None
         if not (fields and asked):
             return body
@@ -76,4 +77,7 @@ class Breaker:
             served, listed = candidate.identity.models, state.reference.models
             with suppress(Unauditable):
                 name = model_there(candidate.served_model(asked), served, listed, mapped) or asked
-        return body if name == asked else dump(fields | {"model": name})
+        if name == asked:
+            return body
+        renamed = dump(fields | {"model": name})
+        return renamed if request.encoding == "identity" else gzip.compress(renamed, compresslevel=1)

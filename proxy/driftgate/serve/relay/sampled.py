@@ -4,12 +4,12 @@ import gzip
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 
-from driftgate.audit.collecting.collector import MAX_REQUEST_BYTES, Collector
+from driftgate.audit.collecting.collector import Collector
 from driftgate.audit.collecting.reply_copier import ReplyCopier
 from driftgate.core.apis import APIS
 from driftgate.core.evidence import AuditError, Reason, Unauditable, Unavailable
 from driftgate.core.evidence.record import identifier
-from driftgate.core.wire.encoding import INFLATABLE, decoded_body
+from driftgate.core.wire.encoding import INFLATABLE, MAX_REQUEST_BYTES, decoded_body
 from driftgate.core.wire.jsontext import dump, parse_object
 from driftgate.core.wire.reply import REFUSALS, error_body, error_status
 from driftgate.core.wire.sse import data_event
@@ -117,7 +117,7 @@ class SampledExchange:
         headers = {name.decode(): request.header(name) for name in request.named}
         if collector.api:
             collector.http.path = request.path
-        encoding = headers.get("content-encoding", "identity").lower()
+        encoding = request.encoding
         try:
             self._decoded = decoded_body(self._body, encoding, MAX_REQUEST_BYTES + 1)
         except ValueError as error:

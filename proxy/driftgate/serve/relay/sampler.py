@@ -3,6 +3,7 @@
 import os
 
 from driftgate.core.evidence import CONTROL, LARGE_REQUEST_BYTES, SAMPLED_PER_CONTROL
+from driftgate.serve.http.request import Request
 from driftgate.settings import ServeSettings
 
 _MAX_CONTROLS_OWED = 100
@@ -18,13 +19,13 @@ class RequestSampler:
         self._sampled = 0
         """Sampled requests that no control request has been drawn for yet."""
 
-    def draw(self, body: bytes, readable: bool) -> tuple[str, ...]:
+    def draw(self, request: Request, body: bytes, readable: bool) -> tuple[str, ...]:
         """The names of the sample rates that chose the request, or `CONTROL`, or none if it is not sampled.
 
         The `base` rate gives a fair sample of all traffic. Only a `readable` request, which is on an API that
         driftgate knows, can be a control.
         """
-        drawn = self._by_rate(body)
+        drawn = self._by_rate(request, body)
         if not readable or self.settings.evidence == "text":  # then no request is edited anyway
             return drawn
         if drawn:
@@ -34,12 +35,12 @@ class RequestSampler:
             return (CONTROL,)
         return drawn
 
-    def _by_rate(self, body: bytes) -> tuple[str, ...]:
+    def _by_rate(self, request: Request, body: bytes) -> tuple[str, ...]:
         if not self._draws:
             self._draws = memoryview(os.urandom(4096)).cast("I").tolist()
         settings, draw = self.settings, self._draws.pop() / 2**32
         if draw < settings.sample_rate:
             return ("base",)
         large = draw < settings.large_sample_rate and len(body) >= LARGE_REQUEST_BYTES
-        tools = draw < settings.tools_sample_rate and b'"tools"' in body
+        tools = draw < settings.tools_sample_rate and b'"tools"' in request.decoded(body)
         return ("large",) * large + ("tools",) * tools
