@@ -109,6 +109,7 @@ class Run:
                 # Keep the breaker tripped if the ledger lost this run, but not if the build changed.
                 self._was_tripped = isinstance(error, RunGone) and self.tripped
                 self.stored, self.loaded, self.resume, self.fold = None, False, True, Fold(self.policy)
+                self._checkpointed = 0
 
     async def _sync(self, ledger: Ledger, records: Sequence[Record], process: str) -> None:
         first = not self.loaded
