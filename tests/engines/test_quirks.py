@@ -1,6 +1,8 @@
 """What is particular to one dialect."""
 
+import asyncio
 import json
+import subprocess
 
 import pytest
 from aiohttp import web
@@ -8,6 +10,7 @@ from aiohttp import web
 from driftgate.offline.explain import explain
 from driftgate.settings import ExplainSettings
 from tests.doubles import plain, sglang
+from tests.support.process import DRIFTGATE
 from tests.support.servers import Backend, chat, completion, rewriting
 
 
@@ -180,7 +183,11 @@ async def test_explain_shows_an_audit_that_has_no_token_ids(start_engine, start_
         "".join(explained.names[token] for token in explained.token_ids)[:8]
         == record.content["text"]["0"][:8]
     )
-    assert explained.commands == []
+    assert explained.commands == {}
+    command = [*DRIFTGATE, "explain", record.id, "--ledger", proxy.settings.ledger]
+    shown = await asyncio.to_thread(subprocess.check_output, command, text=True)
+    assert "Logprobs at position" in shown
+    assert "To reproduce it" not in shown
 
 
 async def test_a_default_penalty_is_no_fault_where_only_text_shows_it(start_lab, listen, start_proxy):

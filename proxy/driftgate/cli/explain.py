@@ -47,8 +47,9 @@ def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> None:
     _show_tokens(console, found)
     if found.worst is not None:
         _show_distributions(console, found, found.worst)
-        console.print("To reproduce it, on the candidate and then the reference (add your keys):")
-        console.print("\n".join(found.commands), soft_wrap=True)
+    if found.commands:
+        console.print(f"To reproduce it, on the {' and then the '.join(found.commands)} (add your keys):")
+        console.print("\n".join(found.commands.values()), soft_wrap=True)
     if found.conclusion:
         console.print(f"\n{found.conclusion}")
 

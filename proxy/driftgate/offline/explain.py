@@ -41,7 +41,8 @@ class Explanation:
     """The position at which the two distributions are furthest apart."""
     names: dict[int, str] = field(default_factory=dict)
     """Each token's text, if a server could be asked."""
-    commands: list[str] = field(default_factory=list)
+    commands: dict[str, str] = field(default_factory=dict)
+    """By role, a `curl` command that asks that server for the worst position, if its engine has one."""
     cold: Row | None = None
     conclusion: str | None = None
     delivery: Delivery | None = None
@@ -93,16 +94,16 @@ async def explain(settings: ExplainSettings, audit_id: str, reprobe: bool) -> Ex
                 break
         if at is None:
             return explanation
-        for identity, url, name in (
-            (binding.candidate, binding.candidate_url, model),
-            (binding.reference, binding.reference_at, there),
+        for role, identity, url, name in (
+            ("candidate", binding.candidate, binding.candidate_url, model),
+            ("reference", binding.reference, binding.reference_at, there),
         ):
             kind = ENGINES.get((identity or "").partition(" ")[0])
             if kind and issubclass(kind, Prober) and exact:
                 path, body = kind.reproduction(name, prefix, SHOWN_ALTERNATIVES)
                 data = json.dumps(body, separators=(",", ":"))
-                explanation.commands.append(
-                    shlex.join(["curl", "-s", url + path, "-H", "Content-Type: application/json", "-d", data])
+                explanation.commands[role] = shlex.join(
+                    ["curl", "-s", url + path, "-H", "Content-Type: application/json", "-d", data]
                 )
         if reprobe:
             await _reprobe(explanation, candidate, model, prefix, at)
