@@ -92,3 +92,9 @@ async def test_switching_a_model_fault_leaves_no_states_of_the_old_model_in_the_
     assert (await lab.chat(logprobs=True))["choices"] == (await born_faulty.chat(logprobs=True))["choices"]
     lab.engine.faults = Faults()
     assert (await lab.chat(logprobs=True))["choices"] == honest["choices"]
+
+
+async def test_flattening_schemas_leaves_a_tool_that_has_none_alone(lab, start):
+    faulty, tools = await start(faults=Faults(flatten_schemas=True)), [{"type": "function"}]
+    prompts = [(await each.chat(tools=tools))["prompt_token_ids"] for each in (lab, faulty)]
+    assert prompts[0] == prompts[1]

@@ -65,7 +65,7 @@ class Conversation(Addressed):
         try:
             tools = [tool.model_dump(mode="json", exclude_none=True) for tool in self.tools]
             for tool in tools if flatten_schemas else ():
-                for inner in tool["function"].get("parameters", {}).get("properties", {}).values():
+                for inner in tool.get("function", {}).get("parameters", {}).get("properties", {}).values():
                     inner.pop("properties", None)
             text = tokenizer.render(turns, self.add_generation_prompt, tools)
         except (TypeError, ValueError) as error:
