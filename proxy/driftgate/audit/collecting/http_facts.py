@@ -34,5 +34,7 @@ class HttpFacts:
     def why_unfinished(self) -> AuditError | Neutral:
         """The outcome for a reply that the client, or block mode, cut off before its end."""
         if self.cut_by_proxy:
-            return AuditError(Reason.REFERENCE_TIMEOUT, "a window was not judged within --hold-seconds")
+            return AuditError(
+                Reason.REFERENCE_TIMEOUT, "a window's check failed, or outlasted --hold-seconds"
+            )
         return self.stall or Neutral(Reason.CLIENT_LEFT)

@@ -5,8 +5,8 @@ Start with `tally.py`, which counts each record, and then `statement.py`, which 
 The guarantee. However often the verdict is read, and for however long:
 
 - If a candidate's violation rate is within the budget, overall and in every slice, its rate of gross
-  violations is within the gross budget, and its sampler is right, the chance that it ever fails is at most
-  `alpha`.
+  violations is within the gross budget, its sampler is right, and its excess surprise is within the policy's
+  tolerance, the chance that it ever fails is at most `alpha`.
 - If a candidate's overall rate is at or over the budget, the chance that it ever passes is at most `alpha`.
   That goes for the rate among distinct replies, and for the rate among requests, which counts every repeat
   and the candidate's own failures. It holds however late, and in whatever order, the audits end.
