@@ -150,7 +150,7 @@ class AuditSettings(PairSettings, GeneratingSettings):
         None, description="A trusted build's recording. A few of its prompts are tried on each new build."
     )
     candidate_logprobs: Literal["auto", "raw", "processed"] = Field(
-        "auto", description="Whether its logprobs come before or after its sampler. auto asks it two tokens."
+        "auto", description="raw logprobs come before the sampler's settings, processed after. auto tests."
     )
     evidence: Literal["logprobs", "ids", "text"] = Field(
         "logprobs", description="What a sampled request asks the candidate for. text leaves it unchanged."
@@ -169,7 +169,7 @@ class ServeSettings(AuditSettings):
         "reject", description="What block mode does with generation requests once the verdict is fail."
     )
     breaker_scope: Literal["run", "replica", "model"] = Field(
-        "run", description="What a fail stops: everything, or only the replicas or models that it rests on."
+        "run", description="What a fail stops: everything, or only the replicas or models that caused it."
     )
     replica: Name | None = Field(
         None, description="Names this replica in its audits, if not the host's name."

@@ -13,7 +13,7 @@ from typing import Any, Self
 from driftgate.audit.baseline.rounds import Baseline, open_baseline
 from driftgate.audit.calls.session import ReferenceServer
 from driftgate.audit.calls.throttle import Throttle
-from driftgate.audit.collecting.collector import Budget
+from driftgate.audit.collecting.collector import MemoryBudget
 from driftgate.audit.collecting.step_down import StepDown
 from driftgate.audit.live_verdict import live_verdict
 from driftgate.audit.outcome import close_record
@@ -76,7 +76,7 @@ class Auditor:
         self.step_down = StepDown()
         self.identified = asyncio.Event()
         """Set once the first attempt to identify both servers has ended, whether or not it succeeded."""
-        self.budget = Budget(int(settings.queue_mib * MIB), int(settings.max_reply_mib * MIB))
+        self.budget = MemoryBudget(int(settings.queue_mib * MIB), int(settings.max_reply_mib * MIB))
         self._parse_limiter = ParseLimiter(self.budget.size)
         self._command = command
         live = settings if isinstance(settings, ServeSettings) else None
@@ -213,14 +213,17 @@ class Auditor:
         return self.shared_reference.throttle.admitted_share(self._pipeline.waiting, time.monotonic())
 
     def verdict(
-        self, doubt: str | None = None, unsure: str | None = None, unread: Mapping[str, int] | None = None
+        self,
+        why_no_pass: str | None = None,
+        why_undecided: str | None = None,
+        unread: Mapping[str, int] | None = None,
     ) -> dict[str, Any]:
         """The current verdict. The arguments are the fields of `Situation` that only the caller knows."""
         situation = Situation(
             time.time(),
             self._build(),
-            unsure,
-            doubt,
+            why_undecided,
+            why_no_pass,
             unread=unread,
             has_baseline=self._baseline is not None,
         )

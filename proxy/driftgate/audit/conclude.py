@@ -80,7 +80,8 @@ def conclude(record: Record, choices: list[Choice], problem: Problem | None, emp
     record.flagged |= bool(doubts)
     if problem:
         raise problem
-    for name, result in doubts:
+    if doubts:
+        name, result = doubts[0]
         raise Unauditable(
             Reason.PROMPT_UNKNOWN if name == "prompt" else Reason.DELIVERY_UNKNOWN, result.left_out
         )

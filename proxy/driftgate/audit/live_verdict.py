@@ -18,10 +18,10 @@ def live_verdict(
     now, problem = situation.now, candidate.problem
     if candidate.engine is None:  # a resumed run may belong to the previous build
         why = problem.detail if problem else "it has not answered"
-        situation = replace(situation, unsure=f"The candidate's build is not known: {why}")
+        situation = replace(situation, why_undecided=f"The candidate's build is not known: {why}")
     elif problem and problem.reason != Reason.CANDIDATE_TIMEOUT:  # a busy server is slow, not gone
-        doubt = f"The candidate is down, or is being replaced: {problem.detail}"
-        situation = replace(situation, doubt=doubt)
+        why_no_pass = f"The candidate is down, or is being replaced: {problem.detail}"
+        situation = replace(situation, why_no_pass=why_no_pass)
     stepped_down = tuple(step_down.notes(now))
     overdue = _overdue(recorder.run, now)
     stated = recorder.verdict(replace(situation, overdue=overdue, blind_spots=stepped_down))

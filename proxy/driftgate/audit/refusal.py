@@ -19,7 +19,7 @@ from driftgate.engines.connection import Connection
 _NO_ANSWER = (401, 403, 408, 429)
 """Statuses from the reference that do not show whether the request was valid."""
 _NO_ROUTE = (404, 405)
-_HARM_OTHERS = ("prompt_logprobs", "logprob_token_ids")
+_UNSAFE_TO_RESEND = ("prompt_logprobs", "logprob_token_ids")
 MAX_WAIT_SECONDS = 10
 """The wait for the reference, on a short prompt. Refusals are quick, and hanging up ends a generation."""
 
@@ -38,7 +38,7 @@ async def settle_refusal(sample: Sample, status: int, reference: ReferenceServer
         unsafe
         or body.get(PREVIOUS)
         or links_to_media(body)
-        or any(body.get(name) is not None for name in _HARM_OTHERS)
+        or any(body.get(name) is not None for name in _UNSAFE_TO_RESEND)
     ):
         return Unauditable(
             Reason.REFUSAL_UNCHECKED, f"{refused} to a request that the reference cannot be sent"

@@ -34,7 +34,7 @@ class Sample:
     recorded: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once the verdict includes the record."""
 
-    def decide(self) -> None:
+    def answer_client_early(self) -> None:
         """Release or withhold a held reply before its audit ends. Call this once the findings are final."""
         if self.hold_rule and self.hold_rule.awaits_shared:
             return

@@ -36,7 +36,7 @@ def calibrate(
 
     With no LOG and no --drill, it reads the latest run of `serve` in the ledger, or the one that --run names.
     """
-    require_writable(output, replace=force, spare=[*logs, Ledger(settings.ledger).path])
+    require_writable(output, replace=force, must_not_overwrite=[*logs, Ledger(settings.ledger).path])
     run, base = _measure(settings, logs, drill) if logs or drill else _live_run(settings)
     noise = calibration.Noise(stored_records(settings.ledger, run.id))
     fit = calibration.calibrate(noise, base, yardstick=load_policy("default"))

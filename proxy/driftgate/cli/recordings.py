@@ -26,7 +26,7 @@ def record(settings: RecordSettings, logs: tuple[str, ...], drill: bool, output:
     Exit status: 0 written, 2 bad input, 3 written, but the server failed some requests.
     """
     require_one_source(logs, drill)
-    require_writable(output, replace=force, spare=logs)
+    require_writable(output, replace=force, must_not_overwrite=logs)
     inputs = (
         results.inputs_of_drill(settings, "server")
         if drill

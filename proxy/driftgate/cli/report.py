@@ -41,7 +41,7 @@ def report(settings: LedgerSettings, output: Path, no_content: bool) -> None:
 def write_report(location: str, run: str, output: Path, with_content: bool = True) -> View:
     with open_existing(location) as ledger:
         ledger_files = [f"{ledger.path}{end}" for end in ("", "-wal", "-shm") if ledger.path]
-        require_page_path(output, spare=ledger_files)
+        require_page_path(output, must_not_overwrite=ledger_files)
         view = stored_view(ledger, run)
     view.show_content = with_content
     write_page(output, view)

@@ -78,11 +78,13 @@ def _exceeded_limit(table: dict[str, Any]) -> str | None:
     return None
 
 
-def require_writable(path: Path, replace: bool = True, spare: Iterable[str | Path | None] = ()) -> None:
-    """Check an output path before any work is done. `spare` lists input files that it must not overwrite."""
+def require_writable(
+    path: Path, replace: bool = True, must_not_overwrite: Iterable[str | Path | None] = ()
+) -> None:
+    """Check an output path before any work is done. `must_not_overwrite` lists the input files."""
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise ConfigError(f"{path}: cannot be written. Give a file's name, in a folder that exists.")
-    if path.resolve() in {Path(each).resolve() for each in spare if each}:
+    if path.resolve() in {Path(each).resolve() for each in must_not_overwrite if each}:
         raise ConfigError(f"{path}: this command also reads that file. Choose another name for the output.")
     if path.exists() and not replace:
         raise ConfigError(f"{path} exists. Choose another --output, or give --force.")

@@ -90,7 +90,7 @@ class Engine(ABC):
         room = (request.body.get("max_tokens") or 0) * MAX_ALTERNATIVES
         answer = await self.connection.call(PATHS[request.api], body, room)
         try:
-            with self.connection.reading("a request", letting=NotLogprobs):
+            with self.connection.reading("a request", reraise=NotLogprobs):
                 return await self.read(request, request.as_chunks([answer]))
         except Unauditable as why:
             raise self.connection.bad_reply(str(why)) from why
@@ -160,6 +160,7 @@ class Engine(ABC):
     async def trial_reply(self, model: str | None, settings: Json) -> Served:
         """The server's reply to a fixed question, under these sampler settings."""
         asked = {"model": model, **settings}
+        asked |= {"cache_salt": fresh_salt()} if isinstance(self, SaltedCache) else {}
         try:
             chat = asked | {"messages": [{"role": "user", "content": QUESTION}]}
             reply = await self.ask(GenerationRequest("chat", chat))

@@ -151,12 +151,12 @@ class Connection:
         finally:
             pool.release(connection, streamed=not reuse)
 
-    async def call_if_offered(self, path: str, or_else: bool = False) -> Json:
-        """Like `call`, but gives {} if the route is missing or forbidden, or on any error with `or_else`."""
+    async def call_if_offered(self, path: str, ignore_errors: bool = False) -> Json:
+        """Like `call`, but gives {} for a missing or forbidden route. `ignore_errors` forgives any error."""
         try:
             return await self.call(path)
         except AuditError as error:
-            if or_else or (isinstance(error, CallRefused) and error.status in (401, 403, 404, 405)):
+            if ignore_errors or (isinstance(error, CallRefused) and error.status in (401, 403, 404, 405)):
                 return {}
             raise
 
@@ -175,11 +175,11 @@ class Connection:
             raise AuditError(Reason.of_call(self.role, "unreachable"), detail) from error
 
     @contextmanager
-    def reading(self, what: str, letting: type[Exception] = AuditError) -> Iterator[None]:
-        """Turn an error from reading a malformed reply into an `AuditError`. `letting` passes unchanged."""
+    def reading(self, what: str, reraise: type[Exception] = AuditError) -> Iterator[None]:
+        """Turn an error from reading a malformed reply into an `AuditError`. `reraise` passes unchanged."""
         try:
             yield
-        except letting:
+        except reraise:
             raise
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise self.bad_reply(f"its reply to {what} has an unexpected shape") from error

@@ -89,7 +89,7 @@ class Plain(Engine):
         build = UNKNOWN
         if models and models[0].get("owned_by") == _TENSORRT:
             build = f"{(await connection.call_if_offered('/version')).get('version', UNKNOWN)} {_TENSORRT}"
-        elif version := (await connection.call_if_offered("/api/version", or_else=True)).get("version"):
+        elif version := (await connection.call_if_offered("/api/version", ignore_errors=True)).get("version"):
             build = f"{version} {OLLAMA}"
         return Identity(cls.name, build, tuple(sorted(str(model["id"]) for model in models)))
 

@@ -159,8 +159,8 @@ class Sglang(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, Parser):
         """`/tokenize` runs the code that serves a chat, but takes only some of the fields that shape one."""
         if isinstance(prompt := request.prompts[0], list):
             return token_ids(prompt)
-        if salt and request.shaping:
-            body = request.bare(model).body | request.shaping | {"max_tokens": 1}
+        if salt and request.prompt_options:
+            body = request.bare(model).body | request.prompt_options | {"max_tokens": 1}
             one_token = GenerationRequest(request.endpoint, body)
             sent = self.for_recording(one_token, 1) | {"cache_salt": salt}
             return (await self.ask(one_token, sent)).choices[0].prompt_ids
@@ -218,9 +218,6 @@ class Sglang(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, Parser):
 
     async def _default_penalties(self, model: str | None) -> Penalties:
         return await penalties_by_trial(self, self, model)
-
-    async def trial_reply(self, model: str | None, settings: Json) -> Served:
-        return await super().trial_reply(model, settings | {"cache_salt": fresh_salt()})
 
     @staticmethod
     def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:

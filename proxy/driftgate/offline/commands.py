@@ -78,7 +78,7 @@ def _clear_junit(
     if settings.junit:
         require_writable(
             settings.junit,
-            spare=[
+            must_not_overwrite=[
                 *inputs,
                 getattr(settings, "baseline", None),
                 settings.policy,

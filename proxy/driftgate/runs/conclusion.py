@@ -27,13 +27,13 @@ def concluded(run: StoredRun, fold: Fold, finished: int, now: float | None = Non
     finished while the fold lacks its last records.
     """
     binding, failures = run.binding, fold.overview.failures_in_a_row
-    offline, doubt = binding.command != "serve", _unfinished(run, finished)
+    offline, why_no_pass = binding.command != "serve", _unfinished(run, finished)
     if offline and failures >= GIVE_UP_AFTER:
-        doubt = f"The replay gave up: its last {failures:,} audits could not finish."
+        why_no_pass = f"The replay gave up: its last {failures:,} audits could not finish."
     identity = binding.candidate or ""
-    unsure = None if identity else "The candidate never said which build it is."
+    why_undecided = None if identity else "The candidate never said which build it is."
     build = binding.name, identity, without_detail(identity), *identity.split(" ")[1:2]
-    situation = Situation(now or fold.overview.latest, build, unsure, doubt, bool(run.tripped))
+    situation = Situation(now or fold.overview.latest, build, why_undecided, why_no_pass, bool(run.tripped))
     situation = replace(
         situation, unread={} if offline else None, has_baseline=binding.inputs.startswith(WITH_BASELINE)
     )

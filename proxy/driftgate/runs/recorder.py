@@ -139,12 +139,16 @@ class Recorder:
     def verdict(self, situation: Situation) -> dict[str, Any]:
         run = self.run
         if run.resume and not run.loaded and self.problem is None:
-            situation = replace(situation, unsure="The run's history is still loading from the ledger.")
+            situation = replace(
+                situation, why_undecided="The run's history is still loading from the ledger."
+            )
         elif run.resume and not run.loaded:
-            situation = replace(situation, doubt="Part of the run's history cannot be read from the ledger.")
+            situation = replace(
+                situation, why_no_pass="Part of the run's history cannot be read from the ledger."
+            )
         elif self.problem or time.monotonic() - run.synced_at > SILENCE_SECONDS:
-            doubt = "The ledger does not answer, so what other proxies have found is not known."
-            situation = replace(situation, doubt=doubt)
+            why_no_pass = "The ledger does not answer, so what other proxies have found is not known."
+            situation = replace(situation, why_no_pass=why_no_pass)
         situation = replace(situation, tripped=run.tripped)
         ledger = {"problem": self.problem, "unsaved": self.unsaved, "lost": self.lost}
         about = {"id": run.id, "revision": run.revision, **asdict(run.binding)}

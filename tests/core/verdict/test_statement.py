@@ -153,7 +153,7 @@ def test_checks_that_only_log_fail_the_run_but_do_not_trip_the_breaker():
 
 
 def test_nothing_is_decided_about_a_build_that_is_not_known():
-    assert codes(verdict(many(300), unsure="not known")) == ("undecided", ["unsure"])
+    assert codes(verdict(many(300), why_undecided="not known")) == ("undecided", ["unsure"])
 
 
 def test_a_waiver_is_always_shown_and_its_expiry_ends_the_pass(write_policy):

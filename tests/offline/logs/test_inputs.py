@@ -40,7 +40,7 @@ def test_a_file_with_no_request_is_skipped_with_a_warning(inputs_of, content, un
         assert [entry.request.body for entry in inputs] == [{"prompt": "a"}]
     assert [(line["log_level"], line["file"][-4:]) for line in logged] == [("warning", "log1")]
     assert inputs.account()["unusable"]["skipped_file"] == 1
-    assert (inputs.unread, "log1" in (inputs.doubt or "")) == (unread, rules_out_a_pass)
+    assert (inputs.unread, "log1" in (inputs.why_no_pass or "")) == (unread, rules_out_a_pass)
 
 
 def test_logs_with_no_request_between_them_are_refused_at_once(inputs_of):

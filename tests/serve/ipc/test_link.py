@@ -33,16 +33,16 @@ async def test_a_bug_at_either_end_costs_one_audit_and_not_the_link(
     start_lab, start_proxy, monkeypatch, side
 ):
     proxy = await start_proxy(await start_lab(), await start_lab(), mode="block", on_unfinished="reject")
-    server, hear = proxy.service.proxy.audit_server, side._hear
+    server, hear = proxy.service.proxy.audit_server, side._handle
     (first_link,) = server._links
 
     def buggy(self, *arguments):
         if any(type(each).__name__ in ("Opened", "Judged") for each in arguments):
-            monkeypatch.setattr(side, "_hear", hear)
+            monkeypatch.setattr(side, "_handle", hear)
             raise RuntimeError
         hear(self, *arguments)
 
-    monkeypatch.setattr(side, "_hear", buggy)
+    monkeypatch.setattr(side, "_handle", buggy)
     assert (await proxy.post(chat("one"))).status == 503
     await proxy.records(1)
     await until(lambda: server.relays and first_link not in server._links)

@@ -14,7 +14,7 @@ from driftgate.core.evidence import Cost
 from driftgate.core.wire.jsontext import Json
 from driftgate.engines.call_size import SHORT_TOKENS, CallSize, cached_tokens_in, prompt_tokens_in
 
-_TELLING_SECONDS = 1
+_LEAST_TIMED_SECONDS = 1
 """A prefill faster than this cannot be told from a cache hit by timing."""
 
 
@@ -68,7 +68,7 @@ class CallMeter:
     def _by_time(self, expected: int, prompt: int, seconds: float) -> int:
         """Guess the cached tokens by timing: `expected`, or 0 if the call was about as slow as a prefill."""
         if expected < prompt / 2:
-            self._prefill_seconds = seconds if prompt > SHORT_TOKENS and seconds > _TELLING_SECONDS else 0
+            self._prefill_seconds = seconds if prompt > SHORT_TOKENS and seconds > _LEAST_TIMED_SECONDS else 0
         elif seconds > self._prefill_seconds / 2 > 0:
             return 0
         else:

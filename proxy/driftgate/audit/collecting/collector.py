@@ -52,7 +52,7 @@ _RANDOM = random.SystemRandom()
 
 
 @dataclass(slots=True)
-class Budget:
+class MemoryBudget:
     """Memory for sampled requests and replies, from their first byte to the end of their audit."""
 
     size: int
@@ -75,7 +75,7 @@ class Destination(Protocol):
 
     def why_no_engine(self) -> str | None: ...
 
-    def take_part(self, collector: "Collector") -> None:
+    def hand_over_payloads(self, collector: "Collector") -> None:
         """May take the payloads of a long reply early, so that they need not all be moved at its end."""
 
     def submit(self, collector: "Collector") -> None:
@@ -94,7 +94,7 @@ class Collector:
         record: Record,
         dialect: Dialect | None,
         policy: Policy,
-        budget: Budget,
+        budget: MemoryBudget,
         destination: Destination,
     ) -> None:
         """`api` is None for a route that generates, but that driftgate cannot read."""
@@ -236,7 +236,7 @@ class Collector:
             if self.on_payload:
                 self.on_payload(payload)
         if len(self.payloads) >= _PAYLOADS_AT_ONCE:
-            self._destination.take_part(self)
+            self._destination.hand_over_payloads(self)
 
     def keep_event(self, event: Event) -> bytes | None:
         """Collect one event of a stream. Returns its data if that could hold the audit's fields."""
@@ -335,9 +335,11 @@ class Collector:
         self.ended.set()
 
 
-def shown(api: str | None, observation: Observation, payload: bytes, alone: bool = False) -> bytes | None:
+def shown(
+    api: str | None, observation: Observation, payload: bytes, may_hold_gil: bool = False
+) -> bytes | None:
     try:
-        chunk, write = parse_for_editing(payload, alone)
+        chunk, write = parse_for_editing(payload, may_hold_gil)
         if chunk is None or not (api and APIS[api].may_hold_evidence(chunk)):
             return payload
         return write(chunk) if observation.hide(chunk) else None

@@ -60,7 +60,6 @@ async def advise(candidate: Subject, reference: Subject, results: list[Result]) 
     penalised = _measured(results, "logprobs", "candidate").get("penalised")
     numbers = "the candidate's logprobs follow a penalty" if penalised else None
     numbers = numbers if level == "logprobs" else "the candidate gives no logprobs"
-    ids = None if told.get("reply", True) and level != "text" else "the candidate gives no token ids"
     steered = theirs.steers_unboundedly or (ours.identity.steers and ours.name != theirs.name)
     greedy = ours.dialect.decoding(candidate.request()).greedy and not (penalised or steered)
     prompts = told.get("prompt", isinstance(ours, Prober)) and level != "text" and isinstance(theirs, Prober)
@@ -72,7 +71,7 @@ async def advise(candidate: Subject, reference: Subject, results: list[Result]) 
         if prompts
         else "only lengths are compared, unless both servers show their prompt's ids",
         Fact.SAMPLER: "its sampler may not follow a request's settings" if odd_sampler else None,
-        Fact.TOKENS: ids if level == "text" else None,
+        Fact.TOKENS: "the candidate gives no token ids" if level == "text" else None,
         Fact.DECODED: None if isinstance(theirs, Tokenizer) else "the reference has no tokeniser",
     }
     obstacles = {

@@ -35,7 +35,7 @@ async def attempt(
 ) -> list[Result]:
     """A trial that cannot finish says nothing of the capability, so its result is `unknown`."""
     try:
-        with connection.reading("a trial", letting=NotLogprobs):
+        with connection.reading("a trial", reraise=NotLogprobs):
             found = await work
     except NotLogprobs:
         return [Result(trial, server, "unknown", "the values that came back are not logprobs")]

@@ -11,7 +11,7 @@ from driftgate.audit.calls.session import Session
 from driftgate.audit.questions.transcribe import opens_thought
 from driftgate.audit.references.judge import Judgement
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.checks.markup import SPECIAL, is_parsers
+from driftgate.core.checks.markup import SPECIAL, is_parser_markup
 from driftgate.core.evidence import Asked, Delivered, Finding, Reason, Served, Transcript, Unauditable
 from driftgate.core.evidence.transcript import TEXTLESS_TOKENS, most_tokens_in
 from driftgate.core.wire.jsontext import Json
@@ -27,7 +27,7 @@ _TEMPLATE_TOKENS = 16
 RESPELLED = 0.03
 """A sampled reply may have this share more tokens than the tokeniser makes of its text."""
 
-Continuation = Literal["ends", "goes on", "parts"]
+_Ending = Literal["ends", "goes on", "diverges"]
 
 
 async def require_whole_text(
@@ -104,7 +104,7 @@ def unspelled_by_stops(asked: Asked, seen: Delivered) -> int:
 async def ending_token(served: Served, tokenizer: ModelTokenizer) -> list[int]:
     """Any one special token from the end of the prompt, to stand for the one that ended the reply."""
     pieces = (await tokenizer.each_piece(served.prompt_ids[-_TEMPLATE_TOKENS:])).items()
-    return [token for token, piece in pieces if SPECIAL.fullmatch(piece) and not is_parsers(piece)][:1]
+    return [token for token, piece in pieces if SPECIAL.fullmatch(piece) and not is_parser_markup(piece)][:1]
 
 
 async def _continuation(
@@ -115,7 +115,7 @@ async def _continuation(
     tie: float,
     session: Session,
     cache: Json,
-) -> tuple[Continuation, int]:
+) -> tuple[_Ending, int]:
     """What the reference does once it has spelled the text of `last`, and after how many tokens.
 
     `room` is how many tokens the reply had left before its limit.
@@ -144,10 +144,10 @@ async def _continuation(
                 return "ends", step
         written = trimmed(written + await tokenizer.piece(token))
         if not (left.startswith(written) or written.startswith(left)):
-            return "parts", step
+            return "diverges", step
         if written[len(left) :].strip():
             return "goes on", step
-    return "parts", len(own.token_ids)
+    return "diverges", len(own.token_ids)
 
 
 def _would_not_show(transcript: Transcript, beyond: str, last: bool) -> bool:

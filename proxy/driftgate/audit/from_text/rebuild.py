@@ -17,7 +17,7 @@ from driftgate.audit.questions.transcribe import opens_thought
 from driftgate.core.apis.asked import asked
 from driftgate.core.apis.chat import turns_with_calls
 from driftgate.core.apis.request import GenerationRequest
-from driftgate.core.checks.markup import SPECIAL, bare_call, is_parsers, marked_call
+from driftgate.core.checks.markup import SPECIAL, bare_call, is_parser_markup, marked_call
 from driftgate.core.checks.result import first_difference
 from driftgate.core.checks.wordings import Span, Wording, string_spans, value_spans, wordings
 from driftgate.core.evidence import Delivered, Reason, Served, Unauditable
@@ -148,6 +148,6 @@ async def _templated(
     ends = (
         each.start()
         for each in SPECIAL.finditer(text, last_value)
-        if each[0][1] in "|\uff5c" and not is_parsers(each[0])
+        if each[0][1] in "|\uff5c" and not is_parser_markup(each[0])
     )
     return text[start : next(ends, None)] if calls[-1][0] in text else None

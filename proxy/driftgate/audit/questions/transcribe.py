@@ -15,7 +15,7 @@ from driftgate.core.checks.markup import (
     SPECIAL,
     ends_in_thought,
     grammar_start,
-    is_parsers,
+    is_parser_markup,
     marked_call,
     thought_end,
     without_end_token,
@@ -82,7 +82,7 @@ def _lost_markers(transcript: Transcript, written: str) -> list[str]:
         return []
     before = written[: marked_call(written) or thought_end(written)] if seen.calls else written
     lost = Counter(MARKER.findall(before)) - Counter(MARKER.findall(seen.reasoning + seen.content))
-    return [each for each in lost if not is_parsers(each)][:MAX_LOST_MARKERS]
+    return [each for each in lost if not is_parser_markup(each)][:MAX_LOST_MARKERS]
 
 
 async def _is_one_token(marker: str, tokenizer: ModelTokenizer) -> bool:

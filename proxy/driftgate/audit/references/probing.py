@@ -53,7 +53,7 @@ class ProbingReference:
         if fault:
             judge.distrust_cache(fault)
         if fault and judge.shared_salt:
-            await self.decide_alone(probed)
+            await self.judge_by_fresh_screen(probed)
         elif probed and not fault:
             await self.keep_borne_out(findings, probed)
         if judge.session.scorer and judge.session.server.trust.fault:
@@ -79,11 +79,11 @@ class ProbingReference:
             if least > finding.limit:
                 confirmed.append(judge.graded(finding, least))
         if not confirmed and (chosen != findings or any(each.pooled for each in findings)):
-            await self.decide_alone(probed)
+            await self.judge_by_fresh_screen(probed)
         else:
             await self._settle(confirmed)
 
-    async def decide_alone(self, worst: Rows) -> None:
+    async def judge_by_fresh_screen(self, worst: Rows) -> None:
         """Discard the earlier screen, and judge by a new one under a fresh salt.
 
         `worst` has the cold probes of the earlier screen's worst positions. They would bias a mean, so means
@@ -118,7 +118,9 @@ class ProbingReference:
             count = max(1, int(count * min(1, share)))
         everywhere = [at for at in range(len(served.rows)) if at not in served.unjudged]
         known = [at for at in everywhere if served.rows[at]] or everywhere
-        positions = probes.spread(known, count, judge.rng) + _telling(served, judge.decoding.greedy)
+        positions = probes.spread(known, count, judge.rng) + _suspicious_positions(
+            served, judge.decoding.greedy
+        )
         if judge.session.is_long(served):
             positions.append(known[0])  # a fault of the candidate's cache shows most at the start
         earlier = self._window_checks.rows_for(served) if self._window_checks and salt == self._salt else {}
@@ -197,7 +199,7 @@ def _comparable(probed: Row, screened: Row) -> Row:
     return {token: value for token, value in probed.items() if token in screened or value == best}
 
 
-def _telling(served: Served, greedy: bool) -> list[int]:
+def _suspicious_positions(served: Served, greedy: bool) -> list[int]:
     """Suspicious positions, judging by the reply alone, that a random sample would probably miss.
 
     They are the start of a final loop, and the greedy picks that were not the candidate's own best.

@@ -35,7 +35,7 @@ class ScoringReference:
             await self._probing.confirm(findings)
         elif fault := scoring.fault or judge.stale_warmth:
             (judge.distrust_scoring if scoring.fault else judge.distrust_cache)(fault)
-            await self._probing.decide_alone({})
+            await self._probing.judge_by_fresh_screen({})
         else:
             await self._confirm_by_probes(findings, scoring)
 
@@ -58,7 +58,9 @@ class ScoringReference:
         elif cache_fault:  # this audit's scores and probes read no cache, so its result stands
             judge.session.server.cache.doubt(cache_fault)
         await (
-            self._probing.decide_alone(probed) if fault else self._probing.keep_borne_out(findings, probed)
+            self._probing.judge_by_fresh_screen(probed)
+            if fault
+            else self._probing.keep_borne_out(findings, probed)
         )
 
     def _spot_check(self) -> set[int]:

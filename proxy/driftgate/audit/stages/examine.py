@@ -44,7 +44,7 @@ _NO_HISTORY = (
     "its earlier turns were not sampled, and the candidate does not tell its prompt",
 )
 
-_TELLING_BET = 9.0
+_SUSPICIOUS_BET = 9.0
 """A sampling bet that gains this many nats is suspicious: only 1 honest reply in 8,000 reaches it."""
 
 
@@ -137,7 +137,7 @@ class Examination:
             fault = await run_in_thread(self._long, delivery.fault_in, transcript)
             if not (fault and fault.certain and fault.check in blamed):
                 continue
-            self._sample.decide()
+            self._sample.answer_client_early()
             transcript = await witness.with_witness(transcript, fault, self._request, session)
             if transcript.reference_does_it_too:
                 found = index, fault.check
@@ -184,7 +184,7 @@ class Examination:
         """Keep the findings, and the sampler's measures, only if the request's unknown options do nothing."""
         opened = None if reference_is_gone(problems) else self._opened
         options = opened and Options(self._request, self._candidate, self._model, opened)
-        suspect = next((each for each in choices if each.suspect or _best_bet(each) > _TELLING_BET), None)
+        suspect = next((each for each in choices if each.suspect or _best_bet(each) > _SUSPICIOUS_BET), None)
         suspicious = suspect is not None
         if not (suspect or (options and options.known_to_matter is False)):
             # Only `surprise` judges a sampled reply with no logprobs, so always try its options.
@@ -225,7 +225,7 @@ class Examination:
         if self._record.evidence == "logprobs":
             await candidate.learn_logprob_kind(self._model)
         try:
-            with candidate.connection.reading("the request", letting=NotLogprobs):
+            with candidate.connection.reading("the request", reraise=NotLogprobs):
                 if self._from_text:
                     seen, session = self._reply.delivered, await self._session()
                     prompt_count = count((chunks[-1].get("usage") or {}).get("prompt_tokens") or 0) * (

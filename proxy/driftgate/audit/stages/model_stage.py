@@ -213,9 +213,9 @@ def _doubt(subject: Subject, served: Served, session: Session) -> Unauditable | 
     """What, other than a fault, could make this choice's numbers differ from the reference's."""
     request, candidate = subject.request, subject.candidate
     if request.has_remote_images:
-        return Unauditable(Reason.MULTIMODAL, "a limit was passed, but a remote image may have changed")
+        return Unauditable(Reason.MULTIMODAL, "a limit was exceeded, but a remote image may have changed")
     if request.outgrows_context(served.prompt_tokens + len(served.token_ids)):
-        return Unauditable(Reason.TOO_LONG, "a limit was passed, but the reply outgrew its own num_ctx")
+        return Unauditable(Reason.TOO_LONG, "a limit was exceeded, but the reply outgrew its own num_ctx")
     counted = served.prompt_count or not subject.from_text
     same_rendering = request.portable or (
         (request.api == request.endpoint or (candidate.dialect.quirks.translation.known and counted))
@@ -224,7 +224,7 @@ def _doubt(subject: Subject, served: Served, session: Session) -> Unauditable | 
     assumed = subject.from_text or not (served.prompt_ids and isinstance(session.engine, Prober))
     if assumed and not (same_rendering and served.prompt_tokens):
         return Unauditable(
-            Reason.PROMPT_UNKNOWN, "a limit was passed, but the two prompts may not be the same"
+            Reason.PROMPT_UNKNOWN, "a limit was exceeded, but the two prompts may not be the same"
         )
     if (
         candidate.logprob_kind.assumed
@@ -233,7 +233,7 @@ def _doubt(subject: Subject, served: Served, session: Session) -> Unauditable | 
     ):
         return Unauditable(
             Reason.LOGPROBS_UNKNOWN,
-            "a limit was passed, but the candidate's logprobs may not be raw. "
+            "a limit was exceeded, but the candidate's logprobs may not be raw. "
             "Give --candidate-key, or --candidate-logprobs",
         )
     return None

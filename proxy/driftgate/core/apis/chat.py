@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from driftgate.core.apis.base import Api, Translation
-from driftgate.core.wire.jsontext import Json
+from driftgate.core.wire.jsontext import Json, without
 
 
 class Chat(Api):
@@ -21,14 +21,13 @@ class Completions(Api):
     def translate(self, body: Json, translation: Translation) -> Json:
         if not (translation.templates_completions and isinstance(body.get("prompt"), str)):
             return body
-        rest = {name: value for name, value in body.items() if name != "prompt"}
-        return rest | {"messages": [{"role": "user", "content": body["prompt"]}]}
+        return without(body, ("prompt",)) | {"messages": [{"role": "user", "content": body["prompt"]}]}
 
     def asking_for_logprobs(self, body: Json, top_k: int) -> Json:
         return {"logprobs": top_k}
 
 
-def tool_call(call_id: str, name: str, arguments: str) -> Json:
+def tool_call(call_id: object, name: object, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 

@@ -120,7 +120,7 @@ class GenerationRequest:
         return {name: self.body[name] for name, field in self._fields.items() if field.opaque}
 
     @property
-    def shaping(self) -> Json:
+    def prompt_options(self) -> Json:
         """The known fields that shape the prompt, besides its text."""
         return {
             name: self.body[name]
@@ -169,7 +169,7 @@ class GenerationRequest:
     @property
     def portable(self) -> bool:
         """Whether all engines should render the same prompt. They differ on tools, parts and prefills."""
-        if self.shaping:
+        if self.prompt_options:
             return False
         turns = self.body.get("messages")
         if self.endpoint == "completions" or not isinstance(turns, list):
@@ -204,16 +204,21 @@ class GenerationRequest:
         """The request with only the fields that make its prompt: no grammar, unknown option or storage."""
         left = {"response_format", *self.opaque, *["tool_choice"] * self.must_call}
         kept = [
-            name for name in ("messages", "prompt", *self.shaping) if name not in left and self.sets(name)
+            name
+            for name in ("messages", "prompt", *self.prompt_options)
+            if name not in left and self.sets(name)
         ]
         return GenerationRequest(self.endpoint, {"model": model} | {name: self.body[name] for name in kept})
 
     def sets(self, name: str) -> bool:
         """Whether the request gives the field a value that does something."""
-        return name != self.stray and self.body.get(name) not in (None, *FIELDS.get(name, UNKNOWN).neutral)
+        return name != self.ignored_text_field and self.body.get(name) not in (
+            None,
+            *FIELDS.get(name, UNKNOWN).neutral,
+        )
 
     @property
-    def stray(self) -> str:
+    def ignored_text_field(self) -> str:
         """The field that this endpoint ignores: `prompt` in a chat, or `messages` in a completion."""
         return "prompt" if self.endpoint == "chat" else "messages"
 
@@ -234,7 +239,7 @@ class GenerationRequest:
 
     def require_reproducible(self) -> None:
         """Raises if no reference could be given what the reply depends on."""
-        if has_other_media(self.body | {self.stray: None}):
+        if has_other_media(self.body | {self.ignored_text_field: None}):
             raise Unauditable(Reason.MULTIMODAL, "the request has audio, video, files or embeddings")
         if self.body.get("echo"):
             raise Unauditable(Reason.UNSUPPORTED_OPTION, "echo")

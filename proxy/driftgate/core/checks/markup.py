@@ -75,7 +75,7 @@ def starts_with_thought(written: str) -> bool:
 def thought_of(written: str) -> str:
     """The reasoning that the text starts with, without its markup."""
     thought = THOUGHT_OPENS.sub("", written[: thought_end(written)])
-    return MARKER.sub(lambda marker: "" if is_parsers(marker[0]) else marker[0], thought).strip()
+    return MARKER.sub(lambda marker: "" if is_parser_markup(marker[0]) else marker[0], thought).strip()
 
 
 def ends_in_thought(text: str) -> bool:
@@ -103,7 +103,7 @@ def _is_in_call(text: str, at: int) -> bool:
     return bool(opened) and not CALL_CLOSES.search(text, opened[-1], at)
 
 
-def is_parsers(marker: str) -> bool:
+def is_parser_markup(marker: str) -> bool:
     """Whether a reasoning or tool parser is known to take this marker out, however it is tokenised."""
     kinds = THOUGHT_OPENS, THOUGHT_CLOSES, _ANSWER_FRAME, HEADER_OPENS, _FRAME, CALL_OPENS, CALL_CLOSES
     return any(kind.match(marker) for kind in kinds)
@@ -111,7 +111,7 @@ def is_parsers(marker: str) -> bool:
 
 def unknown_markers(written: str) -> list[re.Match[str]]:
     """The special tokens, before the end token, that belong to no format known here."""
-    return [each for each in _NOT_PROSE.finditer(without_end_token(written)) if not is_parsers(each[0])]
+    return [each for each in _NOT_PROSE.finditer(without_end_token(written)) if not is_parser_markup(each[0])]
 
 
 def marked_call(written: str) -> int | None:
@@ -154,7 +154,7 @@ def without_end_token(written: str) -> str:
     """`written` without the marker that it ends in, unless that is parser markup or a closing tag."""
     tail = SPECIAL.finditer(written, max(0, len(written) - 64))
     last = next((each[0] for each in tail if each.end() == len(written)), "")
-    ends = MARKER.fullmatch(last) and not (is_parsers(last) or _CLOSING_TAG.match(last))
+    ends = MARKER.fullmatch(last) and not (is_parser_markup(last) or _CLOSING_TAG.match(last))
     return written.removesuffix(last) if ends else written
 
 

@@ -19,7 +19,7 @@ from driftgate.core.checks.base import Check, Fact
 from driftgate.core.checks.limits import Limits
 from driftgate.core.checks.result import CheckResult
 from driftgate.core.evidence import Finding, Floats, Ints, Sampler, Scores, Served, Transcript
-from driftgate.core.evidence.penalty_bounds import reaches
+from driftgate.core.evidence.penalty_bounds import move_bounds
 
 Mask = NDArray[np.bool_]
 
@@ -80,7 +80,7 @@ def _touched(served: Served, positions: list[int], ids: Ints) -> Mask:
     """Which of the tokens `ids`, a row for each of `positions`, a penalty or a bias may have moved."""
     touched = np.zeros(ids.shape, dtype=np.bool_)
     rows = {at: row for row, at in enumerate(positions)}
-    for at, most in enumerate(reaches(served.penalties, served) if served.penalties else ()):
+    for at, most in enumerate(move_bounds(served.penalties, served) if served.penalties else ()):
         if at in rows:
             touched[rows[at]] = [most(token, 1) + most(token, -1) > 0 for token in ids[rows[at]].tolist()]
     return touched

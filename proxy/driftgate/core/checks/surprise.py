@@ -20,7 +20,7 @@ from pydantic import Field
 from driftgate.core.checks.base import Check, Fact
 from driftgate.core.checks.draws import possible_draws
 from driftgate.core.checks.limits import Limits
-from driftgate.core.checks.markup import SPECIAL, is_parsers
+from driftgate.core.checks.markup import SPECIAL, is_parser_markup
 from driftgate.core.checks.result import CheckResult, Series
 from driftgate.core.evidence import Evidence, Floats, Sampler
 
@@ -133,7 +133,7 @@ def _piece(token: int, pieces: Mapping[int, bytes]) -> bytes:
 def _alike(piece: bytes) -> bytes:
     """Maps every token that could end a reply to `_END`, since which of them did is not known."""
     text = piece.decode(errors="replace")
-    return _END if not piece or (SPECIAL.fullmatch(text) and not is_parsers(text)) else piece
+    return _END if not piece or (SPECIAL.fullmatch(text) and not is_parser_markup(text)) else piece
 
 
 def _outcomes(pieces: list[bytes]) -> np.typing.NDArray[np.int64]:

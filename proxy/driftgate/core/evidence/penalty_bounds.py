@@ -8,12 +8,12 @@ from driftgate.core.evidence.penalties import Penalties
 from driftgate.core.evidence.stand_ins import STAND_IN
 from driftgate.core.evidence.tokens import Row, Served
 
-Reach = Callable[[int, int], float]
+MoveBound = Callable[[int, int], float]
 """Given a token and a sign: the most, in nats, that its logit can have been lowered (1) or raised (-1)."""
 
 
-def reaches(penalties: Penalties, served: Served) -> Iterator[Reach]:
-    """Yield a `Reach` for each position. They share state, so use each one before taking the next."""
+def move_bounds(penalties: Penalties, served: Served) -> Iterator[MoveBound]:
+    """Yield a `MoveBound` for each position. They share state, so use each one before taking the next."""
     prompt = set(served.prompt_ids)
     counts = Counter(served.prompt_ids if penalties.count_prompt else ())
     generated = served.true_ids or served.token_ids
@@ -48,7 +48,7 @@ def allowed_for(penalties: Penalties, served: Served, rows: Mapping[int, Row]) -
     allowed = dict(rows)
     if not penalties:
         return allowed
-    for at, (token, most) in enumerate(zip(served.token_ids, reaches(penalties, served), strict=True)):
+    for at, (token, most) in enumerate(zip(served.token_ids, move_bounds(penalties, served), strict=True)):
         if (own := rows.get(at, {}).get(token)) is None:
             continue
         favoured, banned = most(token, -1), penalties.ends if penalties.bans_ends(at) else ()

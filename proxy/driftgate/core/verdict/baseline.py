@@ -21,7 +21,7 @@ def one_server_obstacles(tally: Tally, situation: Situation) -> Iterator[ReasonE
     if _some_kind_is_over_budget(tally):
         yield reason("baseline", f"Of {counts.total():,} prompts of the baseline, {found}.", name=BASELINE)
     elif situation.has_baseline and not tally.baseline_rounds:
-        yield reason("baseline", "The candidate has not yet been held against its baseline.", name=BASELINE)
+        yield reason("baseline", "The candidate has not yet been compared with its baseline.", name=BASELINE)
     elif situation.has_baseline and not counts["clean"]:
         message = f"No logprobs of the baseline could be compared. {_LEFT_OUT}"
         yield reason("baseline", message, name=BASELINE)

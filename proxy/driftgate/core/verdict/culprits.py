@@ -46,7 +46,7 @@ class Culprits:
         member: str | None,
         names: list[str],
         findings: Sequence[Finding],
-        base: bool,
+        at_base_rate: bool,
         record: Record,
         whole: FailTests,
     ) -> None:
@@ -54,7 +54,7 @@ class Culprits:
         name = "" if member is None else self._prefix + member
         if self.everybody or name in self.named:
             return
-        self._rest.add([each for each in names if each != name], findings, base, record)
+        self._rest.add([each for each in names if each != name], findings, at_base_rate, record)
         self._audits[name] += 1
         if not findings:
             return

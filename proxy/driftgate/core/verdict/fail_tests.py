@@ -33,14 +33,14 @@ class FailTests:
         self.slices = {name: OverBudget(self._rules.budget, self._threshold) for name in DESCRIPTIONS}
         self.failed = False
 
-    def add(self, names: list[str], findings: Sequence[Finding], base: bool, record: Record) -> None:
+    def add(self, names: list[str], findings: Sequence[Finding], at_base_rate: bool, record: Record) -> None:
         check = findings[0].check if findings else None
         in_replica = record.outran if record.outran_in_replica is None else record.outran_in_replica
         for name in names:
             if self.test_for(name).add(check, in_replica if name.startswith(REPLICA) else record.outran):
                 self.failed = True
         gross = next((each.check for each in findings if each.gross), None) if check else None
-        if base and self.gross.add(gross, record.outran):
+        if at_base_rate and self.gross.add(gross, record.outran):
             self.failed = True
 
     def test_for(self, name: str) -> OverBudget:

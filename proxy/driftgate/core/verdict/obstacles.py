@@ -24,8 +24,8 @@ _FEWEST_FOR_OVERDUE = 250
 
 def obstacles(tally: Tally, situation: Situation, coverage: Coverage) -> Iterator[ReasonEntry]:
     rules = tally.policy.verdict
-    if situation.doubt:
-        yield reason("doubt", situation.doubt)
+    if situation.why_no_pass:
+        yield reason("doubt", situation.why_no_pass)
     if lacking := list(_shortfalls(tally, tally.as_audited, coverage)):
         yield from lacking
     elif any(_shortfalls(tally, tally.as_arrived, Coverage(tally.as_arrived.traffic, rules, situation))):
@@ -65,7 +65,7 @@ def _surprise_in_doubt(tally: Tally) -> Iterator[ReasonEntry]:
         found += f"the excess surprise is {test.mean:.3f} nats"
         if test.odds >= _SURPRISE_ODDS:
             message = (
-                f"{found}. The odds are {test.odds:,.0f} to 1 that they are not drawn as the reference's."
+                f"{found}. The odds are {test.odds:,.0f} to 1 that the reference would not draw such tokens."
             )
             yield reason("surprise_in_doubt", message, "surprise", "sampled")
         elif test.supporting and not (test.within or can_spare):

@@ -14,9 +14,9 @@ class Situation:
     now: float
     build: tuple[str, ...] = ()
     """The names by which a waiver may refer to the candidate's build."""
-    unsure: str | None = None
+    why_undecided: str | None = None
     """Why the records may not describe the running candidate. If set, the verdict is undecided."""
-    doubt: str | None = None
+    why_no_pass: str | None = None
     """A problem that rules out a pass but still allows a fail, such as an unreachable ledger."""
     tripped: bool = False
     """The ledger says that the run tripped the breaker. The run fails even if those records are lost."""

@@ -79,13 +79,13 @@ def slices_of(traits: Traits) -> list[str]:
     drawn = traits.drawn
     if CONTROL in drawn:
         return [CONTROL]
-    base = "base" in drawn
+    at_base_rate = "base" in drawn
     names = []
-    if traits.request_bytes >= LARGE_REQUEST_BYTES and (base or "large" in drawn):
+    if traits.request_bytes >= LARGE_REQUEST_BYTES and (at_base_rate or "large" in drawn):
         names.append(LARGE)
-    if traits.tools and (base or "tools" in drawn):
+    if traits.tools and (at_base_rate or "tools" in drawn):
         names.append("tools")
-    if not base:
+    if not at_base_rate:
         return names
     prompt, reply, load = traits.prompt_tokens, traits.reply_tokens, traits.load
     names += (

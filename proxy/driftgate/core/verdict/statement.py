@@ -35,8 +35,8 @@ def statement(tally: Tally, situation: Situation) -> dict[str, Any]:
     }
     spots = [*situation.blind_spots, *blind_spots(tally, coverage)]
     waivers = tally.policy.waiver_states(situation.build, situation.now)
-    if situation.unsure:
-        verdict, reasons = "undecided", [reason("unsure", situation.unsure)]
+    if situation.why_undecided:
+        verdict, reasons = "undecided", [reason("unsure", situation.why_undecided)]
     elif tally.fail.failed or situation.tripped:
         verdict, reasons = "fail", list(_failures(tally)) or [reason("tripped", _TRIPPED)]
     elif reasons := list(obstacles(tally, situation, coverage)):

@@ -176,7 +176,7 @@ class Tally:
         return replace(record, fingerprint=reply, prompt_fingerprint=prompt, conversation=conversation)
 
     def _add_sampled(self, record: Record) -> Contribution | None:
-        outcome, base = record.outcome, "base" in record.traits.drawn
+        outcome, at_base_rate = record.outcome, "base" in record.traits.drawn
         checked = outcome in ("clean", "violation")
         # A partly scored reply could have been a violation. Leaving it out would inflate the violation rate.
         scored = outcome == "reference_fault" or any(choice.method for choice in record.choices)
@@ -197,14 +197,14 @@ class Tally:
             if outcome == "clean":
                 self.last_clean = max(record.time, self.last_clean or 0)
         if examined and new:
-            self._toward_fail(record, slices_of(record.traits), base)
+            self._toward_fail(record, slices_of(record.traits), at_base_rate)
         elif examined:
             self.repeats += 1
             if not violated_before:  # a fault can change the logprobs of a reply whose tokens are the same
-                self._toward_fail(record, [REPEATED], base=False)
+                self._toward_fail(record, [REPEATED], at_base_rate=False)
         if record.findings:
             self._violating_replies.note(record.fingerprint, self._sampled)
-        if not base:
+        if not at_base_rate:
             return None
         if record.neutral and not record.flagged:
             self.neutral[record.reason or outcome] += 1
@@ -254,7 +254,7 @@ class Tally:
         key = record.fingerprint and f"{CONTROL} {record.fingerprint}"
         if key not in self._replies:
             self._replies.note(key, self._sampled)
-            self._toward_fail(record, [CONTROL], base=False)
+            self._toward_fail(record, [CONTROL], at_base_rate=False)
         return Contribution(record.time, control="violation" if record.outcome == "violation" else "clean")
 
     def _add_baseline(self, record: Record) -> None:
@@ -267,7 +267,7 @@ class Tally:
         if state == "clean" and not any(choice.checked for choice in record.choices):
             state = "same_prompt"
         if record.findings or (checked and record.item not in self.baseline):
-            self._toward_fail(record, [BASELINE], base=False)
+            self._toward_fail(record, [BASELINE], at_base_rate=False)
         # Any replica may be the one that sends a baseline prompt, so such a failure singles out none of them.
         if self.enforced.slices[BASELINE].shown_at is not None:
             self._blame_everybody()
@@ -347,7 +347,7 @@ class Tally:
         for culprits in self.culprits.values():
             culprits.everybody = True
 
-    def _toward_fail(self, record: Record, names: list[str], base: bool) -> None:
+    def _toward_fail(self, record: Record, names: list[str], at_base_rate: bool) -> None:
         # Count one choice only. Otherwise a client could raise the chance of a false alarm by raising `n`.
         findings = record.findings and [
             each for each in record.findings if each.gross or each.choice == record.counted_choice
@@ -364,9 +364,9 @@ class Tally:
             seen.note(record.conversation, self._sampled)
         elif record.conversation in self._violating_prompts:
             names = []  # its violations no longer count, so its clean steps must not water the rate down
-        self.fail.add(names, findings, base, record)
+        self.fail.add(names, findings, at_base_rate, record)
         if self.enforced is not self.fail:
             findings = [finding for finding in findings if self.policy.action(finding.check) == "block"]
-            self.enforced.add(names, findings, base, record)
+            self.enforced.add(names, findings, at_base_rate, record)
         for scope, culprits in self.culprits.items():
-            culprits.add(getattr(record.traits, scope), names, findings, base, record, self.enforced)
+            culprits.add(getattr(record.traits, scope), names, findings, at_base_rate, record, self.enforced)

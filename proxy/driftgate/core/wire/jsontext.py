@@ -32,10 +32,10 @@ def parse_object(data: bytes) -> Json | None:
     return _parse(data)[0]
 
 
-def parse_for_editing(data: bytes, alone: bool = False) -> tuple[Json | None, Callable[[Json], bytes]]:
+def parse_for_editing(data: bytes, may_hold_gil: bool = False) -> tuple[Json | None, Callable[[Json], bytes]]:
     """Parse `data`, and return it with the fastest writer that keeps its values.
 
-    `alone` says that no other thread needs the GIL. In large `data`, each long `logprobs` value stays
+    `may_hold_gil` says that no other thread needs the GIL. In large `data`, each long `logprobs` value stays
     unparsed, and can only be kept, dropped or replaced. Those values are nearly all of such a reply, and as
     objects they would take six times their bytes.
     """
@@ -46,7 +46,7 @@ def parse_for_editing(data: bytes, alone: bool = False) -> tuple[Json | None, Ca
             return value if isinstance(value, dict) else None, msgspec.json.encode
         except (ValueError, RecursionError):
             pass
-    return _parse(data, alone)
+    return _parse(data, may_hold_gil)
 
 
 def _around_logprobs(raw: msgspec.Raw, depth: int) -> Any:
@@ -64,8 +64,8 @@ def _around_logprobs(raw: msgspec.Raw, depth: int) -> Any:
     }
 
 
-def _parse(data: bytes, alone: bool = False) -> tuple[Json | None, Callable[[Json], bytes]]:
-    large = len(data) > LARGE_BYTES and not alone
+def _parse(data: bytes, may_hold_gil: bool = False) -> tuple[Json | None, Callable[[Json], bytes]]:
+    large = len(data) > LARGE_BYTES and not may_hold_gil
     try:
         if not large:
             try:

@@ -207,7 +207,7 @@ class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, ImageReader, Par
         else:
             body = with_template_arguments(request.body)
             body = {name: body[name] for name in _FOR_TOKENIZE if body.get(name) is not None}
-        body.pop(request.stray, None)
+        body.pop(request.ignored_text_field, None)
         answer = await self.connection.call(
             PATHS[request.endpoint] if salt else "/tokenize", body | {"model": model}
         )
@@ -245,9 +245,6 @@ class Vllm(Engine, Tokenizer, Scorer, ReplyScorer, SaltedCache, ImageReader, Par
     async def _default_penalties(self, model: str | None) -> Penalties:
         stated = await self.defaults.stated(model)
         return Penalties.of(stated) if stated else await penalties_by_trial(self, self, model)
-
-    async def trial_reply(self, model: str | None, settings: Json) -> Served:
-        return await super().trial_reply(model, settings | {"cache_salt": fresh_salt()})
 
     @staticmethod
     def reproduction(model: str | None, prefix: list[int], top_k: int) -> tuple[str, Json]:

@@ -54,11 +54,15 @@ class Drill:
                             tasks.create_task(self._try(plan, kind, target.models[0]))
                 stopped = why
         await auditor.recorder.settle()
-        doubt = (
-            plan.doubt() if plan else "The time was up before the candidate had answered the first questions."
+        why_no_pass = (
+            plan.why_no_pass()
+            if plan
+            else "The time was up before the candidate had answered the first questions."
         )
-        doubt = doubt if auditor.recorder.run is run else "A server was replaced during the drill."
-        if doubt is None:
+        why_no_pass = (
+            why_no_pass if auditor.recorder.run is run else "A server was replaced during the drill."
+        )
+        if why_no_pass is None:
             await finish(auditor.recorder, WHOLE)
         account = {
             "requests": self._sent,
@@ -66,7 +70,7 @@ class Drill:
             "stopped": stopped,
             "kinds": plan.table() if plan else [],
         }
-        return auditor.verdict(doubt, unread={}) | {"drill": account}
+        return auditor.verdict(why_no_pass, unread={}) | {"drill": account}
 
     def _why_stop(self, plan: Plan) -> str | None:
         run = self._auditor.recorder.run
@@ -76,9 +80,9 @@ class Drill:
             return f"{_GIVE_UP_AFTER} audits in a row could not finish"
         if self._sent >= MAX_REQUESTS:
             return f"it had sent {MAX_REQUESTS:,} requests"
-        if not plan.is_through:
+        if not plan.is_complete:
             return None
-        if plan.doubt():
+        if plan.why_no_pass():
             return "more requests could not earn a pass" if self._sent >= _ENOUGH_TO_FAIL else None
         passed = run.tally.proves_budget() and self._auditor.verdict(unread={})["verdict"] == "pass"
         return "the verdict was decided" if passed else None

@@ -86,13 +86,13 @@ class Plan:
         return any(self.kinds[kind].outcomes["violation"] for kind in self._waiting)
 
     @property
-    def is_through(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether every kind is covered or given up, and nothing is left to follow up."""
         return not self._waiting and all(
             seen.covered or seen.sent >= MAX_TRIES for seen in self.kinds.values()
         )
 
-    def doubt(self) -> str | None:
+    def why_no_pass(self) -> str | None:
         """Why the drill cannot pass, whatever its audits add up to."""
         open_kinds = {kind.name: seen for kind, seen in self.kinds.items() if not seen.covered}
         unjudged = [name for name, seen in open_kinds.items() if seen.sent >= MAX_TRIES]

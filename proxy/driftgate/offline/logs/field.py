@@ -38,7 +38,7 @@ def exists(record: Json, field: str) -> bool:
         return True
 
 
-def that_fit(record: Json) -> list[str]:
+def holding_requests(record: Json) -> list[str]:
     """The dotted paths of the fields in `record` that hold a valid generation request."""
     return [name for name, value in _fields(record) if is_body(value) and _is_request(name, value)]
 

@@ -121,7 +121,7 @@ class Formats:
 
     def _find_field(self, record: Json) -> str | None:
         """Guess --body-field: the only field that has held a request so far, or one named like a body."""
-        fitting = field.that_fit(record)
+        fitting = field.holding_requests(record)
         if self._found_field and self._found_field not in fitting:
             fitting.insert(0, self._found_field)
         if len(fitting) > 1:
@@ -135,7 +135,7 @@ class Formats:
         if not self._recognised:
             if any(layout.matches(record) for layout in self._table):
                 raise FileError(f"has no field {printable(name)}, and needs none. Leave out --body-field.")
-            if fitting := field.that_fit(record):
+            if fitting := field.holding_requests(record):
                 raise FileError(f"has no field {printable(name)}. Try {_flags_for(fitting)}")
         return field.read(record, name)
 

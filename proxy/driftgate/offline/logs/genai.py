@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from driftgate.core.apis.chat import tool_call
 from driftgate.core.wire.jsontext import Json
 from driftgate.offline.logs.genai_messages import chat_messages
 from driftgate.offline.logs.numbered import numbered
@@ -10,7 +11,6 @@ from driftgate.offline.logs.rebuild import (
     rebuilt_request,
     structured,
     structured_object,
-    tool_call,
 )
 from driftgate.offline.logs.record import LoggedRequest, Problem, RecordError
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+from driftgate.core.apis.chat import tool_call
 from driftgate.core.wire.jsontext import Json
-from driftgate.offline.logs.rebuild import FOREIGN_MESSAGE, refuse_placeholders, structured, tool_call
+from driftgate.offline.logs.rebuild import FOREIGN_MESSAGE, refuse_placeholders, structured
 from driftgate.offline.logs.record import Problem, RecordError
 
 

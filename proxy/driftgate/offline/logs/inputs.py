@@ -31,7 +31,7 @@ class Inputs:
         self, paths: Sequence[str | Path], body_field: str | None = None, limit: int | None = None
     ) -> None:
         """Reads each file up to its first request, so that bad input is refused before work starts."""
-        self.doubt: str | None = None
+        self.why_no_pass: str | None = None
         """Why a pass is ruled out: a file was skipped that may hold any number of requests."""
         self.requests = 0
         self.unusable: Counter[str] = Counter()
@@ -113,7 +113,7 @@ class Inputs:
         log.warning("skipped a log", file=name, reason=why)
         self._count(name, _SKIPPED_FILE, f"Warning: this file was skipped: {why}")
         if not tally.understood:
-            self.doubt = (
+            self.why_no_pass = (
                 f"{name} could not be read, and may hold any number of requests. Fix it or leave it out."
             )
 

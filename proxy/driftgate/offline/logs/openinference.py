@@ -1,5 +1,6 @@
 """The request in a span's OpenInference attributes, which Arize Phoenix's tracers write."""
 
+from driftgate.core.apis.chat import tool_call
 from driftgate.core.wire.jsontext import Json, without
 from driftgate.offline.logs.numbered import numbered
 from driftgate.offline.logs.rebuild import (
@@ -8,7 +9,6 @@ from driftgate.offline.logs.rebuild import (
     rebuilt_request,
     refuse_placeholders,
     structured_object,
-    tool_call,
 )
 from driftgate.offline.logs.record import LoggedRequest, Problem, RecordError
 

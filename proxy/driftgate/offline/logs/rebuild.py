@@ -87,10 +87,6 @@ def refuse_placeholders(value: Any) -> None:
         raise RecordError(Problem.REDACTED, "The tracer replaced the request's text with a placeholder.")
 
 
-def tool_call(call_id: Any, name: Any, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
 def _check_message(message: Json) -> None:
     role, content, calls = message.get("role"), message.get("content"), message.get("tool_calls") or []
     if role not in _ROLES or any(value and name not in _MESSAGE_FIELDS for name, value in message.items()):

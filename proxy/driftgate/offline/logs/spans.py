@@ -35,7 +35,7 @@ def matches(record: Json) -> bool:
     if not _attributes(record).keys().isdisjoint(_TELLTALE_ATTRIBUTES):
         return True
     is_span = isinstance(record.get("attributes"), dict) and not record.keys().isdisjoint(_SPAN_IDS)
-    return is_span and not (field.that_fit(record) or field.named_as_body(record))
+    return is_span and not (field.holding_requests(record) or field.named_as_body(record))
 
 
 def read(record: Json) -> Iterator[LoggedRequest]:

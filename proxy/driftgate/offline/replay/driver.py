@@ -79,17 +79,21 @@ class Replay:
         finally:
             await cancel_all(*self._tasks)
         account = self._inputs.account() | {"resumed": self._resumed, "stopped": self._stopped}
-        doubt = f"The replay gave up: {self._stopped}" if self._gave_up else self._inputs.doubt
+        why_no_pass = f"The replay gave up: {self._stopped}" if self._gave_up else self._inputs.why_no_pass
         if done.total() > self._resumed:
-            doubt = "Most of the resumed run's requests are not in these logs. Replay them without --resume."
+            why_no_pass = (
+                "Most of the resumed run's requests are not in these logs. Replay them without --resume."
+            )
         # The ledger does not store unreadable log records. If they rule out a pass, leave the run marked as
         # unfinished, so that a verdict made later from the ledger is not a pass either.
-        if doubt is None and not self._held_back_by_unread():
+        if why_no_pass is None and not self._held_back_by_unread():
             if shard := self._settings.shard:
-                doubt = await wait_for_other_shards(self._auditor.recorder, shard, self._settings.shard_wait)
+                why_no_pass = await wait_for_other_shards(
+                    self._auditor.recorder, shard, self._settings.shard_wait
+                )
             else:
                 await finish(self._auditor.recorder, WHOLE)
-        return self._auditor.verdict(doubt, unread=self._inputs.unread) | {"input": account}
+        return self._auditor.verdict(why_no_pass, unread=self._inputs.unread) | {"input": account}
 
     def _held_back_by_unread(self) -> bool:
         """Whether unreadable log records would prevent a pass even if every other request were checked."""
@@ -130,7 +134,7 @@ class Replay:
         tally = self._auditor.recorder.run.tally
         if not (tally.fail.failed or tally.proves_budget()):
             return False
-        verdict = self._auditor.verdict(self._inputs.doubt, unread=self._inputs.unread)
+        verdict = self._auditor.verdict(self._inputs.why_no_pass, unread=self._inputs.unread)
         return bool(verdict["verdict"] != "undecided")
 
     async def _replay(self, entry: Entry, item: str, report: Callable[[Progress], None]) -> None:

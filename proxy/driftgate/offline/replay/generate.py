@@ -40,12 +40,12 @@ class _LocalAuditor:
     def why_no_engine(self) -> str | None:
         return self.auditor.candidate.trouble
 
-    def take_part(self, collector: Collector) -> None:
+    def hand_over_payloads(self, collector: Collector) -> None:
         self.target.payloads += collector.payloads
         collector.payloads = []
 
     def submit(self, collector: Collector) -> None:
-        self.take_part(collector)
+        self.hand_over_payloads(collector)
         self.target.http, self.target.request = collector.http, collector.request
         self.auditor.enqueue(self.target)
 

@@ -52,8 +52,8 @@ def content_security_policy(served: bool) -> str:
     return "; ".join([*rules, "form-action 'self'" if served else "form-action 'none'"])
 
 
-def require_page_path(path: Path, spare: Iterable[str | Path | None] = ()) -> None:
-    require_writable(path, spare=spare)
+def require_page_path(path: Path, must_not_overwrite: Iterable[str | Path | None] = ()) -> None:
+    require_writable(path, must_not_overwrite=must_not_overwrite)
     if path.exists() and not path.is_file():
         raise ConfigError(f"{path}: not an ordinary file. Choose another name for the output.")
 

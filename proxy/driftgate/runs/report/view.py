@@ -83,7 +83,7 @@ class View:
         return [each["code"] for each in self.verdict["reasons"]] == ["stale"]
 
     @property
-    def failed_in_sum(self) -> bool:
+    def failed_over_many_replies(self) -> bool:
         return any(each["code"] in ("sampler", "surprise") for each in self.verdict["reasons"])
 
     @property

@@ -66,12 +66,12 @@ class Proxy:
         behind = run.synced_at < asked or (run.stored and run.stored.successor)
         return self.verdict(name, "The ledger has not confirmed the pass just now." if behind else None)
 
-    def verdict(self, name: str | None = None, doubt: str | None = None) -> dict[str, Any]:
-        """`name` is the `--run` that the caller asks about, and `doubt` is a reason to hold back a pass."""
-        settings, gauges, unsure = self.settings, self.audit_server.gauges, None
+    def verdict(self, name: str | None = None, why_no_pass: str | None = None) -> dict[str, Any]:
+        """`name` is the `--run` that the caller asks about. A `why_no_pass` holds back a pass."""
+        settings, gauges, why_undecided = self.settings, self.audit_server.gauges, None
         if name is not None and name != settings.run:
-            unsure = "This proxy audits another build than the one that was asked about."
-        statement = self.auditor.verdict(doubt, unsure)
+            why_undecided = "This proxy audits another build than the one that was asked about."
+        statement = self.auditor.verdict(why_no_pass, why_undecided)
         statement["queue"]["bytes"] = gauges["queue_bytes"]
         statement["ledger"]["lost"] += int(self.audit_server.meter["ledger_lost_records",])
         action = settings.on_fail if settings.mode == "block" else "continue"

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import structlog
 
-from driftgate.audit.collecting.collector import Budget, Collector
+from driftgate.audit.collecting.collector import Collector, MemoryBudget
 from driftgate.audit.collecting.step_down import Shape, may_blame_fields
 from driftgate.audit.windows import WindowAdvice
 from driftgate.core.evidence import CONTROL, AuditError, EvidenceLevel, Reason, Record, Traits, Unauditable
@@ -52,7 +52,7 @@ class AuditClient:
         settings = state.settings
         self.informed = asyncio.Event()
         """Set while an auditor is connected and has sent its state."""
-        self.budget = Budget(
+        self.budget = MemoryBudget(
             int(settings.queue_mib * MIB / settings.workers), int(settings.max_reply_mib * MIB)
         )
         self._use_state(state)
@@ -96,9 +96,9 @@ class AuditClient:
         return self.state.allowance.level(traits, self.state.settings.evidence, failed)
 
     def why_no_engine(self) -> str | None:
-        return self.state.unknown
+        return self.state.why_unidentified
 
-    def take_part(self, collector: Collector) -> None:
+    def hand_over_payloads(self, collector: Collector) -> None:
         if self.has_room(0):
             self.send(Collected(collector.record.id), collector.payloads)
             collector.payloads = []
@@ -112,7 +112,7 @@ class AuditClient:
 
     def judge_window(self, collector: Collector, payloads: int) -> asyncio.Future[WindowAdvice]:
         """Have the auditor check a stream's first `payloads`. If the audit ends first, no answer comes."""
-        self.take_part(collector)
+        self.hand_over_payloads(collector)
         answer: asyncio.Future[WindowAdvice] = asyncio.get_running_loop().create_future()
         if collector.collecting:
             self._window_checks[collector.record.id] = answer
@@ -149,7 +149,7 @@ class AuditClient:
                     await self.informed.wait()
         channel = self._channel
         while channel and self._lost:
-            self._tell_lost()
+            self._send_lost()
         self._report(0)
         self._task.cancel()
         await asyncio.wait([self._task])
@@ -181,12 +181,12 @@ class AuditClient:
         try:
             async for message, _ in channel.messages():
                 self._channel = channel
-                self._hear(message)
+                self._handle(message)
         finally:
             if not (self._task.cancelling() and self._channel):  # otherwise `self.close` still needs it
                 await channel.close()
 
-    def _hear(self, message: ToRelay) -> None:
+    def _handle(self, message: ToRelay) -> None:
         match message:
             case Sync(number, state):
                 if state:
@@ -194,7 +194,7 @@ class AuditClient:
                     self.on_state()
                     self.informed.set()
                 if self._lost and self.has_room(0):
-                    self._tell_lost()
+                    self._send_lost()
                 self._report(number)
             case WindowJudged(audit_id, advice) if answer := self._window_checks.pop(audit_id, None):
                 answer.set_result(advice)
@@ -226,7 +226,7 @@ class AuditClient:
         else:
             self.meter["ledger_lost_records",] += 1
 
-    def _tell_lost(self) -> None:
+    def _send_lost(self) -> None:
         records = [_as_lost(self._lost.popleft()) for _ in range(min(len(self._lost), _LOST_AT_ONCE))]
         self._uncounted.update((record.id, record) for record in records)
         self.send(Lost(records))

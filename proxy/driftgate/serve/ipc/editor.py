@@ -103,5 +103,5 @@ def edit_one(end: socket.socket) -> None:
         job: _Job = pickle.load(file)
         body = (parse_object(file.read(job.request_size)) or {}) | job.header_fields
         observation = dialect_of(job.candidate).observe(GenerationRequest.of(job.api, body), job.logprobs)
-        edited = shown(job.api, observation, file.read(job.payload_size), alone=True) or b""
+        edited = shown(job.api, observation, file.read(job.payload_size), may_hold_gil=True) or b""
         file.writelines([len(edited).to_bytes(_LENGTH_BYTES), edited])

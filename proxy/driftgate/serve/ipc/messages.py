@@ -22,7 +22,7 @@ class RelayState(NamedTuple):
     tripped: bool = False
     candidate: Identity | None = None
     reference: Identity | None = None
-    unknown: str | None = None
+    why_unidentified: str | None = None
     """Why the candidate is not identified."""
     allowance: Allowance = Allowance()
     admitted_share: float = 1

@@ -129,7 +129,7 @@ class AuditServer:
 
     async def sync(self) -> None:
         """Wait, briefly, until each relay knows the state and has reported its counts."""
-        number = self._tell()
+        number = self._send_state()
         await self._until(lambda: all(link.reported >= number for link in self._links), _PATIENCE_SECONDS)
 
     async def relays_gone(self, seconds: float) -> None:
@@ -156,7 +156,7 @@ class AuditServer:
         candidate, reference = (
             each.engine.identity if each.engine else None for each in (auditor.candidate, auditor.reference)
         )
-        unknown = None if candidate else auditor.candidate.trouble
+        why_unidentified = None if candidate else auditor.candidate.trouble
         tripped, allowance = self.tripped, auditor.step_down.allowance(time.time())
         return RelayState(
             self.settings,
@@ -165,13 +165,13 @@ class AuditServer:
             tripped,
             candidate,
             reference,
-            unknown,
+            why_unidentified,
             allowance,
             auditor.admitted_share,
             self.stopped_models,
         )
 
-    def _tell(self, only_news: bool = False) -> int:
+    def _send_state(self, only_news: bool = False) -> int:
         if (now := self.state) != self._state:
             self._state = now
             self.on_state(now)
@@ -186,9 +186,9 @@ class AuditServer:
         self._links.add(link := _Link(await Channel.on(end)))
         why: Exception = Unauditable(Reason.SHUTDOWN)
         try:
-            self._tell(only_news=True)
+            self._send_state(only_news=True)
             async for message, blobs in link.channel.messages():
-                self._hear(link, message, blobs)
+                self._handle(link, message, blobs)
                 del blobs
             why = AuditError(Reason.INTERNAL, "the relay's process ended before the reply did")
         except Exception as error:  # the relay connects again
@@ -202,7 +202,7 @@ class AuditServer:
                     self.auditor.end(sample, why)
             await link.channel.close()
 
-    def _hear(self, link: _Link, message: ToAuditor, blobs: list[bytes]) -> None:
+    def _handle(self, link: _Link, message: ToAuditor, blobs: list[bytes]) -> None:
         if isinstance(message, Submitted | Ended) and (
             checking := link.window_checks.pop(message.record.id, None)
         ):
@@ -238,10 +238,10 @@ class AuditServer:
             case Overdue(audit_id, hold_rule) if audit_id in link.samples:
                 link.samples[audit_id].hold_rule = hold_rule
             case Ended(record):
-                self._file(link, link.samples.pop(record.id).run, record)
+                self._store(link, link.samples.pop(record.id).run, record)
             case Lost(records):
                 for record in records:
-                    self._file(link, self.auditor.recorder.run, record)
+                    self._store(link, self.auditor.recorder.run, record)
             case Captured(api, encoding):
                 self.on_capture(api, blobs[0], encoding)
             case Report(number, counts, gauges):
@@ -263,13 +263,13 @@ class AuditServer:
         link.channel.send(Judged(record.id, replace(record, content=None) if held else None))
         await self._confirm(link, record.id, sample.recorded)
 
-    def _file(self, link: _Link, run: Run, record: Record) -> None:
+    def _store(self, link: _Link, run: Run, record: Record) -> None:
         self.auditor.file(run, record, recorded := asyncio.Event())
         self._spawn(self._confirm(link, record.id, recorded))
 
     async def _confirm(self, link: _Link, audit_id: str, recorded: asyncio.Event) -> None:
         await recorded.wait()
-        self._tell(only_news=True)
+        self._send_state(only_news=True)
         link.channel.send(Counted(audit_id))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -71,11 +71,13 @@ class HeldStream:
         reading: asyncio.Future[bytes | None] | None = None
         ended = asyncio.ensure_future(collector.ended.wait())
         try:
-            while collector.collecting and hold.admit(collector):
+            while collector.collecting and hold.should_hold(collector):
                 reading = reading or asyncio.ensure_future(anext(chunks, None))
                 self._check_window_if_due()
                 waiting = [each for each in (reading, self._pending_check, ended) if each]
-                await asyncio.wait(waiting, timeout=self._patience(), return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(
+                    waiting, timeout=self._seconds_until_due(), return_when=asyncio.FIRST_COMPLETED
+                )
                 ready = self._follow_advice()
                 if reading.done():
                     chunk, reading = reading.result(), None
@@ -89,9 +91,12 @@ class HeldStream:
                 self._cancel()
             if not (collector.hold_rule and collector.hold_rule.overdue):
                 await hold.settle(collector)
-            if why := hold.why_withheld(collector, self._advice == "convict") or self._unsettled():
+            if (
+                why := hold.why_withheld(collector, self._advice == "convict")
+                or self._why_withheld_after_break()
+            ):
                 await cancel_all(reading)
-                async for piece in await self._in_its_place(why.code, why.message):
+                async for piece in await self._replacement_or_error(why.code, why.message):
                     yield piece
                 return
             yield self._release(None) + self._splitter.rest
@@ -126,13 +131,13 @@ class HeldStream:
     def _check_window_if_due(self) -> None:
         size = WINDOW if self._checked.tokens else FIRST_WINDOW
         full = self._kept.tokens - self._checked.tokens >= size
-        if self._hold.windows and not self._pending_check and (full or self._patience() == 0):
+        if self._hold.windows and not self._pending_check and (full or self._seconds_until_due() == 0):
             marks = [mark for mark, _ in self._held if mark > self._checked] or [self._kept]
             fitting = (each for each in marks if each.tokens <= self._checked.tokens + size)
             self._checked, self._checked_at = max(fitting, default=marks[0]), time.monotonic()
             self._pending_check = self._hold.audits.judge_window(self._collector, self._checked.payloads)
 
-    def _patience(self) -> float | None:
+    def _seconds_until_due(self) -> float | None:
         """The seconds until the pending check is overdue or, without one, until the next window is due."""
         has_text = self._hold.windows and self._kept.tokens - self._checked.tokens > _MARGIN
         wait = self._hold.seconds if self._pending_check else _LONGEST_WAIT_SECONDS if has_text else None
@@ -141,7 +146,11 @@ class HeldStream:
     def _follow_advice(self) -> bytes:
         """Act on the pending check of a window, if it is done or overdue. Returns the events to release."""
         collector, pending = self._collector, self._pending_check
-        if pending is None or not (pending.done() or self._patience() == 0) or not collector.collecting:
+        if (
+            pending is None
+            or not (pending.done() or self._seconds_until_due() == 0)
+            or not collector.collecting
+        ):
             return b""
         self._advice, self._pending_check = pending.result() if pending.done() else "unfinished", None
         if self._advice == "release":
@@ -154,7 +163,7 @@ class HeldStream:
             collector.cut_short()
         return b""
 
-    def _unsettled(self) -> Withheld | None:
+    def _why_withheld_after_break(self) -> Withheld | None:
         """Withhold a broken-off stream if a window was suspect or it has a tool call.
 
         Such a stream gets no audit of the whole reply, so nothing could clear what is held.
@@ -173,6 +182,6 @@ class HeldStream:
         self._released |= bool(parts)
         return b"".join(parts)
 
-    async def _in_its_place(self, code: str, message: str) -> AsyncIterator[bytes]:
+    async def _replacement_or_error(self, code: str, message: str) -> AsyncIterator[bytes]:
         theirs = None if self._released else await self._replacement()
         return theirs or chain([APIS[self._collector.api or "chat"].error_event(code, message)])

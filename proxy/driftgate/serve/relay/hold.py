@@ -46,7 +46,7 @@ class Hold:
         blocking = tuple(check for check in CHECK_NAMES if policy.action(check) == "block")
         return HoldRule(blocking, self.reject_unfinished, awaits_shared=self.replaces)
 
-    def admit(self, collector: Collector) -> bool:
+    def should_hold(self, collector: Collector) -> bool:
         """Whether to hold the reply. One that cannot be judged is either let through, or refused at once."""
         if collector.collecting and (why := collector.http.unjudgeable):
             if self.reject_unfinished and why[0] not in SKIPS_DUE_TO_THE_REQUEST:

@@ -66,13 +66,13 @@ class SampledExchange:
             collector.record.withheld = collector.ended.is_set() and rule.withholds(collector.record)
         try:
             edited = self._edited()
-            hold = hold if hold and hold.admit(collector) else None
+            hold = hold if hold and hold.should_hold(collector) else None
             answer = hold and hold.refusal(collector)
             if not answer:
                 answer = await (
                     self._send_untouched() if edited is None else self._send_edited(edited, bool(hold))
                 )
-                if hold and hold.admit(collector) and answer.status != 101:  # a tunnel cannot be held
+                if hold and hold.should_hold(collector) and answer.status != 101:  # a tunnel cannot be held
                     answer = await self._after_hold(answer, hold, breaker)
         except UpstreamError as error:
             self._broke(error)

@@ -83,7 +83,7 @@ def fault_in(transcript: Transcript, delivered: Delivered, tail: Tail, extra: st
     if is_unfinished(transcript) or transcript.partly_known:
         return _in_unfinished(transcript, delivered, tail)
     if not tail.sound:
-        return gravest(_in_unsound(transcript, delivered, tail), _invented_text(tail, extra))
+        return gravest(_in_unreadable_calls(transcript, delivered, tail), _invented_text(tail, extra))
     pairs = enumerate(zip(tail.calls, delivered.calls, strict=False), 1)
     faults = [_in_call(transcript, number, call, got, tail) for number, (call, got) in pairs]
     if len(delivered.calls) not in (len(tail.calls), 1 if asked.one_call else None):
@@ -176,7 +176,7 @@ def _in_unfinished(transcript: Transcript, delivered: Delivered, tail: Tail) -> 
     return gravest(*faults)
 
 
-def _in_unsound(transcript: Transcript, delivered: Delivered, tail: Tail) -> Fault:
+def _in_unreadable_calls(transcript: Transcript, delivered: Delivered, tail: Tail) -> Fault:
     """Judges calls in malformed or unknown markup, by seeking each delivered name and value in the text."""
     asked, start, words, matched = transcript.asked, tail.start, Words(tail.text), 0
     for number, (name, arguments) in enumerate(delivered.calls, 1):
