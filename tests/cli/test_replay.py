@@ -223,6 +223,25 @@ async def test_a_replay_that_gives_up_does_not_pass(start_lab, tmp_path, write_p
     assert (verdict.verdict, [reason.code for reason in verdict.reasons]) == ("undecided", ["doubt"])
 
 
+@pytest.mark.parametrize(
+    ("call", "fields"), [("anthropic_messages", {}), ("acompletion", {"model": "the-gateways-alias"})]
+)
+def test_a_log_does_not_pass_if_both_servers_lack_its_route_or_model(
+    tmp_path, labs, write_policy, call, fields
+):
+    log, bodies = tmp_path / "log.jsonl", [chat(f"Question {n}", max_tokens=2) for n in range(40)]
+    rows = [{"call_type": "acompletion", "proxy_server_request": each} for each in bodies[:20]]
+    options = {"candidate": labs["honest"], "reference": labs["reference"], "ledger": tmp_path / "l.db"}
+    options |= {"policy": write_policy("verdict.budget = 0.5")}
+    log.write_text(lines(rows))
+    assert api.replay(log, **options)
+    log.write_text(
+        lines(rows + [{"call_type": call, "proxy_server_request": each | fields} for each in bodies[20:]])
+    )
+    verdict = api.replay(log, **options)
+    assert (verdict.verdict, verdict.json["unaudited"]) == ("undecided", {"refusal_unchecked": 20})
+
+
 def test_a_resumed_pass_is_not_given_to_another_log(tmp_path, labs, write_policy):
     log = tmp_path / "log.jsonl"
     options = {"candidate": labs["honest"], "reference": labs["reference"], "ledger": tmp_path / "l.db"}

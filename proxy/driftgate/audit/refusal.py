@@ -15,13 +15,17 @@ from driftgate.core.wire.reply import FirstEvent
 from driftgate.core.wire.resending import links_to_media, without_routing
 from driftgate.engines.call_size import SHORT_TOKENS, CallSize, tokens_in
 from driftgate.engines.connection import Connection
+from driftgate.settings import ReplaySettings
 
 _NO_ANSWER = (401, 403, 408, 429)
 """Statuses from the reference that do not show whether the request was valid."""
 _NO_ROUTE = (404, 405)
 _UNSAFE_TO_RESEND = ("prompt_logprobs", "logprob_token_ids")
 MAX_WAIT_SECONDS = 10
-"""The wait for the reference, on a short prompt. Refusals are quick, and hanging up ends a generation."""
+"""How long the reference gets to accept or refuse the request. A long prompt gets proportionally more.
+
+A refusal comes quickly. So after this driftgate hangs up, which stops any generation, and gets no answer.
+"""
 
 
 async def settle_refusal(sample: Sample, status: int, reference: ReferenceServer) -> Unauditable | AuditError:
@@ -51,6 +55,10 @@ async def settle_refusal(sample: Sample, status: int, reference: ReferenceServer
         return AuditError(Reason.CANDIDATE_REJECTED, f"{refused} to a request that the reference accepts")
     if theirs >= 500 or theirs in _NO_ANSWER or (theirs in _NO_ROUTE and theirs != status):
         return Unauditable(Reason.REFUSAL_UNCHECKED, f"{refused}, and the reference {theirs}")
+    # A gateway may have served the logged request by another route or model name, so it was no bad one.
+    if theirs in _NO_ROUTE and isinstance(reference.settings, ReplaySettings):
+        detail = f"both servers answered {theirs}, so they lack the logged route or model. See --model"
+        return Unauditable(Reason.REFUSAL_UNCHECKED, detail)
     return Neutral(Reason.CLIENT_ERROR, f"{refused}, and the reference {theirs}")
 
 
