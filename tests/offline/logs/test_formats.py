@@ -43,6 +43,34 @@ def test_method_and_path_decide_whether_a_call_is_a_generation_request(outcomes,
     assert outcomes([har]) == outcomes([batch]) == [(1, expected)]
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "body", "expected"),
+    [
+        ("POST", "/llm/ask", CHAT, "unsupported"),
+        ("POST", "/generate_stream", {"inputs": "a"}, "unsupported"),
+        ("POST", "/v1/models/m:streamGenerateContent", {"contents": []}, "unsupported"),
+        ("POST", "/generate", None, "unsupported"),
+        ("GET", "/v1/realtime?model=m", None, "unsupported"),
+        ("GET", "/v1/responses/resp_1", None, "not_generation"),
+        ("POST", "/messages/?session_id=1", {"jsonrpc": "2.0", "params": {"text": "a"}}, "not_generation"),
+        ("POST", "/key/generate", {"duration": "1d"}, "not_generation"),
+        ("POST", "/v1/threads/t/messages", {"role": "user", "content": "a"}, "not_generation"),
+        ("POST", "/analytics", {"prompt": "welcome-v2"}, "not_generation"),
+    ],
+)
+def test_on_an_unknown_route_the_body_tells_whether_a_model_may_have_written(
+    outcomes, method, path, body, expected
+):
+    assert outcomes([{"custom_id": "a", "method": method, "url": path, "body": body}]) == [(1, expected)]
+
+
+def test_an_access_logs_generation_route_is_not_taken_for_embeddings_by_its_body(outcomes):
+    log = [{"path": path, "body": {"input": "a"}} for path in ("/generate", "/vectors")]
+    log += [{"method": "GET", "path": "/v1/realtime", "body": "-"}]
+    found = outcomes([{"path": "/v1/chat/completions", "body": CHAT}, *log])
+    assert [each for _, each in found] == [CHAT, "unsupported", "not_generation", "unsupported"]
+
+
 def test_a_batch_line_needs_no_method_or_url(outcomes):
     assert outcomes([{"custom_id": "a", "body": CHAT}]) == [(1, CHAT)]
 

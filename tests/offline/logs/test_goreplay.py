@@ -36,6 +36,10 @@ CASES = {
     "offer of HTTP/2": (record(in_chunks(TEXT), CHUNKED, b"Connection: Upgrade", b"Upgrade: h2c"), BODY),
     "health check": (record(b"", start=b"GET /health HTTP/1.1"), "not_generation"),
     "an engine's own route": (record(b'{"text": "a"}', start=b"POST /generate HTTP/1.1"), "unsupported"),
+    "another service": (
+        record(b'{"duration": "1d"}', start=b"POST /key/generate HTTP/1.1"),
+        "not_generation",
+    ),
     "no body": (record(b""), "no_body"),
     "lost packet": (record(TEXT[:12]), "truncated"),
     "lost chunk": (record(in_chunks(TEXT)[:20], CHUNKED), "truncated"),

@@ -18,6 +18,7 @@ PATHS = {name: api.path for name, api in APIS.items()}
 API_AT = {path: name for name, api in APIS.items() for path in (api.path, *api.aliases)}
 """The name of the API that is served at a path."""
 GENERATION_PATH = re.compile(
-    r"/(completions?(/batch)?|responses|messages|generate|infill|invocations|realtime|chat)/*$"
+    r"(/(completions?(/batch)?|responses|messages|generate(_stream)?|infill|invocations|realtime|chat)"
+    r"|:(streamG|g)enerateContent)/*$"
 )
 """Matches every route of any engine that makes the model write, whether or not driftgate can audit it."""

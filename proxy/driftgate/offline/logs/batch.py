@@ -12,4 +12,6 @@ def matches(record: Json) -> bool:
 
 
 def read(record: Json) -> Iterator[LoggedRequest]:
-    yield request(record["body"], endpoint=endpoint_of(record.get("method"), record.get("url")))
+    yield request(
+        record["body"], endpoint=endpoint_of(record.get("method"), record.get("url"), record["body"])
+    )

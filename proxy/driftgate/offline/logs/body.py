@@ -1,5 +1,6 @@
 """The checks that every logged request passes, whatever its format."""
 
+from contextlib import suppress
 from typing import Any
 
 from driftgate.core.apis import API_AT, GENERATION_PATH
@@ -17,6 +18,17 @@ _PARTS_FOR_CONTENT = (
     Problem.MALFORMED,
     "The messages have parts in place of content, so a server would see no text. "
     "For OpenTelemetry spans, leave out --body-field.",
+)
+# A gateway may serve chat under any path, so an unknown path is accepted. These paths are rejected by name,
+# because they are for other APIs whose bodies can look like generation requests.
+OTHER_APIS = tuple(
+    """
+    /apply-template /classify /count_tokens /embeddings /generations /pooling /render /tokenize
+    """.split()  # noqa: SIM905
+)
+WEBSOCKETS = ("/v1/responses", "/v1/realtime")
+_PROMPT_FIELDS = frozenset(
+    "contents input input_ids input_prefix inputs messages prompt text text_input token_ids tokens".split()  # noqa: SIM905
 )
 _RESPONSES_API_FIELDS = frozenset(
     "instructions max_output_tokens previous_response_id reasoning tools temperature stream".split()  # noqa: SIM905
@@ -70,16 +82,31 @@ def path_of(url: str) -> str:
     return url.partition("?")[0].partition("#")[0].strip().rstrip("/")
 
 
-def endpoint_of(method: Any, url: Any) -> str | None:
+def endpoint_of(method: Any, url: Any, body: Any = None) -> str | None:
     """The endpoint that a logged call went to, or None if the log does not say."""
-    if isinstance(method, str) and method.strip().upper() not in ("POST", ""):
-        raise RecordError(*NOT_GENERATION)
-    if not isinstance(url, str) or not url:
-        return None
-    path = "/" + path_of(url)
-    if (endpoint := endpoint_at(path)) is None:
-        raise RecordError(*(OTHER_GENERATION if GENERATION_PATH.search(path) else NOT_GENERATION))
-    return endpoint
+    path = "/" + path_of(url) if isinstance(url, str) and url else None
+    if isinstance(method, str) and (method := method.strip().upper()) not in ("POST", ""):
+        opens_socket = method == "GET" and path and path.endswith(WEBSOCKETS)
+        raise RecordError(*(OTHER_GENERATION if opens_socket else NOT_GENERATION))
+    if path and not endpoint_at(path):
+        raise RecordError(*(OTHER_GENERATION if may_generate(path, body) else NOT_GENERATION))
+    return path and endpoint_at(path)
+
+
+def may_generate(path: str, body: Any) -> bool:
+    """Whether a POST to a path of no known API may have made a model write, and so counts in coverage.
+
+    Other services have a `/messages` or a `/generate` too, so a body that has no prompt rules that out.
+    """
+    fields = None
+    with suppress(RecordError):
+        fields = embedded(body)
+    if not isinstance(fields, dict):
+        return bool(GENERATION_PATH.search(path))
+    if GENERATION_PATH.search(path):
+        return not _PROMPT_FIELDS.isdisjoint(fields)
+    turns = fields.get("messages")
+    return isinstance(turns, list) and any(map(_is_message, turns)) and not path.endswith(OTHER_APIS)
 
 
 def endpoint_at(path: str) -> str | None:

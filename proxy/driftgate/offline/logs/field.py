@@ -5,19 +5,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from driftgate.core.apis import GENERATION_PATH
 from driftgate.core.wire.jsontext import Json
-from driftgate.offline.logs.body import NOT_GENERATION, endpoint_at, endpoint_of, is_body, path_of, request
+from driftgate.offline.logs.body import (
+    NOT_GENERATION,
+    OTHER_APIS,
+    OTHER_GENERATION,
+    WEBSOCKETS,
+    endpoint_at,
+    endpoint_of,
+    is_body,
+    is_for_another_route,
+    path_of,
+    request,
+)
 from driftgate.offline.logs.parsing import arrival_in, embedded
 from driftgate.offline.logs.record import LoggedRequest, Problem, RecordError
 
 _URL_FIELDS = ("request_path", "request_uri", "uri", "path", "url", "request")
-# A gateway may serve chat under any path, so an unknown path is accepted. These paths are rejected by name,
-# because they are for other APIs whose bodies can look like generation requests.
-_OTHER_APIS = tuple(
-    """
-    /apply-template /classify /count_tokens /embeddings /generations /pooling /render /tokenize
-    """.split()  # noqa: SIM905
-)
 _SEARCH_DEPTH = 4
 _LONGEST_NAME = 200
 _BODY_NAME = re.compile(r"(?:^|\.)(?:req(?:uest)?[_-]?)?body$", re.IGNORECASE)
@@ -27,8 +32,9 @@ _BESIDE_A_PROMPT = ("model", "max_tokens", "temperature", "stream")
 
 def read(record: Json, field: str) -> Iterator[LoggedRequest]:
     beside = _look_up(record, field.rpartition(".")[0])  # a nested body may have its path next to it
-    endpoint = _endpoint(record) or (_endpoint(beside) if isinstance(beside, dict) else None)
-    yield request(_look_up(record, field), arrival_in(record), endpoint)
+    body = _look_up(record, field)
+    endpoint = _endpoint(record, body) or (_endpoint(beside, body) if isinstance(beside, dict) else None)
+    yield request(body, arrival_in(record), endpoint)
 
 
 def exists(record: Json, field: str) -> bool:
@@ -52,8 +58,8 @@ def is_other_call(record: Json) -> bool:
     """Whether the record has a URL, and the URL or the HTTP method rules out a generation request."""
     try:
         _endpoint(record)
-    except RecordError:
-        return any(name in record for name in _URL_FIELDS)
+    except RecordError as error:
+        return error.reason == Problem.NOT_GENERATION and any(name in record for name in _URL_FIELDS)
     return False
 
 
@@ -90,17 +96,21 @@ def _look_up(value: Any, field: str) -> Any:
     return None if name is None else _look_up(embedded(value[name]), field[len(name) + 1 :])
 
 
-def _endpoint(record: Json) -> str | None:
+def _endpoint(record: Json, body: Any = None) -> str | None:
     method = record.get("method", record.get("request_method"))
     url = next((record[name] for name in _URL_FIELDS if isinstance(record.get(name), str)), "")
     if url.rpartition(" ")[2].startswith("HTTP/"):
         method, _, url = url.rpartition(" ")[0].partition(" ")
-    return endpoint_behind_gateway(method, url)
+    return endpoint_behind_gateway(method, url, body)
 
 
-def endpoint_behind_gateway(method: Any, url: str) -> str | None:
+def endpoint_behind_gateway(method: Any, url: str, body: Any = None) -> str | None:
     """Like `endpoint_of`, but an unknown path gives None, so that the body's fields decide the endpoint."""
     path = "" if url.startswith("{") else path_of(url)
-    if path.endswith(_OTHER_APIS):
+    if path.endswith(OTHER_APIS):
         raise RecordError(*NOT_GENERATION)
-    return endpoint_of(method, path if endpoint_at(path) else None)
+    endpoint = endpoint_of(method, path if endpoint_at(path) or path.endswith(WEBSOCKETS) else None)
+    # By its fields alone, the body would be taken for a request for embeddings.
+    if endpoint is None and GENERATION_PATH.search(path) and is_for_another_route(embedded(body)):
+        raise RecordError(*OTHER_GENERATION)
+    return endpoint

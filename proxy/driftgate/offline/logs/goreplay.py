@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import httptools
 
-from driftgate.core.apis import GENERATION_PATH
-from driftgate.offline.logs.body import NOT_GENERATION, OTHER_GENERATION, path_of, request
+from driftgate.offline.logs.body import NOT_GENERATION, OTHER_GENERATION, may_generate, path_of, request
 from driftgate.offline.logs.cursor import Cursor
 from driftgate.offline.logs.field import endpoint_behind_gateway
 from driftgate.offline.logs.parsing import CUT_BY_LOGGER, CUT_OFF, MAX_RECORD_BYTES, TOO_LARGE, decode, epoch
@@ -64,7 +63,8 @@ def read(payload: Payload) -> LoggedRequest:
         url = message.url.decode("latin-1")
         endpoint = endpoint_behind_gateway(message.method, url)
         if endpoint is None and not _NAMES_A_PROMPT.search(message.body()):
-            raise RecordError(*(OTHER_GENERATION if GENERATION_PATH.search(path_of(url)) else NOT_GENERATION))
+            generates = may_generate(path_of(url), message.body().decode(errors="replace"))
+            raise RecordError(*(OTHER_GENERATION if generates else NOT_GENERATION))
         return request(decode(message.body()), payload.arrival, endpoint)
     except RecordError as error:
         if not payload.is_whole and error.reason in (Problem.MALFORMED, Problem.NO_BODY, Problem.TRUNCATED):

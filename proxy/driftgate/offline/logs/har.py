@@ -14,7 +14,8 @@ def matches(record: Json) -> bool:
 
 def read(record: Json) -> Iterator[LoggedRequest]:
     call = record["request"]
-    endpoint = endpoint_of(call.get("method"), call.get("url"))
     posted = call.get("postData")
     text = posted.get("text") if isinstance(posted, dict) else None
-    yield request(text, epoch(record["startedDateTime"]), endpoint)
+    yield request(
+        text, epoch(record["startedDateTime"]), endpoint_of(call.get("method"), call.get("url"), text)
+    )
