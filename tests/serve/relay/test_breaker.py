@@ -28,8 +28,12 @@ async def admin(proxy, method, path, **options):
         return reply.status, await reply.json()
 
 
-async def post_gzip(proxy, body):
-    data, headers = gzip.compress(json.dumps(body).encode()), {"Content-Encoding": "gzip"}
+ENCODINGS = {"gzip": (gzip.compress, gzip.decompress), "utf-8": (bytes, bytes)}
+"""Some clients name a charset as their plain body's encoding."""
+
+
+async def post_encoded(proxy, body, encoding):
+    data, headers = ENCODINGS[encoding][0](json.dumps(body).encode()), {"Content-Encoding": encoding}
     async with proxy.client.post(proxy.url + CHAT, data=data, headers=headers) as reply:
         await reply.read()
 
@@ -75,7 +79,8 @@ async def test_failover_uses_the_clients_key_and_the_references_model_name(start
         assert reference.seen[-1].json == chat(stream=True, model="trusted")
 
 
-async def test_failover_gives_a_gzip_request_the_references_model_name(start_lab, start_mock, start_proxy):
+@pytest.mark.parametrize("encoding", ENCODINGS)
+async def test_failover_renames_the_model_of_an_encoded_request(start_lab, start_mock, start_proxy, encoding):
     async def answer(request):
         return web.json_response({})
 
@@ -83,9 +88,9 @@ async def test_failover_gives_a_gzip_request_the_references_model_name(start_lab
     proxy = await start_proxy(await start_lab(), reference, mode="block", **options)
     proxy.auditor.recorder.run.tally.enforced.failed = True
     await proxy.service.proxy.audit_server.sync()
-    await post_gzip(proxy, chat())
-    (seen,) = (each for each in reference.seen if each.headers.get("Content-Encoding") == "gzip")
-    assert json.loads(gzip.decompress(seen.body)) == chat(model="trusted")
+    await post_encoded(proxy, chat(), encoding)
+    (seen,) = (each for each in reference.seen if each.headers.get("Content-Encoding") == encoding)
+    assert json.loads(ENCODINGS[encoding][1](seen.body)) == chat(model="trusted")
 
 
 async def test_the_breaker_stays_tripped_across_restarts_until_it_is_reset(start_lab, start_proxy):
@@ -158,15 +163,17 @@ async def test_rare_requests_can_be_sampled_more_heavily(start_lab, start_proxy)
     assert proxy.auditor.verdict()["slices"].keys() == {"request_bytes>=4096", "tools"}
 
 
-async def test_compressing_a_request_does_not_dodge_the_rate_for_tools(start_mock, start_proxy):
+@pytest.mark.parametrize("encoding", ENCODINGS)
+async def test_an_encoded_request_does_not_dodge_the_heavier_rates(start_mock, start_proxy, encoding):
     async def answer(request):
         return web.json_response({})
 
     candidate = await start_mock(answer)
-    proxy = await start_proxy(candidate, sample_rate=0, tools_sample_rate=1)
-    for body in (chat(), chat("With tools " * 20, tools=[{"type": "function"}])):
-        await post_gzip(proxy, body)
-    assert [record.traits.drawn for record in await proxy.records(1, seconds=5)] == [("tools",)]
+    proxy = await start_proxy(candidate, sample_rate=0, tools_sample_rate=1, large_sample_rate=1)
+    for body in (chat(), chat("With tools " * 20, tools=[{"type": "function"}]), chat("Long " * 1000)):
+        await post_encoded(proxy, body, encoding)
+    traits = [record.traits for record in await proxy.records(2, seconds=5)]
+    assert {each.drawn: each.request_bytes > 4096 for each in traits} == {("tools",): False, ("large",): True}
 
 
 async def test_a_new_build_or_policy_starts_a_new_run_and_the_old_build_resumes_its_own(

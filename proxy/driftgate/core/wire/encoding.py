@@ -1,15 +1,16 @@
 """The content encodings of requests and replies."""
 
-import gzip
-import io
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 
 MAX_REQUEST_BYTES = 8 << 20
 """A larger request is not parsed: it would stall other streams, and is too long to score anyway."""
 INFLATABLE = (b"gzip", b"deflate")
 
 _INFLATED_AT_ONCE = 64 << 10
+_MAX_MEMBERS = 16
+_GZIP = zlib.MAX_WBITS | 16
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
@@ -17,10 +18,18 @@ def decoded_body(body: bytes, encoding: str, limit: int) -> bytes:
     """The body, decompressed to at most `limit` bytes. Raises ValueError for any compression but gzip."""
     if encoding.lower() == "identity":
         return body
-    try:
-        return gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit)
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError("the request is compressed, but not by gzip") from error
+    # Bytes and members that unpack to nothing still take time, so both are limited too.
+    unpacked, rest = b"", body[: 2 * limit]
+    with suppress(zlib.error):
+        for _ in range(_MAX_MEMBERS):
+            member = zlib.decompressobj(_GZIP)
+            unpacked += member.decompress(rest, limit - len(unpacked))
+            rest = member.unused_data.lstrip(b"\0")
+            if len(unpacked) == limit or (member.eof and not rest) or not body:
+                return unpacked
+            if not member.eof:
+                break
+    raise ValueError("the request is compressed, but not by gzip")
 
 
 class Inflater:

@@ -61,10 +61,10 @@ class Request:
         return self.header(b"content-encoding", "identity").lower()
 
     def decoded(self, body: bytes) -> bytes:
-        """The body, or the first `MAX_REQUEST_BYTES` of a gzip one. Empty if it cannot be unpacked."""
+        """The first `MAX_REQUEST_BYTES` of a gzip body, unpacked. Any other body comes back as it is."""
         with suppress(ValueError):
             return decoded_body(body, self.encoding, MAX_REQUEST_BYTES)
-        return b""
+        return body
 
     @property
     def is_websocket(self) -> bool:

@@ -63,11 +63,8 @@ class Breaker:
 
     def _renamed(self, request: Request, body: bytes) -> bytes:
         """The body, asking for the model by the name that it has on the reference."""
-        state, candidate, fields = (
-            self._audits.state,
-            self._audits.candidate,
-            parse_object(request.decoded(body)),
-        )
+        state, candidate = self._audits.state, self._audits.candidate
+        fields = parse_object(plain := request.decoded(body))
         asked = GenerationRequest("chat", fields).model if fields else None
         if not (fields and asked):
             return body
@@ -80,4 +77,4 @@ class Breaker:
         if name == asked:
             return body
         renamed = dump(fields | {"model": name})
-        return renamed if request.encoding == "identity" else gzip.compress(renamed, compresslevel=1)
+        return renamed if plain is body else gzip.compress(renamed, compresslevel=1)

@@ -122,6 +122,7 @@ class SampledExchange:
             self._decoded = decoded_body(self._body, encoding, MAX_REQUEST_BYTES + 1)
         except ValueError as error:
             collector.cannot_judge(Unauditable(Reason.ENCODED_REQUEST, str(error)))
+        collector.record.traits.request_bytes = len(self._decoded)
         edited = collector.observe(self._decoded, headers)
         return gzip.compress(edited, compresslevel=1) if edited and encoding != "identity" else edited
 

@@ -41,6 +41,9 @@ class RequestSampler:
         settings, draw = self.settings, self._draws.pop() / 2**32
         if draw < settings.sample_rate:
             return ("base",)
-        large = draw < settings.large_sample_rate and len(body) >= LARGE_REQUEST_BYTES
-        tools = draw < settings.tools_sample_rate and b'"tools"' in request.decoded(body)
+        if draw >= max(settings.large_sample_rate, settings.tools_sample_rate):
+            return ()
+        plain = request.decoded(body)
+        large = draw < settings.large_sample_rate and len(plain) >= LARGE_REQUEST_BYTES
+        tools = draw < settings.tools_sample_rate and b'"tools"' in plain
         return ("large",) * large + ("tools",) * tools
