@@ -1,11 +1,14 @@
 """Which records lead to which verdict, and what the verdict object says about them."""
 
 import random
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
 
+from driftgate.core.checks import CHECKS
 from driftgate.core.policy import load_policy
+from driftgate.core.verdict.diagnosis import suggestion
 from tests.support.verdicts import DEFAULT, codes, ever, fold, many, record, verdict
 
 
@@ -199,3 +202,9 @@ def test_the_audits_needed_are_those_that_clear_every_obstacle():
         "undecided",
         "pass",
     ]
+
+
+def test_a_check_that_reads_no_logprobs_and_names_no_cause_gets_no_guess_about_the_weights(monkeypatch):
+    monkeypatch.setitem(CHECKS, "stop", replace(CHECKS["stop"], suggests=None))
+    assert suggestion("stop", [], first_token_sound=False) is None
+    assert "the weights" in suggestion("kl", [], first_token_sound=False)

@@ -26,11 +26,13 @@ _WHILE_DECODING = (
 )
 
 
-def suggestion(check: str, slices: list[str], first_token_sound: bool) -> str:
+def suggestion(check: str, slices: list[str], first_token_sound: bool) -> str | None:
     """`slices` are those in which the violations are concentrated, the most telling first."""
     by_slice = (_BY_SLICE.get(name) or _BY_SLICE.get(name.partition("=")[0]) for name in slices)
     by_check = CHECKS[check].suggests if check in CHECKS else None
     kind = by_check or next(filter(None, by_slice), None)
+    if not kind and check in CHECKS and not CHECKS[check].on_rows:
+        return None  # the guesses below are about logprobs
     return (
         f"The pattern suggests a fault in {kind or (_WHILE_DECODING if first_token_sound else _EVERYWHERE)}."
     )

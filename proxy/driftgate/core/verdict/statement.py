@@ -136,7 +136,7 @@ def _blamed(tally: Tally) -> Iterator[str]:
                 yield name
 
 
-def _suggestion(tally: Tally, first: ReasonEntry) -> str:
+def _suggestion(tally: Tally, first: ReasonEntry) -> str | None:
     """Suggests a cause from the slices in which violations are concentrated, whether or not they failed."""
     overall = tally.fail.slices[ALL]
     gathered = {
