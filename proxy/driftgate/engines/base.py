@@ -169,7 +169,10 @@ class Engine(ABC):
         return reply.choices[0]
 
     async def sampler_defaults(self, reference: "Engine", model: str | None) -> Mapping[str, float]:
-        """The sampler settings that this candidate should use where a request has none, as far as known."""
+        """The sampler settings to hold this candidate to, where a request has none. Unknown ones are omitted.
+
+        An engine that does not report its own defaults may take them from the `reference`.
+        """
         return dict(self.identity.sampler)
 
     async def repeated_draws(self, reference: "Engine", model: str | None, ids: list[int]) -> frozenset[int]:

@@ -1,8 +1,9 @@
 """The ways of checking a reply against the reference's logprobs. Each works in two steps:
 
 screen    Get the reference's logprobs cheaply, run the checks on them, and return what looks wrong.
-confirm   Ask again by a second route, and record in the judgement only the findings that hold.
+confirm   Ask again by a second route, usually a cold probe, and keep only the findings that hold.
 
+The ways are `scoring`, `probing`, `regenerating` and `recorded`. `judge` runs the checks for them.
 A new way is one module with those two methods, and one line in `LIVE_REFERENCES`.
 """
 

@@ -126,7 +126,8 @@ class Traits:
     load: int = 0
     """Other requests in flight when it arrived."""
     drawn: tuple[str, ...] = ("base",)
-    """Why it was audited: the `base` rate, a higher one for `large` or `tools`, `CONTROL` or `BASELINE`."""
+    """Why it was audited: `base` for the ordinary sample rate, `large`, `tools` or both if only those higher
+    rates picked it, `CONTROL`, or `BASELINE`. A drill's request has `base` and `DRILL`."""
     streamed: bool | None = None
     greedy: bool | None = None
     tools: bool | None = None

@@ -1,1 +1,1 @@
-"""vLLM. Start at `engine`. Each other module reads its replies, or uses one optional route or feature."""
+"""vLLM. Start at `engine`. `replies` reads tokens and logprobs, and each other module serves one feature."""

@@ -19,7 +19,7 @@ class AnsweringBuilds:
         self._answering: set[str] = set()
         self._timed_out: set[str] = set()
         self._replies = 0
-        self._seconds_until_due = PATIENCE
+        self._patience = PATIENCE
 
     def note(self, fingerprint: str) -> str:
         """Count a reply, and name the builds that are answering."""
@@ -27,9 +27,9 @@ class AnsweringBuilds:
         if self._last_seen.pop(fingerprint, None) is None:
             self._answering.clear()
         elif fingerprint in self._timed_out:
-            self._seconds_until_due *= 2
+            self._patience *= 2
         self._last_seen = dict([*self._last_seen.items(), (fingerprint, self._replies)][-_REMEMBERED:])
-        oldest = self._replies - self._seconds_until_due
+        oldest = self._replies - self._patience
         silent = {each for each in self._answering if self._last_seen.get(each, oldest) <= oldest}
         self._answering = self._answering - silent | {fingerprint}
         self._timed_out = (self._timed_out | silent).intersection(self._last_seen) - {fingerprint}
