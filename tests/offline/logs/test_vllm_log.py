@@ -91,6 +91,16 @@ def test_a_missing_brace_is_not_put_back_if_other_bodies_have_theirs(outcomes):
     assert outcomes([body("a"), body("b", json.dumps(CHAT)[:-2])]) == [(1, CHAT), (2, "truncated")]
 
 
+@pytest.mark.parametrize(
+    ("damaged", "expected"),
+    [('{"model": "m" INFO 09:00', ["not_json", CHAT]), ('{"model": "m', ["truncated", "truncated"])],
+    ids=["mixed with another line", "cut, as by a length limit"],
+)
+def test_only_a_sign_of_a_length_limit_stops_the_brace_from_being_put_back(outcomes, damaged, expected):
+    found = outcomes([body("a", damaged), body("b", json.dumps(CHAT)[:-1])])
+    assert [each for _, each in found] == expected
+
+
 def test_json_logging_is_read_like_text(outcomes):
     record = {"asctime": "03-02 09:00:00", "levelname": "DEBUG"}
     messages = ["Started", f"Request a JSON body: {json.dumps(CHAT)}"]

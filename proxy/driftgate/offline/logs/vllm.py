@@ -111,18 +111,19 @@ class Reader:
     def _parse_body(self, text: str, *, ended: bool) -> object:
         """Parse a logged body. One vLLM version omits every body's last brace, which is added back.
 
-        It is not added once the log has shown a whole body or --max-log-len, since the body may be truncated.
+        It is not added once the log has shown --max-log-len, a whole body, or a body that lacks more than
+        the brace, since later bodies may then be truncated.
         """
-        may_add_brace, self._may_add_brace = self._may_add_brace, False
         try:
-            return parse(text)
+            body, self._may_add_brace = parse(text), False
+            return body
         except RecordError as error:
             if error.reason != Problem.CUT_OFF or not ended:
                 raise
-        if may_add_brace:
+        if self._may_add_brace:
             with suppress(RecordError):
-                body, self._may_add_brace = parse(text + "}"), True
-                return body
+                return parse(text + "}")
+        self._may_add_brace = False
         raise RecordError(*_TRUNCATED)
 
     def _rebuild_body(self, name: bytes, given: dict[str, str]) -> Json:
