@@ -305,7 +305,11 @@ def _distinct(reply: Reply, seen: dict[int, Delivered], rng: random.Random) -> l
 
 
 def _as_reported(served: Served) -> Served:
-    """The choice with its real ids and no rows, for the checks that need no answer from the reference."""
+    """The choice as the transcript checks first see it, before the reference is asked anything.
+
+    If the engine reported the token ids apart from the rows, use those ids and blank the rows, which may
+    cover only some of them.
+    """
     if served.true_ids is None:
         return served
     return replace(served, token_ids=served.true_ids, rows=[{} for _ in served.true_ids])

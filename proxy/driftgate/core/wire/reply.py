@@ -9,7 +9,7 @@ from driftgate.core.wire.jsontext import Json, dump, parse_object
 from driftgate.core.wire.sse import EventSplitter
 
 REFUSALS = (400, 422)
-"""The only statuses after which a request is sent again without the audit's fields."""
+"""The statuses that call a request invalid. Only after these is it resent without the audit's fields."""
 
 _UNAUTHORISED = (401, 403)
 _UNAVAILABLE = (502, 503, 504)

@@ -89,7 +89,11 @@ class Calibration:
 
 
 def measuring(base: Policy) -> Policy:
-    """The policy to measure noise under: `base` with no limits, and with every scoring checked by probes."""
+    """The policy to measure noise under.
+
+    It is `base` with the loosest limits on logprobs, no `sampling` check and no waivers. Every scoring is
+    checked by probes.
+    """
     tables: dict[str, dict[str, object]] = {
         "agreement": {"min_prefix_agreement": 0.0},
         "reference": {"spot_check_rate": 1.0},

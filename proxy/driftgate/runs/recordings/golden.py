@@ -59,7 +59,7 @@ def read_golden(name: str, text: str) -> Recording:
 
 
 def _misaligned(prompt: _Prompt) -> str | None:
-    """Describe how the rows fail to line up with the generated tokens, or return None if they do."""
+    """Describe how the rows are out of line with the generated tokens. None if they line up."""
     ids, rows = prompt.generated_ids, sorted(prompt.rows, key=lambda row: row.gen_index)
     indices = [row.gen_index for row in rows]
     for by in (-1, 1, -2, 2):
