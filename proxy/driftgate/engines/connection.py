@@ -116,9 +116,8 @@ class Connection:
                 if reply.status != 200:
                     if reply.status < 500:
                         answered(None)
-                    raise (InvalidCall if reply.status in REFUSALS else CallRefused)(
-                        self.role, path, reply.status
-                    )
+                    refusal = InvalidCall if reply.status in REFUSALS else CallRefused
+                    raise refusal(self.role, path, reply.status)
                 whole = await reply.read(limit)
                 if len(whole) > limit:
                     raise self.bad_reply(f"its reply to {path} is far larger than what was asked for")

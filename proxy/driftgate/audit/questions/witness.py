@@ -40,7 +40,7 @@ async def with_witness(
 ) -> Transcript:
     """Add what the reference delivers for the same text. Unchanged if it cannot be made to write that."""
     known = _settings.setdefault(session.engine, set())
-    prompt_options = {name: value for name, value in request.prompt_options.items() if name != "tools"}
+    prompt_options = without(request.prompt_options, ("tools",))
     key = fingerprint(dump([session.model, request.api, request.streamed, fault.what, prompt_options]))
     if fault.is_setting and key in known and transcript.delivered and transcript.delivered.text:
         return replace(transcript, reference_does_it_too=True)

@@ -151,7 +151,7 @@ def _tool_choice(choice: Any) -> Any:
 def _tool(tool: Json) -> Json:
     if tool["type"] != "function":
         raise Unauditable(Reason.UNSUPPORTED_OPTION, "a tool that the server runs itself")
-    return {"type": "function", "function": {name: value for name, value in tool.items() if name != "type"}}
+    return {"type": "function", "function": without(tool, ("type",))}
 
 
 def _text(parts: Any) -> str:

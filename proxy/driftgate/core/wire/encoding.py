@@ -16,7 +16,7 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 def decoded_body(body: bytes, encoding: str, limit: int) -> bytes:
     """The body, decompressed to at most `limit` bytes. Raises ValueError for any compression but gzip."""
-    if encoding.lower() == "identity":
+    if encoding.lower() == "identity" or not body:
         return body
     # Bytes and members that unpack to nothing still take time, so both are limited too.
     unpacked, rest = b"", body[: 2 * limit]
@@ -25,7 +25,7 @@ def decoded_body(body: bytes, encoding: str, limit: int) -> bytes:
             member = zlib.decompressobj(_GZIP)
             unpacked += member.decompress(rest, limit - len(unpacked))
             rest = member.unused_data.lstrip(b"\0")
-            if len(unpacked) == limit or (member.eof and not rest) or not body:
+            if len(unpacked) == limit or (member.eof and not rest):
                 return unpacked
             if not member.eof:
                 break

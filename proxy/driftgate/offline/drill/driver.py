@@ -54,14 +54,13 @@ class Drill:
                             tasks.create_task(self._try(plan, kind, target.models[0]))
                 stopped = why
         await auditor.recorder.settle()
-        why_no_pass = (
-            plan.why_no_pass()
-            if plan
-            else "The time was up before the candidate had answered the first questions."
-        )
-        why_no_pass = (
-            why_no_pass if auditor.recorder.run is run else "A server was replaced during the drill."
-        )
+        why_no_pass: str | None
+        if auditor.recorder.run is not run:
+            why_no_pass = "A server was replaced during the drill."
+        elif plan:
+            why_no_pass = plan.why_no_pass()
+        else:
+            why_no_pass = "The time was up before the candidate had answered the first questions."
         if why_no_pass is None:
             await finish(auditor.recorder, WHOLE)
         account = {

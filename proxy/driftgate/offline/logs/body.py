@@ -88,9 +88,11 @@ def endpoint_of(method: Any, url: Any, body: Any = None) -> str | None:
     if isinstance(method, str) and (method := method.strip().upper()) not in ("POST", ""):
         opens_socket = method == "GET" and path and path.endswith(WEBSOCKETS)
         raise RecordError(*(OTHER_GENERATION if opens_socket else NOT_GENERATION))
-    if path and not endpoint_at(path):
-        raise RecordError(*(OTHER_GENERATION if may_generate(path, body) else NOT_GENERATION))
-    return path and endpoint_at(path)
+    if path is None:
+        return None
+    if endpoint := endpoint_at(path):
+        return endpoint
+    raise RecordError(*(OTHER_GENERATION if may_generate(path, body) else NOT_GENERATION))
 
 
 def may_generate(path: str, body: Any) -> bool:

@@ -62,10 +62,11 @@ def read(payload: Payload) -> LoggedRequest:
         message = _Request(payload.http)
         url = message.url.decode("latin-1")
         endpoint = endpoint_behind_gateway(message.method, url)
-        if endpoint is None and not _NAMES_A_PROMPT.search(message.body()):
-            generates = may_generate(path_of(url), message.body().decode(errors="replace"))
+        body = message.body()
+        if endpoint is None and not _NAMES_A_PROMPT.search(body):
+            generates = may_generate(path_of(url), body.decode(errors="replace"))
             raise RecordError(*(OTHER_GENERATION if generates else NOT_GENERATION))
-        return request(decode(message.body()), payload.arrival, endpoint)
+        return request(decode(body), payload.arrival, endpoint)
     except RecordError as error:
         if not payload.is_whole and error.reason in (Problem.MALFORMED, Problem.NO_BODY, Problem.TRUNCATED):
             raise RecordError(*CUT_OFF) from None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from driftgate.core.apis.chat import tool_call
 from driftgate.core.wire.jsontext import Json, dump
 from driftgate.offline.logs.body import request
 from driftgate.offline.logs.parsing import embedded
@@ -57,11 +58,7 @@ def _call(text: str, position: int) -> Json:
     arguments = call.get("arguments", {})
     arguments = arguments if isinstance(arguments, str) else dump(arguments).decode()
     # The API needs an id to tie a result to its call. Mistral's templates take only nine letters or digits.
-    return {
-        "id": f"call{position:05}",
-        "type": "function",
-        "function": {"name": call["name"], "arguments": arguments},
-    }
+    return tool_call(f"call{position:05}", call["name"], arguments)
 
 
 def _tools(field: Any) -> Json:
