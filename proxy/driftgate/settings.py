@@ -150,7 +150,9 @@ class AuditSettings(PairSettings, GeneratingSettings):
         None, description="A trusted build's recording. A few of its prompts are tried on each new build."
     )
     candidate_logprobs: Literal["auto", "raw", "processed"] = Field(
-        "auto", description="raw logprobs come before the sampler's settings, processed after. auto tests."
+        "auto",
+        description="Whether the candidate's logprobs are from before its sampler's settings (raw) or after "
+        "them (processed). auto finds out with a trial.",
     )
     evidence: Literal["logprobs", "ids", "text"] = Field(
         "logprobs", description="What a sampled request asks the candidate for. text leaves it unchanged."

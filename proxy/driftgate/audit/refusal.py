@@ -24,7 +24,7 @@ _UNSAFE_TO_RESEND = ("prompt_logprobs", "logprob_token_ids")
 MAX_WAIT_SECONDS = 10
 """How long the reference gets to accept or refuse the request. A long prompt gets proportionally more.
 
-A refusal comes quickly. So after this driftgate hangs up, which stops any generation, and gets no answer.
+A refusal comes quickly. After this long, driftgate hangs up, which stops any generation.
 """
 
 
@@ -55,7 +55,7 @@ async def settle_refusal(sample: Sample, status: int, reference: ReferenceServer
         return AuditError(Reason.CANDIDATE_REJECTED, f"{refused} to a request that the reference accepts")
     if theirs >= 500 or theirs in _NO_ANSWER or (theirs in _NO_ROUTE and theirs != status):
         return Unauditable(Reason.REFUSAL_UNCHECKED, f"{refused}, and the reference {theirs}")
-    # A gateway may have served the logged request by another route or model name, so it was no bad one.
+    # A logged request may have been valid at its gateway, which had other routes or model names.
     if theirs in _NO_ROUTE and isinstance(reference.settings, ReplaySettings):
         detail = f"both servers answered {theirs}, so they lack the logged route or model. See --model"
         return Unauditable(Reason.REFUSAL_UNCHECKED, detail)

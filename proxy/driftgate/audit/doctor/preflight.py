@@ -98,8 +98,7 @@ class Preflight:
                 "template", PAIR, ours.connection, prompts.template(candidate, reference)
             )
         for subject in (candidate, reference) if settings.evidence == "logprobs" else (reference,):
-            await subject.engine.learn_logprob_kind(
-                subject.model
-            )  # audits need this too, and share the answer
+            # Audits need the kind too, and share this answer.
+            await subject.engine.learn_logprob_kind(subject.model)
             results.append(reporting.kind_of_logprobs(subject, subject.engine.logprob_kind))
         return results

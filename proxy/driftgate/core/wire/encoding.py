@@ -10,6 +10,7 @@ INFLATABLE = (b"gzip", b"deflate")
 
 _INFLATED_AT_ONCE = 64 << 10
 _MAX_MEMBERS = 16
+"""A gzip body may be several compressed pieces ("members") in a row. Clients usually send one."""
 _GZIP = zlib.MAX_WBITS | 16
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 

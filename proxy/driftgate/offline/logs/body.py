@@ -19,14 +19,14 @@ _PARTS_FOR_CONTENT = (
     "The messages have parts in place of content, so a server would see no text. "
     "For OpenTelemetry spans, leave out --body-field.",
 )
-# A gateway may serve chat under any path, so an unknown path is accepted. These paths are rejected by name,
-# because they are for other APIs whose bodies can look like generation requests.
+# Paths that generate no text, though their bodies can look like generation requests.
 OTHER_APIS = tuple(
     """
     /apply-template /classify /count_tokens /embeddings /generations /pooling /render /tokenize
     """.split()  # noqa: SIM905
 )
 WEBSOCKETS = ("/v1/responses", "/v1/realtime")
+"""A GET to one of these paths opens a WebSocket over which a model generates."""
 _PROMPT_FIELDS = frozenset(
     "contents input input_ids input_prefix inputs messages prompt text text_input token_ids tokens".split()  # noqa: SIM905
 )

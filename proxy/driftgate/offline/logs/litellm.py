@@ -20,7 +20,7 @@ _CALLS: dict[str, str | None] = {
     "aresponses": "responses",
     "": None,  # a call that failed before it was routed
 }
-_OTHER_WORK = re.compile(
+_GENERATES_NO_TEXT = re.compile(
     r"embedding|rerank|moderation|search|image_|video|speech|transcription|ocr|file|batch|fine_tuning|mcp"
     r"|vector_store|container|sandbox|^a?(get|list|retrieve|delete|cancel)_"
 )
@@ -41,7 +41,7 @@ def matches(record: Json) -> bool:
 def read(record: Json) -> Iterator[LoggedRequest]:
     call = str(record["call_type"] or "")
     if call not in _CALLS:
-        raise RecordError(*(NOT_GENERATION if _OTHER_WORK.search(call) else OTHER_GENERATION))
+        raise RecordError(*(NOT_GENERATION if _GENERATES_NO_TEXT.search(call) else OTHER_GENERATION))
     body = _original_body(record) or _rebuild_body(record, _CALLS[call])
     for text in walk(body):
         if text == _REDACTED:

@@ -25,9 +25,8 @@ async def announce_changes(proxy: Proxy, url: str) -> None:
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=10)) as session:
         run, previous = None, "undecided"
         starting = True
-        ledger_missed = (
-            False  # True if the last announcement was not stored, so the ledger cannot recognise a repeat
-        )
+        # True if the last announcement was not stored, so the ledger cannot recognise a repeat.
+        ledger_missed = False
         while True:
             await asyncio.sleep(WATCH_SECONDS)
             statement = proxy.verdict()

@@ -224,9 +224,8 @@ class AuditServer:
                 sample.record, sample.http, sample.hold_rule = record, http, hold_rule
                 sample.request = blobs[0]
                 if hold_rule and http.streamed and self.settings.hold == "window":
-                    sample.window_checks = (
-                        sample.window_checks or WindowChecks()
-                    )  # even a short reply has every position checked
+                    # A reply too short to fill a window must have every position checked too.
+                    sample.window_checks = sample.window_checks or WindowChecks()
                 sample.payloads += blobs[1:]
                 if sample.engine is None or sample.engine.identity != observed_as:
                     record.build_changed = True

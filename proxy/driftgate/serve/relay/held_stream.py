@@ -25,7 +25,7 @@ from driftgate.serve.relay.hold import Hold, Withheld
 FIRST_WINDOW, WINDOW = 20, 64
 """Window sizes in tokens. The first is short, so that the client sees text soon."""
 _MARGIN = 4
-"""A window's last tokens wait for the next window. A check skips unfinished text, which theirs may be."""
+"""This many last tokens wait for the next window: their text may be unfinished, and so go unchecked."""
 _LONGEST_WAIT_SECONDS = 2
 """A slow candidate's window is closed after this long, full or not."""
 
