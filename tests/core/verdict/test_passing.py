@@ -72,6 +72,7 @@ def test_up_to_a_tenth_of_requests_may_go_unjudged(count, expected):
     [
         ("images", IMAGE, 'To pass without them, add "images" to waived_traffic'),
         ("too_long", {"reason": "too_long", "traits": {"prompt_tokens": 5000}}, "--reference-max-tokens"),
+        ("encoded_request", {"reason": "encoded_request"}, "waived_traffic"),
         (
             "api=messages",
             {"reason": "no_check_applied", "traits": {"endpoint": "messages"}},

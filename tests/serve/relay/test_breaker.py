@@ -43,7 +43,8 @@ async def test_a_fail_rejects_generation_and_nothing_else(start_lab, start_proxy
     proxy = await start_proxy(candidate, await start_lab(), mode="block")
     await fail(proxy)
     served = len(candidate.seen)
-    for path in ("/v1/chat/completions", "/v1/completions/", "/v1/responses", "/v1/messages", "/completion"):
+    unaudited = ("/completion", "/generate_stream", "/v1/models/m:generateContent")
+    for path in ("/v1/chat/completions", "/v1/completions/", "/v1/responses", "/v1/messages", *unaudited):
         reply = await proxy.post(chat(), path)
         assert (reply.status, json.loads(reply.data)["error"]["code"]) == (503, "breaker_tripped")
     assert len(candidate.seen) == served
@@ -174,6 +175,20 @@ async def test_an_encoded_request_does_not_dodge_the_heavier_rates(start_mock, s
         await post_encoded(proxy, body, encoding)
     traits = [record.traits for record in await proxy.records(2, seconds=5)]
     assert {each.drawn: each.request_bytes > 4096 for each in traits} == {("tools",): False, ("large",): True}
+
+
+async def test_gzip_in_too_many_members_is_relayed_and_counts_as_unjudged(start_mock, start_proxy):
+    async def answer(request):
+        return web.json_response({"choices": [{"message": {"content": "a"}, "finish_reason": "stop"}]})
+
+    candidate = await start_mock(answer)
+    proxy = await start_proxy(candidate)
+    data = gzip.compress(json.dumps(chat()).encode()) + gzip.compress(b"") * 16
+    async with proxy.client.post(proxy.url + CHAT, data=data, headers={"Content-Encoding": "gzip"}) as reply:
+        assert reply.status == 200
+    assert data in [each.body for each in candidate.seen]
+    (record,) = await proxy.records(1, seconds=5)
+    assert (record.outcome, record.reason, record.neutral) == ("skipped", "encoded_request", False)
 
 
 async def test_a_new_build_or_policy_starts_a_new_run_and_the_old_build_resumes_its_own(
